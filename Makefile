@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo check test test-cluster test-wheel bench soak simulate
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/nvres demo
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 3
+
+# Needs root: network namespaces, nftables, and a private Slurm and etcd.
+test-cluster: $(READY)
+	$(BIN)/pytest tests/cluster
+
+test-wheel: $(READY)
+	.ci/wheel
+
+# One at a time: `make bench ONLY=restart`.
+bench: $(READY)
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+soak: $(READY)
+	$(BIN)/python -m tests.soak
+
+simulate: $(READY)
+	$(BIN)/python -m tests.simulation.schedules 0 100000

@@ -1,0 +1,39 @@
+"""See which rank is slow, and restart in place. Importing this package loads no torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nvres import attribution, inprocess, straggler, training
+    from nvres.api import init, section, shutdown, step, watch
+    from nvres.training import Resume, Runner
+
+__all__ = [
+    "Resume",
+    "Runner",
+    "attribution",
+    "init",
+    "inprocess",
+    "section",
+    "shutdown",
+    "step",
+    "straggler",
+    "training",
+    "watch",
+]
+
+_SUBPACKAGES = ("attribution", "inprocess", "straggler", "training")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nvres' has no attribute {name!r}")
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"nvres.{name}")
+    home = "nvres.training" if name in ("Resume", "Runner") else "nvres.api"
+    value = globals()[name] = getattr(importlib.import_module(home), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

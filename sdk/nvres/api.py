@@ -1,0 +1,107 @@
+"""Instrumenting a training script."""
+
+import functools
+import operator
+from numbers import Integral
+from typing import Any, SupportsFloat, SupportsIndex
+
+from nvres.log import warn_once
+from nvres.timing import process
+from nvres.timing.process import RECORDER
+from nvres.timing.sections import Section, untimed
+from nvres.torch_private.dynamo import never_compiled, nothing, traced_as
+from nvres.wire import limits
+from nvres.wire.telemetry import SectionKind
+from nvres.wire.text import clip
+
+__all__ = ["init", "section", "shutdown", "step", "watch"]
+
+_sections = RECORDER.sections
+
+
+def init(job: str | None = None, group: str | int | None = None) -> None:
+    """Connect now, and not at the first section or step. Optional and repeatable.
+
+    `job` names the job on the dashboard. `group` names this rank's peers, the ranks that do the
+    same work, such as a pipeline stage.
+    """
+    if group is not None:
+        # A ProcessGroup's text holds its address, which would leave every rank without peers.
+        if not isinstance(group, str | Integral):
+            raise TypeError(
+                f"group is a name or a number that peers share, not a {type(group).__name__}; "
+                "for a process group, pass min(torch.distributed.get_process_group_ranks(group))"
+            )
+        RECORDER.group = clip(str(group), limits.NAME_CHARS)
+    process.start(None if job is None else str(job))
+
+
+def watch() -> None:
+    """Time data loading, forward, backward, the optimizer and collective waits, and count steps.
+
+    Call it once or many times, before or after the model is built. It changes no result.
+    """
+    if process.start():
+        _watch_once()
+
+
+@functools.cache
+def _watch_once() -> None:
+    from nvres.timing.watcher import Watcher
+
+    Watcher(RECORDER).install()
+
+
+@traced_as(untimed)
+@never_compiled(nor_callees=True)
+def section(name: str, kind: SectionKind = "work") -> Section:
+    """Time a block or a function. Sections nest, and each is charged only its own time.
+
+    `kind` is "work", "input" for getting data, or "wait" for waiting on other ranks.
+    """
+    try:
+        if (found := _sections[name]).kind == kind:
+            return found
+    except KeyError:
+        pass
+    return RECORDER.section(name, kind)
+
+
+@traced_as(nothing)
+@never_compiled(nor_callees=True)
+def step(
+    work: SupportsFloat | None = None, number: SupportsIndex | None = None, loss: Any = None
+) -> None:
+    """End a step.
+
+    `work` is its tokens or samples, and `number` the job's own step count. `loss` is a number or
+    a tensor, which is never synchronised for.
+    """
+    RECORDER.end_step(
+        None if work is None else _amount(work), None if number is None else _count(number), loss
+    )
+
+
+def shutdown() -> None:
+    """Send what is left and disconnect, within about a second. Optional."""
+    process.stop()
+
+
+def _amount(work: SupportsFloat) -> float | None:
+    try:
+        if getattr(work, "is_cpu", True):
+            return float(work)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    warn_once("work", "step(work=...) takes a number that is not on the GPU; it is left out")
+    return None
+
+
+def _count(number: SupportsIndex) -> int | None:
+    try:
+        if getattr(number, "is_cpu", True) and 0 <= (count := operator.index(number)) <= 2**53:
+            return count
+    except TypeError:
+        pass
+    warn_once("number", "step(number=...) takes a whole number from 0 up; it is left out")
+    return None

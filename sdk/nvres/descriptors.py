@@ -1,0 +1,68 @@
+"""Looks at and shuts down sockets that C++ code in this process owns.
+
+It calls libc, because a Python socket object may change the blocking mode of what it wraps.
+"""
+
+import ctypes
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_libc = ctypes.PyDLL(None)
+
+
+def _sockets() -> Iterator[tuple[int, int]]:
+    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
+        with suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISSOCK(status.st_mode):
+                yield int(name), status.st_ino
+
+
+def connections_to(port: int) -> set[tuple[int, int]]:
+    """Descriptor and inode of each."""
+    return {found for found in _sockets() if _port(_libc.getpeername, found[0]) == port}
+
+
+def listens_on(port: int) -> bool:
+    return any(_listens(fd) and _port(_libc.getsockname, fd) == port for fd, _ in _sockets())
+
+
+def shut_down(descriptor: int, inode: int, how: int) -> None:
+    """Does nothing if the descriptor has since been closed or reused."""
+    with suppress(OSError), _duplicate(descriptor) as copy:
+        if os.fstat(copy).st_ino == inode:
+            _libc.shutdown(copy, how)
+
+
+def let_go(descriptor: int, port: int) -> None:
+    """Drop a connection to this port without freeing its number, unless it is another's by now."""
+    if _port(_libc.getpeername, descriptor) == port:
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, descriptor, inheritable=False)
+        os.close(null)
+
+
+@contextmanager
+def _duplicate(descriptor: int) -> Iterator[int]:
+    copy = os.dup(descriptor)
+    try:
+        yield copy
+    finally:
+        os.close(copy)
+
+
+def _port(ask: "ctypes._NamedFuncPointer", descriptor: int) -> int | None:
+    address, size = (ctypes.c_ushort * 64)(), ctypes.c_uint(128)
+    if ask(descriptor, address, ctypes.byref(size)) != 0:
+        return None
+    return socket.ntohs(address[1]) if address[0] in (socket.AF_INET, socket.AF_INET6) else None
+
+
+def _listens(descriptor: int) -> bool:
+    value, size = ctypes.c_int(), ctypes.c_uint(4)
+    option = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    _libc.getsockopt(descriptor, *option, ctypes.byref(value), ctypes.byref(size))
+    return bool(value.value)

@@ -1,0 +1,1 @@
+"""GPU telemetry and health checks. Pass, fail and unknown stay distinct."""

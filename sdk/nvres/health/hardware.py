@@ -1,0 +1,151 @@
+"""This process's view of its GPUs and network ports, shared by the monitor and the checks."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from nvres.health import cuda_driver, infiniband, placement
+from nvres.health.deadline import Lane
+from nvres.health.gpu_record import GpuRecord
+from nvres.health.nic_record import NicRecord, is_allowed
+from nvres.wire import limits
+from nvres.wire.errors import NvresError
+from nvres.wire.telemetry import GpuReading, Health
+from nvres.wire.text import clip
+
+if TYPE_CHECKING:
+    from nvres.health.nvml import Gpu
+
+DEADLINE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    gpu: Health
+    nvlink: Health | None = None
+    reading: GpuReading | None = None
+    pci_address: str | None = None
+
+    @property
+    def results(self) -> list[Health]:
+        return [self.gpu, self.nvlink] if self.nvlink else [self.gpu]
+
+
+@dataclass
+class _Watched:
+    record: GpuRecord = field(default_factory=GpuRecord)
+    device: "Gpu | None" = None
+
+    def report(self) -> GpuReport:
+        address = self.device.pci_address if self.device else None
+        return GpuReport(self.record.gpu, self.record.nvlink, self.record.reading, address)
+
+
+class Hardware:
+    """Each method returns within a deadline or two, and raises nothing on the hardware's behalf."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._cuda, self._nvml, self._sysfs = Lane("CUDA"), Lane("NVML"), Lane("sysfs")
+        self._devices: list[cuda_driver.CudaDevice] | None = None
+        self._gpus: dict[str | int, _Watched] = {}
+        self._nics = NicRecord()
+
+    def cuda_devices(self) -> list[cuda_driver.CudaDevice] | None:
+        """The last known ones, since a driver that has lost a GPU may refuse to list any."""
+        if cuda_driver.is_loaded():
+            with suppress(TimeoutError):
+                found = self._cuda.call(cuda_driver.devices, DEADLINE_SECONDS)
+                self._devices = found or self._devices
+        return self._devices
+
+    def own_device(self) -> cuda_driver.CudaDevice | None:
+        """None for a process with no CUDA context: the host's GPUs are not its business."""
+        in_use = {device.index: device for device in self.cuda_devices() or () if device.in_use}
+        index = placement.own_index(in_use, placement.local_rank(os.environ))
+        return None if index is None else in_use[index]
+
+    def own_gpu(self) -> GpuReport | None:
+        device = self.own_device()
+        return self.gpu(device.uuid) if device else None
+
+    def gpu_at(self, index: int | None) -> GpuReport:
+        """By CUDA's index, else the rank's own or the one it will take. Needs no CUDA context."""
+        if index is None and (report := self.own_gpu()):
+            return report
+        try:
+            selectors: list[str | int] = [device.uuid for device in self.cuda_devices() or ()]
+            selectors = selectors or self._nvml.call(_expected_devices, DEADLINE_SECONDS)
+        except Exception as error:
+            return GpuReport(Health("gpu", "unknown", _why_unknown(error)))
+        if index is None:
+            index = 0 if len(selectors) == 1 else placement.local_rank(os.environ) or 0
+        if not 0 <= index < len(selectors):
+            return GpuReport(Health("gpu", "unknown", f"there is no CUDA device {index}"))
+        return self.gpu(selectors[index])
+
+    def gpu(self, selector: str | int) -> GpuReport:
+        """By UUID or NVML's index."""
+        key = selector if isinstance(selector, int) else _bare(selector)
+        watched = self._gpus.setdefault(key, _Watched())
+        try:
+            self._nvml.call(lambda: _read(watched, selector), DEADLINE_SECONDS)
+        except Exception as error:
+            watched.record.miss(_why_unknown(error))
+        return watched.report()
+
+    def nic(self, gpu: GpuReport | None) -> Health | None:
+        """None where no port has ever been up."""
+        if not (self._nics.has_ports or infiniband.is_present()):
+            return None
+        try:
+            address = gpu.pci_address if gpu else None
+            return self._sysfs.call(lambda: self._read_ports(address), DEADLINE_SECONDS)
+        except TimeoutError:
+            return Health("nic", "unknown", "the InfiniBand driver does not answer")
+
+    def _read_ports(self, gpu_address: str | None) -> Health | None:
+        now = time.monotonic()
+        self._nics.add([port for port in infiniband.ports() if is_allowed(port, os.environ)], now)
+        return self._nics.judge(infiniband.pci_path(gpu_address), now)
+
+
+def _why_unknown(error: Exception) -> str:
+    """A check that raised would end a healthy rank at its next restart."""
+    if isinstance(error, NvresError | TimeoutError):
+        return str(error)
+    text = f"NVML's bindings failed with {error!r}; install nvidia-ml-py, and no package `pynvml`"
+    return clip(text, limits.LINE_CHARS)
+
+
+def _bare(uuid: str) -> str:
+    return uuid.removeprefix("GPU-").removeprefix("MIG-")
+
+
+def _expected_devices() -> list[str | int]:
+    from nvres.health import nvml
+
+    cards = nvml.cards()
+    if not placement.order_is_known(cards, os.environ):
+        raise NvresError(
+            "CUDA may number these unlike GPUs differently; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        )
+    return placement.visible(cards, os.environ)
+
+
+def _read(watched: _Watched, selector: str | int) -> None:
+    from nvres.health import nvml  # Its bindings are slow to import, and most hosts have no GPU.
+
+    try:
+        watched.device = watched.device or nvml.Gpu(selector)
+        watched.record.add(watched.device.sample())
+    except nvml.LostError as error:
+        watched.record.lose(str(error))
+
+
+HARDWARE = Hardware()
+os.register_at_fork(after_in_child=HARDWARE.forget)

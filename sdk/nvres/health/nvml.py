@@ -1,0 +1,251 @@
+"""The one adapter to NVML. Any call here may hang, so callers go through a `Lane`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+from nvres.health.gpu_record import Sample
+from nvres.health.placement import Card
+from nvres.wire import limits
+from nvres.wire.errors import NvresError
+from nvres.wire.telemetry import GpuReading
+from nvres.wire.text import clip
+
+_LOST = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "the GPU is lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "the GPU needs a reset",
+}
+_ABSENT = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 was not found",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+}
+_THROTTLES = {
+    "thermal slowdown": 0x20 | 0x40,
+    "power brake": 0x80,
+    "power cap": 0x4,
+    "clock setting": 0x2,
+    "sync boost": 0x10,
+}
+_HARDWARE_SLOWDOWN, _ITS_KNOWN_CAUSES = 0x8, 0x40 | 0x80
+# Bindings older than the driver lack these names, though they can carry the numbers.
+_RECOVERY_FIELD = 230
+_RECOVERY_ACTIONS = (
+    "none",
+    "reset",
+    "reboot",
+    "drain peer-to-peer traffic",
+    "drain and reset",
+    "recover the IMEX domain",
+    "bus reset",
+    "system reboot",
+)
+_EVERY_INSTANCE = 0xFFFFFFFF
+_EVENTS_PER_SAMPLE = 256
+
+
+class UnavailableError(NvresError):
+    """NVML can't say. That is no verdict on any GPU."""
+
+
+class NoDriverError(UnavailableError):
+    pass
+
+
+class LostError(NvresError):
+    pass
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str | None
+    cuda: tuple[int, int] | None
+    """The newest CUDA that it supports."""
+
+
+def driver() -> Driver:
+    _initialise()
+    cuda = _optional("nvmlSystemGetCudaDriverVersion")
+    version = _optional("nvmlSystemGetDriverVersion")
+    return Driver(version, (cuda // 1000, cuda % 1000 // 10) if cuda else None)
+
+
+def cards() -> list[Card]:
+    _initialise()
+    found = []
+    for index in range(_optional("nvmlDeviceGetCount") or 0):
+        handle = _optional("nvmlDeviceGetHandleByIndex", index)
+        uuid = handle and _optional("nvmlDeviceGetUUID", handle)
+        name = handle and _optional("nvmlDeviceGetName", handle)
+        found.append(Card(index, uuid or None, name or None))
+    return found
+
+
+class Gpu:
+    """A card or a MIG slice, by its UUID or NVML's index."""
+
+    def __init__(self, selector: str | int) -> None:
+        _initialise()
+        self._lost: str | None = None
+        self._own = self._card = _find(selector)
+        self._instance: int | None = None
+        if self._ask("IsMigDeviceHandle"):
+            self._instance = self._ask("GetGpuInstanceId")
+            self._card = self._ask("GetDeviceHandleFromMigDeviceHandle") or self._own
+        uuid = self._ask("GetUUID", of=self._own) or str(selector)
+        name = self._ask("GetName", of=self._own)
+        self._uuid = clip(uuid, limits.NAME_CHARS)
+        self._name = name and clip(name, limits.NAME_CHARS)
+        self._index = self._ask("GetIndex")
+        pci = self._ask("GetPciInfo")
+        self.pci_address = pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+        self._links = list(self._link_states(list(range(pynvml.NVML_NVLINK_MAX_LINKS))))
+        self._events = self._subscribe()
+
+    def sample(self) -> Sample:
+        ask, sm = self._ask, pynvml.NVML_CLOCK_SM
+        memory = ask("GetMemoryInfo", pynvml.nvmlMemory_v2, of=self._own)
+        memory = memory or ask("GetMemoryInfo", of=self._own)
+        busy = ask("GetUtilizationRates", of=self._own)
+        rows = ask("GetRemappedRows")
+        pending = rows[2] if rows else ask("GetRetiredPagesPendingStatus")
+        uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        reading = GpuReading(
+            uuid=self._uuid,
+            name=self._name,
+            index=self._index,
+            utilization=busy.gpu / 100 if busy and busy.gpu <= 100 else None,
+            memory_used=_count(memory and memory.used),
+            memory_total=_count(memory and memory.total),
+            sm_clock_mhz=ask("GetClockInfo", sm),
+            max_sm_clock_mhz=ask("GetMaxClockInfo", sm),
+            temperature_c=_count(
+                self._either("GetTemperatureV", "GetTemperature", pynvml.NVML_TEMPERATURE_GPU)
+            ),
+            power_w=_watts(ask("GetPowerUsage")),
+            power_limit_w=_watts(ask("GetEnforcedPowerLimit")),
+            throttle_reasons=_throttle_words(
+                self._either("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons")
+            ),
+            uncorrected_ecc_errors=_count(ask("GetTotalEccErrors", *uncorrected)),
+            remapped_rows=rows[0] + rows[1] if rows else None,
+            remap_pending=None if pending is None else bool(pending),
+            remap_failed=bool(rows[3]) if rows else None,
+            pcie_width=ask("GetCurrPcieLinkWidth"),
+            max_pcie_width=ask("GetMaxPcieLinkWidth"),
+            recovery_action=self._recovery_action(),
+            xids=self._new_xids(),  # Last, so that they explain whatever was read above.
+        )
+        return Sample(reading, self._link_states(self._links), self._lost)
+
+    def _ask(self, query: str, *arguments: object, of: Any = None) -> Any:
+        """None for whatever this card, driver or binding does not offer."""
+        name = f"nvmlDevice{query}"
+        return _optional(name, of or self._card, *arguments, on_error=self._note)
+
+    def _note(self, code: int) -> None:
+        self._lost = self._lost or _LOST.get(code)
+
+    def _either(self, query: str, older_query: str, *arguments: object) -> Any:
+        answer = self._ask(query, *arguments)
+        return self._ask(older_query, *arguments) if answer is None else answer
+
+    def _link_states(self, links: list[int]) -> dict[int, bool]:
+        states = {link: self._ask("GetNvLinkState", link) for link in links}
+        return {link: bool(state) for link, state in states.items() if state is not None}
+
+    def _recovery_action(self) -> str | None:
+        fields = self._ask("GetFieldValues", [_RECOVERY_FIELD])
+        # An unsupported field raises nothing and reads 0, which would mean healthy.
+        if fields is None or fields[0].nvmlReturn != pynvml.NVML_SUCCESS:
+            return None
+        action: int = fields[0].value.uiVal
+        return dict(enumerate(_RECOVERY_ACTIONS)).get(action, f"recovery action {action}")
+
+    def _subscribe(self) -> Any:
+        events = _optional("nvmlEventSetCreate")
+        if events:
+            try:
+                pynvml.nvmlDeviceRegisterEvents(
+                    self._card, pynvml.nvmlEventTypeXidCriticalError, events
+                )
+            except pynvml.NVMLError:
+                _optional("nvmlEventSetFree", events)
+                return None
+        return events
+
+    def _new_xids(self) -> tuple[int, ...]:
+        found = []
+        for _ in range(_EVENTS_PER_SAMPLE if self._events else 0):
+            # Its errors are not noted: a wait reports the loss of any GPU of the host.
+            event = _optional("nvmlEventSetWait_v2", self._events, 0)
+            if event is None:
+                break
+            concerned = event.gpuInstanceId
+            ours = self._instance in (None, concerned) or concerned == _EVERY_INSTANCE
+            if ours and _count(event.eventData):
+                found.append(event.eventData)
+        return tuple(found)
+
+
+def _initialise() -> None:
+    """Never undone. NVML counts its users, so NCCL's and the script's own use are unaffected."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            raise NoDriverError(_ABSENT[error.value]) from None
+        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            raise UnavailableError(
+                "libnvidia-ml and the loaded NVIDIA driver are of different versions"
+            ) from None
+        raise UnavailableError(f"NVML cannot start: {error}") from None
+
+
+def _find(selector: str | int) -> Any:
+    if isinstance(selector, int):
+        try:
+            return pynvml.nvmlDeviceGetHandleByIndex(selector)
+        except pynvml.NVMLError as error:
+            if error.value in _LOST:
+                raise LostError(_LOST[error.value]) from None
+            raise UnavailableError(f"NVML cannot open GPU {selector}: {error}") from None
+    bare = not selector.startswith(("GPU-", "MIG-"))
+    uuids = [f"GPU-{selector}", f"MIG-{selector}"] if bare else [selector]
+    for uuid in uuids:
+        if handle := _optional("nvmlDeviceGetHandleByUUID", uuid):
+            return handle
+    # The search by UUID gives up at the first lost GPU, which may be somebody else's.
+    for card in cards():
+        if card.uuid in uuids:
+            return _find(card.index)
+    raise UnavailableError(f"NVML does not find the GPU {selector}")
+
+
+def _optional(name: str, *arguments: object, on_error: Callable[[int], None] | None = None) -> Any:
+    try:
+        return getattr(pynvml, name)(*arguments) if hasattr(pynvml, name) else None
+    except pynvml.NVMLError as error:
+        if on_error:
+            on_error(error.value)
+        return None
+    except UnicodeDecodeError:  # Some drivers give a name that is no text.
+        return None
+
+
+def _count(value: int | None) -> int | None:
+    """Drivers mark a missing value with all bits set, which the wire would refuse."""
+    return value if value is not None and 0 <= value <= 2**53 else None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _throttle_words(bits: int | None) -> tuple[str, ...] | None:
+    if bits is None:
+        return None
+    words = tuple(word for word, mask in _THROTTLES.items() if bits & mask)
+    unexplained = bits & _HARDWARE_SLOWDOWN and not bits & _ITS_KNOWN_CAUSES
+    return ("hardware slowdown", *words) if unexplained else words

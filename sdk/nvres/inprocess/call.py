@@ -1,0 +1,253 @@
+"""One call of a wrapped function: carries out the protocol's moves on the main thread."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from msgspec.structs import replace
+
+from nvres.inprocess import checks, leaving, process, protocol, stores
+from nvres.inprocess.aborter import Aborter
+from nvres.inprocess.call_wrapper import CallWrapper
+from nvres.inprocess.compose import call_hook
+from nvres.inprocess.interrupt import INTERRUPT, interruptibly
+from nvres.inprocess.leaving import Dismissed
+from nvres.inprocess.monitor_thread import RankShouldRestart
+from nvres.inprocess.observers import BEFORE_RERUN
+from nvres.inprocess.options import Hooks
+from nvres.inprocess.protocol import Move
+from nvres.inprocess.rank_assignment import is_builtin, keys_of, place
+from nvres.inprocess.state import Mode, State
+from nvres.link import faults
+from nvres.link.session import SESSION
+from nvres.log import log
+from nvres.torch_private import gloo, group_creation
+from nvres.wire.address import Address
+from nvres.wire.restarts import Fault, Order, Placement, Policy, Standing
+
+_FINISH_ALONE_SECONDS = 5.0
+"""A rank whose work is done waits this long for a lost collector."""
+_FIRST_PULSE_SECONDS = 0.2
+
+
+class Call:
+    def __init__(self, body: Callable[[CallWrapper], Any], hooks: Hooks, policy: Policy) -> None:
+        assert SESSION.identity and SESSION.link and SESSION.link.dial
+        self._body, self._hooks, self._policy = body, hooks, policy
+        self._link = SESSION.link
+        self._collector: Address = SESSION.link.dial.address
+        self._state = State(SESSION.identity.rank, SESSION.identity.world_size)
+        self._placement: Placement | None = None
+        self._aborter: Aborter | None = None
+        self._news = threading.Event()
+        self._result: Any = None
+
+    def run(self) -> Any:
+        with ExitStack() as stack:
+            stack.callback(SESSION.subscribe(Order, self._on_order))
+            self._link.while_alone = self._end_own_hang
+            stack.callback(setattr, self._link, "while_alone", None)
+            try:
+                self._get_ready(
+                    protocol.entered(SESSION.standing, SESSION.activity.generation, self._policy)
+                )
+                self._follow_orders()
+            except BaseException as error:
+                return self._leave(error)
+        SESSION.stand(protocol.outside(SESSION.standing, SESSION.order))
+        call_hook(self._hooks.completion, self._state.freeze())
+        return self._result
+
+    def _follow_orders(self) -> None:
+        while True:
+            move, order = self._await_move()
+            if move is Move.FINISH or order is None:
+                self._disarm()
+                return
+            if move is Move.RUN:
+                self._run(order)
+            elif move is Move.ABORT:
+                self._recover()
+            elif move is Move.ASSIGN:
+                self._assign(order)
+            elif move is Move.GET_READY:
+                self._get_ready(self._next_standing())
+            else:
+                raise leaving.dismissal(order, self._state.initial_rank)
+
+    def _await_move(self) -> tuple[Move, Order | None]:
+        while True:
+            self._news.clear()
+            order = SESSION.order
+            if (move := protocol.next_move(SESSION.standing, order)) is not Move.WAIT:
+                return move, order
+            alone, stage = self._link.seconds_alone(), SESSION.standing.stage
+            if stage == "returned" and alone >= _FINISH_ALONE_SECONDS:
+                return Move.FINISH, None
+            if alone >= self._policy.timeouts.barrier:
+                if stage == "running":  # A spare, which nothing could call on any more.
+                    return Move.FINISH, None
+                raise Dismissed(
+                    f"cannot restart, since the collector has been away for {alone:.0f} s "
+                    f"({self._link.problem})",
+                    alone=False,
+                )
+            self._news.wait(0.25)
+
+    def _get_ready(self, standing: Standing) -> None:
+        standing = replace(standing, keys=keys_of(self._hooks.rank_assignment, self._state))
+        if protocol.must_offer_store(standing):
+            standing = protocol.offering(standing, stores.host_store(self._collector))
+        SESSION.stand(standing)
+
+    def _next_standing(self) -> Standing:
+        reusable = is_builtin(self._hooks.rank_assignment)
+        return protocol.ready(SESSION.standing, SESSION.order, keeps_placement=reusable)
+
+    def _assign(self, order: Order) -> None:
+        assert order.roster is not None and order.rank is not None
+        self._state.iteration = order.generation - order.call_began
+        placement = place(self._hooks.rank_assignment, self._state, order.roster, order.rank)
+        self._get_ready(protocol.placed(SESSION.standing, order, placement))
+
+    def _run(self, order: Order) -> None:
+        state, placement = self._state, SESSION.standing.placement
+        assert placement is not None and order.store is not None and self._link.welcome
+        state.rank, state.world_size = placement.rank, placement.world_size
+        state.active_rank = placement.active_rank
+        state.active_world_size = placement.active_world_size
+        state.mode = Mode.INACTIVE if placement.active_rank is None else Mode.ACTIVE
+        state.iteration = order.generation - order.call_began
+        process.take_place(placement, self._placement)
+        self._placement, self._result = placement, None
+
+        gloo.let_go()
+        INTERRUPT.reset()
+        SESSION.activity.begin_generation(order.generation)
+        SESSION.stand(protocol.running(SESSION.standing, order), tell=False)
+        self._aborter = Aborter(self._hooks.abort, state.freeze())
+        self._on_order(SESSION.order)
+        self._link.pulse_within(_FIRST_PULSE_SECONDS)
+        excepthook = sys.excepthook
+        with group_creation.redirected(
+            stores.locate_store(order.store, self._collector),
+            placement.active_rank or 0,
+            placement.active_world_size,
+            prefix=f"nvres/{self._link.welcome.run}/{order.generation}",
+            on_hosting=lambda: SESSION.declare(hosts_store=True),
+        ):
+            error = interruptibly(self._start_and_train)
+        sys.excepthook = excepthook  # Each init_process_group wraps it once more.
+        if error is not None:
+            self._fail(error)
+        elif state.mode is Mode.ACTIVE:
+            self._link.pulse_now()
+            SESSION.stand(protocol.returned(SESSION.standing))
+
+    def _start_and_train(self) -> None:
+        state = self._state.freeze()
+        call_hook(self._hooks.initialize, state)
+        checks.run_user_checks(self._hooks.health_check, state)
+        if state.mode is Mode.ACTIVE:
+            self._result = self._body(CallWrapper(state.iteration))
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, Exception | RankShouldRestart):
+            raise error
+        interrupted, generation = INTERRUPT.aborting, SESSION.standing.generation
+        if isinstance(error, RankShouldRestart):
+            if not interrupted:
+                SESSION.report_fault(Fault(generation, "exception", "asked for a restart"))
+        elif not (interrupted and faults.is_collective_error(error)):
+            fault = faults.describe(error, generation, point=SESSION.activity.point())
+            SESSION.report_fault(fault)
+            if not interrupted and not fault.secondary:
+                self._state.fn_exception = error
+                log.warning("rank %s: %s; restarting", self._state.active_rank, fault.summary)
+            log.info("%s", fault.traceback)
+        self._recover(error)
+
+    def _recover(self, error: BaseException | None = None) -> None:
+        began = self._abort(error)
+        aborted = time.monotonic()
+        if protocol.next_move(SESSION.standing, SESSION.order) in (Move.LEAVE, Move.STOP):
+            return
+        for callback in list(BEFORE_RERUN):
+            callback()
+        call_hook(self._hooks.finalize, self._state.freeze())
+        checks.check_after_fault(self._hooks.health_check, self._state.freeze())
+        self._state.fn_exception = self._result = None
+        process.collect_garbage()
+        standing = replace(
+            self._next_standing(),
+            checkpointed=SESSION.activity.checkpointed,
+            abort_seconds=aborted - began,
+            checks_seconds=time.monotonic() - aborted,
+        )
+        self._get_ready(standing)
+
+    def _abort(self, error: BaseException | None) -> float:
+        """Returns when the abort began."""
+        if (aborter := self._aborter) is None:
+            return time.monotonic()
+        SESSION.activity.recovering = True
+        aborter.begin(self._state.freeze())
+        self._disarm()
+        process.clear_torch()
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)
+        return aborter.began_at or time.monotonic()
+
+    def _disarm(self) -> None:
+        aborter, self._aborter = self._aborter, None
+        if aborter:
+            aborter.finish()
+
+    def _leave(self, error: BaseException) -> None:
+        if fault := leaving.last_words(error, SESSION.standing.generation):
+            SESSION.report_fault(fault)
+        elif not isinstance(error, Dismissed):
+            SESSION.stand(protocol.left(SESSION.standing))
+        try:
+            self._abort(None)
+        except Exception:
+            log.exception("the abort failed on a rank that is leaving")
+        SESSION.stand(protocol.left(SESSION.standing))  # Until then, a deadline holds.
+        self._state.mode = Mode.TERMINATED
+        call_hook(self._hooks.terminate, self._state.freeze())
+        if not (leaving.must_park(error) and self._park(error)):
+            raise error
+
+    def _park(self, error: BaseException) -> bool:
+        """Stay alive for the others' sake. True if they finished."""
+        reason = faults.summarize(error) if isinstance(error, Exception) else str(error)
+        log.warning("rank %s is out, and waits for the job to end: %s", self._state.rank, reason)
+        traceback.clear_frames(error.__traceback__)
+        process.collect_garbage()
+        while self._link.seconds_alone() < self._policy.timeouts.barrier:
+            self._news.clear()
+            if order := SESSION.order:
+                if protocol.has_finished(SESSION.standing, order):
+                    return True
+                if order.action == "stop":
+                    break
+            self._news.wait(0.25)
+        return False
+
+    def _on_order(self, order: Order | None) -> None:
+        aborter = self._aborter
+        if aborter and protocol.next_move(SESSION.standing, order) not in (Move.WAIT, Move.FINISH):
+            aborter.begin()
+        self._news.set()
+
+    def _end_own_hang(self) -> None:
+        """With no collector to notice a hang, a rank that waits for nobody has to."""
+        timeouts, aborter = self._policy.timeouts, self._aborter
+        pulse = SESSION.activity.pulse(with_timings=False)
+        overdue = min(pulse.idle, self._link.seconds_alone()) >= timeouts.hard + timeouts.barrier
+        if aborter and INTERRUPT.armed and overdue and not (pulse.protected or pulse.in_collective):
+            aborter.begin()

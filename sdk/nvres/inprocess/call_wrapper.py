@@ -1,0 +1,100 @@
+"""What the wrapped function is handed."""
+
+import inspect
+import re
+import time
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nvres.inprocess.interrupt import INTERRUPT
+from nvres.link.session import SESSION
+
+__all__ = ["CallWrapper"]
+
+_ANNOUNCE_SECONDS = 0.5
+_ANNOTATION = re.compile(r"\bCallWrapper\b")
+
+
+class CallWrapper:
+    def __init__(self, iteration: int = 0) -> None:
+        self._iteration = iteration
+
+    @property
+    def iteration(self) -> int:
+        """How often the job has restarted."""
+        return self._iteration
+
+    def ping(self) -> None:
+        """Report progress. From the first ping on, running bytecode alone is no progress."""
+        SESSION.activity.pings += 1
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """A block that no restart interrupts, and that cannot be entered once one has begun."""
+        activity = SESSION.activity
+        with INTERRUPT.held():
+            outermost, activity.atomic = not activity.atomic, True
+            try:
+                yield
+            finally:
+                activity.atomic = not outermost
+            activity.note_checkpoint()
+        if outermost and SESSION.save_wanted and not SESSION.saves_on_request:
+            _await_restart()
+
+    @contextmanager
+    def disable_hang_protection(self) -> Iterator[None]:
+        """No rank is taken for hung while any rank is in such a block."""
+        activity = SESSION.activity
+        activity.protections += 1
+        try:
+            if activity.protections == 1 and SESSION.link:
+                # The block may take the GIL at once and keep it, and the link's thread needs it.
+                SESSION.link.pulse_now(wait=_ANNOUNCE_SECONDS)
+            yield
+        finally:
+            activity.protections = max(0, activity.protections - 1)
+            if activity.protections == 0 and SESSION.link:
+                SESSION.link.pulse_now()
+
+
+def _await_restart() -> None:
+    """Whatever is trained from here on would be thrown away."""
+    SESSION.report_saved()
+    while SESSION.save_wanted and SESSION.link and SESSION.link.connected:
+        time.sleep(0.05)
+
+
+def bind(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[CallWrapper], Any]:
+    """Call the function with these arguments, and a CallWrapper wherever it asks for one."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return lambda _: function(*args, **kwargs)
+    wanted = [name for name, p in signature.parameters.items() if _is_call_wrapper(p.annotation)]
+
+    def arguments(handle: CallWrapper) -> inspect.BoundArguments:
+        bound = signature.bind_partial(*args, **kwargs)
+        bound.arguments.update(dict.fromkeys(wanted, handle))
+        return bound
+
+    # A wrong call is the caller's mistake, and no restart would mend it.
+    trial = arguments(CallWrapper())
+    if not hasattr(function, "__wrapped__"):
+        signature.bind(*trial.args, **trial.kwargs)
+
+    def call(handle: CallWrapper) -> Any:
+        bound = arguments(handle)
+        return function(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def _is_call_wrapper(annotation: object) -> bool:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        return bool(_ANNOTATION.search(annotation))
+    return annotation is CallWrapper or any(map(_is_call_wrapper, typing.get_args(annotation)))

@@ -1,0 +1,64 @@
+"""Hooks that clean up after a fault, once the function has been interrupted."""
+
+import abc
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from nvres.inprocess import exception
+from nvres.inprocess.arguments import Duration, seconds
+from nvres.inprocess.state import FrozenState
+from nvres.log import log
+
+__all__ = ["Finalize", "ThreadedFinalize"]
+
+
+class Finalize(abc.ABC):
+    """An exception from it ends this rank, and the others go on."""
+
+    @abc.abstractmethod
+    def __call__(self, state: FrozenState) -> FrozenState: ...
+
+
+class ThreadedFinalize(Finalize):
+    """Runs `fn(*args, **kwargs)` on a thread, and raises `TimeoutError` if it outlasts `timeout`.
+
+    An exception from `fn` is logged, and the restart goes on.
+    """
+
+    def __init__(
+        self,
+        timeout: Duration,
+        fn: Callable[..., Any],
+        args: Iterable[Any] | None = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"fn must be the function to run, not {fn!r}")
+        self._seconds = seconds("timeout", timeout)
+        self.timeout = timeout
+        self.fn = fn
+        self.args = tuple(args or ())
+        self.kwargs = dict(kwargs or {})
+
+    def __call__(self, state: FrozenState) -> FrozenState:
+        # A new thread starts on device 0, where it would make a context on another rank's GPU.
+        cuda = sys.modules.get("torch.cuda")
+        device = cuda.current_device() if cuda and cuda.is_initialized() else None
+        name = getattr(self.fn, "__qualname__", type(self.fn).__name__)
+
+        def run() -> None:
+            try:
+                if cuda and device is not None:
+                    cuda.set_device(device)
+                self.fn(*self.args, **self.kwargs)
+            except Exception:
+                log.exception("the finalizer %s failed; the restart goes on", name)
+
+        thread = threading.Thread(target=run, name="nvres-finalize", daemon=True)
+        thread.start()
+        thread.join(self._seconds)
+        if thread.is_alive():
+            raise exception.TimeoutError(f"the finalizer {name} outlasted {self._seconds:g} s")
+        return state

@@ -1,0 +1,134 @@
+"""Raises RankShouldRestart on the main thread, wherever it is, unless that is held off.
+
+It is a signal, because that also ends sleeps and waits on locks and queues.
+"""
+
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from nvres.inprocess.monitor_thread import RankShouldRestart
+
+_SIGNAL = signal.SIGRTMIN + 6
+
+
+class Interrupt:
+    def __init__(self) -> None:
+        self.armed = False
+        """The main thread is in code that may be interrupted."""
+        self._aborted_at: float | None = None
+        self._holds: list[float] = []
+
+    @property
+    def aborting(self) -> bool:
+        return self._aborted_at is not None
+
+    @property
+    def is_held(self) -> bool:
+        waited = 0.0 if self._aborted_at is None else time.monotonic() - self._aborted_at
+        return any(waited < patience for patience in self._holds)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("a Wrapper must be called on the main thread, to be interruptible")
+        before = signal.signal(_SIGNAL, self._on_signal)
+        try:
+            yield
+        finally:
+            self.reset()
+            # Ignoring it first discards one that is still pending, which would else be fatal.
+            signal.signal(_SIGNAL, signal.SIG_IGN)
+            signal.signal(_SIGNAL, before or signal.SIG_DFL)
+
+    def reset(self) -> None:
+        self.armed, self._aborted_at, self._holds = False, None, []
+
+    def begin_abort(self) -> None:
+        self._aborted_at = self._aborted_at or time.monotonic()
+
+    def send(self) -> None:
+        """Repeat until the main thread is out: a finalizer swallows what is raised in it."""
+        if self.armed and not self.is_held:
+            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+
+    def hold(self, patience: float = math.inf) -> None:
+        """Hold off an abort until `release`, or until it is `patience` seconds old."""
+        outermost = not self._holds
+        self._holds.append(patience)
+        if outermost and self.aborting and self.armed:
+            self._holds.pop()
+            raise RankShouldRestart
+
+    def release(self, *, deliver: bool = True) -> None:
+        """End the last hold."""
+        del self._holds[-1:]
+        if deliver:
+            self._deliver_here()
+
+    @contextmanager
+    def held(self, patience: float = math.inf) -> Iterator[None]:
+        self.hold(patience)
+        try:
+            yield
+        finally:
+            # By value, because an unpaired hold may have begun inside the block.
+            with suppress(ValueError):
+                self._holds.remove(patience)
+        self._deliver_here()
+
+    def _deliver_here(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._deliver()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if not _is_importing(frame):
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if self.armed and self.aborting and not self.is_held and not _is_unwinding():
+            raise RankShouldRestart
+
+
+def _is_unwinding() -> bool:
+    """The function's own clean-up after the interrupt is left to finish."""
+    error = sys.exc_info()[1]
+    if isinstance(error, GeneratorExit):
+        return True
+    for _ in range(32):
+        if error is None or isinstance(error, RankShouldRestart):
+            break
+        error = error.__context__
+    return isinstance(error, RankShouldRestart)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """A module that was interrupted half way often cannot be imported again."""
+    while frame is not None and frame.f_code is not interruptibly.__code__:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def interruptibly(work: Callable[[], None]) -> BaseException | None:
+    """Run it armed, and return what it raised."""
+    try:
+        try:
+            INTERRUPT.armed = True
+            INTERRUPT._deliver()
+            work()
+        finally:
+            INTERRUPT.armed = False
+    except BaseException as error:
+        INTERRUPT.armed = False
+        return error
+    return None
+
+
+INTERRUPT = Interrupt()

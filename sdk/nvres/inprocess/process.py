@@ -1,0 +1,151 @@
+"""What a Wrapper changes about its process while it is called, and changes back."""
+
+import gc
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+
+from nvres import descriptors
+from nvres.inprocess import checks
+from nvres.inprocess.abort import abort_communicators
+from nvres.inprocess.exception import RestartError
+from nvres.inprocess.interrupt import INTERRUPT
+from nvres.inprocess.observers import AFTER_CALL
+from nvres.link import identity
+from nvres.link.connection import Link
+from nvres.link.session import SESSION
+from nvres.torch_private import gloo, group_creation, groups, nccl, teardown
+from nvres.wire.address import Address
+from nvres.wire.restarts import Placement, Timeouts
+
+_left_by_last_call: "weakref.WeakSet[object]" = weakref.WeakSet()
+_in_call = False
+
+
+@contextmanager
+def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[None]:
+    global _in_call
+    if _in_call:
+        raise RuntimeError("a Wrapper cannot be called from within a wrapped function")
+    _require_no_group()
+    SESSION.identity = SESSION.identity or identity.identify(last_resort=identity.may_stand_alone())
+    if SESSION.identity is None:
+        raise ValueError(
+            "Wrapper runs before any process group, so in a multiprocessing child it needs "
+            "RANK and WORLD_SIZE; set them in os.environ before calling it"
+        )
+    with ExitStack() as stack:
+        stack.enter_context(INTERRUPT.installed())
+        stack.enter_context(_linked(collector, timeouts))
+        stack.enter_context(_frozen_heap())
+        stack.callback(nccl.prepare_environment())
+        stack.enter_context(nccl.abort_before_shutdown(lambda: INTERRUPT.aborting))
+        stack.callback(gloo.let_go)
+        stack.callback(group_creation.release_groups)
+        stack.callback(gc.collect)
+        os.environ.setdefault("LOCAL_RANK", str(SESSION.identity.local_rank))
+        master_port = os.environ.get("MASTER_PORT", "")
+        if master_port.isdecimal() and descriptors.listens_on(int(master_port)):
+            SESSION.declare(hosts_store=True)
+        _in_call = True
+        try:
+            yield
+        finally:
+            _in_call = False
+            if (group := groups.default_group()) is not None:
+                _left_by_last_call.add(group)
+            for callback in list(AFTER_CALL):
+                callback()
+
+
+def take_place(placement: Placement, before: Placement | None) -> None:
+    spare = placement.active_rank is None
+    os.environ["RANK"] = str(placement.rank if spare else placement.active_rank)
+    os.environ["WORLD_SIZE"] = str(placement.world_size if spare else placement.active_world_size)
+    identity.claim_rank()
+    SESSION.renumber(placement)
+    # Compiled code may have the rank and size built in, and a CUDA graph the old communicator.
+    graphed = "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+    if before and (graphed or _as_seen(before) != _as_seen(placement)):
+        torch.compiler.reset()
+
+
+def _as_seen(placement: Placement) -> tuple[int | None, int]:
+    return placement.active_rank, placement.active_world_size
+
+
+def clear_torch() -> None:
+    """After an abort, on the main thread."""
+    try:
+        abort_communicators()  # Again, for a group that was still being created.
+    except Exception as error:
+        checks.fail_process("abort", error)
+    teardown.forget_groups()
+
+
+def collect_garbage() -> None:
+    """The next run needs the memory, the threads and the sockets of the last."""
+    gc.collect()
+    teardown.detach_surviving_wrappers()
+    group_creation.release_groups()
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):  # A sticky error is for the health check to report.
+            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
+
+
+def _require_no_group() -> None:
+    group = groups.default_group()
+    if group is not None and group in _left_by_last_call:
+        teardown.forget_groups()
+    elif group is not None:
+        raise ValueError(
+            "a process group exists already; call init_process_group inside the wrapped function"
+        )
+
+
+@contextmanager
+def _linked(collector: Address | None, timeouts: Timeouts) -> Iterator[None]:
+    borrowed = SESSION.link is not None or identity.Ticket.find() is not None
+    if not SESSION.start(collector=collector) or SESSION.link is None:
+        raise RuntimeError("a Wrapper must be called by the rank itself, not by its child process")
+    usual, SESSION.pulse_seconds = SESSION.pulse_seconds, timeouts.heartbeat_interval
+    SESSION.is_needed, code = True, 1
+    try:
+        _await_collector(SESSION.link, timeouts.barrier)
+        yield
+        code = 0
+    except SystemExit as leaving:
+        code = int(leaving.code not in (None, 0))
+        raise
+    finally:
+        SESSION.pulse_seconds, SESSION.is_needed = usual, False
+        if not borrowed:
+            SESSION.stop(code)
+
+
+def _await_collector(link: Link, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while link.welcome is None:
+        if link.hopeless or time.monotonic() > deadline:
+            raise RestartError(f"Wrapper needs a collector: {link.problem}")
+        time.sleep(0.005)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """A collection takes 0.2 s with torch loaded, and next to nothing once that is frozen."""
+    teardown.preload()
+    hook, ours = sys.excepthook, gc.get_freeze_count() == 0
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        sys.excepthook = hook
+        if ours:
+            gc.unfreeze()

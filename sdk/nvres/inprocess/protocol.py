@@ -1,0 +1,86 @@
+"""A rank's side of the restart protocol: from its standing and its order, what to do next."""
+
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from nvres.wire.restarts import Order, Placement, Policy, Standing, StoreAddress
+
+
+class Move(Enum):
+    WAIT = auto()
+    GET_READY = auto()
+    """Say so again, for the order's later generation."""
+    ASSIGN = auto()
+    RUN = auto()
+    ABORT = auto()
+    FINISH = auto()
+    LEAVE = auto()
+    STOP = auto()
+
+
+def next_move(standing: Standing, order: Order | None) -> Move:
+    if order is None:
+        return Move.WAIT
+    if order.action in ("leave", "stop"):
+        return Move.LEAVE if order.action == "leave" else Move.STOP
+    if has_finished(standing, order):
+        return Move.FINISH
+    if order.action == "carry_on" or order.generation < standing.generation:
+        return Move.WAIT
+    if order.generation > standing.generation:
+        return Move.GET_READY if standing.stage == "ready" else Move.ABORT
+    if standing.stage != "ready":
+        return Move.WAIT
+    if order.action == "assign" and order.roster and order.roster.number != standing.roster:
+        return Move.ASSIGN
+    return Move.RUN if order.action == "run" else Move.WAIT
+
+
+def has_finished(standing: Standing, order: Order) -> bool:
+    return order.finished is not None and order.finished >= standing.generation
+
+
+def entered(before: Standing, generation: int, policy: Policy) -> Standing:
+    """At the start of a call. A call after one that finished takes the next generation."""
+    if before.policy is not None:
+        generation = before.generation + 1
+    return Standing("ready", generation, call_began=generation, policy=policy)
+
+
+def ready(standing: Standing, order: Order | None, *, keeps_placement: bool) -> Standing:
+    """After an abort. An unchanged roster needs no new assignment, if the policy is ours."""
+    generation = max(standing.generation + 1, order.generation if order else 0)
+    roster = standing.roster if keeps_placement else None
+    return replace(standing, stage="ready", generation=generation, roster=roster, store=None)
+
+
+def placed(standing: Standing, order: Order, placement: Placement) -> Standing:
+    assert order.roster is not None
+    return replace(standing, roster=order.roster.number, placement=placement, store=None)
+
+
+def must_offer_store(standing: Standing) -> bool:
+    placement = standing.placement
+    return standing.roster is not None and placement is not None and placement.active_rank == 0
+
+
+def offering(standing: Standing, store: StoreAddress) -> Standing:
+    return replace(standing, store=store)
+
+
+def running(standing: Standing, order: Order) -> Standing:
+    return replace(standing, stage="running", call_began=order.call_began)
+
+
+def returned(standing: Standing) -> Standing:
+    return replace(standing, stage="returned")
+
+
+def outside(standing: Standing, order: Order | None) -> Standing:
+    finished = order.finished if order and order.finished is not None else 0
+    return replace(standing, stage="outside", generation=max(standing.generation, finished))
+
+
+def left(standing: Standing) -> Standing:
+    return replace(standing, stage="left")

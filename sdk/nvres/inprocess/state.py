@@ -1,0 +1,69 @@
+"""Who a rank is in the current run of the wrapped function."""
+
+import enum
+from dataclasses import dataclass
+
+__all__ = ["FrozenState", "Mode", "State"]
+
+
+class Mode(enum.Enum):
+    INITIALIZED = enum.auto()
+    """No rank assignment has run yet."""
+    ACTIVE = enum.auto()
+    """Runs the function."""
+    INACTIVE = enum.auto()
+    """A spare."""
+    TERMINATED = enum.auto()
+    """Has left the job."""
+
+
+@dataclass
+class State:
+    """What a rank assignment policy reads and changes. `FrozenState` describes the fields."""
+
+    rank: int
+    world_size: int
+    active_rank: int | None = None
+    active_world_size: int | None = None
+    initial_rank: int | None = None
+    initial_world_size: int | None = None
+    iteration: int = 0
+    mode: Mode = Mode.INITIALIZED
+    fn_exception: BaseException | None = None
+
+    def __post_init__(self) -> None:
+        _default_to_current(self)
+
+    def freeze(self) -> "FrozenState":
+        # Not dataclasses.asdict, which copies deeply: many exceptions cannot be copied.
+        return FrozenState(**{name: getattr(self, name) for name in State.__dataclass_fields__})
+
+
+@dataclass(frozen=True)
+class FrozenState:
+    """What a hook is given."""
+
+    rank: int
+    """Among all ranks that are still in the job, spares included."""
+    world_size: int
+    active_rank: int | None = None
+    """RANK as the function sees it; None on a spare."""
+    active_world_size: int | None = None
+    initial_rank: int | None = None
+    """RANK at launch, which no restart changes."""
+    initial_world_size: int | None = None
+    iteration: int = 0
+    """The number of restarts so far."""
+    mode: Mode = Mode.INITIALIZED
+    fn_exception: BaseException | None = None
+    """Set only on the rank that caused the fault."""
+
+    def __post_init__(self) -> None:
+        _default_to_current(self)
+
+
+def _default_to_current(state: State | FrozenState) -> None:
+    if state.initial_rank is None:
+        object.__setattr__(state, "initial_rank", state.rank)
+    if state.initial_world_size is None:
+        object.__setattr__(state, "initial_world_size", state.world_size)

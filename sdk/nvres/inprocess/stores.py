@@ -1,0 +1,32 @@
+"""The fresh store that the active rank 0 hosts for each generation."""
+
+import socket
+from collections import deque
+
+import torch.distributed as dist
+
+from nvres.wire.address import Address
+from nvres.wire.restarts import StoreAddress
+
+_hosted: deque[dist.TCPStore] = deque(maxlen=2)
+"""Slower ranks may still use the one before. The last outlives the call, as its group may."""
+
+
+def host_store(collector: Address) -> StoreAddress:
+    target = collector.resolved()
+    with socket.socket(target.family, socket.SOCK_DGRAM) as route:
+        route.connect((target.host, target.port))  # Sends nothing; it only picks the interface.
+        own: str = route.getsockname()[0]
+    anywhere = "::" if ":" in own else "0.0.0.0"
+    listener = Address(own if collector.is_loopback else anywhere, 0).listen()
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(
+        own, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    _hosted.append(server)
+    beside_collector = own == target.host or target.is_loopback
+    return StoreAddress("" if beside_collector else own, port)
+
+
+def locate_store(store: StoreAddress, collector: Address) -> Address:
+    return Address(store.host or collector.host, store.port)

@@ -1,0 +1,1 @@
+"""The processes beside the ranks on a node: the launcher and the sentinel."""

@@ -1,0 +1,28 @@
+"""The `nvres-run` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from nvres.launch import keeper, signals
+from nvres.launch.worker.program import run_program
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a job as torchrun would. This forks, so call it only in a process without threads."""
+    # The keeper is forked first, so that it inherits no thread, socket or CUDA state.
+    forked = keeper.fork()
+    if not isinstance(forked, keeper.Keeper):
+        run_program(forked)
+        sys.exit(0)
+
+    signals.exit_on(signals.STOPPING)  # Importing torch takes seconds.
+    from nvres.launch.launcher import launch
+
+    code = launch(sys.argv[1:] if arguments is None else arguments, forked)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # Finalising torch takes a second, and its store threads may block.

@@ -1,0 +1,79 @@
+"""Imports once what every worker would, and nothing that a fork cannot carry."""
+
+import ctypes
+import gc
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from nvres.launch.worker.program import Program, set_search_path
+from nvres.log import log
+from nvres.torch_private.ddp_release import free_reducers_before_groups
+from nvres.torch_private.lazy_imports import import_what_training_will
+from nvres.torch_private.store_dial import await_listener_before_connecting
+
+_EVERY_WORKER_NEEDS = (
+    "encodings.idna",
+    "nvres.api",
+    "nvres.inprocess.wrapper",
+    "nvres.timing.watcher",
+)
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_CUDA_NOT_INITIALIZED = 3
+
+
+def warm_up(program: Program, preload: Sequence[str]) -> bool:
+    """False, after a warning, if this process has become unfit to fork workers from."""
+    _unbuffer()
+    set_search_path(program)
+    # With this, a module that asks whether there is a GPU does not start CUDA.
+    ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    try:
+        import_what_training_will()
+        for name in (*_EVERY_WORKER_NEEDS, *preload):
+            importlib.import_module(name)
+    except Exception as error:
+        log.warning("workers start cold, because an import failed: %r", error)
+        return False
+    finally:
+        if ours:
+            del os.environ[_NVML_CHECK]
+    if _cuda_was_started():
+        log.warning("workers start cold, because an import started CUDA; check --preload")
+        return False
+    await_listener_before_connecting()
+    free_reducers_before_groups()
+    gc.freeze()  # Else each worker's collector walks, and so copies, all of torch's objects.
+    return True
+
+
+def reseed() -> None:
+    """Forks would otherwise draw the same numbers. Python's `random` reseeds itself."""
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _unbuffer() -> None:
+    """As `python -u` does, with which torchrun starts its workers."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        old = getattr(sys, name)
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        raw.name = f"<{name}>"
+        stream = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+        stream.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _cuda_was_started() -> bool:
+    if sys.modules["torch"].cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)

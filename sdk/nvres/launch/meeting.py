@@ -1,0 +1,161 @@
+"""The one rendezvous, at which every node learns where the collector is.
+
+The first node closes it afterwards. That turns away late and spare nodes, which then read the
+same invitation from the back end's store.
+"""
+
+import secrets
+import socket
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+import psutil
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousError,
+    RendezvousGracefulExitError,
+)
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+from torch.distributed.elastic.utils.store import barrier
+from torch.distributed.launcher.api import LaunchConfig
+
+from nvres.launch.options import Options
+from nvres.link.faults import summarize
+from nvres.link.locator import Locator
+from nvres.log import log
+from nvres.torch_private.elastic import Agent, Round
+from nvres.wire.address import Address
+from nvres.wire.errors import NvresError
+
+_INVITATION = "nvres/invitation"
+_HOSTED = "nvres/hosted"
+
+
+class Invitation(msgspec.Struct, frozen=True):
+    job_key: str
+    collector: str
+
+
+@dataclass(frozen=True)
+class Meeting:
+    agent: Agent
+    job_key: str
+    collector: Address
+    address: str
+    """By which other nodes reach this one."""
+    round: Round | None
+    """None for a node that came late."""
+    first: bool
+    ended_at: float
+
+    def came_too_late(self) -> bool:
+        """The first node's store is gone, so its launcher has exited."""
+        store = self.agent.lasting_store
+        if self.round is not None or not hasattr(store, "port"):
+            return False
+        try:
+            socket.create_connection((store.host, store.port), timeout=1).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
+
+def meet(options: Options) -> Meeting:
+    """Waits on a thread, because torch's stores hold up signal handlers."""
+    result: Future[Meeting] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(_meet(options))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="nvres-rendezvous", daemon=True).start()
+    while not result.done():
+        wait([result], timeout=0.1)
+    try:
+        return result.result()
+    except NvresError:
+        raise
+    except Exception as error:
+        log.debug("the rendezvous failed", exc_info=True)
+        cause = error.__cause__ if isinstance(error, RendezvousError) else None
+        raise NvresError(
+            f"the rendezvous failed ({summarize(cause or error)}); check that all nodes run, "
+            "with the same --rdzv-backend, --rdzv-endpoint, --rdzv-id and --nnodes"
+        ) from None
+
+
+def _meet(options: Options) -> Meeting:
+    config = options.elastic
+    agent = Agent(config, options.program.target)
+    lasting_key = f"{_INVITATION}/{config.run_id}"
+    try:
+        joined: Round | None = agent.join_round()
+    except (RendezvousClosedError, RendezvousGracefulExitError):
+        if agent.lasting_store is None or not agent.lasting_store.check([lasting_key]):
+            raise NvresError(
+                f"the rendezvous {config.run_id!r} is closed; choose another --rdzv-id"
+            ) from None
+        joined, text, first = None, agent.lasting_store.get(lasting_key), False
+    else:
+        assert joined is not None
+        returning = joined.store.check([_INVITATION])  # A static rendezvous never closes.
+        hosts_store = _hosts(agent.lasting_store)
+        first = not returning and _is_first(joined, hosts_store)
+        if first:
+            text = msgspec.json.encode(_start_collector(options, hosts_store))
+            if agent.lasting_store is not None:
+                agent.lasting_store.set(lasting_key, text)
+            joined.store.set(_INVITATION, text)
+        text = joined.store.get(_INVITATION)
+        agent.handler.shutdown()
+        joined = None if returning else joined
+    invitation = msgspec.json.decode(text, type=Invitation)
+    static_master = config.rdzv_backend == "static" and config.rdzv_configs["rank"] == 0
+    return Meeting(
+        agent=agent,
+        job_key=invitation.job_key,
+        collector=options.collector or Address.parse(invitation.collector),
+        address=_endpoint_host(config) if static_master else _own_address(config),
+        round=joined,
+        first=first,
+        ended_at=time.monotonic(),
+    )
+
+
+def _is_first(joined: Round, hosts_store: bool) -> bool:
+    """The host of the rendezvous, so that the job depends on one node and not two; else rank 0."""
+    if hosts_store:
+        joined.store.set(_HOSTED, "1")
+    barrier(joined.store, joined.size, "nvres/met")
+    return hosts_store or (joined.rank == 0 and not joined.store.check([_HOSTED]))
+
+
+def _hosts(store: object) -> bool:
+    port = getattr(store, "port", None)
+    with suppress(psutil.Error, OSError):
+        sockets = psutil.Process().net_connections("tcp")
+        return any(s.status == psutil.CONN_LISTEN and s.laddr[1:] == (port,) for s in sockets)
+    return False
+
+
+def _start_collector(options: Options, hosts_store: bool) -> Invitation:
+    config, job_key = options.elastic, secrets.token_hex(10)
+    host = _endpoint_host(config) if hosts_store else _own_address(config)
+    static_and_alone = config.rdzv_backend == "static" and config.max_nodes == 1
+    single_node = static_and_alone or Address(host, 0).is_loopback
+    locator = Locator(job_key, options.collector, host, single_node)
+    return Invitation(job_key, str(locator.find() if options.collector else locator.start()))
+
+
+def _endpoint_host(config: LaunchConfig) -> str:
+    return parse_rendezvous_endpoint(config.rdzv_endpoint, default_port=0)[0]
+
+
+def _own_address(config: LaunchConfig) -> str:
+    return config.local_addr or socket.getfqdn()

@@ -1,0 +1,77 @@
+"""What the launcher does with signals: before it has workers, and afterwards."""
+
+import os
+import signal
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from signal import Signals
+from types import FrameType
+from typing import Any
+
+STOPPING = (Signals.SIGTERM, Signals.SIGINT, Signals.SIGHUP, Signals.SIGQUIT)
+FORWARDED = (Signals.SIGUSR1, Signals.SIGUSR2)
+
+
+def exit_on(stopping: Iterable[Signals]) -> None:
+    """Until there are workers, there is nothing to wait for and nobody to forward to."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        with suppress(OSError):
+            os.write(2, f"nvres: stopped by {Signals(number).name}\n".encode())
+        os._exit(1)
+
+    for number in FORWARDED:
+        signal.signal(number, lambda *_: None)
+    for number in _heeded(stopping):
+        signal.signal(number, leave)
+
+
+def stop_ignoring(stopping: Iterable[Signals]) -> None:
+    """A script's `&` ignores SIGINT and SIGQUIT, but workers must heed what is passed to them."""
+    for number in _heeded(stopping):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            usual = signal.default_int_handler if number is Signals.SIGINT else signal.SIG_DFL
+            signal.signal(number, usual)
+
+
+class Inbox:
+    """Queues signals for a loop that waits on `fileno()`, and lets threads wake that loop."""
+
+    def __init__(self, numbers: Iterable[Signals]) -> None:
+        self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._received: deque[Signals] = deque()
+        self._before: dict[Signals, Any] = {}
+        self.add(numbers)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+
+    def add(self, numbers: Iterable[Signals]) -> None:
+        for number in _heeded(numbers):
+            self._before.setdefault(number, signal.signal(number, self._note))
+
+    def fileno(self) -> int:
+        return self._reader
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._writer, b"\0")
+
+    def take(self) -> list[Signals]:
+        with suppress(BlockingIOError):
+            os.read(self._reader, 65536)
+        return [self._received.popleft() for _ in range(len(self._received))]
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._received.append(Signals(number))
+
+
+def _heeded(numbers: Iterable[Signals]) -> set[Signals]:
+    under_nohup = signal.getsignal(Signals.SIGHUP) is signal.SIG_IGN
+    return set(numbers) - ({Signals.SIGHUP} if under_nohup else set())

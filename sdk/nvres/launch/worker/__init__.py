@@ -1,0 +1,1 @@
+"""What runs inside a Python worker, before and around the user's program."""

@@ -1,0 +1,143 @@
+"""Runs the user's program so that it cannot tell this from plain `python -u`."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType, TracebackType
+from typing import Literal, cast
+
+from nvres.launch.worker import last_words, monitoring
+from nvres.wire.errors import NvresError
+
+Kind = Literal["script", "module", "executable"]
+_CANNOT_OPEN = 2
+_replaced_mains: list[ModuleType] = []
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Kind
+    target: str
+    arguments: tuple[str, ...] = ()
+    watch: bool = True
+    python: str = sys.executable
+
+    @property
+    def job_name(self) -> str:
+        """A file name, for want of a better one."""
+        return f"{self.target}.py" if self.kind == "module" else self.target
+
+    def check(self) -> None:
+        """A misspelt script is no fault that a restart could mend."""
+        if self.kind == "script" and not (Path(self.target).exists() or _is_package(self)):
+            raise NvresError(
+                f"can't open file {self.target!r}: there is no {Path(self.target).absolute()}; "
+                "check the script's path, or use -m for a module"
+            )
+
+    def command(self) -> list[str]:
+        """What runs it in a new process."""
+        if self.kind == "executable":
+            return [self.target, *self.arguments]
+        watch = "watch" if self.watch else "no-watch"
+        return [
+            self.python,
+            "-u",
+            "-m",
+            __package__,
+            self.kind,
+            watch,
+            self.target,
+            *self.arguments,
+        ]
+
+    @classmethod
+    def from_arguments(cls, words: Sequence[str]) -> "Program":
+        kind, watch, target, *arguments = words
+        return cls(cast(Kind, kind), target, tuple(arguments), watch == "watch")
+
+
+def set_search_path(program: Program) -> None:
+    path = Path(program.target)
+    if program.kind == "script" and _is_package(program):
+        first = path.absolute()
+    elif getattr(sys.flags, "safe_path", False):
+        return
+    else:
+        first = Path.cwd() if program.kind == "module" else path.resolve().parent
+    sys.path[0] = str(first)
+
+
+def run_program(program: Program) -> None:
+    set_search_path(program)
+    sys.argv = [program.target if program.kind == "script" else "-m", *program.arguments]
+    last_words.record_crashes()
+    monitoring.start(program.watch)
+    main = _new_main()
+    worker = os.getpid()
+    try:
+        if program.kind == "module":
+            runpy._run_module_as_main(program.target)  # type: ignore[attr-defined]
+        elif _is_package(program):
+            runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        else:
+            exec(_load(program.target, main), vars(main))
+    except BaseException as error:
+        # The interpreter still does the exiting, with its codes, `atexit` and joined threads.
+        theirs = _without_our_frames(error.__traceback__)
+        if os.getpid() == worker:
+            last_words.record_exception(error.with_traceback(theirs))
+        _print_only(theirs)
+        raise
+
+
+def _is_package(program: Program) -> bool:
+    """A folder or zip file with a `__main__.py`."""
+    return pkgutil.get_importer(program.target) is not None
+
+
+def _new_main() -> ModuleType:
+    _replaced_mains.append(sys.modules["__main__"])
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
+    return main
+
+
+def _load(script: str, main: ModuleType) -> CodeType:
+    path = os.path.join(Path.cwd(), script)  # noqa: PTH118 (Python keeps a "./" in it)
+    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    try:
+        with Path(path).open("rb") as file:
+            if path.endswith(".pyc") and (compiled := pkgutil.read_code(file)):
+                return cast(CodeType, compiled)
+            source = file.read()
+    except OSError as error:
+        problem = f"can't open file {path!r}: [Errno {error.errno}] {error.strerror}"
+        print(f"{sys.executable}: {problem}", file=sys.stderr)
+        last_words.record(problem)
+        sys.exit(_CANNOT_OPEN)
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return frames
+
+
+def _print_only(frames: TracebackType | None) -> None:
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        sys.excepthook, sys.last_traceback = hook, frames
+        hook(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = show

@@ -1,0 +1,1 @@
+"""A process's one connection to the collector."""

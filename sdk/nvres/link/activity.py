@@ -1,0 +1,119 @@
+"""What the training thread is doing, as the link's thread reads it for each pulse."""
+
+import threading
+import time
+from typing import Protocol
+
+from nvres.link.progress import BytecodeProbe, Progress, frame_of, in_collective, stack_text
+from nvres.torch_private import groups
+from nvres.wire import limits
+from nvres.wire.telemetry import GpuReading, Pulse, Stack, Timings
+from nvres.wire.text import clip
+
+
+class TimingSource(Protocol):
+    """The recorder of sections and steps. Only `begin_generation` runs on the training thread."""
+
+    @property
+    def marks(self) -> int:
+        """0 until a section or step has ended, and different after each further one."""
+
+    @property
+    def stepped_explicitly(self) -> bool:
+        """`nvres.step()` was called in this generation, and not just by `watch()`."""
+
+    @property
+    def step(self) -> int | None:
+        """The job's own number of the last step, else this generation's count; None before any."""
+
+    @property
+    def numbered(self) -> bool:
+        """`step` is the job's own number."""
+
+    @property
+    def open_section(self) -> str | None: ...
+
+    @property
+    def first_step_at(self) -> float | None:
+        """On the monotonic clock, when this generation's first step ended."""
+
+    def drain(self) -> Timings | None:
+        """What is due. Not called while there is no collector, so the buffer must be bounded."""
+
+    def begin_generation(self) -> None:
+        """Forget open sections and the unfinished step, and count steps from 0."""
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.timings: TimingSource | None = None
+        self.generation = 0
+        self.pings = 0
+        self.protections = 0
+        self.atomic = False
+        self.checkpointed = False
+        self.recovering = False
+        self.gpu: GpuReading | None = None
+        self._thread = threading.main_thread().ident or 0
+        self._marks_at_start = 0
+        self._probe = BytecodeProbe()
+        self._began = time.monotonic()
+        self._progress = Progress(self._began)
+
+    def begin_generation(self, generation: int) -> None:
+        if self.timings:
+            self.timings.begin_generation()
+        self._marks_at_start = self._marks()
+        self.pings = self.protections = 0
+        self.atomic = self.checkpointed = self.recovering = False
+        self._began = time.monotonic()
+        self._progress = Progress(self._began)
+        self.generation = generation
+
+    def note_checkpoint(self) -> None:
+        """Where steps count from the restart, only a save shows that training moves on."""
+        source = self.timings
+        trained = self.pings > 0 or (source is not None and source.step is not None)
+        self.checkpointed |= trained and not (source and source.numbered)
+
+    def after_fork(self) -> None:
+        self._thread = threading.get_ident()
+        self._began = time.monotonic()
+        self._progress = Progress(self._began)
+
+    def pulse(self, *, with_timings: bool = True) -> Pulse:
+        generation, now, source = self.generation, time.monotonic(), self.timings
+        counts = groups.collective_counts()
+        marks = (self._marks(), self.pings, counts, self.protections)
+        self._progress.sample(now, marks, self._probe.ran())
+        strict = self.pings > 0 or bool(source and source.stepped_explicitly)
+        first_step_at = source.first_step_at if source else None
+        return Pulse(
+            generation=generation,
+            step=source.step if source else None,
+            section=source.open_section if source else None,
+            collectives=counts,
+            still=self._progress.still(now),
+            idle=self._progress.idle(now, strict),
+            under_way=self.pings > 0 or self._marks() != self._marks_at_start,
+            in_collective=in_collective(frame_of(self._thread)),
+            protected=self.protections > 0,
+            atomic=self.atomic,
+            recovering=self.recovering,
+            first_step=None if first_step_at is None else max(0.0, first_step_at - self._began),
+            timings=source.drain() if source and with_timings else None,
+            gpu=self.gpu,
+        )
+
+    def point(self) -> str:
+        """Where training stands, for telling a repeated fault from a new one."""
+        step = self.timings.step if self.timings else None
+        if step is not None:
+            return f"step {step}"
+        return f"collective {sum((groups.collective_counts() or {}).values())}"
+
+    def stack(self) -> Stack:
+        return Stack(clip(stack_text(frame_of(self._thread)), limits.TEXT_CHARS))
+
+    def _marks(self) -> int:
+        return self.timings.marks if self.timings else 0

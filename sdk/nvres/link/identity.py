@@ -1,0 +1,163 @@
+"""Which rank of which job this process is."""
+
+import hashlib
+import multiprocessing
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvres.torch_private import groups
+from nvres.wire import limits
+from nvres.wire.address import Address
+from nvres.wire.errors import UsageError
+from nvres.wire.session import JobRef
+from nvres.wire.text import clip
+
+_OWNER = "NVRES_RANK_OWNER"
+_WORKER = "NVRES_WORKER"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What `nvres-run` tells a worker, through the environment."""
+
+    job_key: str
+    node: str
+    incarnation: int
+    generation: int
+
+    def environment(self) -> dict[str, str]:
+        return {_WORKER: f"{self.job_key}/{self.node}/{self.incarnation}/{self.generation}"}
+
+    @classmethod
+    def find(cls) -> "Ticket | None":
+        if not (text := os.environ.get(_WORKER)):
+            return None
+        job_key, node, incarnation, generation = text.split("/")
+        return cls(job_key, node, int(incarnation), int(generation))
+
+
+@dataclass(frozen=True)
+class Identity:
+    job_key: str
+    rank: int
+    world_size: int
+    local_rank: int
+    master: str
+    """Rank 0's host, as other hosts reach it."""
+    single_node: bool
+
+
+def claim_rank() -> None:
+    """Mark the environment, so that no child takes its inherited RANK for its own."""
+    if not _inherits_rank():
+        os.environ[_OWNER] = f"{os.getpid()}:{os.environ.get('RANK', '')}"
+
+
+def is_helper_process() -> bool:
+    """A DataLoader worker, or any other child of a rank."""
+    data = sys.modules.get("torch.utils.data")
+    in_loader = hasattr(data, "get_worker_info") and data and data.get_worker_info() is not None
+    return bool(in_loader) or _inherits_rank()
+
+
+def may_stand_alone() -> bool:
+    """Whether Slurm's variables, or their absence, speak of this process and not of a parent."""
+    return multiprocessing.parent_process() is None
+
+
+def identify(*, last_resort: bool) -> Identity | None:
+    """None while only a process group yet to be made could tell."""
+    env = os.environ
+    master, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = _numbers(env, "RANK", "WORLD_SIZE")
+    elif (group := groups.default_group()) is not None:
+        rank, size = group.rank(), group.size()
+        if not master and (served := groups.default_store_address()):
+            master, port = served[0], str(served[1])
+    elif not last_resort:
+        return None
+    elif "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:
+        rank, size = _numbers(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    else:
+        rank, size = 0, 1
+    local_master = bool(master and Address(master, 0).is_loopback)
+    siblings_only = not master and not may_stand_alone()
+    one_node = env.get("LOCAL_WORLD_SIZE") == str(size) or env.get("SLURM_JOB_NUM_NODES") == "1"
+    ticket = Ticket.find()
+    return Identity(
+        job_key=ticket.job_key if ticket else _job_key(size, master, port, local_master),
+        rank=rank,
+        world_size=size,
+        local_rank=_optional(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID"), rank),
+        master=master or socket.gethostname(),
+        single_node=size == 1 or local_master or siblings_only or one_node,
+    )
+
+
+def job_ref(key: str, name: str | None, script: str) -> JobRef:
+    slurm_name = os.environ.get("SLURM_JOB_NAME")
+    fallback = Path(script).stem if script and not script.startswith("-") else "python"
+    name = name or os.environ.get("NVRES_JOB") or slurm_name or fallback
+    return JobRef(key, clip(name, limits.NAME_CHARS))
+
+
+def host_name() -> str:
+    return clip(socket.gethostname(), limits.NAME_CHARS)
+
+
+def node_id() -> str:
+    """The same for processes that can signal each other and share a network."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net")]
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return digest(*parts)
+
+
+def new_incarnation() -> int:
+    return secrets.randbits(52)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def _job_key(size: int, master: str | None, port: str | None, local_master: bool) -> str:
+    env, host = os.environ, socket.gethostname()
+    if size == 1:
+        return digest(host, os.getpid())
+    slurm = env.get("SLURM_JOB_ID")
+    if master and port:
+        run = env.get("TORCHELASTIC_RUN_ID")
+        return digest(slurm, run, host if local_master else master, port)
+    if slurm and may_stand_alone():
+        return digest(slurm, env.get("SLURM_STEP_ID"))
+    if shared := env.get("NVRES_COLLECTOR"):
+        return digest(shared, env.get("NVRES_JOB"), size, Path(sys.argv[0]).name)
+    return digest(host, os.getppid())
+
+
+def _inherits_rank() -> bool:
+    pid, _, rank = os.environ.get(_OWNER, "").partition(":")
+    return bool(rank) and pid != str(os.getpid())
+
+
+def _numbers(env: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = _optional(env[rank_name], -1), _optional(env[size_name], -1)
+    if not 0 <= rank < size <= limits.RANKS:
+        raise UsageError(
+            f"{rank_name}={env[rank_name]!r} and {size_name}={env[size_name]!r} make no sense; "
+            f"set them so that 0 <= rank < world size <= {limits.RANKS}"
+        )
+    return rank, size
+
+
+def _optional(text: str | None, default: int) -> int:
+    return int(text) if text and text.strip().isdecimal() else default

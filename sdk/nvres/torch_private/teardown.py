@@ -1,0 +1,48 @@
+"""Clears what torch remembers of process groups, however far their creation or use had got."""
+
+import gc
+import importlib
+import sys
+from contextlib import suppress
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_REGISTRIES = (
+    "pg_map",
+    "pg_names",
+    "pg_group_ranks",
+    "pg_backend_config",
+    "pg_to_tag",
+    "tags_to_pg",
+    "pg_coalesce_state",
+)
+
+
+def forget_groups() -> None:
+    """Their communicators must have been aborted."""
+    with suppress(Exception):  # It refuses if creation or an earlier destruction was cut short.
+        c10d.destroy_process_group()
+    c10d._update_default_pg(None)
+    for name in _REGISTRIES:
+        getattr(c10d._world, name).clear()
+    c10d._unregister_all_process_groups()
+    c10d._world.group_count = 0
+    # Meshes of different generations compare equal, so cached shardings would outlive theirs.
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+
+
+def detach_surviving_wrappers() -> None:
+    """A DDP wrapper that is still referenced would go on reducing over its old group."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), DistributedDataParallel):
+            with suppress(AttributeError):  # Its constructor was interrupted.
+                thing._remove_autograd_hooks()
+
+
+def preload() -> None:
+    """Import what the first optimizer or DDP wrapper would, so that it can be frozen."""
+    importlib.import_module("torch._dynamo")

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: the folder that holds them, their contents, and writing them unnoticed."""

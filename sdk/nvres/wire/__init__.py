@@ -1,0 +1,1 @@
+"""What ranks, the collector and operators share: messages, keys and finding each other."""

@@ -1,0 +1,56 @@
+"""A TCP address, as users write it and as sockets need it."""
+
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass
+
+from nvres.wire.errors import NvresError, UsageError
+
+_FORM = re.compile(r"(?:tcp://)?(?:\[([0-9a-fA-F:.]+)\]|([\w.\-]+|\*)):([0-9]{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, source: str = "the address") -> "Address":
+        match = _FORM.fullmatch(text.strip())
+        if not match or int(match[3]) > 65535:
+            raise UsageError(
+                f"{source} {text!r} is not HOST:PORT; write it like node07:7411 or [::1]:7411"
+            )
+        return cls((match[1] or match[2]).replace("*", "0.0.0.0"), int(match[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolved(self) -> "Address":
+        """With a numeric host, IPv4 if it has one."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise NvresError(
+                f"the host name {self.host!r} does not resolve; check it, or use an IP address"
+            ) from None
+        best = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return Address(str(best[4][0]), self.port)
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def is_loopback(self) -> bool:
+        """By its spelling: a host's own name may resolve to loopback there and not elsewhere."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def listen(self) -> socket.socket:
+        """A listening socket. Only one process can have it, so it also serves as a lock."""
+        numeric = self.resolved()
+        return socket.create_server((numeric.host, self.port), family=numeric.family, backlog=8192)

@@ -1,0 +1,91 @@
+"""CurveZMQ key pairs, all derived one way from a single secret."""
+
+import hashlib
+import hmac
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from nvres.wire.errors import NvresError, UsageError
+from nvres.wire.home import home, private_folder
+
+_SECRET = "nvres1-secret-"
+_VIEW = "nvres1-view-"
+
+
+@dataclass(frozen=True)
+class Pair:
+    public: bytes
+    private: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, raw_private: bytes) -> "Pair":
+        private = z85.encode(raw_private)
+        return cls(zmq.curve_public(private), private)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What one key text unlocks. A view-only key has neither `server` nor `control`."""
+
+    text: str = field(repr=False)
+    view_only_text: str = field(repr=False)
+    server_public: bytes
+    viewer: Pair
+    server: Pair | None = None
+    control: Pair | None = None
+
+    @property
+    def client(self) -> Pair:
+        return self.control or self.viewer
+
+
+def load_keys() -> Keys:
+    """From NVRES_KEY, else from the home's secret, which is made on first use."""
+    if text := os.environ.get("NVRES_KEY"):
+        return parse_key(text, "NVRES_KEY")
+    path = home() / "secret"
+    try:
+        if not path.exists():
+            _create_secret(path)
+        return parse_key(path.read_text(errors="replace"), str(path))
+    except OSError as error:
+        raise NvresError(
+            f"cannot use the secret {path} ({error.strerror}); "
+            "set NVRES_HOME to a writable folder, or NVRES_KEY to the output of `nvres key`"
+        ) from None
+
+
+def parse_key(text: str, source: str) -> Keys:
+    text = text.strip()
+    prefix, _, digits = text.rpartition("-")
+    raw = b""
+    with suppress(ValueError):
+        raw = bytes.fromhex(digits)
+    if (f"{prefix}-", len(raw)) == (_VIEW, 64):
+        server_public = z85.encode(raw[32:])
+        return Keys(text, text, server_public, Pair.of(raw[:32]))
+    if (f"{prefix}-", len(raw)) != (_SECRET, 32):
+        raise UsageError(f"{source} holds no nvres key; use what `nvres key` prints")
+    server, control, viewer = (
+        hmac.digest(raw, role, hashlib.sha256) for role in (b"server", b"control", b"viewer")
+    )
+    pair = Pair.of(server)
+    view_only = _VIEW + (viewer + z85.decode(pair.public)).hex()
+    return Keys(text, view_only, pair.public, Pair.of(viewer), pair, Pair.of(control))
+
+
+def _create_secret(path: Path) -> None:
+    # Ranks race here. Linking a complete file lets exactly one win, even over NFS.
+    with tempfile.NamedTemporaryFile("w", dir=private_folder()) as draft:
+        draft.write(f"{_SECRET}{secrets.token_hex(32)}\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)

@@ -1,0 +1,21 @@
+"""Bounds on what crosses the wire. Senders clip to them, and the decoder refuses the rest."""
+
+MESSAGE_BYTES = 256 * 1024
+"""To the collector. Its answers may be larger."""
+ANSWER_BYTES = 128 * 1024 * 1024
+NAME_CHARS = 128
+LINE_CHARS = 1_000
+TEXT_CHARS = 16_000
+SECTIONS = 64
+"""Distinct section names in one process, and in one job."""
+STEPS_PER_BATCH = 64
+PROCESS_GROUPS = 32
+ASSIGNMENT_KEYS = 16
+HEALTH_CHECKS = 32
+RANKS = 131_072
+WORKERS_PER_NODE = 1_024
+JOBS = 256
+PROCESSES = 262_144
+"""Ranks and nodes of all jobs on one collector."""
+MESSAGES_PER_SECOND = 1_000
+"""From one connection. A request about a large job counts as many."""

@@ -1,0 +1,144 @@
+"""Between the collector and the process that minds a node's ranks: a sentinel or a launcher."""
+
+from signal import Signals
+from typing import Annotated
+
+from msgspec import Meta
+
+from nvres.wire import limits
+from nvres.wire.base import (
+    Count,
+    ExitCode,
+    Line,
+    Message,
+    Name,
+    Port,
+    Rank,
+    Record,
+    Seconds,
+    Size,
+    Text,
+)
+from nvres.wire.session import Greeting
+
+_SIGNALS = {number.value: number.name for number in Signals}
+
+
+class Launcher(Record, frozen=True):
+    """What `nvres-run` was asked for on one node."""
+
+    workers: Annotated[int, Meta(ge=1, le=limits.WORKERS_PER_NODE)]
+    min_nodes: Size
+    max_nodes: Size
+    address: Name
+    """By which other nodes reach this one."""
+    role: Name = "default"
+    max_restarts: Count = 0
+    hang_timeout: Seconds | None = None
+    node_timeout: Seconds = 30
+    """How long a node may be silent, while the job stands still, before it counts as lost."""
+    shutdown_timeout: Seconds = 30
+    """How long workers have to save when the launcher is told to stop."""
+    first_rank: Rank | None = None
+    """This node's place in the first rendezvous; None if it came late."""
+    first_size: Size | None = None
+
+
+class NodeHello(Greeting, frozen=True, kw_only=True):
+    launcher: Launcher | None = None
+    """None from a sentinel, which watches processes and starts none."""
+
+
+class NodePulse(Message, frozen=True):
+    pass
+
+
+class PortOffer(Message, frozen=True):
+    launch: Count
+    port: Port
+
+
+class Leaving(Message, frozen=True):
+    """A launcher was told to stop, and its workers are about to exit."""
+
+    reason: Line
+    fault: bool = False
+    """Nobody asked it to: it was killed, or cannot go on."""
+    done: bool = False
+    """Its workers have exited, and this is its last word."""
+
+
+class Exited(Message, frozen=True):
+    incarnation: Count
+    code: ExitCode | None = None
+    summary: Line = ""
+    traceback: Text = ""
+    secondary: bool = False
+    """It died of a collective's error, which most likely only echoes another rank's fault."""
+
+    def in_words(self) -> str:
+        """As in "killed by SIGKILL" or "ValueError: no (exit code 1)"."""
+        if self.code is None:
+            return self.summary or "its process is gone"
+        if self.code >= 0 and not self.summary:
+            return f"exited with code {self.code}"
+        if self.code >= 0:
+            return f"{self.summary} (exit code {self.code})"
+        killed = f"killed by {_SIGNALS.get(-self.code, f'signal {-self.code}')}"
+        return f"{self.summary} ({killed})" if self.summary else killed
+
+
+class Watch(Record, frozen=True):
+    """A process for a sentinel to report the exit of."""
+
+    incarnation: Count
+    pid: Count
+    born: Count
+    end: bool = False
+    """Send it TERM and CONT, then KILL."""
+
+
+class Worker(Record, frozen=True):
+    """A process that a launcher should have. It starts each incarnation at most once."""
+
+    incarnation: Count
+    local_rank: Rank
+    rank: Rank
+    world_size: Size
+    group_rank: Rank
+    group_world_size: Size
+    master_addr: Name
+    master_port: Port
+    restart_count: Count
+    generation: Count
+    role_rank: Rank = 0
+    role_world_size: Size = 1
+    """Among the workers of nodes with the same --role."""
+    slots: tuple[Rank, ...] = ()
+    """The local ranks that its node uses, if some are left out."""
+
+
+class Outcome(Record, frozen=True):
+    ok: bool
+    summary: str = ""
+    """Why the job stopped, then its first cause with ranks, host and exit code or signal."""
+    traceback: str = ""
+
+
+class NodeOrder(Message, frozen=True):
+    """What should be true of a node. The one with the highest serial holds."""
+
+    serial: Count
+    watch: tuple[Watch, ...] = ()
+    workers: tuple[Worker, ...] = ()
+    """A launcher ends any worker that is not listed."""
+    ending: tuple[Count, ...] = ()
+    """Incarnations whose exit the collector waits for, even if they were never started."""
+    grace: Seconds = 5
+    """From TERM to KILL."""
+    offer_port: Count | None = None
+    """The launch for which this node is to offer a free MASTER_PORT."""
+    notice: str = ""
+    """For the launcher to log when it changes."""
+    outcome: Outcome | None = None
+    """The job is over, or this node is out of it."""

@@ -1,0 +1,161 @@
+"""The restart protocol. Both sides state what holds now, so repeating anything is harmless."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from nvres.wire import limits
+from nvres.wire.base import (
+    Count,
+    ExitCode,
+    Line,
+    Message,
+    Name,
+    Port,
+    Rank,
+    Record,
+    Seconds,
+    Size,
+    Text,
+)
+from nvres.wire.session import Greeting
+
+
+class Timeouts(Record, frozen=True):
+    soft: Seconds = 60
+    hard: Seconds = 90
+    grace: Seconds = 5
+    heartbeat_interval: Seconds = 1
+    heartbeat: Seconds = 30
+    barrier: Seconds = 120
+    completion: Seconds = 120
+    last_call: Seconds = 0
+
+
+class Policy(Record, frozen=True):
+    """What a `Wrapper` allows, so that an order which would end the job can be refused."""
+
+    timeouts: Timeouts = Timeouts()
+    max_repeated_faults: Count = 5
+    max_iterations: Count | None = None
+    min_world_size: Count = 1
+    min_active_world_size: Count = 1
+    divisible_by: Size = 1
+    may_shrink: bool = False
+    """The script chose a rank assignment, so it is ready for a smaller world."""
+    group_sizes: Annotated[tuple[Count, ...], Meta(max_length=limits.ASSIGNMENT_KEYS)] = ()
+    """For each assignment key, the fewest ranks with which a group is known to be kept."""
+
+
+class Placement(Record, frozen=True, array_like=True):
+    """What a rank's assignment policy made of a roster."""
+
+    rank: Rank
+    world_size: Size
+    active_rank: Rank | None
+    """None on a spare."""
+    active_world_size: Count
+
+
+class StoreAddress(Record, frozen=True):
+    host: Name
+    """Empty for the collector's host, by whichever name each rank reaches it."""
+    port: Port
+
+
+Stage = Literal["outside", "ready", "running", "returned", "left"]
+
+
+class Standing(Message, frozen=True):
+    """Where a rank is in the protocol. `outside` is outside any `Wrapper`."""
+
+    stage: Stage = "outside"
+    generation: Count = 0
+    call_began: Count = 0
+    policy: Policy | None = None
+    keys: Annotated[tuple[Name, ...], Meta(max_length=limits.ASSIGNMENT_KEYS)] = ()
+    roster: Count | None = None
+    """The roster that `placement` answers; None asks for a new one."""
+    placement: Placement | None = None
+    store: StoreAddress | None = None
+    """The fresh store that the active rank 0 offers."""
+    checkpointed: bool = False
+    """It saved in the last run, so steps that count from the restart have moved on."""
+    abort_seconds: Seconds = 0
+    checks_seconds: Seconds = 0
+
+
+class Traits(Message, frozen=True):
+    """What a rank has turned out to do."""
+
+    hosts_store: bool = False
+    """The application's own store lives in this process."""
+    saves_on_request: bool = False
+
+
+class Saved(Message, frozen=True):
+    """The checkpoint that an operator's restart waits for is complete on this rank."""
+
+    generation: Count
+
+
+class Fault(Message, frozen=True):
+    generation: Count
+    cause: Literal["exception", "hang", "unhealthy", "membership"]
+    summary: Line
+    traceback: Text = ""
+    signature: Line = ""
+    """Equal for the same fault at the same point of training."""
+    secondary: bool = False
+    """A collective's error, which most likely only echoes another rank's fault."""
+    ends: Literal["rank", "job"] | None = None
+
+
+class Goodbye(Message, frozen=True):
+    """The process is exiting. Only its node can say for sure with which code."""
+
+    code: ExitCode = 0
+
+
+class Hello(Greeting, frozen=True, kw_only=True):
+    incarnation: Count
+    """Identifies the process, however often it connects."""
+    initial_rank: Rank
+    world_size: Size
+    pid: Count
+    born: Count = 0
+    """The kernel's start time of `pid`, which tells it from a later process with that id."""
+    launched: bool = False
+    """By `nvres-run`."""
+
+
+class Roster(Record, frozen=True):
+    """The input to rank assignment: the last numbering, and the gaps in it."""
+
+    number: Count
+    world_size: Size
+    active_world_size: Count
+    terminated: tuple[Rank, ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()
+    """For each assignment key, a number for every rank; equal keys have equal numbers."""
+
+
+class Order(Message, frozen=True):
+    """What should be true of a rank. The one with the highest serial holds."""
+
+    serial: Count
+    generation: Count
+    action: Literal["carry_on", "gather", "assign", "run", "leave", "stop"]
+    call_began: Count = 0
+    """The generation in which this call of the `Wrapper` began."""
+    finished: Count | None = None
+    """The last generation in which the function returned on all ranks."""
+    roster: Roster | None = None
+    rank: Rank | None = None
+    """The receiver's rank in `roster`."""
+    store: StoreAddress | None = None
+    save: bool = False
+    """An operator's restart waits for the next checkpoint."""
+    peer_died: bool = False
+    reason: str = ""
+    detail: str = ""

@@ -1,0 +1,117 @@
+"""What a rank observes about itself."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from nvres.wire import limits
+from nvres.wire.base import Amount, Count, Line, Message, Name, Record, Seconds, Text
+
+SectionKind = Literal["work", "input", "wait"]
+PerSection = Annotated[tuple[float | None, ...], Meta(max_length=limits.SECTIONS)]
+
+
+class Step(Record, frozen=True, array_like=True):
+    """One step of one rank. Its numbers are unchecked here: the scorer counts the bad ones."""
+
+    index: Count
+    """Counts from 0 in each generation, so it lines up across ranks."""
+    seconds: PerSection
+    """Each section's own time, less the sections nested in it; None where it did not run."""
+    wall: float | None = None
+    """None if the job marks no steps. Run n of a section then has index n, and one index may
+    arrive in several parts."""
+    number: Count | None = None
+    """The job's own step count."""
+    work: float | None = None
+    loss: float | None = None
+    gpu_seconds: PerSection | None = None
+    gc_seconds: float | None = None
+
+
+class Timings(Record, frozen=True, array_like=True):
+    """A batch of steps that can be read without any earlier batch."""
+
+    sections: Annotated[tuple[tuple[Name, SectionKind], ...], Meta(max_length=limits.SECTIONS)]
+    steps: Annotated[tuple[Step, ...], Meta(max_length=limits.STEPS_PER_BATCH)]
+    group: Name | None = None
+    """The peers that do the same work."""
+    cpu_wait_share: Amount | None = None
+    """The share of this batch's time that the training thread was runnable but had no CPU."""
+    dropped: Count = 0
+    """Steps lost since the batch before."""
+
+
+class GpuReading(Record, frozen=True, omit_defaults=False):
+    """What NVML says of the rank's own device. None is unknown."""
+
+    uuid: Name
+    name: Name | None = None
+    index: Count | None = None
+    utilization: Amount | None = None
+    """From 0 to 1."""
+    memory_used: Count | None = None
+    memory_total: Count | None = None
+    sm_clock_mhz: Count | None = None
+    max_sm_clock_mhz: Count | None = None
+    temperature_c: Count | None = None
+    power_w: Amount | None = None
+    power_limit_w: Amount | None = None
+    throttle_reasons: Annotated[tuple[Name, ...], Meta(max_length=16)] | None = None
+    """In words, such as "thermal slowdown" or "power cap". Idling is not one."""
+    uncorrected_ecc_errors: Count | None = None
+    remapped_rows: Count | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    pcie_width: Count | None = None
+    max_pcie_width: Count | None = None
+    nvlinks_up: Count | None = None
+    nvlinks_expected: Count | None = None
+    recovery_action: Name | None = None
+    xids: Annotated[tuple[Count, ...], Meta(max_length=16)] = ()
+
+
+class Pulse(Message, frozen=True):
+    """A rank's heartbeat, with whatever timings are due. It may be lost."""
+
+    generation: Count
+    step: Count | None = None
+    """The job's own step count if it gives one, else the steps of this generation."""
+    section: Name | None = None
+    collectives: Annotated[dict[Name, Count], Meta(max_length=limits.PROCESS_GROUPS)] | None = None
+    """How many this rank has issued, by process group."""
+    still: Seconds = 0
+    """Since the last step, section, ping or collective."""
+    idle: Seconds = 0
+    """Since the last progress as timeouts see it: until a ping or step, any bytecode counts."""
+    under_way: bool = False
+    """It has pinged or ended a section in this generation, though it may mark no steps."""
+    in_collective: bool = False
+    protected: bool = False
+    atomic: bool = False
+    recovering: bool = False
+    """It is out of the function, and in the hooks that follow a fault."""
+    first_step: Seconds | None = None
+    """From the start of this generation to the end of its first step."""
+    timings: Timings | None = None
+    gpu: GpuReading | None = None
+
+
+class Health(Message, frozen=True, omit_defaults=False):
+    """The result of one check. Unknown never acts."""
+
+    check: Name
+    status: Literal["pass", "fail", "unknown"]
+    detail: Line = ""
+    broken: Literal["process", "hardware"] | None = None
+    """What must be replaced after a failure."""
+
+
+class StackWanted(Message, frozen=True):
+    pass
+
+
+class Stack(Message, frozen=True):
+    """The training thread's stack, innermost frame last."""
+
+    text: Text

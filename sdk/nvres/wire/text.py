@@ -1,0 +1,53 @@
+"""Wording that all parts share. Text from a job stays text."""
+
+import math
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def clip(text: str, limit: int) -> str:
+    """Make text encodable and at most `limit` characters long, keeping both its ends."""
+    text = text.encode(errors="replace").decode()
+    if len(text) <= limit:
+        return text
+    head = (limit - 3) // 2
+    return f"{text[:head]}...{text[head + 3 - limit :]}"
+
+
+def plain_lines(text: str) -> str:
+    """Text that is safe on a terminal: no control character but the newline."""
+    return _CONTROLS.sub("?", text.replace("\t", " "))
+
+
+def plain(text: str) -> str:
+    """One line that is safe on a terminal."""
+    return plain_lines(text).replace("\n", " ")
+
+
+def name_ranks(ranks: "tuple[int, ...] | list[int] | set[int]", most_runs: int = 6) -> str:
+    """As in "rank 2" or "ranks 0-3, 7"."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    if not runs:
+        return "no rank"
+    words = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:most_runs])
+    if rest := sum(b - a + 1 for a, b in runs[most_runs:]):
+        words += f" and {rest} more"
+    return f"rank {words}" if words.isdigit() else f"ranks {words}"
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 0.0009995:
+        return f"{seconds * 1e6:.3g} µs"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1e3:.3g} ms"
+    if seconds < 99.5 or not math.isfinite(seconds):
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"

@@ -1,0 +1,175 @@
+"""What operators are shown. As JSON these are a public format: add fields, never change them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nvres.wire.telemetry import GpuReading, Health
+
+JobState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
+RankState = Literal["active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"]
+FindingKind = Literal[
+    "slow_rank", "slow_input", "stage_imbalance", "uneven_work", "job_slowdown", "hang", "unhealthy"
+]
+Cause = Literal["exception", "died", "hang", "unhealthy", "operator", "membership"]
+How = Literal["in_process", "replaced", "all_processes"]
+
+
+class View(Struct, frozen=True, kw_only=True, gc=False):
+    pass
+
+
+class Finding(View, frozen=True, kw_only=True):
+    kind: FindingKind
+    ranks: tuple[int, ...] = ()
+    """Culprits only."""
+    section: str | None = None
+    cost: float | None = None
+    """The share of step time that a fix would win back."""
+    summary: str
+    advice: str
+    evidence: tuple[str, ...] = ()
+    restart_helps: bool | None = None
+
+
+class Phases(View, frozen=True, kw_only=True):
+    """Where a restart's time went, in seconds."""
+
+    detect: float | None = None
+    abort: float | None = None
+    checks: float | None = None
+    barrier: float | None = None
+    first_step: float | None = None
+
+
+class Restart(View, frozen=True, kw_only=True):
+    generation: int
+    """The generation that it started."""
+    time: float
+    """Of the fault or the order, in seconds since the epoch."""
+    cause: Cause
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    detail: str = ""
+    traceback: str = ""
+    asked_by: str | None = None
+    how: How = "in_process"
+    state: Literal["restarting", "done", "failed"] = "restarting"
+    seconds: float | None = None
+    """Until all ranks ran again; once each has finished a step, until then."""
+    phases: Phases = Phases()
+    step: int | None = None
+    """The furthest step before it."""
+
+
+class Event(View, frozen=True, kw_only=True):
+    """A line of the timeline."""
+
+    number: int
+    time: float
+    generation: int
+    kind: Literal["job", "member", "order", "restart", "resumed", "health", "finding", "cleared"]
+    text: str
+    ranks: tuple[int, ...] = ()
+    detail: str = ""
+
+
+class SectionView(View, frozen=True, kw_only=True):
+    """A part of a rank's typical step, beside a typical peer's."""
+
+    name: str
+    kind: str
+    seconds: float | None
+    peer_seconds: float | None
+
+
+class RankView(View, frozen=True, kw_only=True):
+    rank: int | None
+    """None for a spare, and for a rank that the job went on without."""
+    initial_rank: int
+    host: str
+    pid: int | None
+    state: RankState
+    step: int | None = None
+    score: float | None = None
+    gpu: GpuReading | None = None
+    health: tuple[Health, ...] = ()
+    finding: FindingKind | None = None
+    """The most urgent one that names it as a culprit."""
+    why: str | None = None
+    """Why it is lost, or else why it has no score."""
+    clock: Literal["cpu", "gpu"] | None = None
+    """Which one its score was measured on."""
+    group: str | None = None
+    slowest_section: str | None = None
+    """Where it loses most time to its peers."""
+    wait_share: float | None = None
+    section: str | None = None
+    """Where it was at its last heartbeat."""
+    silent_seconds: float | None = None
+    sections: tuple[SectionView, ...] | None = None
+    """A snapshot has them for its worst 32 ranks."""
+
+
+class StackGroup(View, frozen=True, kw_only=True):
+    ranks: tuple[int, ...]
+    text: str | None
+    """None for ranks that have not answered."""
+
+
+class PendingRestart(View, frozen=True, kw_only=True):
+    """An operator's restart that waits for the next checkpoint."""
+
+    asked_by: str
+    reason: str = ""
+    exclude_ranks: tuple[int, ...] = ()
+    exclude_hosts: tuple[str, ...] = ()
+
+
+class Snapshot(View, frozen=True, kw_only=True):
+    schema: int = 1
+    job: str
+    run: str
+    """Identifies this run of the job, and names its journal."""
+    time: float
+    started: float
+    state: JobState
+    generation: int
+    world_size: int
+    simulated: bool = False
+    ranks: tuple[RankView, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+    """The latest."""
+    restart_count: int = 0
+    alive: int = 0
+    """Of `world_size`, which does not count spares."""
+    spares: int = 0
+    scored: int = 0
+    """How many ranks have a score. With none, the lack of findings means nothing."""
+    step: int | None = None
+    step_seconds: float | None = None
+    loss: float | None = None
+    goodput: float | None = None
+    """The share of wall time spent on steps that were kept."""
+    goodput_is_upper_bound: bool = False
+    """The job restarted and does not number its steps, so repeated work is unknown."""
+    silent_seconds: float | None = None
+    """Since any rank was last heard."""
+    notes: tuple[str, ...] = ()
+    """What could not be judged, and why."""
+    stacks: tuple[StackGroup, ...] = ()
+    """While the job hangs. The odd ones first."""
+    cannot_restart: str | None = None
+    pending_restart: PendingRestart | None = None
+    outcome: str | None = None
+    """Why the job ended."""
+
+
+class JobSummary(View, frozen=True, kw_only=True):
+    job: str
+    run: str
+    started: float
+    state: JobState
+    generation: int
+    world_size: int

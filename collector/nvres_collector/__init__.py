@@ -1,0 +1,1 @@
+"""The collector: a server shell round a pure core."""

@@ -1,0 +1,29 @@
+"""A job's own collector, as its rank 0 or its launcher starts it."""
+
+import argparse
+import logging
+import socket
+from contextlib import suppress
+
+from nvres.wire.address import Address
+from nvres.wire.home import private_folder
+from nvres.wire.signals import ignore_job_signals
+from nvres_collector.server import serve_job
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--descriptor", type=int, required=True, help="a listening socket")
+parser.add_argument("--address", required=True, help="by which others reach it")
+parser.add_argument("--job", required=True, help="the job's key")
+parser.add_argument("--only", action="store_true", help="turn other jobs away")
+given = parser.parse_args()
+ignore_job_signals()
+
+with suppress(OSError):
+    handler = logging.FileHandler(private_folder() / "collector.log", delay=True)
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(process)d %(message)s")
+try:
+    listener = socket.socket(fileno=given.descriptor)
+    serve_job(listener, Address.parse(given.address), given.job, only=given.only)
+except Exception:
+    logging.exception("the collector failed")
+    raise

@@ -1,0 +1,176 @@
+"""One job as the collector knows it: what was decided, what was last heard, and what to do."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nvres.wire.restarts import Timeouts
+from nvres.wire.telemetry import GpuReading, Health, Pulse
+from nvres.wire.views import Event, Finding
+from nvres_collector.core.actions import Action, SaveEvent
+from nvres_collector.core.state import JobState, Member, Node, Phase
+from nvres_collector.scoring import Scorer, Scores
+
+RECENT_EVENTS = 500
+_DEFAULT_TIMEOUTS = Timeouts()
+_MISSED_PULSES = 3
+EventKind = Literal["job", "member", "order", "restart", "resumed", "health", "finding", "cleared"]
+
+
+class Presence(Struct, gc=False):
+    """What was last heard from a process. A new collector hears it all again."""
+
+    heard: float
+    peer: bytes | None = None
+    back_at: float = 0
+    """When it was last heard after having been out of reach."""
+    recovering: bool = False
+    saving: bool = False
+    """It is in `atomic()`, and has said that this may take long."""
+    saving_at: float = 0
+    out_at: float = 0
+    pulse: Pulse | None = None
+    pulsed: float = 0
+    gpu: GpuReading | None = None
+    health: dict[str, Health] = field(default_factory=dict)
+    stack: str | None = None
+    stack_asked: float = 0
+    saved: bool = False
+    pace: float = 0
+    health_events: int = 0
+
+
+class Hang(Struct, frozen=True):
+    """A job that stands still. Both sets hold initial ranks."""
+
+    finding: Finding
+    culprits: frozenset[int]
+    waiting: frozenset[int]
+    since: float
+
+
+class Job:
+    def __init__(self, state: JobState, now: float, actions: list[Action]) -> None:
+        self.state = state
+        self.now = now
+        self.actions = actions
+        self.presences: dict[int | str, Presence] = {}
+        """By a member's incarnation or a node's id."""
+        self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self.scorer = Scorer()
+        self.scores = Scores()
+        self.hang: Hang | None = None
+        self.findings: tuple[Finding, ...] = ()
+        """All that hold now, the most urgent first."""
+        self.pace = 0.0
+        self.protected_at = now
+        """When a rank was last seen inside `disable_hang_protection()`."""
+        self.listening_since = now
+        """Silence counts only while the collector was there to hear."""
+        self._heard = now
+        self.also_blamed: list[Member] = []
+        """Those with the same cause as the restart under way, and not yet in its record."""
+        self.awaited: list[Member] = []
+        """Those that the barrier may still wait for, so that it need not look at all each time."""
+        self.first_returned_at: float | None = None
+        self.first_saved_at: float | None = None
+        self.changed = False
+        """The state is to be journalled."""
+        self.reordered = False
+        """Everyone is to be sent their order."""
+        self.unsettled = False
+        """Something happened that may let the job move on."""
+        self.nodes_to_tell: set[str] = set()
+        self._by_incarnation: dict[int, Member] = {}
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self.state.policy.timeouts if self.state.policy else _DEFAULT_TIMEOUTS
+
+    @property
+    def over(self) -> bool:
+        return self.state.outcome is not None
+
+    def live(self) -> list[Member]:
+        return [member for member in self.state.members.values() if member.out is None]
+
+    def active(self) -> list[Member]:
+        return [member for member in self.live() if member.active_rank is not None]
+
+    def member_of(self, incarnation: int) -> Member | None:
+        members = self.state.members
+        member = self._by_incarnation.get(incarnation)
+        if member is None or members.get(member.initial_rank) is not member:
+            self._by_incarnation = {member.incarnation: member for member in members.values()}
+        return self._by_incarnation.get(incarnation)
+
+    def presence(self, of: Member | Node) -> Presence:
+        key = of.incarnation if isinstance(of, Member) else of.id
+        found = self.presences.get(key)
+        if found is None:
+            found = self.presences[key] = Presence(heard=self.now)
+        return found
+
+    def silence(self, of: Member | Node) -> float:
+        """A rank's counts from its node's return, since it may be about to reconnect too."""
+        node = self.presences.get(of.node) if isinstance(of, Member) else None
+        return self.since(max(self.presence(of).heard, node.back_at if node else 0))
+
+    def hear(self, presence: Presence) -> None:
+        if self.now - presence.heard > _MISSED_PULSES:
+            presence.back_at = self.now
+            if self.now - self._heard > max(_MISSED_PULSES, self.pace):
+                self.listening_since = self.now  # The whole job was cut off, or suspended.
+        presence.heard = self._heard = self.now
+
+    def since(self, moment: float) -> float:
+        return self.now - max(moment, self.listening_since)
+
+    def node_is_reachable(self, member: Member) -> bool:
+        node = self.state.nodes.get(member.node)
+        return node is not None and self.reachable(node)
+
+    def reachable(self, of: Member | Node) -> bool:
+        presence = self.presence(of)
+        interval = max(self.timeouts.heartbeat_interval, self.pace, 1.0)
+        return presence.peer is not None and self.since(presence.heard) < _MISSED_PULSES * interval
+
+    def pulse(self, member: Member) -> Pulse | None:
+        """Its last pulse, if that is of the generation that runs now."""
+        pulse = self.presence(member).pulse
+        return pulse if pulse and pulse.generation == self.state.generation else None
+
+    def decided(self) -> None:
+        """Orders have changed."""
+        self.state.serial += 1
+        self.changed = self.reordered = self.unsettled = True
+
+    def enter(self, phase: Phase) -> None:
+        self.state.phase, self.state.phase_began = phase, self.now
+        self.first_returned_at = self.first_saved_at = self.hang = None
+        self.awaited = []
+        self.decided()
+
+    def tell_node(self, node: str) -> None:
+        """One node's order has changed, in a way that a new collector would work out again."""
+        self.state.serial += 1
+        self.nodes_to_tell.add(node)
+
+    def record(
+        self, kind: EventKind, text: str, ranks: Iterable[int] = (), detail: str = ""
+    ) -> None:
+        state = self.state
+        state.events += 1
+        event = Event(
+            number=state.events,
+            time=self.now,
+            generation=state.generation,
+            kind=kind,
+            text=text,
+            ranks=tuple(ranks),
+            detail=detail,
+        )
+        self.events.append(event)
+        self.actions.append(SaveEvent(state.run, event))

@@ -1,0 +1,159 @@
+"""Everything decided about a job. It is journalled whole, and a new collector carries on from it.
+
+This is a stored format: a field may be added, with a default, and never removed.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nvres.wire.nodes import Launcher, Outcome, Worker
+from nvres.wire.operator import RestartRequest, Verdict
+from nvres.wire.restarts import Placement, Policy, Roster, Standing, StoreAddress, Traits
+from nvres.wire.session import JobRef
+from nvres.wire.views import Restart
+
+Phase = Literal["launching", "open", "gathering", "running", "stopping", "ended"]
+"""
+launching  launchers end the old processes, if any, and then start all anew
+open       the processes run outside any Wrapper
+gathering  inside a Wrapper: aborting, checking, assigning ranks
+running    inside the wrapped function
+stopping   the outcome is settled, and the processes are on their way out
+"""
+Role = Literal["active", "spare", "leaving", "retired"]
+
+
+class Member(Struct, omit_defaults=True, gc=False):
+    """The process that holds an initial rank."""
+
+    incarnation: int
+    initial_rank: int
+    host: str
+    node: str
+    pid: int | None = None
+    born: int = 0
+    started: float = 0
+    rank: int | None = None
+    """In the last agreed numbering, which counts spares too."""
+    placement: Placement | None = None
+    standing: Standing = Standing()
+    traits: Traits = Traits()
+    seen: int = 0
+    out: Literal["done", "lost", "excluded"] | None = None
+    """Why it takes no more part. Its process may live on."""
+    why: str = ""
+    ending: bool = False
+    """Its node has been told to end the process."""
+    exited: bool = False
+    bad_hardware: bool = False
+    worker: Worker | None = None
+    """How a launcher was told to start it."""
+
+    @property
+    def active_rank(self) -> int | None:
+        return self.placement.active_rank if self.placement else self.rank
+
+    @property
+    def label(self) -> int:
+        """The number that people know it by."""
+        return self.initial_rank if self.active_rank is None else self.active_rank
+
+
+class Node(Struct, omit_defaults=True):
+    id: str
+    host: str
+    launcher: Launcher | None = None
+    role: Role = "spare"
+    place: int = 0
+    """Active nodes get their group ranks in this order."""
+    barred: list[int] = field(default_factory=list)
+    """Local ranks whose GPU was found bad, or that an operator left out."""
+    why: str = ""
+    silent: bool = False
+    """It was retired for its silence alone, and becomes a spare if it is heard again."""
+    written_off: bool = False
+    """Its workers are taken to have exited."""
+    seen: int = 0
+
+
+class Recovery(Struct, omit_defaults=True):
+    """A fault or an order, from when it is noticed until the job runs again or has ended."""
+
+    record: Restart
+    noticed: float
+    begun: bool = False
+    """It has started a generation, and `record` is the last of the job's restarts."""
+    signature: str = ""
+    judged: bool = False
+    """It has been checked against the faults before it."""
+    secondary: bool = False
+    """The cause so far is a collective's error, and yields to any other."""
+    peer_died: bool = False
+    charged: bool = False
+    """It has been counted against --max-restarts."""
+    not_before: float = 0
+    exit_code: int | None = None
+    """Of a worker that reported the cause itself, and then exited."""
+    mended: int = 0
+    """The serial at which launchers had last done all they could about the gaps."""
+
+
+class JobState(Struct, omit_defaults=True):
+    run: str
+    ref: JobRef
+    started: float
+    world_size: int
+    """Of the last agreed numbering, spares included."""
+    active_world_size: int
+    first_world_size: int = 0
+    phase: Phase = "open"
+    phase_began: float = 0
+    succeeds: str = ""
+    """The run that its ranks were in, if that run's journal was lost."""
+    generation: int = 0
+    call_began: int = 0
+    finished_generation: int | None = None
+    """The generation in which the wrapped function last returned on all ranks."""
+    serial: int = 1
+    members: dict[int, Member] = field(default_factory=dict)
+    """By initial rank."""
+    nodes: dict[str, Node] = field(default_factory=dict)
+    policy: Policy | None = None
+    roster: Roster | None = None
+    roster_generation: int | None = None
+    """The generation that the roster was made for. Later ones reuse it while it holds."""
+    assigned: float = 0
+    roster_ranks: dict[int, int] = field(default_factory=dict)
+    """Incarnation to rank, for those in the roster."""
+    store: StoreAddress | None = None
+    recovery: Recovery | None = None
+    restarts: list[Restart] = field(default_factory=list)
+    """The latest. The journal has them all."""
+    restart_count: int = 0
+    last_signature: str = ""
+    repeats: int = 0
+    pending: RestartRequest | None = None
+    """An operator's restart that waits for the next checkpoint."""
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    excluded_hosts: list[str] = field(default_factory=list)
+    launcher: Launcher | None = None
+    launches: int = 0
+    nodes_excluded: int = 0
+    """By how many an operator has lowered the least number of nodes."""
+    node_lost_at: float = 0
+    bad_hosts: list[str] = field(default_factory=list)
+    notice: str = ""
+    """For the first launcher's log."""
+    master: StoreAddress | None = None
+    """MASTER_ADDR and MASTER_PORT of this launch, once the first node has offered a port."""
+    signalled: bool = False
+    """All launchers were told to stop, so ranks are left in peace to save."""
+    incarnations: int = 0
+    restarts_charged: int = 0
+    events: int = 0
+    outcome: Outcome | None = None
+    teller: int | None = None
+    """The initial rank that shows the traceback of a stopped job."""
+    abandoned: bool = False
+    """It was given up for its silence. Ranks that turn out to be alive start a new run."""

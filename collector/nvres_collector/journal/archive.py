@@ -1,0 +1,181 @@
+"""The journals of one collector. Whatever the disk does, it neither raises nor stalls."""
+
+import logging
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from nvres.wire.address import Address
+from nvres.wire.views import Event
+from nvres_collector.core.actions import Action, SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres_collector.core.state import JobState
+from nvres_collector.journal import layout
+from nvres_collector.journal.reader import Journal, recorded_runs
+from nvres_collector.journal.recorder import Recorder
+from nvres_collector.journal.retention import Retention
+
+_COMMIT_PATIENCE = 1.0
+_RECOVERY_PATIENCE = 10.0
+_CLOSING_PATIENCE = 5.0
+_LOCK_PATIENCE = 0.2
+_FLUSH_SECONDS = 1.0
+_SWEEP_SECONDS = 3600.0
+_MOST_ENDED_RUNS_WAITING = 16
+_RECOVERED_EVENTS = 500
+_log = logging.getLogger(__name__)
+
+
+class Archive:
+    """For one calling thread. Files are touched only by two threads of its own, so that a hung
+    file system can be walked away from, and a commit never queues behind compression."""
+
+    def __init__(self, address: Address) -> None:
+        self._port = address.port
+        self._retention = Retention.from_environment()
+        self._recorders: dict[str, Recorder] = {}
+        self._troubled: set[Recorder] = set()
+        """Their last write failed. They are tried again each second, and not waited for."""
+        self._warned = False
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], None], threading.Event] | None]
+        self._tasks = queue.SimpleQueue()
+        self._last_task: threading.Event | None = None
+        self._registering = threading.Lock()
+        self._is_closing = False
+        self._flush_now = threading.Event()
+        self._flusher = threading.Thread(target=self._flush_often, name="journal", daemon=True)
+        self._flusher.start()
+        threading.Thread(target=self._run_tasks, name="journal-commits", daemon=True).start()
+
+    def apply(self, actions: Iterable[Action]) -> None:
+        """On return, states and events are in the file; the rest follows within a second."""
+        states: dict[Recorder, JobState | None] = {}
+        with self._failures(), self._registering:
+            for action in actions:
+                if isinstance(action, SaveTimings):
+                    batch = (action.generation, action.rank, action.timings)
+                    self._recorder(action.run).batches.append(batch)
+                elif isinstance(action, SaveState):
+                    states[self._recorder(action.state.run)] = action.state
+                elif isinstance(action, SaveEvent):
+                    states.setdefault(recorder := self._recorder(action.run))
+                    recorder.add_event(action.event)
+                elif isinstance(action, SaveSnapshot):
+                    self._recorder(action.snapshot.run).add_snapshot(action.snapshot)
+            for recorder, state in states.items():
+                if state:
+                    recorder.add_state(state)
+        if urgent := [recorder for recorder in states if recorder not in self._troubled]:
+            self._wait_for(lambda: self._commit(urgent), _COMMIT_PATIENCE)
+        if any(state and state.phase == "ended" for state in states.values()):
+            self._flush_now.set()  # A script may ask for the report next.
+
+    def recover(self) -> list[tuple[JobState, list[Event]]]:
+        """The unfinished runs last served on this host at this port, the oldest first."""
+        found: list[tuple[JobState, list[Event]]] = []
+        self._wait_for(lambda: self._read_unfinished(found), _RECOVERY_PATIENCE)
+        return list(found)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._flush_now.set()
+        self._tasks.put(None)
+        self._flusher.join(_CLOSING_PATIENCE)
+
+    def _recorder(self, run: str) -> Recorder:
+        recorder = self._recorders.get(run)
+        if recorder is None:
+            recorder = self._recorders[run] = Recorder(run, self._port, self._retention.cap)
+        return recorder
+
+    def _wait_for(self, task: Callable[[], None], patience: float) -> None:
+        if self._is_closing or (self._last_task and not self._last_task.is_set()):
+            return  # The disk still hangs. What waits is written when it comes back.
+        self._last_task = done = threading.Event()
+        self._tasks.put((task, done))
+        if not done.wait(patience):
+            self._warn(_cannot_write(f"the disk did not answer in {patience:g} s"))
+
+    def _run_tasks(self) -> None:
+        while entry := self._tasks.get():
+            task, done = entry
+            with self._failures():
+                task()
+            done.set()
+
+    def _commit(self, recorders: list[Recorder]) -> None:
+        for recorder in recorders:
+            with self._failures(recorder):
+                recorder.write_decisions()
+
+    def _read_unfinished(self, found: list[tuple[JobState, list[Event]]]) -> None:
+        runs, unreadable = recorded_runs(_LOCK_PATIENCE)
+        if unreadable:  # Not through `_warn`: an old file must not use up a full disk's warning.
+            _log.warning("%s", next(iter(unreadable.values())))
+        here = (socket.gethostname(), self._port)
+        for path, record in reversed(runs.items()):
+            if not record.ended and (record.machine, record.port) == here:
+                with self._failures(), Journal(path) as journal:
+                    found.append((journal.state(), journal.last_events(_RECOVERED_EVENTS)))
+                    with self._registering:
+                        self._recorder(record.run).resume(record)
+
+    def _flush_often(self) -> None:
+        swept = -_SWEEP_SECONDS
+        while not self._is_closing:
+            if self._flush_now.wait(_FLUSH_SECONDS):
+                self._flush_now.clear()
+            self._flush()
+            self._release_ended()
+            if time.monotonic() - swept >= _SWEEP_SECONDS and not self._is_closing:
+                swept = time.monotonic()
+                with self._failures():
+                    self._retention.remove_old_runs(time.time(), self._recorders)
+        self._flush()
+        for recorder in list(self._recorders.values()):
+            with self._failures():
+                recorder.writer.close()
+
+    def _flush(self) -> None:
+        for recorder in list(self._recorders.values()):
+            with self._failures(recorder):
+                recorder.write_decisions()
+                if recorder in self._troubled:
+                    self._troubled.discard(recorder)
+                    recorder.write_decisions()  # Any that came meanwhile and were not waited for.
+                recorder.write_observations()
+
+    def _release_ended(self) -> None:
+        with self._registering:
+            ended = [(run, each) for run, each in self._recorders.items() if each.has_ended]
+            given_up = ended[:-_MOST_ENDED_RUNS_WAITING]
+            released = [entry for entry in ended if entry[1].is_written or entry in given_up]
+            for run, recorder in released:
+                del self._recorders[run]
+                self._troubled.discard(recorder)
+        for _, recorder in released:
+            with self._failures():
+                recorder.writer.close()
+
+    @contextmanager
+    def _failures(self, recorder: Recorder | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if recorder:
+                self._troubled.add(recorder)
+            self._warn(_cannot_write(str(error) or type(error).__name__))
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            _log.warning("%s", message)
+
+
+def _cannot_write(cause: str) -> str:
+    return (
+        f"cannot keep the journal in {layout.folder()} ({cause}); jobs go on, but their history "
+        "may have gaps. Set NVRES_HOME to a writable folder with room"
+    )

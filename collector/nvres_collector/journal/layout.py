@@ -1,0 +1,140 @@
+"""The stored format: where journals lie, their tables, and how values become blobs."""
+
+import re
+import sqlite3
+import zlib
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from nvres.wire.errors import UsageError
+from nvres.wire.home import home
+from nvres.wire.nodes import Outcome
+from nvres.wire.telemetry import Timings
+from nvres.wire.views import JobState, Restart
+
+VERSION = 1
+APPLICATION_ID = int.from_bytes(b"nvrs", "big")
+FOLDER = "journals"
+SUFFIX = ".sqlite"
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+CREATE TABLE run (
+    run TEXT PRIMARY KEY, job TEXT NOT NULL, started REAL NOT NULL, updated REAL NOT NULL,
+    state TEXT NOT NULL, generation INTEGER NOT NULL, world_size INTEGER NOT NULL,
+    ended INTEGER NOT NULL, machine TEXT NOT NULL, port INTEGER NOT NULL
+);
+CREATE TABLE documents (name TEXT PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE events (number INTEGER PRIMARY KEY, time REAL NOT NULL, body BLOB NOT NULL);
+CREATE TABLE snapshots (
+    id INTEGER PRIMARY KEY, block INTEGER NOT NULL, time REAL NOT NULL, body BLOB NOT NULL
+);
+CREATE INDEX snapshots_by_time ON snapshots (time);
+CREATE TABLE timings (
+    id INTEGER PRIMARY KEY, block INTEGER NOT NULL, time REAL NOT NULL, body BLOB NOT NULL
+);
+COMMIT;
+"""
+
+Series = Literal["snapshots", "timings"]
+"""The tables that are thinned, a block at a time."""
+Batch = tuple[int, int, Timings]
+"""A generation, an active rank, and what it sent."""
+
+_RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,199}")
+_LARGEST_BLOB = 512 * 1024 * 1024
+_T = TypeVar("_T")
+
+
+class JournalError(UsageError):
+    """A file cannot be read as a journal."""
+
+
+class RunRecord(msgspec.Struct, frozen=True):
+    """The one row of the table `run`."""
+
+    run: str
+    job: str
+    started: float
+    updated: float
+    state: JobState
+    generation: int
+    world_size: int
+    ended: bool
+    """False while it runs, and for ever if its collector died and never came back."""
+    machine: str
+    port: int
+    """With `machine`, where it was last served."""
+
+
+class Mending(msgspec.Struct, frozen=True):
+    record: Restart
+
+
+class Decisions(msgspec.Struct, frozen=True):
+    """What every later version must find in the document `state`.
+
+    The rest of it serves only to recover a running job, so the core is free to change it.
+    """
+
+    restarts: tuple[Restart, ...] = ()
+    restart_count: int = 0
+    pending: object = None
+    recovery: Mending | None = None
+    outcome: Outcome | None = None
+
+
+def folder() -> Path:
+    return home() / FOLDER
+
+
+def path_of(run: str) -> Path:
+    if not _RUN_ID.fullmatch(run):
+        raise JournalError(f"{run!r} is no run id; `nvres jobs` lists the runs")
+    return folder() / f"{run}{SUFFIX}"
+
+
+def is_journal_name(name: str) -> bool:
+    return name.endswith(SUFFIX)
+
+
+def side_files(path: Path) -> list[Path]:
+    """What SQLite keeps beside a file that is being written."""
+    return [path.with_name(path.name + ending) for ending in ("-wal", "-shm", "-journal")]
+
+
+def check_format(connection: sqlite3.Connection, path: Path) -> None:
+    application, version = (
+        connection.execute(f"PRAGMA {name}").fetchone()[0]
+        for name in ("application_id", "user_version")
+    )
+    if application != APPLICATION_ID:
+        raise JournalError(f"{path} is not an nvres journal; `nvres jobs` lists the recorded runs")
+    if version != VERSION:
+        raise JournalError(
+            f"{path} has journal format {version}, and this nvres reads format {VERSION}; "
+            "open it with the nvres that wrote it, or a newer one"
+        )
+
+
+def encode(value: object) -> bytes:
+    return msgspec.msgpack.encode(value)
+
+
+def decode(body: bytes, kind: type[_T]) -> _T:
+    return msgspec.msgpack.decode(body, type=kind)
+
+
+def pack(value: object) -> bytes:
+    return zlib.compress(encode(value), 1)
+
+
+def unpack(body: bytes, kind: type[_T]) -> _T:
+    inflater = zlib.decompressobj()
+    raw = inflater.decompress(body, _LARGEST_BLOB)
+    if not inflater.eof:
+        raise zlib.error("a blob is cut short or too large")
+    return decode(raw, kind)

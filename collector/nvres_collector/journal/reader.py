@@ -1,0 +1,196 @@
+"""Reads a journal without changing it, and without keeping its writer waiting."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nvres.wire.views import Event, Snapshot
+from nvres_collector.core.state import JobState
+from nvres_collector.journal import layout
+from nvres_collector.journal.layout import Batch, Decisions, JournalError, RunRecord
+from nvres_collector.journal.ledger import Ledger
+
+_BUSY_SECONDS = 3.0
+_BLOBS_AT_ONCE = 32
+_EVENTS_AT_ONCE = 1_000
+
+
+class NothingRecorded(JournalError):
+    """The file has only just been made, or its collector died before the first record."""
+
+
+class Journal:
+    """Every method raises `JournalError` for a file that is damaged."""
+
+    def __init__(self, path: Path, patience: float = _BUSY_SECONDS) -> None:
+        self.path = path
+        with self._reading():
+            if path.stat().st_size == 0:
+                raise NothingRecorded(f"{path} is empty; `nvres jobs` lists the recorded runs")
+            # A writer that was killed without a write-ahead log leaves a transaction to undo.
+            undo = layout.side_files(path)[2]
+            mode = "rw" if undo.exists() and undo.stat().st_size else "ro"
+            uri = f"{path.absolute().as_uri()}?mode={mode}"
+            self._connection = sqlite3.connect(uri, patience, uri=True, check_same_thread=False)
+            try:
+                layout.check_format(self._connection, path)
+                self.record()
+            except BaseException:
+                self.close()
+                raise
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def check(self) -> None:
+        """Read every page, to find damage now and not half-way through."""
+        with self._reading():
+            if (verdict := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+
+    def record(self) -> RunRecord:
+        with self._reading():
+            if not (rows := self._rows("SELECT * FROM run")):
+                raise NothingRecorded(f"{self.path} holds no run; `nvres jobs` lists the runs")
+            fields = dict(zip(RunRecord.__struct_fields__, rows[0], strict=False))
+            return msgspec.convert(fields, RunRecord, strict=False)
+
+    def decisions(self) -> Decisions:
+        with self._reading():
+            return layout.decode(self._document("state") or b"", Decisions)
+
+    def state(self) -> JobState:
+        """For recovery alone: another version's may not decode."""
+        with self._reading():
+            return layout.decode(self._document("state") or b"", JobState)
+
+    def ledger(self) -> Ledger:
+        with self._reading():
+            body = self._document("ledger")
+            return layout.decode(body, Ledger) if body else Ledger()
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        query = "SELECT number, body FROM events WHERE number > ? ORDER BY number LIMIT ?"
+        with self._reading():
+            while rows := self._rows(query, after, _EVENTS_AT_ONCE):
+                yield from (layout.decode(body, Event) for _, body in rows)
+                after = rows[-1][0]
+
+    def last_events(self, count: int) -> list[Event]:
+        with self._reading():
+            last = self._rows("SELECT max(number) FROM events")[0][0] or 0
+            return list(self.events(after=last - count))
+
+    def snapshot_times(self) -> list[float]:
+        with self._reading():
+            return [float(row[0]) for row in self._rows("SELECT time FROM snapshots ORDER BY time")]
+
+    def snapshot(self, at: float = float("inf")) -> Snapshot | None:
+        """The last one up to that time."""
+        query = "SELECT body FROM snapshots WHERE time <= ? ORDER BY time DESC, id DESC LIMIT 1"
+        with self._reading():
+            rows = self._rows(query, at)
+            return layout.unpack(rows[0][0], Snapshot) if rows else None
+
+    def last_snapshot(self) -> Snapshot:
+        """With what was decided since, for a collector that died between two snapshots."""
+        record, state = self.record(), self.decisions()
+        last = self.snapshot() or Snapshot(
+            job=record.job,
+            run=record.run,
+            time=record.updated,
+            started=record.started,
+            state=record.state,
+            generation=record.generation,
+            world_size=record.world_size,
+        )
+        is_restarting = bool(state.restarts) and state.restarts[-1].state == "restarting"
+        return msgspec.structs.replace(
+            last,
+            state="restarting" if is_restarting and not state.outcome else record.state,
+            generation=record.generation,
+            world_size=record.world_size,
+            restarts=state.restarts,
+            restart_count=state.restart_count,
+            pending_restart=last.pending_restart if state.pending else None,
+            outcome=state.outcome.summary if state.outcome else None,
+        )
+
+    def batches(self) -> Iterator[Batch]:
+        """The timings that thinning has left, in the order of their arrival."""
+        query = "SELECT id, body FROM timings WHERE id > ? ORDER BY id LIMIT ?"
+        last = 0
+        with self._reading():
+            while rows := self._rows(query, last, _BLOBS_AT_ONCE):
+                for _, body in rows:
+                    yield from layout.unpack(body, list[Batch])
+                last = rows[-1][0]
+
+    def timings_are_thinned(self) -> bool:
+        with self._reading():
+            count, last = self._rows("SELECT count(*), max(id) FROM timings")[0]
+            return bool(count and count < last)
+
+    def _document(self, name: str) -> bytes | None:
+        rows = self._rows("SELECT body FROM documents WHERE name = ?", name)
+        return rows[0][0] if rows else None
+
+    def _rows(self, query: str, *arguments: object) -> list[Any]:
+        return self._connection.execute(query, arguments).fetchall()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JournalError(
+                f"cannot read {self.path} ({error.strerror}); `nvres jobs` lists the recorded runs"
+            ) from None
+        except (sqlite3.Error, msgspec.DecodeError, zlib.error, TypeError, ValueError) as error:
+            raise JournalError(self._explain(str(error)[:200])) from None
+
+    def _explain(self, cause: str) -> str:
+        if "locked" in cause:
+            return f"{self.path} is locked by another program; close that one and try again"
+        if "unable to open" in cause or "readonly" in cause:
+            return (
+                f"cannot open {self.path} ({cause}); check its permissions, "
+                "or copy it with the files beside it to a folder that you can write to"
+            )
+        return (
+            f"{self.path} is damaged or is no nvres journal ({cause}); it was left as it is, "
+            "and `sqlite3 FILE .recover` may save a part"
+        )
+
+
+def journal_paths() -> list[Path]:
+    with suppress(OSError):
+        return sorted(layout.folder().glob(f"*{layout.SUFFIX}"))
+    return []
+
+
+def recorded_runs(
+    patience: float = _BUSY_SECONDS,
+) -> tuple[dict[Path, RunRecord], dict[Path, JournalError]]:
+    """The runs in the home, the newest first, and the files there that can't be read."""
+    runs, unreadable = {}, {}
+    for path in journal_paths():
+        try:
+            with Journal(path, patience) as journal:
+                runs[path] = journal.record()
+        except NothingRecorded:
+            pass
+        except JournalError as error:
+            unreadable[path] = error
+    return dict(sorted(runs.items(), key=lambda item: -item[1].started)), unreadable

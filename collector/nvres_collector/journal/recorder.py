@@ -1,0 +1,143 @@
+"""One run's journal: what waits to be written, and the writing of it."""
+
+import socket
+import threading
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+from nvres.wire.views import Event, Snapshot
+from nvres_collector.core.state import JobState
+from nvres_collector.journal import layout
+from nvres_collector.journal.layout import Batch, RunRecord
+from nvres_collector.journal.ledger import Ledger
+from nvres_collector.journal.thinning import thin
+from nvres_collector.journal.writer import Writer
+
+# These bound memory while the file can't be written.
+_WAITING_EVENTS = 10_000
+_WAITING_SNAPSHOTS = 8
+_WAITING_BATCHES = 65_536
+_BATCHES_PER_BLOB = 512
+_BLOCK_SECONDS = 10
+"""Ranks report at different moments, so only a stretch of time holds whole steps."""
+_BLOCKS_UNDER_CAP = 16
+
+
+class Recorder:
+    """The server's thread adds; one thread writes decisions, and another observations."""
+
+    def __init__(self, run: str, port: int, cap: int) -> None:
+        self.writer = Writer(run)
+        self.batches: deque[Batch] = deque(maxlen=_WAITING_BATCHES)
+        self._port, self._cap = port, cap
+        self._record: RunRecord | None = None
+        self._state: bytes | None = None
+        self._events: deque[Event] = deque(maxlen=_WAITING_EVENTS)
+        self._snapshots: deque[Snapshot] = deque(maxlen=_WAITING_SNAPSHOTS)
+        self._adding = threading.Lock()
+        self._saving = threading.Lock()
+        self._ledger: Ledger | None = None
+        self._snapshot_block = self._timing_block = -1
+        self._block_began, self._block_bytes = 0.0, 0
+        self._has_room = True
+
+    @property
+    def has_ended(self) -> bool:
+        """Without a record, it was made for a late word about a run that was let go."""
+        return self._record is None or self._record.ended
+
+    @property
+    def is_written(self) -> bool:
+        return not (self._state or self._events or self._snapshots or self.batches)
+
+    def resume(self, record: RunRecord) -> None:
+        self._record = record
+
+    def add_state(self, state: JobState) -> None:
+        last = self._record
+        word = last.state if last else "starting"
+        if state.outcome:
+            word = "finished" if state.outcome.ok else "failed"
+        record = RunRecord(
+            run=state.run,
+            job=state.ref.name,
+            started=state.started,
+            updated=max(state.started, state.phase_began, last.updated if last else 0),
+            state=word,
+            generation=state.generation,
+            world_size=state.active_world_size,
+            ended=state.phase == "ended",
+            machine=socket.gethostname(),
+            port=self._port,
+        )
+        body = layout.encode(state)
+        with self._adding:
+            self._record, self._state = record, body
+
+    def add_event(self, event: Event) -> None:
+        with self._adding:
+            self._events.append(event)
+
+    def add_snapshot(self, snapshot: Snapshot) -> None:
+        if last := self._record:
+            word = last.state if last.ended else snapshot.state
+            self._record = replace(last, state=word, updated=max(last.updated, snapshot.time))
+        self._snapshots.append(snapshot)
+
+    def write_decisions(self) -> None:
+        """The state and the events, together or not at all. After a failure they still wait."""
+        with self._saving:
+            with self._adding:
+                record, state, events = self._record, self._state, list(self._events)
+            if not (state or events):
+                return
+            self.writer.save(record, {"state": state} if state else {}, events)
+            with self._adding:
+                self._state = None if self._state is state else self._state
+                while events and self._events and self._events[0].number <= events[-1].number:
+                    self._events.popleft()
+
+    def write_observations(self) -> None:
+        if not (self._snapshots or self.batches):
+            return
+        ledger = self._ledger = self._ledger or self._carry_on()
+        for _ in range(0, len(self.batches), _BATCHES_PER_BLOB):
+            batches = [
+                self.batches.popleft() for _ in range(min(len(self.batches), _BATCHES_PER_BLOB))
+            ]
+            ledger.repeats.add(batches)
+            self._write_batches(batches)
+        for _ in range(len(self._snapshots)):
+            self._write_snapshot(self._snapshots.popleft(), ledger)
+        self._has_room = thin(self.writer, self._cap)
+
+    def _carry_on(self) -> Ledger:
+        """From where an earlier collector stopped, if there was one."""
+        self._snapshot_block = self.writer.last_block("snapshots")
+        self._timing_block = self.writer.last_block("timings")
+        body = self.writer.document("ledger")
+        return layout.decode(body, Ledger) if body else Ledger()
+
+    def _write_snapshot(self, snapshot: Snapshot, ledger: Ledger) -> None:
+        ledger.add(snapshot)
+        self.writer.append(
+            "snapshots", self._snapshot_block + 1, snapshot.time, layout.pack(snapshot)
+        )
+        self._snapshot_block += 1
+        with self._saving:  # Or an older record could overwrite a newer one.
+            record = None if self._state else self._record
+            self.writer.save(record, {"ledger": layout.encode(ledger)})
+
+    def _write_batches(self, batches: list[Batch]) -> None:
+        if not self._has_room:
+            return
+        now = time.time()
+        is_large = self._block_bytes > self._cap / _BLOCKS_UNDER_CAP
+        if is_large or not 0 <= now - self._block_began < _BLOCK_SECONDS:
+            self._timing_block += 1
+            self._block_began, self._block_bytes = now, 0
+        body = layout.pack(batches)
+        self._block_bytes += len(body)
+        self.writer.append("timings", self._timing_block, now, body)

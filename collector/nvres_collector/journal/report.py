@@ -1,0 +1,186 @@
+"""A whole run in figures. As JSON this is a public format: add fields, never change them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from nvres.wire.views import Finding, JobState, Restart, Snapshot, View
+from nvres_collector.journal.layout import JournalError
+from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS, Episode, Ledger
+from nvres_collector.journal.reader import Journal
+
+_SHORT_RUN_SECONDS = 60
+_SMALL_FILE_BYTES = 16 * 1024 * 1024
+
+
+class TimeSpent(View, frozen=True, kw_only=True):
+    """In seconds. The parts add up to `total`."""
+
+    total: float
+    training: float
+    startup: float
+    stragglers: float
+    other_slowdowns: float
+    hangs: float
+    restarts: float
+    repeated_steps: float | None
+    """Unknown for a job that restarted and does not number its steps."""
+
+
+class RunFinding(Finding, frozen=True, kw_only=True):
+    hosts: tuple[str, ...] = ()
+    first_seen: float | None = None
+    last_seen: float | None = None
+    seconds: float | None = None
+    """For how long it held."""
+
+
+class HostRecord(View, frozen=True, kw_only=True):
+    host: str
+    faults: dict[str, int]
+    """By cause."""
+    slow_seconds: float
+    failed_health_check: bool
+    faults_in_other_runs: int
+
+
+class Report(View, frozen=True, kw_only=True):
+    schema: int = 1
+    job: str
+    run: str
+    state: JobState
+    live: bool
+    simulated: bool
+    started: float
+    generation: int
+    world_size: int
+    step: int | None
+    outcome: str | None
+    time_spent: TimeSpent
+    repeated_steps: int | None
+    findings: tuple[RunFinding, ...]
+    restart_count: int
+    restarts: tuple[Restart, ...]
+    """The last 200."""
+    hosts: tuple[HostRecord, ...]
+    """Those that failed or were slow, the worst first."""
+    scored: int
+    notes: tuple[str, ...]
+
+
+def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report:
+    """`others` are further journals, searched for faults on the same hosts."""
+    last, ledger = _final(journal)
+    if last.time - last.started < _SHORT_RUN_SECONDS:
+        _score_again(journal, last, ledger)
+    knows_repeats = not last.restarts or ledger.repeats.generation is not None
+    return Report(
+        job=last.job,
+        run=last.run,
+        state=last.state,
+        live=is_live and last.state not in ("finished", "failed"),
+        simulated=last.simulated,
+        started=last.started,
+        generation=last.generation,
+        world_size=last.world_size,
+        step=last.step,
+        outcome=last.outcome or None,
+        time_spent=time_spent(ledger, max(ledger.seen - last.started, 0), knows_repeats),
+        repeated_steps=ledger.repeats.steps if knows_repeats else None,
+        findings=tuple(map(_run_finding, ledger.episodes)),
+        restart_count=last.restart_count,
+        restarts=last.restarts,
+        hosts=_hosts(ledger, others),
+        scored=ledger.scored,
+        notes=ledger.notes,
+    )
+
+
+def time_spent(ledger: Ledger, total: float, knows_repeats: bool) -> TimeSpent:
+    total = max(total, sum(ledger.seconds.values()))
+    rest = total - sum(ledger.seconds.values())
+    repeated = min(ledger.repeats.seconds, rest)
+    return TimeSpent(
+        total=total,
+        training=rest - repeated,
+        startup=ledger.seconds.get("startup", 0.0),
+        stragglers=ledger.seconds.get("stragglers", 0.0),
+        other_slowdowns=ledger.seconds.get("other_slowdowns", 0.0),
+        hangs=ledger.seconds.get("hangs", 0.0),
+        restarts=ledger.seconds.get("restarts", 0.0),
+        repeated_steps=repeated if knows_repeats else None,
+    )
+
+
+def _final(journal: Journal) -> tuple[Snapshot, Ledger]:
+    last, ledger, state = journal.last_snapshot(), journal.ledger(), journal.decisions()
+    ledger.add(last)
+    fatal = state.recovery.record if state.recovery and last.state == "failed" else None
+    if fatal and fatal.generation > ledger.settled:
+        ledger.blame(fatal, last.world_size)
+    return last, ledger
+
+
+def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
+    """A run can be over before the live scorer has made up its mind."""
+    has_slowdown = any(each.finding.kind in STRAGGLERS + SLOWDOWNS for each in ledger.episodes)
+    if has_slowdown or journal.path.stat().st_size > _SMALL_FILE_BYTES:
+        return
+    from nvres_collector.scoring import score_recording
+
+    hosts = {view.rank: view.host for view in last.ranks if view.rank is not None}
+    scores = score_recording(journal.batches(), hosts)
+    training = max(ledger.seen - last.started - sum(ledger.seconds.values()), 0)
+    ledger.add_slowdowns(scores.findings, training)
+    for finding in scores.findings:
+        named = tuple(sorted({hosts[rank] for rank in finding.ranks if rank in hosts}))
+        ledger.episodes.append(Episode(finding, named, last.started, ledger.seen, training))
+    ledger.scored = sum(rank.score is not None for rank in scores.ranks.values())
+    ledger.notes = scores.notes
+
+
+def _run_finding(episode: Episode) -> RunFinding:
+    return RunFinding(
+        **asdict(episode.finding),
+        hosts=episode.hosts,
+        first_seen=episode.first_seen,
+        last_seen=episode.last_seen,
+        seconds=episode.seconds,
+    )
+
+
+def _hosts(ledger: Ledger, others: Iterable[Path]) -> tuple[HostRecord, ...]:
+    slow: dict[str, float] = {}
+    unhealthy: set[str] = set()
+    for episode in ledger.episodes:
+        for host in episode.hosts:
+            if episode.finding.kind in STRAGGLERS:
+                slow[host] = max(slow.get(host, 0), episode.seconds)
+            elif episode.finding.kind == "unhealthy":
+                unhealthy.add(host)
+    suspects = sorted({*ledger.faults, *slow, *unhealthy})
+    elsewhere = Counter(_faulty_hosts(others)) if suspects else Counter()
+    records = (
+        HostRecord(
+            host=host,
+            faults=ledger.faults.get(host, {}),
+            slow_seconds=slow.get(host, 0.0),
+            failed_health_check=host in unhealthy,
+            faults_in_other_runs=elsewhere[host],
+        )
+        for host in suspects
+    )
+    return tuple(sorted(records, key=lambda r: (-sum(r.faults.values()), -r.slow_seconds)))
+
+
+def _faulty_hosts(paths: Iterable[Path]) -> Iterator[str]:
+    """Each host once for each of its faults."""
+    for path in paths:
+        with suppress(JournalError), Journal(path) as journal:
+            failed = journal.record().state == "failed"
+            ledger = _final(journal)[1] if failed else journal.ledger()
+            for host, causes in ledger.faults.items():
+                yield from [host] * sum(causes.values())

@@ -1,0 +1,120 @@
+"""Reads, lets the core decide, journals, and only then sends."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from nvres.wire import codec, limits
+from nvres_collector.core.actions import Action, SaveSnapshot, Send
+from nvres_collector.core.collector import Collector
+from nvres_collector.journal import Archive
+from nvres_collector.server.gate import Gate
+
+if TYPE_CHECKING:
+    from nvres_collector.metrics import Metrics
+
+_TICK_SECONDS = 0.1
+_BATCH = 512
+_MANY = 256
+_GATHER_SECONDS = 0.004
+_SLOWEST_PACE = 10.0
+_log = logging.getLogger("nvres")
+_EPOCH = time.time() - time.monotonic()
+
+
+def clock() -> float:
+    """Seconds since the epoch that never jump."""
+    return _EPOCH + time.monotonic()
+
+
+def next_pace(pace: float, busy_share: float) -> float:
+    """Ask ranks to report less often well before the collector would fall behind."""
+    if busy_share > 0.7:
+        return min(max(pace, 1.0) * 1.5, _SLOWEST_PACE)
+    if busy_share < 0.35:
+        return pace / 1.5 if pace > 1.5 else 0.0
+    return pace
+
+
+class Loop:
+    def __init__(self, gate: Gate, core: Collector, archive: Archive, metrics: "Metrics | None"):
+        self._gate, self._core, self._archive, self._metrics = gate, core, archive, metrics
+        self._spent: dict[bytes, int] = defaultdict(int)
+        self._tick_at = self._second_at = self._paced_at = clock()
+        self._cpu = time.thread_time()
+        self._last_batch = 0
+        core.guard = self._guard
+
+    def turn(self) -> None:
+        with self._guard():
+            self._read()
+        with self._guard():
+            self._act(self._core.flush())
+            if (now := clock()) >= self._tick_at:
+                self._tick_at = now + _TICK_SECONDS
+                self._keep_accounts(now)
+                self._core.tick(now)
+                self._act(self._core.flush())
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Many jobs may depend on this process, so one job's trouble must not end it."""
+        try:
+            yield
+        except Exception:
+            self._core.refusals["internal_error"] += 1
+            if self._core.refusals["internal_error"] <= 20:
+                _log.exception("internal error; carrying on")
+
+    def _read(self) -> None:
+        core, spent, now = self._core, self._spent, 0.0
+        if core.connections >= _MANY and self._last_batch < _BATCH // 8:
+            time.sleep(_GATHER_SECONDS)  # A turn for each message would cost more than it does.
+        wait, self._last_batch = max(0.0, self._tick_at - clock()), 0
+        for peer, frame, may_control in self._gate.receive(wait, _BATCH):
+            self._last_batch += 1
+            now = now or clock()
+            if spent[peer] >= limits.MESSAGES_PER_SECOND:
+                self._throttle(peer)
+                continue
+            try:
+                packet = codec.decode_packet(frame)
+            except codec.WireError as error:
+                skipped = may_control and core.skip(peer, codec.sequence_of(frame))
+                core.refuse(peer, "malformed", str(error), retry=skipped)
+                spent[peer] += 10
+            else:
+                spent[peer] += len(frame) // 4096
+                spent[peer] += core.receive(peer, packet, now, may_control=may_control)
+
+    def _throttle(self, peer: bytes) -> None:
+        told = 2 * limits.MESSAGES_PER_SECOND + limits.RANKS
+        if self._spent[peer] < told:
+            self._spent[peer] = told
+            self._core.refuse(peer, "too_fast", "too many messages in one second", retry=True)
+
+    def _act(self, actions: list[Action]) -> None:
+        self._archive.apply(actions)
+        for action in actions:
+            if isinstance(action, Send):
+                self._gate.send(action.peers, codec.encode(action.message))
+            elif self._metrics and isinstance(action, SaveSnapshot):
+                self._metrics.publish(action.snapshot)
+
+    def _keep_accounts(self, now: float) -> None:
+        if now - self._second_at >= 1:
+            self._second_at = now
+            self._spent.clear()
+            self._core.refusals["wrong_key"] = self._gate.wrong_keys
+            if self._metrics:
+                self._metrics.count_refusals(self._core.refusals)
+        if now - self._paced_at >= 5:
+            cpu = time.thread_time()
+            # Only many ranks can be the load; a flood from a few must not slow down the rest.
+            many = self._core.connections >= _MANY
+            busy = (cpu - self._cpu) / (now - self._paced_at) if many else 0.0
+            self._core.pace = next_pace(self._core.pace, busy)
+            self._paced_at, self._cpu = now, cpu

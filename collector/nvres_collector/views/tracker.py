@@ -1,0 +1,77 @@
+"""Follows a live job, for what no single moment tells: its trends and its goodput."""
+
+from nvres_collector.core.job import Job, Presence
+from nvres_collector.views.goodput import Goodput
+from nvres_collector.views.history import History, finite
+from nvres_collector.views.ranks import UNSCORED, rank_of
+
+_LEAST_SECONDS_BETWEEN_SAMPLES = 0.5
+
+
+class Tracker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.history = History()
+        self.goodput = Goodput(job.now)
+        self.goodput_share: float | None = None
+        self.step: int | None = None
+        self._sampled = float("-inf")
+        self._generation: int | None = None
+        """The last one whose first step is known."""
+        self._numbers_steps = False
+
+    def observe(self) -> None:
+        job = self._job
+        if job.over:
+            self._follow_steps()
+        elif abs(job.now - self._sampled) >= _LEAST_SECONDS_BETWEEN_SAMPLES:
+            self._sampled = job.now
+            self._follow_steps()
+            self.goodput_share = self.goodput.share(job.now, finite(job.scores.step_seconds))
+            self._sample()
+
+    def _sample(self) -> None:
+        job, scores = self._job, self._job.scores
+        members = [
+            (m, rank) for m in job.state.members.values() if (rank := rank_of(m)) is not None
+        ]
+        scored = [scores.ranks.get(rank, UNSCORED) for _, rank in members]
+        self.history.sample(
+            None if job.hang else finite(scores.step_seconds),
+            None if job.hang else finite(scores.loss),
+            [member.initial_rank for member, _ in members],
+            [rank.score for rank in scored],
+            [rank.wait_share for rank in scored],
+            [job.presence(member).gpu for member, _ in members],
+        )
+
+    def _follow_steps(self) -> None:
+        job = self._job
+        leader = self._leader()
+        if leader is None or leader.pulse is None or leader.pulse.step is None:
+            return
+        pulse = leader.pulse
+        self.step = step = leader.pulse.step
+        if (step_seconds := finite(job.scores.step_seconds)) is None:
+            return
+        steps = pulse.timings.steps if pulse.timings else ()
+        # Resume numbers a step after it has ended, so a heartbeat may carry it off without one.
+        offsets = (each.number - each.index - 1 for each in steps[::-1] if each.number is not None)
+        offset = next(offsets, None)
+        self._numbers_steps |= offset is not None
+        if self._generation != pulse.generation:
+            if not steps or (offset is None and self._numbers_steps):
+                return
+            self._generation = pulse.generation
+            began = leader.pulsed - (steps[-1].index + 1) * step_seconds
+            self.goodput.resume(offset or 0, began, numbered=offset is not None)
+        self.goodput.advance(step, leader.pulsed, step_seconds)
+
+    def _leader(self) -> Presence | None:
+        """The rank that has got furthest in this generation."""
+        generation, leader, furthest = self._job.state.generation, None, -1
+        for presence in self._job.presences.values():
+            pulse = presence.pulse
+            if pulse and pulse.generation == generation and (pulse.step or 0) > furthest:
+                leader, furthest = presence, pulse.step or 0
+        return leader

@@ -1,0 +1,1 @@
+"""The operator's side: commands and the dashboard."""

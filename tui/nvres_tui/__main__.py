@@ -1,0 +1,3 @@
+from nvres_tui.cli import main
+
+main()

@@ -1,0 +1,107 @@
+"""The `nvres` and `nvres-top` commands. Each subcommand is imported only when it is used."""
+
+import difflib
+import importlib
+import io
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from nvres.wire.errors import NvresError, UsageError
+from nvres.wire.text import plain
+
+_COMMANDS = (
+    "demo",
+    "top",
+    "run",
+    "status",
+    "restart",
+    "stacks",
+    "events",
+    "report",
+    "jobs",
+    "key",
+    "doctor",
+    "collector",
+)
+_HANDED_OVER = {
+    "run": ("nvres.launch", "Launch like torchrun, with monitoring and fast restarts."),
+    "doctor": ("nvres.doctor", "Check this machine."),
+}
+_HELP = ["-h", "--help"]
+_INTERRUPTED = 130
+_with_version = click.version_option(package_name="nvres", message="nvres %(version)s")
+
+
+class _HandOver(click.Command):
+    """Becomes a module of the SDK, which reads the arguments itself."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> NoReturn:
+        module, _ = _HANDED_OVER[str(self.name)]
+        os.execv(sys.executable, [sys.executable, "-m", module, *args])
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            return _load(cmd_name)
+        if near := difflib.get_close_matches(cmd_name, _COMMANDS, 1):
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
+        return None
+
+
+def _load(name: str) -> click.Command:
+    if name in _HANDED_OVER:
+        return _HandOver(name, help=_HANDED_OVER[name][1])
+    command: click.Command = getattr(importlib.import_module(f"nvres_tui.commands.{name}"), name)
+    return command
+
+
+@click.group(cls=_Commands)
+@_with_version
+def _nvres() -> None:
+    """See which rank of a PyTorch job is slow, and restart the job in place.
+
+    JOB is a job's name, a run from `nvres jobs`, or a collector's HOST:PORT. It may be left out
+    when only one job is running.
+    """
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    _run(_nvres, "nvres", arguments)
+
+
+def top_main(arguments: list[str] | None = None) -> NoReturn:
+    _run(_with_version(_load("top")), "nvres-top", arguments)
+
+
+def _run(command: click.Command, name: str, arguments: list[str] | None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        code = command.main(arguments, name, standalone_mode=False, help_option_names=_HELP)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        problem = error.format_message().rstrip(".")
+        see = " See" if problem.endswith(("?", "?)")) else "; see"
+        _fail(f"{problem}{see} `{path} --help`", 2)
+    except NvresError as error:
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except click.Abort:
+        sys.exit(_INTERRUPTED)
+    except OSError as error:
+        _fail(str(error), 1)
+    sys.exit(code or 0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"nvres: {plain(message)}", err=True)
+    sys.exit(code)

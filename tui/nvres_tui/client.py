@@ -1,0 +1,115 @@
+"""An operator's side of the wire: ask a collector, and wait for the answer."""
+
+import time
+from typing import TypeVar
+
+import zmq
+
+from nvres.wire import codec
+from nvres.wire.address import Address
+from nvres.wire.dial import Dial
+from nvres.wire.errors import NvresError
+from nvres.wire.keys import Keys, load_keys
+from nvres.wire.session import Refused
+
+ANSWER_SECONDS = 10.0
+_BACK_OFF_SECONDS = 1.0
+"""A collector that was asked too much counts afresh each second."""
+_A = TypeVar("_A")
+
+
+class Unreachable(NvresError):
+    """No answer came. Asking again later may work."""
+
+
+class Absent(Unreachable):
+    """Nothing listens there."""
+
+
+class WrongKey(NvresError):
+    pass
+
+
+class Refusal(NvresError):
+    """The collector answered, and said no."""
+
+
+class Client:
+    """One request at a time, from one thread at a time. It reconnects by itself."""
+
+    def __init__(self, address: Address, keys: Keys | None = None) -> None:
+        self.address = address
+        self._keys = keys or load_keys()
+        self._dial: Dial | None = None
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ask(
+        self,
+        request: codec.FromOperator,
+        answer_type: type[_A],
+        timeout: float = ANSWER_SECONDS,
+        connect_timeout: float = ANSWER_SECONDS,
+    ) -> _A:
+        frame, deadline = codec.encode(codec.Packet(request)), time.monotonic() + timeout
+        while True:
+            try:
+                answer = codec.decode_answer(self._exchange(frame, timeout, connect_timeout))
+            except BaseException:
+                self.close()  # Or the late answer would pass for the next one.
+                raise
+            if not (isinstance(answer, Refused) and answer.retry and time.monotonic() < deadline):
+                break
+            time.sleep(_BACK_OFF_SECONDS)
+        if isinstance(answer, Refused):
+            raise Refusal(answer.reason)
+        if not isinstance(answer, answer_type):
+            raise codec.WireError(
+                f"the collector at {self.address} answered with {type(answer).__name__}; "
+                "install the same nvres on both sides"
+            )
+        return answer
+
+    def close(self) -> None:
+        if self._dial:
+            self._dial.close()
+            self._dial = None
+
+    def _exchange(self, frame: bytes, timeout: float, connect_timeout: float) -> bytes:
+        try:
+            dial = self._dial = self._dial or Dial(zmq.Context.instance(), self.address, self._keys)
+        except NvresError as error:
+            raise Absent(str(error)) from None
+        except zmq.ZMQError as error:
+            raise Absent(f"cannot connect to {self.address} ({error}); check it") from None
+        poller = zmq.Poller()
+        poller.register(dial.monitor, zmq.POLLIN)
+        began = time.monotonic()
+        sent = accepted = False
+        while not (sent and dial.socket.poll(0)):
+            news = dial.news()
+            accepted = accepted or dial.descriptor is not None or "connected" in news
+            if dial.key_is_wrong:
+                raise WrongKey(dial.wrong_key_advice())
+            if sent and "closed" in news and not dial.socket.poll(0):
+                sent = accepted = False  # Every request is safe to repeat.
+            left = began + (timeout if accepted else min(timeout, connect_timeout))
+            left -= time.monotonic()
+            if not accepted and ("absent" in news or left <= 0):
+                raise Absent(
+                    f"no collector listens at {self.address}; check the address and the job, "
+                    f"or run `nvres collector --bind {self.address}` there"
+                )
+            if left <= 0:
+                raise Unreachable(
+                    f"{self.address} gave no answer in {timeout:g} s; check that it is an nvres "
+                    "collector and that its process is not stopped"
+                )
+            sent = sent or dial.send(frame)
+            poller.register(dial.socket, zmq.POLLIN if sent else zmq.POLLOUT)
+            poller.poll(int(left * 1000) + 1)
+        return dial.socket.recv()

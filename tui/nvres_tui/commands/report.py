@@ -1,0 +1,139 @@
+import os
+import sys
+import time
+
+import click
+
+from nvres.wire.errors import UsageError
+from nvres_collector.journal import Journal, layout
+from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS
+from nvres_collector.journal.reader import journal_paths
+from nvres_collector.journal.report import HostRecord, Report, TimeSpent, report_on
+from nvres_tui.commands import options, output, wording
+from nvres_tui.commands.output import duration
+from nvres_tui.commands.runs import find_run
+from nvres_tui.live_jobs import NoJob
+from nvres_tui.phrases import counted
+
+_MOST_RESTARTS = 20
+_MOST_ROWS = 16
+_STALLED_SECONDS = 120
+_PARTS = {
+    "training": "training",
+    "startup": "before the first step",
+    "stragglers": "stragglers",
+    "other_slowdowns": "other slowdowns",
+    "hangs": "hangs",
+    "restarts": "restarts",
+    "repeated_steps": "repeated steps",
+}
+
+
+@click.command()
+@click.argument("job", required=False, metavar="[JOB|FILE.csv]")
+@options.json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print the run's timings as CSV.")
+def report(job: str | None, as_json: bool, as_csv: bool) -> None:
+    """Say where a run's time went, or score a CSV of timings."""
+    if as_json and as_csv:
+        raise UsageError("--json and --csv are two different outputs; choose one")
+    if job and _is_table(job):
+        if as_csv:
+            raise UsageError(f"--csv exports a run, and {job} is a file; leave --csv out")
+        from nvres_tui.commands.file_report import print_file_report
+
+        print_file_report(job, as_json)
+        return
+    try:
+        run = find_run(job)
+    except NoJob as error:
+        if job and os.path.isfile(job):  # noqa: PTH113 (Path.is_file raises on a very long name)
+            raise NoJob(f"{error}, and `nvres report ./{job}` scores that file") from None
+        raise
+    with run.journal() as journal:
+        record = journal.record()
+        if run.live and not record.ended and time.time() - record.updated > _STALLED_SECONDS:
+            stop = output.moment(record.updated)
+            output.print_note(f"the journal stops at {stop}; see why in the collector's log")
+        if as_csv:
+            _export(journal)
+            return
+        others = [path for path in journal_paths() if path.stem != record.run]
+        found = report_on(journal, others, is_live=run.live is not None)
+    if as_json:
+        output.print_json(found)
+    else:
+        output.print_lines(_report_lines(found))
+
+
+def _is_table(name: str) -> bool:
+    """A job is often named after its script, so a file of that name alone means nothing."""
+    is_path = name.startswith(("/", "./", "../")) and not layout.is_journal_name(name)
+    return is_path or name.lower().endswith(".csv")
+
+
+def _export(journal: Journal) -> None:
+    from nvres_collector.timings_csv import rows_of, write_timings
+
+    if journal.timings_are_thinned():
+        output.print_note("older timings were thinned to fit NVRES_JOURNAL_MB; steps are missing")
+    write_timings(rows_of(journal.batches()), sys.stdout)
+    sys.stdout.flush()
+
+
+def _report_lines(found: Report) -> list[str]:
+    facts = (
+        counted(found.world_size, "rank"),
+        found.step is not None and f"step {found.step}",
+        counted(found.restart_count, "restart"),
+    )
+    lines = [
+        wording.title(found.job, found.state, found.simulated, found.live),
+        f"Run {found.run}, {duration(found.time_spent.total)} from {output.moment(found.started)}",
+        ", ".join(str(fact) for fact in facts if fact),
+        *(found.outcome or "").splitlines(),
+        "",
+        *_time_lines(found.time_spent, found.repeated_steps),
+        "",
+    ]
+    findings = [
+        line
+        for finding in found.findings[:_MOST_ROWS]
+        for line in wording.finding_lines(finding, f"held for {duration(finding.seconds)}")
+    ]
+    if more := found.findings[_MOST_ROWS:]:
+        findings.append(f"  --json has {len(more)} more.")
+    if sum(finding.kind in STRAGGLERS + SLOWDOWNS for finding in found.findings) > 1:
+        findings.append("  Where slowdowns overlap, only the costliest counts in the times above.")
+    lines += wording.findings_part(findings, found.scored, found.notes)
+    if found.restarts:
+        lines += ["", *wording.restart_lines(found.restarts[-_MOST_RESTARTS:], found.restart_count)]
+    if found.hosts:
+        header = ("HOST", "FAULTS", "FAULTS IN OTHER RUNS", "SLOW FOR", "HEALTH")
+        rows = [_host_row(host) for host in found.hosts[:_MOST_ROWS]]
+        lines += ["", "Hosts", *(f"  {line}" for line in output.table(header, rows))]
+    return lines
+
+
+def _time_lines(spent: TimeSpent, repeated_steps: int | None) -> list[str]:
+    lines = ["Where the time went"]
+    for name, words in _PARTS.items():
+        if (seconds := getattr(spent, name)) is None:
+            lines.append(f"  {words:22}unknown: pass number= to nvres.step(), or use nvres.Resume")
+            continue
+        line = f"  {words:22}{duration(seconds):>12}  {seconds / (spent.total or 1):6.1%}"
+        if name == "repeated_steps" and repeated_steps:
+            line += f"  ({counted(repeated_steps, 'step')})"
+        lines.append(line)
+    return lines
+
+
+def _host_row(host: HostRecord) -> tuple[object, ...]:
+    causes = ", ".join(f"{count} {cause}" for cause, count in host.faults.items())
+    return (
+        host.host,
+        causes or None,
+        host.faults_in_other_runs or None,
+        duration(host.slow_seconds) if host.slow_seconds else None,
+        "failed a check" if host.failed_health_check else None,
+    )

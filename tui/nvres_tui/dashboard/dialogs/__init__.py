@@ -1,0 +1,1 @@
+"""What opens on top of the job screen, or before it."""

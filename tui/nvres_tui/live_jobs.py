@@ -1,0 +1,128 @@
+"""Finds the collectors and their jobs, and the one that JOB means."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nvres.wire import discovery
+from nvres.wire.address import Address
+from nvres.wire.errors import NvresError, UsageError
+from nvres.wire.keys import load_keys
+from nvres.wire.operator import Jobs, ListJobs
+from nvres.wire.views import JobSummary
+from nvres_tui.client import ANSWER_SECONDS, Absent, Client
+
+_SURVEY_SECONDS = 5.0
+_CONNECT_SECONDS = 1.5
+"""For a host that only a connection file names: it may have been switched off long ago."""
+
+
+class NoJob(NvresError):
+    pass
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    """A job that a collector knows. It may have ended a moment ago."""
+
+    address: Address
+    summary: JobSummary
+    may_restart: bool
+
+    @property
+    def is_over(self) -> bool:
+        return self.summary.state in ("finished", "failed")
+
+
+@dataclass
+class Survey:
+    jobs: list[LiveJob] = field(default_factory=list)
+    """The newest first."""
+    problems: list[NvresError] = field(default_factory=list)
+    """Why a collector that should be there told nothing."""
+    address: Address | None = None
+    """The one collector that the user named."""
+
+
+def as_address(job: str | None) -> Address | None:
+    try:
+        return Address.parse(job) if job else None
+    except UsageError:
+        return None
+
+
+def survey(job: str | None = None) -> Survey:
+    """The jobs that JOB may mean. It is a name, a run, an address, or None for all."""
+    address = as_address(job)
+    name = None if address else job
+    if not address and (chosen := os.environ.get("NVRES_COLLECTOR")):
+        address = Address.parse(chosen, "NVRES_COLLECTOR")
+    addresses = {address} if address else {file.address for file in discovery.announced()}
+    found = Survey(address=address)
+    if addresses:
+        _ask_all(addresses, found)
+    by_run = {live.summary.run: live for live in found.jobs}
+    found.jobs = [
+        live for live in by_run.values() if name in (None, live.summary.job, live.summary.run)
+    ]
+    found.jobs.sort(key=lambda live: -live.summary.started)
+    return found
+
+
+def _ask_all(addresses: set[Address], found: Survey) -> None:
+    keys = load_keys()
+    named = found.address is not None
+    patience = (ANSWER_SECONDS, _SURVEY_SECONDS) if named else (_SURVEY_SECONDS, _CONNECT_SECONDS)
+
+    def ask(address: Address) -> None:
+        try:
+            with Client(address, keys) as client:
+                answer = client.ask(ListJobs(), Jobs, *patience)
+            found.jobs.extend([LiveJob(address, job, answer.may_restart) for job in answer.jobs])
+        except NvresError as error:
+            if named or not isinstance(error, Absent):
+                found.problems.append(error)
+
+    threads = [threading.Thread(target=ask, args=[each], daemon=True) for each in addresses]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + patience[0] + 1  # A name look-up has no timeout of its own.
+    for thread in threads:
+        thread.join(None if named else max(0, deadline - time.monotonic()))
+
+
+def candidates(found: Survey, job: str | None) -> list[LiveJob]:
+    """The running jobs, or else the last that ended. With none at all, it says why."""
+    if found.jobs:
+        return [live for live in found.jobs if not live.is_over] or found.jobs[:1]
+    name = None if as_address(job) else job
+    if name and ":" in name:
+        Address.parse(name)
+    if found.problems:
+        raise found.problems[0]
+    where = f" at {found.address}" if found.address else ""
+    if name:
+        raise NoJob(f"no job called {name!r} is running{where}; `nvres jobs` lists the jobs")
+    if found.address:
+        raise NoJob(f"no job is running{where}; start one with NVRES_COLLECTOR={found.address}")
+    raise NoJob(
+        "no job is running; start one with `nvres-run` or try `nvres demo`, "
+        "or name its collector as HOST:PORT if it runs under another home"
+    )
+
+
+def only(jobs: Sequence[LiveJob]) -> LiveJob:
+    if len(jobs) == 1:
+        return jobs[0]
+    names = [live.summary.job for live in jobs]
+    if len(set(names)) < len(names):
+        names = [live.summary.run for live in jobs]
+    listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+    raise UsageError(f"{len(jobs)} jobs are running; name one of them: {listed}")
+
+
+def pick_job(job: str | None = None) -> LiveJob:
+    """The one job that JOB means."""
+    return only(candidates(survey(job), job))

@@ -1,0 +1,50 @@
+# Prometheus alert rules for `nvres collector --metrics HOST:PORT`, scraped as the job "nvres".
+# Check changes with: promtool check rules examples/alerts.yml
+groups:
+  - name: nvres
+    rules:
+      - alert: TrainingJobHung
+        expr: nvres_job_state{state="hung"} == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.training_job }} stands still"
+          action: "nvres stacks {{ $labels.run }}"
+
+      - alert: TrainingJobFailed
+        expr: nvres_job_state{state="failed"} == 1
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.training_job }} has failed"
+          action: "nvres report {{ $labels.run }}"
+
+      - alert: TrainingJobKeepsRestarting
+        expr: sum without (cause) (increase(nvres_restarts_total{cause!="operator"}[30m])) >= 3
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.training_job }} restarted three times or more in half an hour"
+          action: "nvres report {{ $labels.run }}"
+
+      - alert: TrainingStraggler
+        expr: nvres_finding_cost_ratio{kind=~"slow_rank|slow_input"} > 0.1
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A straggler costs {{ $labels.training_job }} {{ $value | humanizePercentage }} of each step"
+          action: "nvres top {{ $labels.run }}"
+
+      - alert: TrainingRankUnhealthy
+        expr: nvres_findings{kind="unhealthy"} > 0
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A health check fails in {{ $labels.training_job }}"
+          action: "nvres status {{ $labels.run }}"
+
+      - alert: NvresCollectorDown
+        expr: up{job="nvres"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The collector at {{ $labels.instance }} is down, so its jobs cannot restart"
+          action: "Start it again on the same host and port"

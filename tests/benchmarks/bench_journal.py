@@ -1,0 +1,101 @@
+"""What the journal costs the collector, and how quickly the commands start.
+
+Commit: the wall time of `Archive.apply` for one state and one event, 2,000 times for a job of 4
+ranks, and 200 times for one of 4,096. Load: for 20 s, each of 16,384 ranks hands in one step of 5
+sections a second, in batches of 512 as the server does, with a snapshot of all ranks every 10 s
+and a cap of 16 MB, so that thinning runs too. The figure is the CPU time of all threads, less that
+of the same loop without a journal. Meanwhile a small job commits 32 times a second.
+Start: the wall time of `nvres status --json` on an ended run, beside an empty interpreter.
+"""
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+from nvres.wire.telemetry import Step, Timings
+from nvres_collector.core.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres_collector.core.state import Member
+from nvres_collector.journal import Archive, Journal, layout
+from tests.benchmarks.targets import Targets
+from tests.support.journals import ADDRESS, event, record, snapshot, state
+
+RANKS, SECONDS, BATCH, CAP_MB = 16_384, 20, 512, 16
+SECTIONS = tuple((name, "work") for name in ("data", "forward", "backward", "optimizer", "sync"))
+
+
+def job_of(ranks):
+    members = {
+        n: Member(2**50 + n, n, f"node{n // 8:04}", f"node{n // 8:04}") for n in range(ranks)
+    }
+    return state(f"job-{ranks}", members=members)
+
+
+def commit_ms(apply, job, number):
+    began = time.perf_counter()
+    apply([SaveState(job), SaveEvent(job.run, event(number))])
+    return (time.perf_counter() - began) * 1000
+
+
+def load(apply):
+    """CPU seconds, and the milliseconds of each commit meanwhile."""
+    noise, small, commits = random.Random(0).random, job_of(8), []
+    picture = snapshot(0, "large", ranks=RANKS)
+    apply([SaveState(state("large"))])
+    batches = [
+        Timings(SECTIONS, (Step(7, tuple(noise() / 5 for _ in SECTIONS), noise(), 7),))
+        for _ in range(RANKS)
+    ]
+    began, cpu = time.monotonic(), time.process_time()
+    for turn, first in enumerate(range(0, RANKS * SECONDS, BATCH)):
+        ranks = range(first % RANKS, first % RANKS + BATCH)
+        apply([SaveTimings("large", 0, rank, batches[rank]) for rank in ranks])
+        if first % (10 * RANKS) == 0:
+            apply([SaveSnapshot(picture)])
+        commits.append(commit_ms(apply, small, turn + 1))
+        time.sleep(max(0, began + (first + BATCH) / RANKS - time.monotonic()))
+    return time.process_time() - cpu, commits
+
+
+def spread(values):
+    tail = statistics.quantiles(values, n=100)[-1]
+    return f"median {statistics.median(values):.2f}, 99% {tail:.2f}, worst {max(values):.2f} ms"
+
+
+def start_ms(*arguments):
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        times.append((time.perf_counter() - began) * 1000)
+    return statistics.median(times)
+
+
+def main(targets):
+    os.environ["NVRES_JOURNAL_MB"] = str(CAP_MB)
+    with closing(Archive(ADDRESS)) as archive:
+        for ranks, count in ((4, 2000), (4096, 200)):
+            job = job_of(ranks)
+            times = [commit_ms(archive.apply, job, number + 1) for number in range(count)]
+            targets.note(f"commit, {ranks} ranks", spread(times))
+            if ranks == 4:
+                targets.at_most("median commit, 4 ranks", statistics.median(times), 1, " ms")
+        bare, _ = load(lambda actions: None)
+        cpu, commits = load(archive.apply)
+    targets.at_most(f"journal at {RANKS} ranks", (cpu - bare) / SECONDS * 100, 15, "% of a core")
+    targets.note("commit of another job meanwhile", spread(commits))
+    with Journal(path := layout.path_of("large")) as journal:
+        assert journal.timings_are_thinned()
+    targets.note(f"file under a cap of {CAP_MB} MB", f"{path.stat().st_size / 2**20:.1f} MB")
+
+    record(state(ended=True), [snapshot(1)])
+    status = start_ms("-m", "nvres_tui", "status", "llama", "--json")
+    targets.note("nvres status --json", f"{status:.0f} ms (python: {start_ms('-c', ''):.0f} ms)")
+
+
+if __name__ == "__main__":
+    with Targets() as chosen:
+        main(chosen)

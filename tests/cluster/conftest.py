@@ -1,0 +1,17 @@
+import os
+import shutil
+
+import pytest
+
+_TOOLS = ("ip", "nft", "unshare", "nsenter", "munged", "slurmctld", "slurmd", "sbatch", "etcd")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _root_and_tools():
+    """These tests run only when asked for by name, so they fail and do not skip."""
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    if os.geteuid() != 0:
+        pytest.exit("tests/cluster needs root", returncode=1)
+    if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
+        packages = "iproute2 nftables util-linux munge slurmctld slurmd slurm-client etcd-server"
+        pytest.exit(f"{', '.join(missing)} not found; install {packages}", returncode=1)

@@ -1,0 +1,105 @@
+"""A three-node job with a spare, each node a network namespace."""
+
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.network import Network
+from tests.sdk.launch.scripts import PLAIN, WRAPPED, stepped
+
+FLAGS = [
+    "--nnodes=3",
+    "--nproc-per-node=2",
+    "--max-restarts=1",
+    "--node-timeout=8",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=node1:29400",
+]
+EACH_SCRIPT = pytest.mark.parametrize("script", [PLAIN, WRAPPED], ids=["plain", "wrapped"])
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    name = socket.gethostname()
+    network = Network(4, tmp_path)
+    yield network.hosts
+    network.close()
+    assert socket.gethostname() == name
+
+
+@pytest.fixture
+def start(hosts, nvres_run):
+    """Starts node1 to node3, and then node4 as the spare. Gives their launchers."""
+
+    def on(host, script):
+        env = {"ON_HOST": str(host.pid), "GLOO_SOCKET_IFNAME": "eth0", "PET_LOCAL_ADDR": ""}
+        return nvres_run(script, *FLAGS, env=env, entry=Path(__file__).with_name("on_host.py"))
+
+    def start(script):
+        runs = [on(host, script) for host in hosts[:3]]
+        stepped(runs, 0, 6)
+        spare = on(hosts[3], script)
+        spare.until(lambda: "stands by as a spare" in spare.output)
+        assert ranks_by_host(hosts[0]) == {"node1": 2, "node2": 2, "node3": 2}
+        return [*runs, spare]
+
+    return start
+
+
+def ranks_by_host(host):
+    ranks = host.status()["ranks"]
+    names = [rank["host"] for rank in ranks if rank["state"] not in ("lost", "excluded")]
+    return {name: names.count(name) for name in names}
+
+
+def assert_spare_took_over(hosts, runs, script):
+    stepped(runs, 1, 6)
+    assert ranks_by_host(hosts[0]) == {"node1": 2, "node3": 2, "node4": 2}
+    [restart] = hosts[0].status()["restarts"]
+    assert restart["how"] == ("replaced" if script is WRAPPED else "all_processes")
+    assert restart["ranks"] == [2, 3]
+    survivors = {facts["pid"] for facts in runs[0].said("pid")}
+    assert len(survivors) == (2 if script is WRAPPED else 4)
+
+
+@EACH_SCRIPT
+def test_a_killed_node_is_replaced_by_the_spare(hosts, start, tmp_path, script):
+    first, _, third, spare = runs = start(script)
+    hosts[1].kill()
+    assert_spare_took_over(hosts, runs, script)
+    (tmp_path / "finish").touch()
+    assert [run.wait() for run in (first, third, spare)] == [0, 0, 0]
+    first.until(lambda: not any(host.processes() for host in hosts))
+
+
+@EACH_SCRIPT
+def test_a_partitioned_node_is_replaced_and_returns_as_a_spare(hosts, start, tmp_path, script):
+    runs = start(script)
+    cut_off = {facts["pid"] for facts in runs[1].said("pid")}
+    hosts[1].partition()
+    assert_spare_took_over(hosts, runs, script)
+    hosts[1].heal()
+    runs[1].until(lambda: "stands by as a spare" in runs[1].output)
+    runs[1].until(lambda: not cut_off & {process.pid for process in hosts[1].processes()})
+    (tmp_path / "finish").touch()
+    assert [run.wait() for run in runs] == [0, 0, 0, 0]
+    assert len(hosts[0].status()["restarts"]) == 1
+
+
+def test_an_excluded_host_is_not_used_again(hosts, start, tmp_path):
+    runs = start(WRAPPED)
+    hosts[2].nvres("restart", "--yes", "--exclude-host", "node2")
+    assert_spare_took_over(hosts, runs, WRAPPED)
+    hosts[3].kill()
+    assert runs[0].wait() == 1
+    assert "--nnodes asks for 3 nodes, and the job has 2" in runs[0].output
+    assert len(runs[1].said("pid")) == 2 and "this node is out" in runs[1].output
+
+
+def test_losing_the_first_node_ends_the_job_with_the_reason(hosts, start):
+    _, *others = start(PLAIN)
+    hosts[0].kill()
+    assert [run.wait() for run in others] == [1, 1, 1]
+    assert all("lost the collector at node1" in run.output for run in others)
+    others[0].until(lambda: not any(host.processes() for host in hosts))

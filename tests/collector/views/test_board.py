@@ -1,0 +1,144 @@
+import json
+import math
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from nvres.wire import codec
+from nvres.wire.frames import Cell, Selection, Wanted
+from nvres.wire.operator import GetEvents, GetFrame, GetStacks, RestartRequest
+from nvres.wire.views import Snapshot
+from nvres_collector.core.operators import request_restart
+from nvres_collector.scoring.results import RankScore, SectionTime
+from nvres_collector.views import History, compose
+from tests.support.scenes import STUCK, WAITING, Scene
+
+
+def frame(scene, **wanted):
+    answer = scene.board.answer(GetFrame("run-1", Wanted(**wanted)))
+    return codec.decode_answer(codec.encode(answer)).frame
+
+
+def test_json_has_null_for_unknown_and_never_nan():
+    scene = Scene().run(3)
+    scene.job.scorer.breakdown = lambda rank: (SectionTime("a", "work", math.inf, math.nan),)
+    odd = {0: RankScore(math.nan, wait_share=math.inf)}
+    scene.job.scores = replace(scene.job.scores, ranks=odd, loss=math.nan, step_seconds=math.inf)
+    scene.job.now += 1
+    scene.board.observe()
+    snapshot = scene.board.snapshot()
+    public = json.loads(json.dumps(msgspec.to_builtins(snapshot), allow_nan=False))
+    assert (public["loss"], public["step_seconds"], public["scored"]) == (None, None, 0)
+    assert [public["ranks"][0][name] for name in ("score", "gpu", "wait_share")] == [None] * 3
+    assert msgspec.convert(public, Snapshot) == snapshot
+
+
+def test_each_rank_has_its_state():
+    scene = Scene(6).run().hang(1)
+    members = scene.job.state.members
+    scene.presence(2).peer = None
+    members[3].rank = None
+    members[4].out, members[4].why = "lost", "killed by SIGKILL"
+    members[5].out = "done"
+    snapshot = scene.board.snapshot()
+    states = [view.state for view in snapshot.ranks]
+    assert states == ["waiting", "hung", "unreachable", "spare", "lost", "done"]
+    assert [view.rank for view in snapshot.ranks] == [0, 1, 2, None, None, 5]
+    assert (snapshot.state, snapshot.alive, snapshot.spares) == ("hung", 2, 1)
+    assert snapshot.ranks[4].why == "killed by SIGKILL"
+
+
+def test_a_frame_shows_a_decision_at_once():
+    scene = Scene().run()
+    assert frame(scene).job.state == "running"
+    request_restart(scene.job, RestartRequest("run-1", "1", "ada", when="checkpoint"))
+    assert frame(scene).job.pending_restart.asked_by == "ada"
+    request_restart(scene.job, RestartRequest("run-1", "2", "ada"))
+    job = frame(scene).job
+    assert (job.state, job.generation, job.restart_count) == ("restarting", 1, 1)
+    assert frame(scene.end("out of memory")).job.cannot_restart
+
+
+def test_a_frame_says_which_restarts_would_be_refused():
+    scene = Scene(2).run()
+    assert set(frame(scene, rank=0, refusals=True).refusals) == {"without_host"}
+    assert scene.job.state.generation == 0
+
+
+def test_a_viewer_is_sent_only_what_it_shows():
+    def size(ranks, **wanted):
+        scene = Scene(ranks, gpus=True, per_host=8).run(2)
+        return len(codec.encode(scene.board.answer(GetFrame("run-1", Wanted(**wanted)))))
+
+    table = {"table": Selection(count=20), "rank": 3, "events": True}
+    assert size(2048, **table) < size(64, **table) + 100
+    assert size(2048, heat="host") < 3 * 2048
+
+
+def test_a_snapshot_has_step_parts_for_the_worst_ranks_and_a_frame_for_any():
+    scene = Scene(100).run().slow(90)
+    detailed = [view.rank for view in scene.board.snapshot().ranks if view.sections]
+    assert detailed == [*range(31), 90]
+    assert frame(scene, rank=70).rank.rank.sections
+    assert frame(scene, rank=100).rank is None
+
+
+def test_replay_composes_the_same_frame_from_snapshots():
+    scene, history = Scene(8, gpus=True), History()
+    for happen in (scene.run, lambda: scene.slow(5), lambda: scene.crash(1, 4), scene.run):
+        happen()
+        history.add(snapshot := scene.board.snapshot())
+    wanted = {"table": Selection(), "heat": "group", "rank": 5, "events": True, "event": 4}
+    live = frame(scene, **wanted)
+    assert compose(snapshot, history, scene.job.events, Wanted(**wanted)) == live
+    assert live.table.rows[0].trend == bytes([100, 62, 62, 62])
+    assert live.rank.history["temperature_c"] == (65, 89, 89, 89)
+    assert "ValueError" in live.event.restart.traceback
+
+
+def test_history_is_bounded_and_repeated_observations_add_nothing():
+    scene = Scene().run(3)
+    scene.board.observe()
+    assert len(frame(scene).loss) == 3
+    assert len(frame(scene.run(200), rank=0).rank.history["score"]) == 120
+
+
+def test_the_heat_map_keeps_hosts_together_whatever_their_ranks():
+    scene = Scene(4)
+    for rank, member in scene.job.state.members.items():
+        member.host = "ab"[rank % 2]
+    scene.scores[1] = None
+    heat = frame(scene.slow(2, 0.5).fail_check(3), heat="host").heat
+    assert (heat.names, heat.sizes) == (("a", "b"), (2, 2))
+    assert heat.initial_ranks == heat.ranks == ((0, 1), (2, 1), (1, 1), (3, 1))
+    assert list(heat.cells) == [100, 50, Cell.UNSCORED, Cell.UNHEALTHY]
+
+
+def test_stacks_are_grouped_with_the_culprit_first_even_if_it_is_mute():
+    scene = Scene(5).run().hang(3)
+    scene.presence(0).stack = None
+
+    def groups(**request):
+        answer = scene.board.answer(GetStacks("run-1", **request))
+        return [(group.ranks, group.text) for group in answer.groups]
+
+    assert groups() == [((3,), STUCK), ((1, 2, 4), WAITING), ((0,), None)]
+    assert groups(initial_rank=2) == [((2,), WAITING)]
+    scene.presence(3).stack = None
+    assert groups()[0] == ((0, 3), None)
+    assert scene.board.snapshot().stacks[0].ranks == (0, 3)
+
+
+def test_events_after_a_number():
+    scene = Scene().slow(1).slow(2)
+    assert [e.number for e in scene.board.answer(GetEvents("run-1", after=1)).events] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "selection", [Selection(filter="x" * 129), Selection(count=10**6), Selection(first=-1)]
+)
+def test_a_request_out_of_bounds_is_malformed(selection):
+    packet = codec.Packet(GetFrame("run-1", Wanted(table=selection)))
+    with pytest.raises(codec.WireError):
+        codec.decode_packet(codec.encode(packet))

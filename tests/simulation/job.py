@@ -1,0 +1,122 @@
+"""A simulated job, its operator, and the checks on what its ranks do."""
+
+from nvres.inprocess.rank_assignment import limits_of
+from nvres.wire.codec import Packet
+from nvres.wire.nodes import Launcher
+from nvres.wire.operator import RestartRequest, Verdict
+from nvres.wire.restarts import Policy, Timeouts
+from nvres.wire.session import JobRef
+from tests.simulation.nodes import Node
+
+TIMEOUTS = Timeouts(soft=6, hard=10, grace=1, heartbeat=8, barrier=40, completion=15)
+
+
+class Job:
+    def __init__(self, world, hosts=2, each=2, assignment=None, launcher=None, wrapped=True):
+        """`launcher` holds Launcher's fields; hosts beyond its min_nodes come late."""
+        self.world, self.assignment, self.wrapped = world, assignment, wrapped
+        self.ref = JobRef("key", "simulated")
+        limits = limits_of(assignment)._asdict()
+        self.policy = Policy(TIMEOUTS, may_shrink=assignment is not None, **limits)
+        self.is_done = False
+        self.ranks, self.nodes, self.returned = [], [], set()
+        self.runners = {}
+        """Generation to active rank to process."""
+        self._sizes, self._stores, self._banned = {}, [], {}
+        self._newest = 0
+        for host in range(hosts):
+            self._add_node(host, each, hosts, launcher)
+
+    def _add_node(self, host, each, hosts, launcher):
+        if launcher is None:
+            self.nodes.append(node := Node(self, f"host{host}"))
+            for rank in range(host * each, (host + 1) * each):
+                node.start(100 + rank, rank, hosts * each)
+        else:
+            first = launcher["min_nodes"]
+            place = {"first_rank": host, "first_size": first} if host < first else {}
+            asked = Launcher(
+                each, address="here", node_timeout=8, hang_timeout=6, **launcher, **place
+            )
+            self.nodes.append(Node(self, f"host{host}", asked))
+
+    def new_store(self, rank):
+        self._stores.append((rank, rank.standing))
+        return len(self._stores)
+
+    def is_stepping(self, generation):
+        runners = self.runners.get(generation, {})
+        return len(runners) == self._sizes.get(generation) and all(
+            (rank, generation) in self.returned
+            or (rank.generation == generation and rank.in_function and rank.acts and not rank.hung)
+            for rank in runners.values()
+        )
+
+    def began(self, process, rank, size, store=None):
+        generation, runners = process.generation, self.runners.setdefault(process.generation, {})
+        assert runners.setdefault(rank, process) is process, f"two ranks {rank} in {generation}"
+        assert self._sizes.setdefault(generation, size) == size, f"two sizes in {generation}"
+        assert rank < size
+        assert generation > getattr(process, "last_began", -1), "a generation went back"
+        process.last_began = generation
+        for key in (process, process.hello.host):
+            assert generation < self._banned.get(key, generation + 1), "an excluded rank returned"
+        if store:
+            host = self._stores[store.port - 1][0]
+            assert rank != 0 or host is process, "the store is not rank 0's"
+            assert self._sizes.setdefault(("store", store.port), generation) == generation, (
+                "a store served two generations"
+            )
+
+    def ban(self, request, generation):
+        # An order that joins a restart speaks of the numbers from before it.
+        numbered_in = generation - 1
+        if request.generation is not None:
+            numbered_in = min(numbered_in, request.generation)
+        for rank in request.exclude_ranks:
+            if process := self.runners.get(numbered_in, {}).get(rank):
+                self._banned.setdefault(process, generation)
+        for host in request.exclude_hosts:
+            self._banned.setdefault(host, generation)
+
+    def order_restart(self, **options):
+        return Operator(self, options)
+
+    def living(self):
+        return [rank for rank in self.ranks if rank.alive]
+
+    def check_journal(self):
+        told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}
+        for rank in self.ranks:
+            acked = rank.outbox.wrap(rank.standing).acked
+            lost = [name for number, name in rank.alarms if number <= acked and name not in told]
+            assert not lost, f"acknowledged, but not in the journal: {lost}"
+
+
+class Operator:
+    """Asks until it is answered."""
+
+    def __init__(self, job, options):
+        self.job, self.world, self.verdict = job, job.world, None
+        run = next(iter(self.world.states), "none")
+        number = f"order-{self.world.random.random()}"
+        self.request = RestartRequest(run, number, "operator", **options)
+        self._peer, self._tries = None, 0
+        self._ask()
+
+    def _ask(self):
+        self._tries += 1
+        if self.verdict is None and self._tries < 5:
+            if self._peer is None and self.world.collector:
+                self._peer = self.world.connect(self)
+            self.world.to_collector(self._peer, Packet(self.request))
+            self.world.after(1, self._ask)
+
+    def disconnect(self):
+        self._peer = None
+
+    def arrive(self, peer, message):
+        if isinstance(message, Verdict) and self.verdict is None:
+            self.verdict = message
+            if message.verdict != "refused" and self.request.when == "now":
+                self.job.ban(self.request, message.generation)

@@ -1,0 +1,183 @@
+"""Seeded schedules of faults. `python -m tests.simulation.schedules FIRST LAST` runs many."""
+
+import sys
+import traceback
+from collections import Counter
+
+from nvres.inprocess import Compose
+from nvres.inprocess import rank_assignment as policies
+from tests.simulation.job import Job
+from tests.simulation.world import World
+
+_STORM_SECONDS = 10
+_SECONDS_TO_SETTLE = 200
+_GOOD_REASONS_TO_STOP = (
+    "--max-restarts",
+    "--nnodes",
+    "barrier_timeout",
+    "leaves none",
+    "no rank is left",
+    "nothing was heard",
+)
+
+
+def _assignment(chance):
+    by_host = policies.FilterCountGroupedByKey(lambda s: str(s.initial_rank // 2), lambda n: n >= 2)
+    layers = [policies.Layer(max_ranks=3, flag=policies.LayerFlag.RESERVE)]
+    return chance.choice(
+        [
+            None,
+            policies.FillGaps(),
+            Compose(policies.MaxActiveWorldSize(2), policies.ShiftRanks()),
+            Compose(policies.ActiveWorldSizeDivisibleBy(2), policies.FillGaps()),
+            Compose(policies.ShiftRanks(), by_host),
+            policies.Tree(layers),
+            lambda ctx: policies.ShiftRanks()(ctx),
+        ]
+    )
+
+
+def _job(world):
+    chance = world.random
+    hosts, each = chance.choice([(2, 1), (1, 3), (2, 2), (3, 1)])
+    if chance.random() < 0.6:
+        return Job(world, hosts, each, _assignment(chance))
+    least = chance.randint(1, hosts)
+    launcher = {
+        "min_nodes": least,
+        "max_nodes": chance.randint(least, hosts),
+        "max_restarts": chance.choice([0, 2, 100, 100]),
+    }
+    return Job(world, hosts, each, _assignment(chance), launcher, wrapped=chance.random() < 0.7)
+
+
+def _for_a_while(world, parties, state):
+    for party in parties:
+        setattr(party, state, True)
+        if state == "cut" and world.flip():
+            party.disconnect()
+    seconds = world.random.choice([0.5, 3, 15])
+    world.after(seconds, lambda: [setattr(party, state, False) for party in parties])
+
+
+def _order(job):
+    chance = job.world.random
+    state = job.world.state
+    options = chance.choice(
+        [
+            {},
+            {"when": "checkpoint"},
+            {
+                "exclude_ranks": (chance.randrange(3),),
+                "generation": state.generation if state else 0,
+            },
+            {"exclude_hosts": (chance.choice(job.nodes).hello.host,)},
+        ]
+    )
+    job.order_restart(**options)
+
+
+def _strike(job):
+    world, chance = job.world, job.world.random
+    if not (living := job.living()):
+        return
+    rank = chance.choice(living)
+    host = [rank.node, *rank.node.ranks.values()]
+    chance.choice(
+        [
+            rank.raise_,
+            rank.raise_,
+            rank.raise_alarm,
+            lambda: rank.exit(-9),
+            lambda: setattr(rank, "hung", rank.in_function),
+            lambda: _for_a_while(world, [rank], "frozen"),
+            lambda: _for_a_while(world, [rank], "cut"),
+            lambda: _for_a_while(world, host, "cut"),
+            rank.node.die,
+            lambda: world.crash_collector(chance.uniform(0.1, 4)),
+            lambda: setattr(world, "crash_at_next_decision", True),
+            lambda: _order(job),
+            lambda: _order(job),
+        ]
+    )()
+
+
+def _trouble_the_monitor(job):
+    world, chance = job.world, job.world.random
+    node = chance.choice(job.nodes)
+    everyone = [*job.nodes, *job.ranks]
+    parties = chance.choice([[chance.choice(job.ranks)], [node, *node.ranks.values()], everyone])
+    if world.flip():
+        _for_a_while(world, parties, "cut")
+    else:
+        world.crash_collector(chance.uniform(0.1, 15))
+
+
+def _play_harmless(world, job):
+    """Whatever happens between a healthy job and its collector, the job is left alone."""
+    assert world.run(100, until=lambda: job.is_stepping(0)), "it never ran"
+    world.run(2)
+    for _ in range(world.random.randint(1, 4)):
+        world.after(world.random.random() * _STORM_SECONDS, _trouble_the_monitor, job)
+    world.run(3 * _STORM_SECONDS)
+    assert job.is_stepping(0), "a healthy job was harmed"
+    return "unharmed"
+
+
+def play(seed, world=None):
+    """Raises if a check fails. Returns how the job ended."""
+    world = world or World(seed)
+    chance = world.random
+    world.loss, world.repeats = chance.choice([0, 0.02, 0.15]), chance.choice([0, 0.2])
+    world.delay = chance.choice([0.01, 0.3, 1])
+    if seed % 10 == 0:
+        return _play_harmless(world, Job(world))
+    job = _job(world)
+    moment = 0
+    for _ in range(chance.randint(1, 7)):
+        # Half of the faults come hard on the heels of another.
+        moment = moment + chance.random() / 5 if world.flip() else chance.random() * _STORM_SECONDS
+        world.after(moment, _strike, job)
+    world.after(chance.uniform(0.6, 1.2) * _STORM_SECONDS, setattr, job, "is_done", True)
+    world.run(_STORM_SECONDS + 1)
+    world.loss = world.repeats = world.delay = 0
+    world.crash_at_next_decision = False
+
+    for _ in range(_SECONDS_TO_SETTLE):
+        if (state := world.state) and state.phase == "ended":
+            break
+        if not state and not job.living() and not any(node.alive for node in job.nodes):
+            return "never heard of"
+        world.run(1)
+    else:
+        assert not state and not job.living(), f"it neither runs nor ends: {state and state.phase}"
+        return "never heard of"
+    job.check_journal()
+    return _judge(job, state)
+
+
+def _judge(job, state):
+    if state.outcome.ok:
+        assert job.returned, "it finished, and no rank had"
+        return "finished"
+    summary = state.outcome.summary
+    if "killed by" in summary and not state.recovery and job.returned:
+        return "killed on its way out"
+    if "The job stopped because" in summary or not state.recovery:
+        reasons = [reason for reason in _GOOD_REASONS_TO_STOP if reason in summary]
+        assert reasons, summary
+        return f"stopped: {reasons[0]}"
+    return "lost all ranks"
+
+
+if __name__ == "__main__":
+    endings = Counter()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        try:
+            endings[play(seed)] += 1
+        except Exception as error:
+            endings["FAILED"] += 1
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"seed {seed}: {error!r} in {where.name}", flush=True)
+    print(dict(endings))
+    sys.exit(bool(endings["FAILED"]))

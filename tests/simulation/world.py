@@ -1,0 +1,198 @@
+"""A simulated clock and network round the real collector core."""
+
+import heapq
+import itertools
+import random
+
+import msgspec
+
+from nvres.link.outbox import Outbox
+from nvres.wire.nodes import NodeOrder
+from nvres.wire.restarts import Order
+from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres_collector.core.actions import SaveEvent, SaveState, Send
+from nvres_collector.core.collector import Collector
+from nvres_collector.core.state import JobState
+
+TICK_SECONDS = 1.0
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.now = 1000.0
+        self.loss = self.repeats = self.delay = 0.0
+        self.states, self.events = {}, []
+        """The journal."""
+        self.collector = None
+        self.crash_at_next_decision = False
+        self.peers = {}
+        self._queue, self._numbers = [], itertools.count()
+        self.start_collector()
+        self.every(TICK_SECONDS, self._tick)
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._queue, (self.now + seconds, next(self._numbers), action, arguments))
+
+    def every(self, seconds, action):
+        """Until the action returns False."""
+
+        def repeat():
+            if action() is not False:
+                self.after(seconds, repeat)
+
+        self.after(self.random.random() * seconds, repeat)
+
+    def run(self, seconds, until=lambda: False):
+        end = self.now + seconds
+        while self._queue[0][0] <= end:
+            self.now, _, action, arguments = heapq.heappop(self._queue)
+            action(*arguments)
+            if until():
+                return True
+        self.now = end
+        return False
+
+    @property
+    def state(self):
+        """The first run's, as journalled."""
+        blob = next(iter(self.states.values()), None)
+        return blob and msgspec.msgpack.decode(blob, type=JobState)
+
+    def start_collector(self):
+        if self.collector is None:
+            self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
+            for run, blob in self.states.items():
+                state = msgspec.msgpack.decode(blob, type=JobState)
+                if state.phase != "ended":
+                    self.collector.recover(state, [e for r, e in self.events if r == run])
+
+    def crash_collector(self, seconds):
+        self.collector = None
+        peers, self.peers = self.peers, {}
+        for party in peers.values():
+            party.disconnect()
+        self.after(seconds, self.start_collector)
+
+    def connect(self, party):
+        peer = b"%d" % next(self._numbers)
+        self.peers[peer] = party
+        return peer
+
+    def to_collector(self, peer, packet):
+        self._carry(self._arrive, peer, packet)
+
+    def _carry(self, deliver, *arguments):
+        chance = self.random.random
+        if chance() >= self.loss:
+            self.after(0.001 + self.delay * chance() ** 3, deliver, *arguments)
+            if chance() < self.repeats:
+                self.after(4 * self.delay * chance(), deliver, *arguments)
+
+    def _arrive(self, peer, packet):
+        if self.collector and peer in self.peers:
+            self.collector.receive(peer, packet, self.now, may_control=True)
+            self._act()
+
+    def _tick(self):
+        if self.collector:
+            self.collector.tick(self.now)
+            self._act()
+
+    def _act(self):
+        actions = self.collector.flush()
+        # A crash may come before the journal, after it, or half way through the sending.
+        crashing = self.crash_at_next_decision and any(type(a) is SaveState for a in actions)
+        if not crashing or self.random.random() < 0.7:
+            self._journal(actions)
+            for action in actions:
+                for peer in action.peers if type(action) is Send else ():
+                    if (party := self.peers.get(peer)) and not (crashing and self.flip()):
+                        self._carry(party.arrive, peer, action.message)
+        if crashing:
+            self.crash_at_next_decision = False
+            self.collector = None
+            self.after(0.01, self.crash_collector, self.random.uniform(0.1, 3))
+
+    def flip(self):
+        return self.random.random() < 0.5
+
+    def _journal(self, actions):
+        for action in actions:
+            if type(action) is SaveState:
+                self.states[action.state.run] = msgspec.msgpack.encode(action.state)
+            elif type(action) is SaveEvent:
+                self.events.append((action.run, action.event))
+
+
+class Party:
+    """A process with a link: the real outbox, without the socket and the thread."""
+
+    def __init__(self, world, hello):
+        self.world, self.hello, self.outbox = world, hello, Outbox()
+        self.alive, self.frozen, self.cut = True, False, False
+        self.peer, self.connected, self.alone_since = None, False, world.now
+        world.after(0, self.beat)
+        world.every(1.0, self.beat)
+
+    @property
+    def acts(self):
+        return self.alive and not self.frozen
+
+    def beat(self):
+        if self.acts and not self.cut:
+            if self.peer is None and self.world.collector:
+                self.peer = self.world.connect(self)
+            self.flush()
+            self.send(self.outbox.wrap(self.pulse() if self.connected else self.hello))
+        if self.acts:
+            self.think()
+        return self.alive
+
+    def post(self, event):
+        self.outbox.add(event)
+        self.flush()
+
+    def flush(self):
+        if self.connected:
+            for packet in self.outbox.due():
+                self.send(packet)
+
+    def send(self, packet):
+        if self.peer and not self.cut:
+            self.world.to_collector(self.peer, packet)
+
+    def disconnect(self):
+        if self.connected:
+            self.alone_since = self.world.now
+        self.world.peers.pop(self.peer, None)
+        self.peer, self.connected = None, False
+
+    def arrive(self, peer, message):
+        if peer != self.peer or not self.acts or self.cut:
+            return
+        match message:
+            case Ack():
+                self.outbox.acknowledge(message.seen)
+            case HelloWanted():
+                self.connected = False
+            case Welcome():
+                self.hello = msgspec.structs.replace(self.hello, run=message.run)
+                self.connected = True
+                self.outbox.rewind()
+                self.welcomed()
+                self.flush()
+            case Order() | NodeOrder():
+                if self.outbox.is_news(message.serial):
+                    self.order = message
+                    self.think()
+            case Refused():
+                pass
+            case _:
+                self.answered(message)
+
+    def welcomed(self):
+        pass
+
+    def answered(self, message):
+        pass

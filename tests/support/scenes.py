@@ -1,0 +1,236 @@
+"""Jobs at chosen moments, set out by hand so that screens of them never vary."""
+
+import threading
+
+import msgspec
+from msgspec.structs import replace
+
+from nvres.wire.frames import Frame
+from nvres.wire.nodes import Outcome
+from nvres.wire.operator import GetFrame
+from nvres.wire.restarts import Policy, Standing
+from nvres.wire.session import JobRef
+from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
+from nvres.wire.views import Finding, Phases, Restart
+from nvres_collector.core.job import Hang, Job
+from nvres_collector.core.operators import request_restart
+from nvres_collector.core.state import JobState, Member
+from nvres_collector.scoring.results import RankScore, Scores, SectionTime
+from nvres_collector.views import Board
+from nvres_tui.sources.base import Source
+
+START = 1_800_000_000.0
+STEP_SECONDS = 0.25
+TRACEBACK = """Traceback (most recent call last):
+  File "/home/train.py", line 41, in train
+    loss = model(batch)
+ValueError: the batch is empty
+"""
+STUCK = """  File "/home/train.py", line 39, in train
+    batch = next(batches)
+  File "/home/data.py", line 12, in fetch
+    return ready.get()
+"""
+WAITING = "".join(
+    f'  File "/env/site-packages/torch/layer{n}.py", line {n}, in call\n    inner()\n'
+    for n in range(12)
+) + ('  File "/home/train.py", line 42, in train\n    loss.backward()\n')
+
+
+class Scene:
+    """A job whose ranks step four times a second, until something is made to happen."""
+
+    def __init__(self, ranks=4, *, gpus=False, name="llama", per_host=2, simulated=False):
+        state = JobState(
+            run="run-1",
+            ref=JobRef("key", name, simulated),
+            started=START,
+            world_size=ranks,
+            active_world_size=ranks,
+            phase="running",
+            policy=Policy(),
+        )
+        for rank in range(ranks):
+            host = f"node{rank // per_host:03}"
+            state.members[rank] = Member(
+                rank + 1, rank, host, host, 4000 + rank, rank=rank, standing=Standing("running")
+            )
+        self.job = job = Job(state, START, [])
+        job.scorer.breakdown = self._breakdown
+        self.board = Board(job)
+        self.gpus, self.per_host, self.numbered = gpus, per_host, True
+        self.scores = dict.fromkeys(range(ranks), 1.0)
+        self.step = self.resumed_from = 0
+        job.record("job", "started")
+
+    def presence(self, initial_rank):
+        return self.job.presence(self.job.state.members[initial_rank])
+
+    def run(self, seconds=1, *, stepping=True):
+        job = self.job
+        for _ in range(seconds):
+            job.now += 1
+            self.step += 4 * stepping
+            pulse = self._pulse()
+            for member in job.live():
+                presence = job.presence(member)
+                presence.peer, presence.heard, presence.pulsed = b"peer", job.now, job.now
+                presence.pulse = pulse
+                presence.gpu = self._gpu(member.initial_rank) if self.gpus else None
+            job.scores = Scores(
+                {rank: self._scored(rank, score) for rank, score in self.scores.items()},
+                notes=job.scores.notes,
+                step_seconds=STEP_SECONDS,
+                loss=8 / (1 + self.step / 50),
+            )
+            self.board.observe()
+        return self
+
+    def slow(self, rank, score=0.62):
+        self.scores[rank] = score
+        host = self.job.state.members[rank].host
+        finding = Finding(
+            kind="slow_rank",
+            ranks=(rank,),
+            section="forward",
+            cost=1 - score,
+            summary=f"rank {rank} on {host} is {1 / score:.1f}× slower than its peers in forward",
+            advice="Look at its GPU's cooling, or restart without it.",
+            evidence=("slower on 38 of the last 40 steps", "its peers wait for it in backward"),
+            restart_helps=False,
+        )
+        return self.find(finding)
+
+    def find(self, finding):
+        job = self.job
+        job.findings = tuple(sorted((*job.findings, finding), key=lambda f: -(f.cost or 0)))
+        job.record("finding", finding.summary, finding.ranks)
+        return self.run()
+
+    def hang(self, rank):
+        job = self.job
+        finding = Finding(
+            kind="hang",
+            ranks=(rank,),
+            section="data",
+            cost=1.0,
+            summary=f"rank {rank} is stuck in data after step {self.step}; the others wait",
+            advice="Restart the job.",
+            restart_helps=True,
+        )
+        others = frozenset(job.state.members) - {rank}
+        job.hang = Hang(finding, frozenset({rank}), others, job.now)
+        for each in job.state.members:
+            self.presence(each).stack = STUCK if each == rank else WAITING
+        return self.find(finding)
+
+    def crash(self, rank, resume_from, detail="ValueError: the batch is empty"):
+        """An exception, and its restart."""
+        job, state = self.job, self.job.state
+        state.generation += 1
+        state.restart_count += 1
+        state.restarts.append(
+            Restart(
+                generation=state.generation,
+                time=job.now,
+                cause="exception",
+                ranks=(rank,),
+                hosts=(state.members[rank].host,),
+                detail=detail,
+                traceback=TRACEBACK,
+                step=self.step,
+            )
+        )
+        job.record("restart", f"restarting: rank {rank} raised {detail}", [rank])
+        return self.resume(resume_from)
+
+    def resume(self, step):
+        job, state = self.job, self.job.state
+        phases = Phases(detect=0.004, abort=0.031, checks=0.002, barrier=0.023, first_step=0.25)
+        state.restarts[-1] = replace(state.restarts[-1], state="done", seconds=0.31, phases=phases)
+        state.phase, state.recovery = "running", None
+        job.record("resumed", "restarted in place in 0.31 s")
+        self.step = self.resumed_from = step
+        return self.run()
+
+    def fail_check(self, rank, check="ecc", detail="2 uncorrected errors"):
+        self.presence(rank).health[check] = Health(check, "fail", detail)
+        return self.run()
+
+    def end(self, why=""):
+        self.job.state.outcome, self.job.state.phase = Outcome(not why, why), "ended"
+        self.board.observe()
+        return self
+
+    def _pulse(self):
+        number = self.step if self.numbered else None
+        last = Step(max(self.step - self.resumed_from - 1, 0), (), STEP_SECONDS, number)
+        generation = self.job.state.generation
+        return Pulse(generation, self.step, "data", timings=Timings((), (last,)))
+
+    def _scored(self, rank, score):
+        if score is None:
+            return RankScore(why_unscored="no peers")
+        return RankScore(
+            score,
+            clock="gpu" if self.gpus else "cpu",
+            group=f"stage{rank * 2 // len(self.scores)}" if self.gpus else None,
+            slowest_section="forward" if score < 1 else None,
+            wait_share=0.02 if score < 1 else 0.36,
+        )
+
+    def _breakdown(self, rank):
+        extra = 0.16 / (self.scores.get(rank) or 1) - 0.16
+        return (
+            SectionTime("data", "input", 0.008, 0.008),
+            SectionTime("forward", "work", 0.052 + extra, 0.052),
+            SectionTime("backward", "work", 0.1, 0.1),
+            SectionTime("all_reduce", "wait", max(0.004, 0.09 - extra), 0.09),
+        )
+
+    def _gpu(self, rank):
+        hot = (self.scores.get(rank) or 1) < 1
+        return GpuReading(
+            uuid=f"GPU-{rank:08x}",
+            name="NVIDIA H100 80GB HBM3",
+            index=rank % self.per_host,
+            utilization=0.97,
+            memory_used=61 * 2**30,
+            memory_total=80 * 2**30,
+            sm_clock_mhz=1210 if hot else 1980,
+            max_sm_clock_mhz=1980,
+            temperature_c=89 if hot else 60 + rank % 7,
+            power_w=420 if hot else 640,
+            power_limit_w=700,
+            throttle_reasons=("thermal slowdown",) if hot else (),
+        )
+
+
+class SceneSource(Source):
+    """A collector's own answers, less the socket. Hold `lock` while changing the scene."""
+
+    def __init__(self, scene, read_only=None):
+        self.scene, self.read_only = scene, read_only
+        self.lock = threading.RLock()
+        self.error = None
+        self.orders, self.stacks_wanted, self.frames = [], [], []
+        self.closed = False
+
+    def frame(self, wanted):
+        with self.lock:
+            if self.error:
+                raise self.error
+            frame = self.scene.board.answer(GetFrame("run-1", wanted)).frame
+        self.frames.append(msgspec.msgpack.decode(msgspec.msgpack.encode(frame), type=Frame))
+        return self.frames[-1]
+
+    def want_stacks(self, initial_rank):
+        self.stacks_wanted.append(initial_rank)
+
+    def restart(self, request):
+        with self.lock:
+            self.orders.append(request)
+            return request_restart(self.scene.job, request)
+
+    def close(self):
+        self.closed = True

@@ -1,0 +1,83 @@
+"""Starts real rank processes in milliseconds, by forking one that has already imported torch."""
+
+import gc
+import json
+import os
+import runpy
+import select
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+class Zygote:
+    def __init__(self):
+        self._server = subprocess.Popen(
+            [sys.executable, __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            text=True,
+        )
+        self._lock = threading.Lock()
+
+    def start(self, argv, env, log, cwd):
+        """Returns the pid. The exit code appears in the file `log` + ".code"."""
+        request = {"argv": list(map(str, argv)), "env": env, "log": str(log), "cwd": str(cwd)}
+        with self._lock:
+            print(json.dumps(request), file=self._server.stdin, flush=True)
+            return int(self._server.stdout.readline())
+
+    def close(self):
+        self._server.communicate()
+
+
+def _serve():
+    """Returns in each child, with its request."""
+    children = {}
+    while True:
+        for pidfd in select.select([0, *children], [], [])[0]:
+            if pidfd:
+                pid, log = children.pop(pidfd)
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                Path(f"{log}.part").write_text(str(code))
+                Path(f"{log}.part").rename(f"{log}.code")
+                os.close(pidfd)
+            elif not (line := sys.stdin.readline()):
+                os._exit(0)
+            elif pid := os.fork():
+                children[os.pidfd_open(pid)] = pid, json.loads(line)["log"]
+                print(pid, flush=True)
+            else:
+                for descriptor in children:
+                    os.close(descriptor)
+                return json.loads(line)
+
+
+def _become(request):
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.argv = request["argv"]
+    sys.path[:1] = [str(Path(sys.argv[0]).parent), str(ROOT)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    import torch
+    import torch._dynamo
+    import torch.distributed.checkpoint
+    import torch.distributed.fsdp
+
+    torch.optim.SGD([torch.zeros(1)])
+    gc.freeze()
+    _become(_serve())

@@ -1,6 +1,5 @@
 """Finds the collectors and their jobs, and the one that JOB means."""
 
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from nvres.wire.address import Address
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Jobs, ListJobs
-from nvres.wire.views import JobSummary
+from nvres.wire.views import ENDED_STATES, JobSummary
 from nvres_tui.client import ANSWER_SECONDS, Absent, Client
 
 _SURVEY_SECONDS = 5.0
@@ -33,7 +32,7 @@ class LiveJob:
 
     @property
     def is_over(self) -> bool:
-        return self.summary.state in ("finished", "failed")
+        return self.summary.state in ENDED_STATES
 
 
 @dataclass
@@ -57,8 +56,7 @@ def survey(job: str | None = None) -> Survey:
     """The jobs that JOB may mean. It is a name, a run, an address, or None for all."""
     address = as_address(job)
     name = None if address else job
-    if not address and (chosen := os.environ.get("NVRES_COLLECTOR")):
-        address = Address.parse(chosen, "NVRES_COLLECTOR")
+    address = address or discovery.chosen()
     addresses = {address} if address else {file.address for file in discovery.announced()}
     found = Survey(address=address)
     if addresses:

@@ -9,10 +9,6 @@ HOW = {
 }
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def measured_until(restart: Restart) -> str:
     """What `restart.seconds` measures. It grows once every rank has finished a step."""
     if restart.phases.first_step is not None:

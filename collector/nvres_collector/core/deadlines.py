@@ -24,9 +24,7 @@ def enforce(job: Job) -> None:
         _end_stopping(job)
     restarts.end_lingerers(job, job.timeouts.hard)
     if state.phase != "ended" and _is_ghost(job):
-        restarts.stop(job, f"nothing was heard from it for {GHOST_SECONDS:.0f} s")
-        state.abandoned = True
-        restarts.end(job)
+        restarts.abandon(job, f"nothing was heard from it for {GHOST_SECONDS:.0f} s")
 
 
 def _end_hang(job: Job, sightings: list[Sighting]) -> None:
@@ -76,7 +74,7 @@ def _end_completion(job: Job) -> None:
 def _end_gathering(job: Job) -> None:
     state, timeouts = job.state, job.timeouts
     awaited = [member for member in state.members.values() if barrier.is_awaited(state, member)]
-    restarting = state.recovery is not None and state.recovery.begun
+    restarting = job.restarting
     # At the start, a rank may be busy for long before its Wrapper. That shrinks no job.
     unstarted = [] if restarting else [m for m in awaited if not _has_entered(job, m)]
     record = state.recovery.record if state.recovery else None

@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Literal
 
 from msgspec import Struct, field
 
 from nvres.wire.restarts import Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
-from nvres.wire.views import Event, Finding
+from nvres.wire.views import Event, EventKind, Finding
 from nvres_collector.core.actions import Action, SaveEvent
 from nvres_collector.core.state import JobState, Member, Node, Phase
 from nvres_collector.scoring import Scorer, Scores
@@ -16,7 +15,6 @@ from nvres_collector.scoring import Scorer, Scores
 RECENT_EVENTS = 500
 _DEFAULT_TIMEOUTS = Timeouts()
 _MISSED_PULSES = 3
-EventKind = Literal["job", "member", "order", "restart", "resumed", "health", "finding", "cleared"]
 
 
 class Presence(Struct, gc=False):
@@ -92,6 +90,10 @@ class Job:
     @property
     def over(self) -> bool:
         return self.state.outcome is not None
+
+    @property
+    def restarting(self) -> bool:
+        return self.state.recovery is not None and self.state.recovery.begun
 
     def live(self) -> list[Member]:
         return [member for member in self.state.members.values() if member.out is None]

@@ -19,8 +19,7 @@ def why_not_restartable(job: Job) -> str | None:
     state = job.state
     if job.over:
         return "the job has ended" if state.phase == "ended" else "the job is stopping"
-    restarting = state.recovery is not None and state.recovery.begun
-    if state.phase in ("launching", "gathering") and not restarting:
+    if state.phase in ("launching", "gathering") and not job.restarting:
         return "the job is still starting; try again when it runs"
     if state.phase == "open" and state.launcher is None:
         return (
@@ -28,7 +27,7 @@ def why_not_restartable(job: Job) -> str | None:
             "or wrap its training function in nvres.inprocess.Wrapper"
         )
     limit = state.policy.max_iterations if state.policy else None
-    iteration = state.generation - state.call_began + (not restarting)
+    iteration = state.generation - state.call_began + (not job.restarting)
     if limit is not None and iteration >= limit:
         return f"a restart would end the job, whose RetryController allows {limit} iterations"
     return None
@@ -72,7 +71,7 @@ def _decide(job: Job, request: RestartRequest) -> Verdict:
     state = job.state
     if problem := why_refused(job, request):
         return Verdict("refused", problem, state.generation)
-    if state.recovery and state.recovery.begun:
+    if job.restarting:
         job.record("order", f"{request.asked_by} asked for a restart during this one")
         _carry_out(job, request)
         return Verdict("merged", "a restart is under way already", state.generation)
@@ -95,8 +94,7 @@ def why_refused(job: Job, request: RestartRequest) -> str | None:
     if problem := why_not_restartable(job):
         return problem
     # Numbers change only when a generation starts to run, so one that is aborting still counts.
-    aborting = state.recovery is not None and state.recovery.begun
-    if request.generation not in (None, state.generation, state.generation - aborting):
+    if request.generation not in (None, state.generation, state.generation - job.restarting):
         return f"the job has moved on to generation {state.generation}; look again, then ask again"
     live = job.live()
     if unknown := set(request.exclude_ranks) - {member.active_rank for member in live}:

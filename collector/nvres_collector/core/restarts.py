@@ -187,6 +187,12 @@ def end(job: Job) -> None:
     job.record("job", text, ranks, outcome.traceback)
 
 
+def abandon(job: Job, why: str) -> None:
+    stop(job, why)
+    job.state.abandoned = True
+    end(job)
+
+
 def who(members: list[Member]) -> str:
     return name_ranks([member.label for member in members])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from nvres.wire.views import Finding, JobState, Restart, Snapshot, View
+from nvres.wire.views import ENDED_STATES, Finding, JobState, Restart, Snapshot, View
 from nvres_collector.journal.layout import JournalError
 from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS, Episode, Ledger
 from nvres_collector.journal.reader import Journal
@@ -81,7 +81,7 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report
         job=last.job,
         run=last.run,
         state=last.state,
-        live=is_live and last.state not in ("finished", "failed"),
+        live=is_live and last.state not in ENDED_STATES,
         simulated=last.simulated,
         started=last.started,
         generation=last.generation,

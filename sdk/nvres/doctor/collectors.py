@@ -8,7 +8,7 @@ from contextlib import closing
 
 import zmq
 
-from nvres.doctor.result import Result, Status, counted
+from nvres.doctor.result import Result, Status
 from nvres.wire import codec, discovery
 from nvres.wire.address import Address
 from nvres.wire.dial import Dial
@@ -16,6 +16,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.keys import Keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.session import Refused
+from nvres.wire.text import counted
 
 ANSWER_SECONDS = 10.0
 _TOPIC = "collector"

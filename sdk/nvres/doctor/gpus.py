@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from nvres.doctor.result import Result, counted
+from nvres.doctor.result import Result
 from nvres.health import hardware, infiniband, nvml, placement
 from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE, GpuReport
 from nvres.health.placement import Card
 from nvres.wire.telemetry import GpuReading
+from nvres.wire.text import counted
 
 START_SECONDS = 12 * hardware.DEADLINE_SECONDS
 """Without persistence mode, the first call sets up every GPU."""

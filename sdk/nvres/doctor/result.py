@@ -8,7 +8,7 @@ from typing import Literal
 import click
 
 from nvres.wire.errors import NvresError
-from nvres.wire.text import plain
+from nvres.wire.text import counted, plain
 
 Status = Literal["ok", "warn", "fail", "unknown", "skip"]
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -40,7 +40,3 @@ def closing_line(counts: Mapping[str, int]) -> str:
     nouns = {"fail": "failure", "warn": "warning", "unknown": "unknown result"}
     parts = [counted(counts[status], noun) for status, noun in nouns.items() if counts.get(status)]
     return ", ".join(parts) + "." if parts else "No problems found."
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")

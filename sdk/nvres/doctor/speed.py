@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from nvres.doctor.gpus import label
-from nvres.doctor.result import Result, counted
+from nvres.doctor.result import Result
 from nvres.wire.telemetry import GpuReading
+from nvres.wire.text import counted
 
 COMMAND = (sys.executable, "-m", "nvres.doctor.product")
 PATIENCE_SECONDS = 120.0

@@ -1,7 +1,6 @@
 """Hooks that clean up after a fault, once the function has been interrupted."""
 
 import abc
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from nvres.inprocess import exception
 from nvres.inprocess.arguments import Duration, seconds
 from nvres.inprocess.state import FrozenState
 from nvres.log import log
+from nvres.timing.cuda import initialized_cuda
 
 __all__ = ["Finalize", "ThreadedFinalize"]
 
@@ -44,13 +44,13 @@ class ThreadedFinalize(Finalize):
 
     def __call__(self, state: FrozenState) -> FrozenState:
         # A new thread starts on device 0, where it would make a context on another rank's GPU.
-        cuda = sys.modules.get("torch.cuda")
-        device = cuda.current_device() if cuda and cuda.is_initialized() else None
+        cuda = initialized_cuda()
+        device = cuda.current_device() if cuda else None
         name = getattr(self.fn, "__qualname__", type(self.fn).__name__)
 
         def run() -> None:
             try:
-                if cuda and device is not None:
+                if cuda:
                     cuda.set_device(device)
                 self.fn(*self.args, **self.kwargs)
             except Exception:

@@ -1,1 +1,1 @@
-"""The processes beside the ranks on a node: the launcher and the sentinel."""
+"""`nvres-run` on one node: the launcher, its keeper, and what runs round each worker."""

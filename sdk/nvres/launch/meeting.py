@@ -9,11 +9,9 @@ import socket
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-import psutil
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousError,
@@ -23,6 +21,7 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.elastic.utils.store import barrier
 from torch.distributed.launcher.api import LaunchConfig
 
+from nvres import descriptors
 from nvres.launch.options import Options
 from nvres.link.faults import summarize
 from nvres.link.locator import Locator
@@ -138,10 +137,7 @@ def _is_first(joined: Round, hosts_store: bool) -> bool:
 
 def _hosts(store: object) -> bool:
     port = getattr(store, "port", None)
-    with suppress(psutil.Error, OSError):
-        sockets = psutil.Process().net_connections("tcp")
-        return any(s.status == psutil.CONN_LISTEN and s.laddr[1:] == (port,) for s in sockets)
-    return False
+    return port is not None and descriptors.listens_on(port)
 
 
 def _start_collector(options: Options, hosts_store: bool) -> Invitation:

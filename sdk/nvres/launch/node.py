@@ -16,24 +16,23 @@ from nvres.launch.options import Options
 from nvres.launch.ports import MasterPort
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
+from nvres.link.node_party import NodeParty
 from nvres.log import log
 from nvres.wire import limits
 from nvres.wire.codec import FromCollector
-from nvres.wire.nodes import Leaving, NodeHello, NodeOrder, NodePulse, Outcome, PortOffer
+from nvres.wire.nodes import Leaving, NodeHello, NodeOrder, Outcome, PortOffer
 from nvres.wire.text import clip, plain
 
 _TICK_SECONDS = 0.5
 _FAREWELL_SECONDS = 2.0
 
 
-class Node:
-    pulse_seconds = 1.0
-
+class Node(NodeParty):
     def __init__(
         self, options: Options, hello: NodeHello, meeting: Meeting, keeper: Keeper, crew: Crew
     ) -> None:
         self._options, self._keeper, self._crew = options, keeper, crew
-        self._introduction = hello, Locator(meeting.job_key, meeting.collector)
+        super().__init__(hello, Locator(meeting.job_key, meeting.collector))
         self._meeting = meeting
         self._inbox = signals.Inbox([*options.stopping, *signals.FORWARDED])
         self._link = Link(self)
@@ -44,12 +43,6 @@ class Node:
         self._offered_for: int | None = None
         self._notice = ""
         self._connected_at = time.monotonic()
-
-    def introduce(self) -> tuple[NodeHello, Locator]:
-        return self._introduction
-
-    def pulse(self) -> NodePulse:
-        return NodePulse()
 
     def receive(self, message: FromCollector) -> None:
         if isinstance(message, NodeOrder):
@@ -139,7 +132,7 @@ class Node:
         if meeting.round is None and not link.welcome:
             problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
         return outcome_alone(
-            host=self._introduction[0].host,
+            host=self._hello.host,
             workers=order.workers,
             exits=self._crew.exited,
             silence=float("inf") if link.hopeless else silence,

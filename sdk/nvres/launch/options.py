@@ -18,7 +18,7 @@ from torch.distributed.run import config_from_args, determine_local_world_size
 
 from nvres.launch.worker.program import Kind, Program
 from nvres.log import log
-from nvres.wire import limits
+from nvres.wire import discovery, limits
 from nvres.wire.address import Address
 
 _TORCHRUN_PORT = 29500
@@ -53,7 +53,6 @@ class Options:
         preload = tuple(name.strip() for name in given.preload.split(",") if name.strip())
         if (grace := given.shutdown_timeout) is None:
             grace = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"))
-        collector = os.environ.get("NVRES_COLLECTOR")
         return cls(
             elastic=elastic,
             program=program,
@@ -62,7 +61,7 @@ class Options:
             shutdown_timeout=max(0, grace),
             hang_timeout=given.hang_timeout,
             node_timeout=given.node_timeout,
-            collector=Address.parse(collector, "NVRES_COLLECTOR") if collector else None,
+            collector=discovery.chosen(),
         )
 
 

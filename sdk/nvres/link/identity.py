@@ -19,7 +19,7 @@ from nvres.wire.session import JobRef
 from nvres.wire.text import clip
 
 _OWNER = "NVRES_RANK_OWNER"
-_WORKER = "NVRES_WORKER"
+TICKET_VARIABLE = "NVRES_WORKER"
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Ticket:
     generation: int
 
     def environment(self) -> dict[str, str]:
-        return {_WORKER: f"{self.job_key}/{self.node}/{self.incarnation}/{self.generation}"}
+        return {TICKET_VARIABLE: f"{self.job_key}/{self.node}/{self.incarnation}/{self.generation}"}
 
     @classmethod
     def find(cls) -> "Ticket | None":
-        if not (text := os.environ.get(_WORKER)):
+        if not (text := os.environ.get(TICKET_VARIABLE)):
             return None
         job_key, node, incarnation, generation = text.split("/")
         return cls(job_key, node, int(incarnation), int(generation))

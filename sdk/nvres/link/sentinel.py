@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from nvres.link.connection import Link
 from nvres.link.exits import exit_code_of, open_pidfd
 from nvres.link.locator import Locator, start_helper
+from nvres.link.node_party import NodeParty
 from nvres.log import warn_once
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector
-from nvres.wire.nodes import Exited, NodeHello, NodeOrder, NodePulse, Watch
+from nvres.wire.nodes import Exited, NodeHello, NodeOrder, Watch
 from nvres.wire.processes import birth_of
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
@@ -59,22 +60,14 @@ class _Watched:
                 os.kill(self.watch.pid, number)
 
 
-class Sentinel:
-    pulse_seconds = 1.0
-
+class Sentinel(NodeParty):
     def __init__(self, hello: NodeHello, collector: Address) -> None:
-        self._introduction = hello, Locator(hello.job.key, collector, revives=False)
+        super().__init__(hello, Locator(hello.job.key, collector, revives=False))
         self._order = NodeOrder(serial=0)
         self._watched: dict[int, _Watched] = {}
         self._reported: set[int] = set()
         self._wakeup = os.eventfd(0)
         self._link = Link(self)
-
-    def introduce(self) -> tuple[NodeHello, Locator]:
-        return self._introduction
-
-    def pulse(self) -> NodePulse:
-        return NodePulse()
 
     def receive(self, message: FromCollector) -> None:
         if isinstance(message, NodeOrder):

@@ -18,6 +18,7 @@ from nvres.link.locator import Locator
 from nvres.link.sentinel import ensure_sentinel
 from nvres.log import log, warn_once
 from nvres.torch_private import groups
+from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
 from nvres.wire.processes import birth_of
@@ -159,8 +160,7 @@ class Session:
             return None
         ticket = Ticket.find()
         self.activity.generation = ticket.generation if ticket else 0
-        given = os.environ.get("NVRES_COLLECTOR")
-        fixed = Address.parse(given, "NVRES_COLLECTOR") if given else self._collector
+        fixed = discovery.chosen() or self._collector
         self._hello = Hello(
             job=identity.job_ref(who.job_key, self._job_name, sys.argv[0] if sys.argv else ""),
             host=identity.host_name(),

@@ -1,5 +1,6 @@
 """Connection files: how ranks and a bare `nvres-top` find a collector."""
 
+import os
 import socket
 import tempfile
 from contextlib import suppress
@@ -36,6 +37,12 @@ class ConnectionFile(msgspec.Struct, frozen=True):
         if not self.is_local:
             return self.address.is_loopback
         return birth_of(self.pid) != self.born
+
+
+def chosen() -> Address | None:
+    """The collector that the user names, in place of any that is announced."""
+    text = os.environ.get("NVRES_COLLECTOR")
+    return Address.parse(text, "NVRES_COLLECTOR") if text else None
 
 
 def announce(name: str, address: Address, pid: int) -> None:

@@ -25,6 +25,10 @@ def plain(text: str) -> str:
     return plain_lines(text).replace("\n", " ")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def name_ranks(ranks: "tuple[int, ...] | list[int] | set[int]", most_runs: int = 6) -> str:
     """As in "rank 2" or "ranks 0-3, 7"."""
     runs: list[list[int]] = []

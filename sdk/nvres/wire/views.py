@@ -7,11 +7,13 @@ from msgspec import Struct
 from nvres.wire.telemetry import GpuReading, Health
 
 JobState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
+ENDED_STATES: tuple[JobState, ...] = ("finished", "failed")
 RankState = Literal["active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"]
 FindingKind = Literal[
     "slow_rank", "slow_input", "stage_imbalance", "uneven_work", "job_slowdown", "hang", "unhealthy"
 ]
 Cause = Literal["exception", "died", "hang", "unhealthy", "operator", "membership"]
+EventKind = Literal["job", "member", "order", "restart", "resumed", "health", "finding", "cleared"]
 How = Literal["in_process", "replaced", "all_processes"]
 
 
@@ -68,7 +70,7 @@ class Event(View, frozen=True, kw_only=True):
     number: int
     time: float
     generation: int
-    kind: Literal["job", "member", "order", "restart", "resumed", "health", "finding", "cleared"]
+    kind: EventKind
     text: str
     ranks: tuple[int, ...] = ()
     detail: str = ""

@@ -7,11 +7,11 @@ from msgspec.structs import asdict
 
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Events, GetEvents
+from nvres.wire.text import counted
 from nvres.wire.views import Event
 from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import options, output
 from nvres_tui.commands.runs import Run, find_run
-from nvres_tui.phrases import counted
 
 _POLL_SECONDS = 0.25
 _REVIVAL_SECONDS = 20.0

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from nvres.wire.text import counted
 from nvres_collector.scoring import Scores, score_recording
 from nvres_collector.timings_csv import read_timings
 from nvres_tui.commands import output, wording
 from nvres_tui.commands.output import duration, percent
-from nvres_tui.phrases import counted
 
 _MOST_ROWS = 16
 

@@ -2,11 +2,11 @@ import click
 from msgspec import Struct
 
 from nvres.wire.address import Address
-from nvres.wire.views import JobState, JobSummary
+from nvres.wire.text import counted
+from nvres.wire.views import ENDED_STATES, JobState, JobSummary
 from nvres_collector.journal import RunRecord, recorded_runs
 from nvres_tui.commands import options, output
 from nvres_tui.live_jobs import survey
-from nvres_tui.phrases import counted
 
 _MOST_ENDED = 20
 
@@ -68,7 +68,7 @@ def _entry(of: JobSummary | RunRecord, collector: str | None, paths: dict[str, s
 
 
 def _row(entry: _Entry) -> tuple[object, ...]:
-    is_known = entry.live or entry.state in ("finished", "failed")
+    is_known = entry.live or entry.state in ENDED_STATES
     state = entry.state if is_known else "no collector"
     started = output.moment(entry.started)
     return entry.job, state, entry.world_size, entry.generation, started, entry.run, entry.collector

@@ -5,6 +5,7 @@ import time
 import click
 
 from nvres.wire.errors import UsageError
+from nvres.wire.text import counted
 from nvres_collector.journal import Journal, layout
 from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS
 from nvres_collector.journal.reader import journal_paths
@@ -13,7 +14,6 @@ from nvres_tui.commands import options, output, wording
 from nvres_tui.commands.output import duration
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob
-from nvres_tui.phrases import counted
 
 _MOST_RESTARTS = 20
 _MOST_ROWS = 16

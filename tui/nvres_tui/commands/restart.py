@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from nvres.wire import limits
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.operator import FrameAnswer, GetFrame, RestartRequest, Verdict
-from nvres.wire.text import clip, name_ranks, plain
-from nvres.wire.views import Restart, Snapshot
+from nvres.wire.text import clip, counted, name_ranks, plain
+from nvres.wire.views import ENDED_STATES, Restart, Snapshot
 from nvres_collector.journal import layout
 from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import options
@@ -18,7 +18,6 @@ from nvres_tui.commands.output import print_lines, print_note
 from nvres_tui.commands.runs import Run
 from nvres_tui.commands.wording import restart_outcome
 from nvres_tui.live_jobs import LiveJob, pick_job
-from nvres_tui.phrases import counted
 from nvres_tui.sources.live import operator_name
 
 _POLL_SECONDS = 0.1
@@ -140,7 +139,7 @@ def outcome(now: Snapshot, generation: int, is_fresh: bool) -> Restart | None:
     last = next((each for each in now.restarts[-1:] if each.generation >= generation), None)
     if last and last.state == "done" and not now.pending_restart:
         return last
-    if now.state in ("finished", "failed"):
+    if now.state in ENDED_STATES:
         why = f": {now.outcome}" if now.outcome else ""
         raise NvresError(f"{now.job} {now.state} before it was restarted{why}")
     if is_fresh and not (last or now.pending_restart or now.state == "restarting"):

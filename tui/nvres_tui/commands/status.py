@@ -1,6 +1,7 @@
 import click
 import msgspec
 
+from nvres.wire.views import ENDED_STATES
 from nvres_tui.commands import options
 from nvres_tui.commands.output import print_json, print_lines
 from nvres_tui.commands.runs import find_run
@@ -18,7 +19,7 @@ def status(job: str | None, as_json: bool) -> None:
 def print_status(job: str | None, as_json: bool = False) -> None:
     run = find_run(job)
     snapshot = run.snapshot()
-    is_live = run.live is not None and snapshot.state not in ("finished", "failed")
+    is_live = run.live is not None and snapshot.state not in ENDED_STATES
     if as_json:
         print_json(msgspec.structs.asdict(snapshot) | {"live": is_live})
     else:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from nvres.wire.text import name_ranks
-from nvres.wire.views import Finding, RankView, Restart, Snapshot
+from nvres.wire.text import counted, name_ranks
+from nvres.wire.views import ENDED_STATES, Finding, RankView, Restart, Snapshot
 from nvres_tui.commands.output import duration, indented, moment, percent, table
-from nvres_tui.phrases import HOW, counted, measured_until
+from nvres_tui.phrases import HOW, measured_until
 
 _MOST_RANKS = 32
 _MOST_RESTARTS = 5
@@ -25,7 +25,7 @@ def snapshot_lines(snapshot: Snapshot, is_live: bool) -> list[str]:
 
 
 def title(job: str, state: str, simulated: bool, is_live: bool) -> str:
-    if not is_live and state not in ("finished", "failed"):
+    if not is_live and state not in ENDED_STATES:
         state = f"{state} when last recorded"
     return f"{job}{' (simulated)' if simulated else ''}: {state}"
 
@@ -70,7 +70,7 @@ def _restart(restart: Restart) -> str:
 
 
 def _header(snapshot: Snapshot, is_live: bool) -> list[str]:
-    is_over = snapshot.state in ("finished", "failed")
+    is_over = snapshot.state in ENDED_STATES
     alive = f"{snapshot.alive} of {snapshot.world_size} ranks alive"
     bound = "at most " if snapshot.goodput_is_upper_bound else ""
     facts = (

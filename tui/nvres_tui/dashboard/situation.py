@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nvres.wire.frames import Frame
+from nvres.wire.views import ENDED_STATES
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.sources.base import Playback
 
@@ -30,7 +31,7 @@ class Situation:
 
     @property
     def is_over(self) -> bool:
-        return self.frame is not None and self.frame.job.state in ("finished", "failed")
+        return self.frame is not None and self.frame.job.state in ENDED_STATES
 
     @property
     def is_stale(self) -> bool:

@@ -64,6 +64,4 @@ def _abandon_if_gone(job: Job) -> None:
     """It may be the collector that is cut off, so no spare is given a second copy of the job."""
     senders: list[Member | Node] = [*job.live(), *fleet.nodes(job, "active")]
     if not job.over and min(map(job.silence, senders)) >= GHOST_SECONDS:
-        restarts.stop(job, f"nothing was heard from its nodes for {GHOST_SECONDS:.0f} s")
-        job.state.abandoned = True
-        restarts.end(job)
+        restarts.abandon(job, f"nothing was heard from its nodes for {GHOST_SECONDS:.0f} s")

@@ -4,33 +4,26 @@ import threading
 
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
+from nvres.link.node_party import NodeParty
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector
-from nvres.wire.nodes import Leaving, NodeHello, NodePulse
+from nvres.wire.nodes import Leaving, NodeHello
 
 _PATIENCE_SECONDS = 2.0
 _REASON = "nvres-run was killed"
 
 
-class Executor:
+class Executor(NodeParty):
     """It starts a thread, so the keeper must not fork afterwards."""
 
-    pulse_seconds = 1.0
-
     def __init__(self, hello: NodeHello, collector: Address) -> None:
-        self._introduction = hello, Locator(hello.job.key, collector, revives=False)
+        super().__init__(hello, Locator(hello.job.key, collector, revives=False))
         self._welcomed = threading.Event()
         self._link = Link(self)
         self._link.start()
         # A hello with nothing queued is what tells the collector to count events from the start.
         if self._welcomed.wait(_PATIENCE_SECONDS):
             self._link.post(Leaving(_REASON, fault=True))
-
-    def introduce(self) -> tuple[NodeHello, Locator]:
-        return self._introduction
-
-    def pulse(self) -> NodePulse:
-        return NodePulse()
 
     def receive(self, message: FromCollector) -> None:
         self._welcomed.set()

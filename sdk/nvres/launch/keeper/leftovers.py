@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import psutil
 
+from nvres.link.identity import TICKET_VARIABLE
 from nvres.wire.processes import birth_of
 
-_TICKET = "NVRES_WORKER"
 _SETTLE_SECONDS = 0.5
 """For helpers that end by themselves when their parent does, and clean up as they go."""
 _GRACE_SECONDS = 2.0
@@ -65,8 +65,8 @@ def _strays(
 def _may_belong_to(workers: Mapping[int, Mapping[str, str]], process: psutil.Process) -> bool:
     if process.pid in workers or os.getsid(process.pid) in workers:
         return True
-    if ticket := process.environ().get(_TICKET):
-        return any(ticket == environment.get(_TICKET) for environment in workers.values())
+    if ticket := process.environ().get(TICKET_VARIABLE):
+        return any(ticket == environment.get(TICKET_VARIABLE) for environment in workers.values())
     # Whose it is cannot be told, so it stays for as long as a worker that is older.
     born = birth_of(process.pid) or 0
     return any((birth_of(pid) or 0) <= born for pid in workers)

@@ -5,12 +5,11 @@ from typing import get_args
 
 from nvres.wire.frames import Choice, Frame, RankDetail
 from nvres.wire.operator import RestartRequest
-from nvres.wire.text import name_ranks
+from nvres.wire.text import counted, name_ranks
 from nvres_collector.views.choices import orders_for
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit, paragraph, shorten, toned
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import counted
 
 CHOICES: tuple[Choice, ...] = get_args(Choice)
 _EXPLANATION_LINES = 4

@@ -2,13 +2,14 @@
 
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Verdict
-from nvres.wire.views import Restart, Snapshot
+from nvres.wire.text import counted
+from nvres.wire.views import ENDED_STATES, Restart, Snapshot
 from nvres_tui.client import Refusal
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, paragraph
 from nvres_tui.dashboard.panels.timeline import phase_lines
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import HOW, counted, measured_until
+from nvres_tui.phrases import HOW, measured_until
 
 _READING_SECONDS = 6
 _DONE, _BUSY, _FAILED = Span("✓ ", "good"), Span("… ", "warn"), Span("▲ ", "bad")
@@ -81,7 +82,7 @@ def _outcome(job: Snapshot, generation: int, width: int) -> list[Line]:
     restart = _restart_of(job, generation)
     if restart and restart.state == "done":
         return _done(job, restart, width)
-    if job.state in ("finished", "failed"):
+    if job.state in ENDED_STATES:
         ended = f"The job {job.state} before it ran again. {job.outcome or ''}"
         return paragraph(ended, width, "bad", _FAILED)
     if restart:

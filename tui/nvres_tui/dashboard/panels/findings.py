@@ -1,12 +1,11 @@
 """What is wrong, with evidence, cost and advice, and what could not be judged."""
 
-from nvres.wire.text import name_ranks
+from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import Finding
 from nvres_tui.dashboard.drawing import figures, stack
 from nvres_tui.dashboard.drawing.spans import Line, Span, paragraph
 from nvres_tui.dashboard.panels.panel import Panel
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import counted
 
 _STACK_LINES = 4
 _RESTART = {True: " A restart should help.", False: " A restart will not help.", None: ""}

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from nvres.wire.frames import Cell, Frame, Grouping, HeatMap, Wanted
+from nvres.wire.text import counted
 from nvres_collector.views.heat import unpack
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.page import FAR
@@ -15,7 +16,6 @@ from nvres_tui.dashboard.panels.panel import Panel
 from nvres_tui.dashboard.panels.rank_parts import identity
 from nvres_tui.dashboard.panels.tiles import NUMBERED, Tile, Tiling, tile
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import counted
 
 _SHADES = ((95, "▪"), (85, "░"), (70, "▒"), (50, "▓"), (0, "█"))
 _STATES: dict[int, Span] = {

@@ -6,13 +6,13 @@ from typing import get_args
 from msgspec.structs import replace
 
 from nvres.wire.frames import Frame, Row, Selection, SortKey, Table, Wanted
+from nvres.wire.text import counted
 from nvres_collector.views import select
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit, pad, toned
 from nvres_tui.dashboard.panels.columns import COLUMNS, Layout, lay_out
 from nvres_tui.dashboard.panels.cursor import Cursor
 from nvres_tui.dashboard.panels.panel import Panel
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import counted
 
 
 class RanksPanel(Panel):

@@ -5,13 +5,12 @@ import math
 from msgspec.structs import replace
 
 from nvres.wire.frames import Frame, Wanted
-from nvres.wire.text import name_ranks
+from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import StackGroup
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, paragraph
 from nvres_tui.dashboard.panels.panel import Panel
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import counted
 
 _LEAST_LINES = 4
 _ANSWER_SECONDS = 3

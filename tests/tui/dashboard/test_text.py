@@ -7,6 +7,7 @@ from rich.cells import cell_len
 
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
+from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import Finding
 from nvres_collector.scoring.results import SectionTime
 from nvres_tui.dashboard.app import Directory
@@ -14,6 +15,7 @@ from nvres_tui.dashboard.drawing import stack
 from nvres_tui.dashboard.drawing.ascii import to_ascii
 from nvres_tui.dashboard.drawing.charts import plot, sparkline
 from nvres_tui.dashboard.drawing.spans import Span, fit, pad_name, paragraph, width_of
+from nvres_tui.dashboard.panels.rank_parts import gpu_readings
 from nvres_tui.dashboard.panels.tiles import tile
 from nvres_tui.live_jobs import LiveJob
 from tests.support.dashboard import LARGE, viewing
@@ -80,3 +82,12 @@ def test_the_heat_map_has_every_rank_once_and_always_fits(sizes, width, height):
     assert cells == list(range(sum(sizes)))
     assert len(tiling.rows) <= height
     assert max(row[-1].x for row in tiling.rows) + tiling.tile_width <= width
+
+
+def test_a_recovery_action_is_an_alarm_only_when_the_driver_asks_for_one():
+    def alarms(action):
+        lines = gpu_readings(GpuReading("GPU-a", recovery_action=action), 80)
+        return [span.text for line in lines for span in line if "warn" in span.tone]
+
+    assert alarms("reset") == ["reset"]
+    assert alarms("none") == alarms(None) == []

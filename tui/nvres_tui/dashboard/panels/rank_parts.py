@@ -136,7 +136,7 @@ def gpu_readings(gpu: GpuReading | None, width: int) -> list[Line]:
         "throttled by": ", ".join(gpu.throttle_reasons or ()),
         "row remapping": "failed" if gpu.remap_failed else "pending" if gpu.remap_pending else "",
         "Xid": ", ".join(map(str, gpu.xids)),
-        "recovery": gpu.recovery_action,
+        "recovery": "" if gpu.recovery_action == "none" else gpu.recovery_action,
     }
     items = [labelled(name, text, "warn strong") for name, text in alarms.items() if text]
     items += [labelled(name, text, "") for name, text in readings.items()]

@@ -21,6 +21,8 @@ from tests.training.helpers import ask_for_restart, first_time
 
 SETTINGS = json.loads(sys.argv[1])
 now = {"step": -1, "rank": -1, "generation": -1, "raise": False}
+abandoned = set()
+"""Earlier generations' threads. Gloo may never wake a saver whose peer was killed."""
 
 
 def maybe_fail(place):
@@ -50,7 +52,7 @@ def raise_for_saver():
 
 
 def is_saver(thread):
-    return thread.name == "nvres-checkpoint"
+    return thread.name == "nvres-checkpoint" and thread not in abandoned
 
 
 def fail(kind, place):
@@ -111,6 +113,7 @@ def build():
 
 @Wrapper()
 def train(outliving, call: CallWrapper):
+    abandoned.update(threading.enumerate())
     dist.init_process_group("gloo")
     now.update({"step": -1, "rank": dist.get_rank(), "generation": call.iteration, "raise": False})
     module, optimizer, schedule = outliving or build()

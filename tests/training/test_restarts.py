@@ -14,7 +14,7 @@ PRELUDE = """
 import os, sys, time, torch, torch.distributed as dist, nvres
 from torch.nn.parallel import DistributedDataParallel
 from nvres.inprocess import CallWrapper, Wrapper
-from tests.support.jobs import say
+from tests.support.jobs import idle, say
 from tests.training.helpers import *
 """
 
@@ -215,6 +215,38 @@ train()
     job = start_job(PRELUDE + script, ranks=1)
     assert job.wait() == [0]
     assert names(job.folder / "saved") == ["step-000000005", "step-000000007"]
+
+
+def test_a_save_that_gloo_never_wakes_holds_up_no_restart_later_save_or_exit(start_job):
+    script = """
+import threading
+from nvres.training.disk import contents
+write = contents.write
+
+def write_until_a_peer_dies(staged, path, peers):
+    if peers.size == 2:
+        # Gloo ends a process that is sent more than it expects, so rank 1 dies mid-transfer.
+        peers.share_tensor(torch.ones(1 if peers.rank else 1 << 24), source=0)
+    return write(staged, path, peers)
+
+@Wrapper()
+def train(call: CallWrapper):
+    dist.init_process_group("gloo")
+    objects = small_training()
+    for step in nvres.Resume("saved", every=4, **objects).steps(7):
+        if step == 4 and call.iteration == 0:
+            idle()
+        take_step(**objects)
+    dist.destroy_process_group()
+
+contents.write = write_until_a_peer_dies
+train()
+say(stuck=sum(thread.name == "nvres-checkpoint" for thread in threading.enumerate()))
+"""
+    job = start_job(PRELUDE + script, ranks=2)
+    assert job.wait() == [0, -signal.SIGABRT]
+    assert job.said("stuck") == [{"stuck": 1, "process": 0}]
+    assert names(job.folder / "saved")[-1] == "step-000000007"
 
 
 def test_shards_that_pose_as_replicas_are_warned_of(start_job):

@@ -166,11 +166,12 @@ def test_the_scripts_own_arguments_are_untouched(nvres_run):
 
 
 def test_logs_go_where_torchrun_puts_them(torchrun, nvres_run, tmp_path):
-    script = """
+    # Not `print`, which writes a line in pieces: torch's tee takes each piece for a line.
+    script = r"""
         import os, sys
-        print("apple", os.environ["RANK"])
-        print("pear", os.environ["RANK"])
-        print("error", os.environ["RANK"], file=sys.stderr)
+        rank = os.environ["RANK"]
+        sys.stdout.write(f"apple {rank}\npear {rank}\n")
+        sys.stderr.write(f"error {rank}\n")
     """
     flags = ["--nproc-per-node=3", "-r", "2", "--tee=1", "--local-ranks-filter=0,2"]
     flags += if_known("--duplicate-stdout-filters=apple")

@@ -1,14 +1,14 @@
 """What the driver's Xid error numbers mean for a job, after NVIDIA's Xid catalog."""
 
-HARDWARE = frozenset({46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158})
+HARDWARE = frozenset({46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 """The GPU needs a reset, or its host a reboot."""
 
 CONTAINED = 94
 PROCESS = frozenset({8, 11, 13, 25, 31, 32, 68, 69, CONTAINED})
 """Some process on the GPU is broken. Whether it is this one, only the CUDA check can tell."""
 
-ASK_THE_DRIVER = frozenset({74, *range(144, 151), 154})
-"""Fatal or not, as the recovery action says."""
+ASK_THE_DRIVER = frozenset({74, 109, *range(144, 151), 154})
+"""Fatal or not, as the recovery action says. A program that hangs the GPU causes 109 too."""
 
 _MEANINGS = {
     13: "exception in a kernel",

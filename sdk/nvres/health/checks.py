@@ -6,9 +6,9 @@
 from contextlib import suppress
 from typing import Any
 
+from nvres.device import initialized
 from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE
-from nvres.timing.cuda import initialized_cuda
 from nvres.wire import limits
 from nvres.wire.telemetry import Health
 from nvres.wire.text import clip
@@ -16,7 +16,7 @@ from nvres.wire.text import clip
 
 def check_cuda(timeout: float = 30.0) -> Health:
     """Whether this process can still use its GPU. It waits for the GPU, so never in a step."""
-    if (cuda := initialized_cuda()) is None:
+    if (cuda := initialized()) is None:
         return Health("cuda", "pass")
     try:
         index = _index_to_probe(cuda)

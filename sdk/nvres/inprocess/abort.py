@@ -2,8 +2,9 @@
 
 import abc
 
+from nvres import device
 from nvres.inprocess.state import FrozenState
-from nvres.torch_private import gloo, group_creation, nccl
+from nvres.torch_private import gloo, group_creation
 
 __all__ = ["Abort", "AbortTorchDistributed"]
 
@@ -28,6 +29,6 @@ class AbortTorchDistributed(Abort):
 def abort_communicators() -> None:
     gloo.cut_connections()
     try:
-        nccl.abort_all(_NCCL_SECONDS)
+        device.abort_collectives(_NCCL_SECONDS)
     finally:
         group_creation.cut_store_connections()

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nvres.device import initialized
 from nvres.inprocess import exception
 from nvres.inprocess.arguments import Duration, seconds
 from nvres.inprocess.state import FrozenState
 from nvres.log import log
-from nvres.timing.cuda import initialized_cuda
 
 __all__ = ["Finalize", "ThreadedFinalize"]
 
@@ -44,7 +44,7 @@ class ThreadedFinalize(Finalize):
 
     def __call__(self, state: FrozenState) -> FrozenState:
         # A new thread starts on device 0, where it would make a context on another rank's GPU.
-        cuda = initialized_cuda()
+        cuda = initialized()
         device = cuda.current_device() if cuda else None
         name = getattr(self.fn, "__qualname__", type(self.fn).__name__)
 

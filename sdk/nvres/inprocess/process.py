@@ -19,7 +19,7 @@ from nvres.inprocess.observers import AFTER_CALL
 from nvres.link import identity
 from nvres.link.connection import Link
 from nvres.link.session import SESSION
-from nvres.torch_private import gloo, group_creation, groups, nccl, teardown
+from nvres.torch_private import gloo, group_creation, groups, nccl, nccl_environment, teardown
 from nvres.wire.address import Address
 from nvres.wire.restarts import Placement, Timeouts
 
@@ -43,7 +43,7 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
         stack.enter_context(INTERRUPT.installed())
         stack.enter_context(_linked(collector, timeouts))
         stack.enter_context(_frozen_heap())
-        stack.callback(nccl.prepare_environment())
+        stack.callback(nccl_environment.prepare_environment())
         stack.enter_context(nccl.abort_before_shutdown(lambda: INTERRUPT.aborting))
         stack.callback(gloo.let_go)
         stack.callback(group_creation.release_groups)

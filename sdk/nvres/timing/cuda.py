@@ -5,12 +5,12 @@ once the GPU has passed both, and belongs to the section that was innermost betw
 """
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nvres import device
 from nvres.log import warn_once
 
 if TYPE_CHECKING:
@@ -36,12 +36,6 @@ class _Fetch(NamedTuple):
 
 
 _Item = _Mark | _Fetch | Callable[["GpuClock"], None]
-
-
-def initialized_cuda() -> Any:
-    """`torch.cuda`, if the script has begun to use it. False again in a forked child."""
-    cuda = sys.modules.get("torch.cuda")
-    return cuda if hasattr(cuda, "is_initialized") and cuda and cuda.is_initialized() else None
 
 
 class GpuClock:
@@ -138,14 +132,12 @@ class GpuClock:
         return event
 
     def _survey(self) -> None:
-        """The rank's device is the one with most of its memory, whichever is current."""
-        cuda = self._cuda
-        held = {index: cuda.memory_reserved(index) for index in range(cuda.device_count())}
-        device = max(held, key=held.__getitem__) if any(held.values()) else self._device
-        self._survey_at = monotonic() + _SURVEY_SECONDS[device is not None]
-        if device != self._device:
+        found = device.own_index(self._cuda)
+        index = self._device if found is None else found
+        self._survey_at = monotonic() + _SURVEY_SECONDS[index is not None]
+        if index != self._device:
             self.abandon()
-            self._pool, self._previous, self._stream, self._device = [], None, None, device
+            self._pool, self._previous, self._stream, self._device = [], None, None, index
 
     def _take_in(self, item: _Item) -> None:
         if isinstance(item, _Mark):

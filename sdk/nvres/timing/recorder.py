@@ -9,9 +9,10 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from nvres import device
 from nvres.log import warn_once
 from nvres.timing.backlog import Backlog, Sample
-from nvres.timing.cuda import GpuClock, initialized_cuda
+from nvres.timing.cuda import GpuClock
 from nvres.timing.pauses import CpuWait, GcClock
 from nvres.timing.sections import Ledger, Section
 from nvres.wire import limits
@@ -135,7 +136,7 @@ class Recorder:
 
     def look_for_gpu(self) -> None:
         """From any thread: it makes no CUDA call."""
-        if self.ledger.gpu is None and (cuda := initialized_cuda()):
+        if self.ledger.gpu is None and (cuda := device.initialized()):
             self.ledger.gpu = GpuClock(cuda)
 
     @property
@@ -218,7 +219,7 @@ class Recorder:
                 raise ValueError
             if loss.is_cpu:
                 sample.loss = float(loss.item())
-            elif loss.is_cuda and (gpu := self.ledger.gpu):
+            elif gpu := self.ledger.gpu:
                 gpu.fetch(loss, partial(setattr, sample, "loss"))
         except Exception:
             warn_once("loss", "step(loss=...) takes a number or a tensor of one; it is left out")

@@ -28,14 +28,23 @@ def innermost_store(store: Any) -> Any:
     return store
 
 
+def names() -> dict[Any, str]:
+    """Of all registered groups."""
+    return dict(getattr(_world(), "pg_names", {}))
+
+
+def count_of(group: Any) -> int | None:
+    """How many collectives this rank has issued in it. None if its back end keeps no count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
 def collective_counts() -> dict[str, int] | None:
-    """How many collectives this rank has issued, by group name."""
+    """By group name."""
     if default_group() is None:
         return None
-    counts = {}
-    for group, name in list(_world().pg_names.items())[: limits.PROCESS_GROUPS]:
-        try:
-            counts[name[: limits.NAME_CHARS]] = group._get_sequence_number_for_group()
-        except RuntimeError:
-            continue  # Its back end keeps no count.
-    return counts
+    listed = list(names().items())[: limits.PROCESS_GROUPS]
+    counts = {name[: limits.NAME_CHARS]: count_of(group) for group, name in listed}
+    return {name: count for name, count in counts.items() if count is not None}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from nvres import device
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.monitor_thread import RankShouldRestart
 from nvres.training.boundary import Boundary
@@ -65,7 +66,6 @@ def check_collectives() -> None:
 
     `aborting` is set before any abort, so what finished while it was unset is sound.
     """
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.current_stream().synchronize()
+    device.wait()
     if INTERRUPT.aborting:
         raise RankShouldRestart

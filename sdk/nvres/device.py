@@ -1,0 +1,38 @@
+"""All that nvres asks of a GPU: events, waiting, and the abort and progress of its collectives.
+
+It works through the module that torch has for its accelerator, such as `torch.cuda`, and imports
+nothing: a process that has not begun to use a GPU is never made to.
+"""
+
+import sys
+from typing import Any
+
+from nvres.torch_private.nccl import abort_all as abort_collectives
+from nvres.torch_private.nccl import accelerator_type
+from nvres.torch_private.nccl import progress as collective_progress
+
+__all__ = ["abort_collectives", "collective_progress", "initialized", "own_index", "wait"]
+
+
+def initialized() -> Any:
+    """The accelerator's module, if the script has begun to use it. None in a forked child."""
+    module: Any = sys.modules.get(f"torch.{accelerator_type()}")
+    like_cuda = hasattr(module, "is_current_stream_capturing") and hasattr(module, "is_initialized")
+    return module if like_cuda and module.is_initialized() else None
+
+
+def own_index(module: Any) -> int | None:
+    """The device with most of this rank's memory. The current one may be another rank's."""
+    held = {index: module.memory_reserved(index) for index in range(module.device_count())}
+    return max(held, key=held.__getitem__) if any(held.values()) else None
+
+
+def wait(index: int | None = None) -> None:
+    """Until the device has done what this thread queued. An abort of its collectives ends it."""
+    if (module := initialized()) is None:
+        return
+    if index is None and (index := own_index(module)) is None:
+        return
+    with module.device(index):
+        if not module.is_current_stream_capturing():
+            module.current_stream(index).synchronize()

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo check test test-cluster test-wheel bench soak simulate
+.PHONY: setup demo check test test-stand-in test-cluster test-wheel bench soak simulate
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ check: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 3
+
+# The GPU scenarios, on an asynchronous device that runs on the CPU.
+test-stand-in: $(READY)
+	TEST_DEVICE=stand-in $(BIN)/pytest --numprocesses 2 tests/gpu
 
 # Needs root: network namespaces, nftables, and a private Slurm and etcd.
 test-cluster: $(READY)

@@ -1,5 +1,3 @@
-"""Tests on real GPUs. They skip without CUDA: run them with `pytest tests/gpu`."""
-
 import subprocess
 import sys
 import threading
@@ -7,17 +5,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.zygote import ROOT
+from tests.gpu import ON_STAND_IN
+from tests.gpu.scenarios import script, weights
+from tests.support.zygote import search_path
 
 
 @pytest.fixture(scope="session")
 def gpu_count():
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return torch.cuda.device_count() if torch.cuda.is_available() and not ON_STAND_IN else 0
 
 
 @pytest.fixture(autouse=True)
+def any_device(gpu_count):
+    if not (gpu_count or ON_STAND_IN):
+        pytest.skip("needs CUDA, or `make test-stand-in`")
+
+
+@pytest.fixture
 def one_gpu(gpu_count):
     if not gpu_count:
         pytest.skip("needs CUDA")
@@ -29,6 +35,20 @@ def two_gpus(gpu_count):
         pytest.skip("needs two GPUs")
 
 
+@pytest.fixture
+def undisturbed(start_job):
+    """undisturbed(ranks, **settings) gives the weights after each step, as `weights` does."""
+
+    def train(ranks, steps=12, **settings):
+        job = start_job(script(steps=steps, saves=range(steps), seconds=0, **settings), ranks)
+        assert job.wait() == [0] * ranks
+        found = weights(job, "saved")
+        assert len(set.union(*found.values())) == len(found) == steps
+        return found
+
+    return train
+
+
 class FreshProcesses:
     """Starts what the zygote would fork, since CUDA may not survive a fork."""
 
@@ -36,7 +56,7 @@ class FreshProcesses:
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [sys.executable, "-u", *map(str, argv)],
-                env=env | {"PYTHONPATH": str(ROOT)},
+                env=env | {"PYTHONPATH": search_path()},
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -53,5 +73,5 @@ class FreshProcesses:
 
 
 @pytest.fixture
-def zygote():
-    return FreshProcesses()
+def zygote(request):
+    return request.getfixturevalue("zygote") if ON_STAND_IN else FreshProcesses()

@@ -2,6 +2,10 @@
 
 import re
 
+import pytest
+
+pytestmark = pytest.mark.usefixtures("one_gpu")
+
 CHECKS = """
     import os, time
     import msgspec, torch

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("one_gpu")
+
 TRAINING = """
     import os, sys, time
     import torch, torch.distributed as dist

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("one_gpu")
+
 PRELUDE = """
 import os, statistics, time
 import torch, torch.distributed as dist

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.jobs import Rank
 from tests.support.waiting import until
-from tests.support.zygote import ROOT
+from tests.support.zygote import search_path
 
 _ENTRY = Path(__file__).with_name("launcher_entry.py")
 
@@ -50,7 +50,7 @@ def nvres_run(zygote, tmp_path):
             **os.environ,
             "GLOO_SOCKET_IFNAME": "lo",
             "PET_LOCAL_ADDR": "127.0.0.1",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": search_path(),
             "PET_LOG_DIR": str(tmp_path / "logs"),
             **(env or {}),
         }

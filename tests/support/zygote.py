@@ -13,6 +13,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def search_path():
+    """For a child's PYTHONPATH. Ours may be how nvres and its dependencies are found."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 class Zygote:
     def __init__(self):
         self._server = subprocess.Popen(

@@ -1,0 +1,86 @@
+"""A stand-in for a GPU and NCCL, which runs on the CPU but as asynchronously as they do.
+
+`install()` makes it torch's accelerator, with this module in the place that `torch.cuda` has.
+"""
+
+import itertools
+import sys
+import time
+from contextlib import nullcontext
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.gpu.stand_in import collectives, tensors
+from tests.gpu.stand_in.stream import STREAM, Event, Graph, graph
+
+__all__ = ["Event", "Graph", "graph"]
+
+
+def install():
+    guard = type("Guard", (torch._C._acc.DeviceGuard,), {})()
+    # No bytecode, since an interrupt that is raised in a C++ destructor ends the process.
+    guard.type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__
+    _setup_privateuseone_for_python_backend(tensors.NAME, sys.modules[__name__], device_guard=guard)
+    tensors.register()
+    collectives.register()
+    sys.setswitchinterval(0.0005)  # The stream's thread shares the GIL, which a GPU doesn't.
+
+
+def work_for(seconds):
+    STREAM.launch(lambda: time.sleep(seconds))
+
+
+def is_available():
+    return True
+
+
+def is_initialized():
+    return STREAM.is_started
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def device_count():
+    return 1
+
+
+def current_device():
+    return 0
+
+
+def set_device(index):
+    STREAM.start()
+
+
+def device(index):
+    return nullcontext()
+
+
+def memory_reserved(index):
+    return int(STREAM.is_started)
+
+
+def empty_cache():
+    pass
+
+
+def current_stream(index=None):
+    return STREAM
+
+
+def is_current_stream_capturing():
+    return STREAM.capture is not None
+
+
+def synchronize(index=None):
+    STREAM.synchronize()
+
+
+def manual_seed(seed):
+    tensors.GENERATOR.manual_seed(seed)
+
+
+manual_seed_all = manual_seed

@@ -1,0 +1,143 @@
+"""An aborted collective ends with garbage and no error. Nothing that lasts may take it in."""
+
+import pytest
+
+from tests.gpu.scenarios import causes, processes, script, weights
+
+HEARS_LATE = """
+    from nvres.link.session import SESSION
+    from nvres.wire.restarts import Order
+
+    def dawdle(order):
+        time.sleep(0.7 * (order.action != "run" and order.generation == 1))
+
+    if os.environ["RANK"] == "0":
+        SESSION.subscribe(Order, dawdle)
+"""
+KEEPERS = {
+    "waits before each update": {"resume": {}},
+    "skips the update on the device": {"resume": {}, "fused": True},
+    "undoes": {"resume": {"undo": True}},
+}
+each_keeper = pytest.mark.parametrize("keeper", KEEPERS.values(), ids=KEEPERS)
+
+
+@pytest.mark.parametrize("before", ["", HEARS_LATE], ids=["in time", "late"])
+def test_a_save_behind_a_collective_that_a_peer_never_joins_is_not_made(
+    start_job, undisturbed, before
+):
+    fault = """
+        if at(0, 5, "end"):
+            Path("about to save").touch()
+        if at(1, 5, "backward"):
+            until(Path("about to save").exists)
+            raise ValueError("a fault")
+    """
+    expected = undisturbed(2)
+    job = start_job(script(fault, before=before, saves=[5]), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "saved") == {5: expected[5]}
+    assert len(job.said("saved")) == 2, "once by each rank, after the restart"
+
+
+def test_a_save_whose_own_collective_a_peer_never_joins_is_broken_off(start_job):
+    fault = """
+        if at(1, 5, "end"):
+            until(Path("saving").exists)
+            raise ValueError("a fault")
+        if at.place == "atomic":
+            Path("saving").touch()
+            total = torch.ones(1, device=at.device)
+            dist.all_reduce(total)
+            say(total=total.item())
+    """
+    job = start_job(script(fault, saves=[5]), 2)
+    assert job.wait() == [0, 0]
+    assert [said["total"] for said in job.said("total")] == [2, 2]
+    assert causes(job) == [("exception", [1])]
+
+
+def test_a_save_that_all_ranks_have_begun_ends_before_the_restart(start_job):
+    fault = """
+        if at.place == "atomic" and not at.call.iteration:
+            dist.barrier()
+            if at.rank == 0:
+                ask_for_restart()
+                time.sleep(2.5)  # Longer than a block may wait for a rank that is out of it.
+            total = torch.ones(1, device=at.device)
+            dist.all_reduce(total)
+            say(total=total.item())
+    """
+    job = start_job(script(fault, saves=[5]), 2)
+    assert job.wait() == [0, 0]
+    assert [said["total"] for said in job.said("total")] == [2, 2]
+
+
+@each_keeper
+def test_a_rank_that_hears_late_keeps_no_update_from_an_aborted_collective(
+    start_job, undisturbed, keeper
+):
+    fault = """
+        if at(1, 5, "backward"):
+            raise ValueError("a fault")
+    """
+    expected = undisturbed(2, **keeper)
+    job = start_job(script(fault, before=HEARS_LATE, **keeper), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == {11: expected[11]}
+    assert causes(job) == [("exception", [1])]
+    assert all(start["step"] > 0 for start in job.said("source") if start["run"])
+
+
+@each_keeper
+def test_a_rank_that_aborts_as_it_dies_spoils_no_survivor(nvres_run, undisturbed, keeper):
+    fault = """
+        if at(1, 5, "backward"):
+            gpu.synchronize()
+            dist.group.WORLD._get_backend(at.device).abort()
+            time.sleep(0.5)  # The others take their garbage, and nobody has heard of a fault.
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    expected = undisturbed(3, **keeper)
+    run = nvres_run(script(fault, **keeper), "--nproc-per-node=3", "--max-restarts=1")
+    assert run.wait() == 0
+    assert weights(run, "finished") == {11: expected[11]}
+    assert {start["step"] for start in run.said("source") if start["run"]} == {5}
+    assert causes(run) == [("died", [1])]
+
+
+def test_destroying_the_group_on_the_rank_that_raised_waits_for_nothing(start_job):
+    fault = """
+        if at(0, 5):
+            idle()
+        if at(1, 5, "end"):
+            raise ValueError("a fault, with a collective queued that nobody joins")
+    """
+    job = start_job(script(fault, wrapper={"soft_timeout": 20, "hard_timeout": 25}), 2)
+    assert job.wait() == [0, 0]
+    assert causes(job) == [("exception", [1])]
+
+
+CAPTURE = """
+    if at.step == 3 and at.place == "start":
+        total, graph = torch.ones(1, device=at.device), Graph()
+        with gpu.graph(graph):
+            dist.all_reduce(total)
+        {keep}
+        if at(1, 3):
+            raise ValueError("a fault")
+        graph.replay()
+        say(total=total.item(), run=at.call.iteration)
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "count"), [("", 1), ("kept.append(graph)", 2)], ids=["by a frame", "for ever"]
+)
+def test_a_graph_that_captured_a_collective_does_not_hold_up_the_restart(nvres_run, keep, count):
+    fault = CAPTURE.format(keep=keep + " if not at.call.iteration else None" * bool(keep))
+    run = nvres_run(script(fault, before="kept = []"), "--nproc-per-node=2", "--max-restarts=1")
+    assert run.wait(50) == 0
+    assert [said["total"] for said in run.said("total") if said["run"]] == [2, 2]
+    assert processes(run) == [count] * 2
+    assert causes(run) == [("exception", [1])]

@@ -27,6 +27,8 @@ class Step(Record, frozen=True, array_like=True):
     loss: float | None = None
     gpu_seconds: PerSection | None = None
     gc_seconds: float | None = None
+    gpu_wall: float | None = None
+    """The whole step on the GPU's clock. `wall` is on the CPU's, which may be steps ahead."""
 
 
 class Timings(Record, frozen=True, array_like=True):

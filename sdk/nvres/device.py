@@ -4,14 +4,25 @@ It works through the module that torch has for its accelerator, such as `torch.c
 nothing: a process that has not begun to use a GPU is never made to.
 """
 
+import gc
 import sys
 from typing import Any
 
 from nvres.torch_private.nccl import abort_all as abort_collectives
 from nvres.torch_private.nccl import accelerator_type
+from nvres.torch_private.nccl import counts as collective_counts
 from nvres.torch_private.nccl import progress as collective_progress
 
-__all__ = ["abort_collectives", "collective_progress", "initialized", "own_index", "wait"]
+__all__ = [
+    "abort_collectives",
+    "accelerator_type",
+    "collective_counts",
+    "collective_progress",
+    "has_graphs",
+    "initialized",
+    "own_index",
+    "wait",
+]
 
 
 def initialized() -> Any:
@@ -23,16 +34,27 @@ def initialized() -> Any:
 
 def own_index(module: Any) -> int | None:
     """The device with most of this rank's memory. The current one may be another rank's."""
-    held = {index: module.memory_reserved(index) for index in range(module.device_count())}
-    return max(held, key=held.__getitem__) if any(held.values()) else None
+    held = _memory_held(module)
+    return max(held, key=held.__getitem__, default=None)
 
 
-def wait(index: int | None = None) -> None:
+def wait() -> None:
     """Until the device has done what this thread queued. An abort of its collectives ends it."""
     if (module := initialized()) is None:
         return
-    if index is None and (index := own_index(module)) is None:
-        return
-    with module.device(index):
-        if not module.is_current_stream_capturing():
-            module.current_stream(index).synchronize()
+    for index in _memory_held(module):
+        with module.device(index):
+            if not module.is_current_stream_capturing():
+                module.current_stream(index).synchronize()
+
+
+def has_graphs() -> bool:
+    """Whether a CUDA graph that was made since the heap was frozen is still alive."""
+    kind = getattr(initialized(), "CUDAGraph", None)
+    return kind is not None and any(issubclass(type(thing), kind) for thing in gc.get_objects())
+
+
+def _memory_held(module: Any) -> dict[int, int]:
+    """To touch any other device would make a context there."""
+    held = {index: module.memory_reserved(index) for index in range(module.device_count())}
+    return {index: size for index, size in held.items() if size}

@@ -72,6 +72,8 @@ class FreshProcesses:
         Path(f"{log}.part").rename(f"{log}.code")
 
 
-@pytest.fixture
-def zygote(request):
-    return request.getfixturevalue("zygote") if ON_STAND_IN else FreshProcesses()
+if not ON_STAND_IN:
+
+    @pytest.fixture
+    def zygote():
+        return FreshProcesses()

@@ -9,18 +9,19 @@ from tests.gpu import ON_STAND_IN
 
 if ON_STAND_IN:
     from tests.gpu import stand_in as gpu
-    from tests.gpu.stand_in import Graph, work_for
+    from tests.gpu.stand_in import work_for
     from tests.gpu.stand_in.collectives import BACKEND
     from tests.gpu.stand_in.tensors import NAME
 
     gpu.install()
 else:
-    gpu, Graph, BACKEND, NAME = torch.cuda, torch.cuda.CUDAGraph, "nccl", "cuda"
+    gpu, BACKEND, NAME = torch.cuda, "nccl", "cuda"
 
     def work_for(seconds):
         torch.cuda._sleep(int(seconds * _cycles_per_second()))
 
 
+Graph = gpu.CUDAGraph
 __all__ = ["BACKEND", "Graph", "gpu", "hang", "own_device", "work_for"]
 
 

@@ -1,6 +1,5 @@
 """A small DDP job whose device lags behind its CPU, for a scenario to put faults into."""
 
-import hashlib
 import os
 from dataclasses import dataclass, field
 
@@ -13,14 +12,13 @@ import nvres
 from nvres.inprocess import CallWrapper, Wrapper
 from tests.gpu import ON_STAND_IN
 from tests.gpu.device import BACKEND, gpu, own_device, work_for
+from tests.gpu.scenarios import digest
 from tests.support.jobs import say
-
-PLACES = ("start", "forward", "backward", "update", "end")
 
 
 @dataclass
 class Moment:
-    """What a scenario's `fault(at)` is told, at each of `PLACES` and inside `atomic()`."""
+    """What a scenario's `fault(at)` is told, at each place in a step, and inside `atomic()`."""
 
     call: CallWrapper
     device: torch.device
@@ -43,18 +41,14 @@ class Moment:
         return sum(not event.query() for event in self.ends[-16:])
 
 
-def digest(tensors):
-    data = b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in tensors)
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def run(fault=lambda at: None, wrapper=None, **settings):
+def run(fault=lambda at: None, wrapper=None, *, cleans_up=False, **settings):
     @Wrapper(**wrapper or {})
     def wrapped(call: CallWrapper):
         try:
             train(call, fault, **settings)
+            dist.destroy_process_group()
         finally:
-            if dist.is_initialized():
+            if cleans_up and dist.is_initialized():
                 dist.destroy_process_group()
 
     wrapped()
@@ -84,7 +78,7 @@ def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(
         fault(at)
 
     def in_forward(*_):
-        work_for(seconds() if callable(seconds) else seconds)
+        work_for(seconds)
         reach("forward")
 
     model[1].register_forward_hook(in_forward)
@@ -108,4 +102,8 @@ def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(
                 say(saved=at.step, weights=digest(model.parameters()))
         if at.is_last:
             break
-    say(finished=at.step, weights=digest(model.parameters()), rank=at.rank)
+    say(
+        finished=at.step if at.is_last else steps - 1,
+        weights=digest(model.parameters()),
+        rank=at.rank,
+    )

@@ -1,5 +1,6 @@
 """Scripts for tests/gpu/job.py, written without touching the device, and what they reported."""
 
+import hashlib
 from textwrap import dedent, indent
 
 from tests.support.cli import final_status
@@ -14,7 +15,7 @@ def script(fault="pass", *, before="", **settings):
         "from pathlib import Path\n"
         "import torch, torch.distributed as dist, nvres\n"
         "from tests.gpu.device import Graph, gpu, hang, work_for\n"
-        "from tests.gpu.job import digest, run\n"
+        "from tests.gpu.job import run\n"
         "from tests.support.jobs import idle, say\n"
         "from tests.support.waiting import until\n"
         "from tests.training.helpers import ask_for_restart\n"
@@ -22,6 +23,11 @@ def script(fault="pass", *, before="", **settings):
         f"def fault(at):\n{indent(dedent(fault), '    ')}\n"
         f"run(fault, **{settings!r})\n"
     )
+
+
+def digest(tensors):
+    data = b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def weights(job, key):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.scenarios import causes, processes, script, weights
+from tests.gpu.scenarios import IMPATIENT, causes, processes, script, weights
 
 HEARS_LATE = """
     from nvres.link.session import SESSION
@@ -93,10 +93,10 @@ def test_a_rank_that_hears_late_keeps_no_update_from_an_aborted_collective(
 def test_a_rank_that_aborts_as_it_dies_spoils_no_survivor(nvres_run, undisturbed, keeper):
     fault = """
         if at(1, 5, "backward"):
-            gpu.synchronize()
-            dist.group.WORLD._get_backend(at.device).abort()
-            time.sleep(0.5)  # The others take their garbage, and nobody has heard of a fault.
-            os.kill(os.getpid(), signal.SIGKILL)
+            with at.call.atomic():
+                dist.group.WORLD._get_backend(at.device).abort()
+                time.sleep(0.5)  # The others take their garbage, and nobody has heard of a fault.
+                os.kill(os.getpid(), signal.SIGKILL)
     """
     expected = undisturbed(3, **keeper)
     run = nvres_run(script(fault, **keeper), "--nproc-per-node=3", "--max-restarts=1")
@@ -106,6 +106,21 @@ def test_a_rank_that_aborts_as_it_dies_spoils_no_survivor(nvres_run, undisturbed
     assert causes(run) == [("died", [1])]
 
 
+def test_an_abort_that_nobody_owns_up_to_is_blamed_on_nobody(start_job, undisturbed):
+    fault = """
+        if at(1, 5, "backward"):
+            gpu.synchronize()
+            dist.group.WORLD._get_backend(at.device).abort()
+            idle()
+    """
+    expected = undisturbed(2, resume={})
+    job = start_job(script(fault, resume={}, wrapper=IMPATIENT), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == {11: expected[11]}
+    # Where the abort ends no collective on the peer, the rank is seen to hang.
+    assert causes(job) in ([("exception", [])], [("hang", [1])])
+
+
 def test_destroying_the_group_on_the_rank_that_raised_waits_for_nothing(start_job):
     fault = """
         if at(0, 5):
@@ -113,7 +128,7 @@ def test_destroying_the_group_on_the_rank_that_raised_waits_for_nothing(start_jo
         if at(1, 5, "end"):
             raise ValueError("a fault, with a collective queued that nobody joins")
     """
-    job = start_job(script(fault, wrapper={"soft_timeout": 20, "hard_timeout": 25}), 2)
+    job = start_job(script(fault, cleans_up=True, wrapper={"soft_timeout": 20}), 2)
     assert job.wait() == [0, 0]
     assert causes(job) == [("exception", [1])]
 

@@ -29,7 +29,7 @@ HANGS = {
 def test_the_rank_that_hangs_is_named_and_those_who_wait_keep_their_processes(
     nvres_run, hang, settings
 ):
-    wrapper = IMPATIENT | {"completion_timeout": 3}
+    wrapper = IMPATIENT | {"hard_timeout": 10}
     source = script(HANGS[hang], wrapper=wrapper, **settings)
     run = nvres_run(source, "--nproc-per-node=3", "--max-restarts=1")
     assert run.wait(100) == 0

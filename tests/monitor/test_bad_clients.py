@@ -41,14 +41,14 @@ def test_each_kind_of_bad_message_is_refused_and_counted():
     with zmq.Context() as context:
         dial = Dial(context, collector.address, keys)
         for parts, why in [
-            ([b"\x01junk"], "malformed"),
+            ([b"\x02junk"], "malformed"),
             ([b"\x63"], "wire version 99"),
-            ([b"\x01", b"two parts"], "wire version none"),
+            ([b"\x02", b"two parts"], "wire version none"),
         ]:
             dial.socket.send_multipart(parts)
             assert why in codec.decode_answer(dial.socket.recv()).reason
         dial.news()
-        dial.socket.send(b"\x01" * (limits.MESSAGE_BYTES + 1))
+        dial.socket.send(b"\x02" * (limits.MESSAGE_BYTES + 1))
         until(lambda: "closed" in dial.news())
         dial.close()
 
@@ -74,7 +74,7 @@ def test_an_event_from_a_newer_nvres_holds_up_nothing_after_it():
     with zmq.Context() as context:
         dial = Dial(context, collector.address, load_keys())
         dial.socket.send(codec.encode(codec.Packet(hello)))
-        dial.socket.send(b"\x01" + msgspec.msgpack.encode([{"type": "Novelty"}, 1, 0, 1, 0]))
+        dial.socket.send(b"\x02" + msgspec.msgpack.encode([{"type": "Novelty"}, 1, 0, 1, 0]))
         dial.socket.send(codec.encode(codec.Packet(Health("later", "fail"), 2, 0, 2)))
         until(lambda: "check later failed" in nvres("events")[1])
         dial.close()

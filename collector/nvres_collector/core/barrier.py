@@ -1,7 +1,5 @@
 """Inside a Wrapper: from everyone being ready, through rank assignment, to go and to finish."""
 
-from collections.abc import Callable
-
 from msgspec.structs import replace
 
 from nvres.wire.restarts import Roster
@@ -34,7 +32,7 @@ def missing(state: JobState) -> int:
 
 def gather(job: Job) -> None:
     state = job.state
-    if _waits(job, lambda member: is_awaited(state, member)) or missing(state) > 0:
+    if job.waits_for(lambda member: is_awaited(state, member), job.awaited) or missing(state) > 0:
         return
     live = job.live()
     if not _judge_recovery(job):
@@ -48,7 +46,9 @@ def gather(job: Job) -> None:
 
 
 def finish_if_all_returned(job: Job) -> None:
-    if job.first_returned_at is not None and not _waits(job, lambda m: _is_at_work(job, m)):
+    if job.first_returned_at is None:
+        return
+    if not job.waits_for(lambda member: _is_at_work(job, member), job.awaited):
         job.state.finished_generation = job.state.generation
         job.state.pending = None
         restarts.note_first_steps(job)
@@ -62,16 +62,6 @@ def has_returned(job: Job, member: Member) -> bool:
 
 def _is_at_work(job: Job, member: Member) -> bool:
     return member.out is None and member.active_rank is not None and not has_returned(job, member)
-
-
-def _waits(job: Job, is_due: Callable[[Member], bool]) -> bool:
-    """Asked after every message, so it looks at all members only when the known ones are in."""
-    awaited = job.awaited
-    while awaited and not is_due(awaited[-1]):
-        awaited.pop()
-    if not awaited:
-        awaited.extend(filter(is_due, job.state.members.values()))
-    return bool(awaited)
 
 
 def _is_placed(state: JobState, member: Member) -> bool:

@@ -1,7 +1,7 @@
 """What happens when time passes in silence. Nothing else in the core acts on a timer."""
 
 from nvres.wire.text import name_ranks
-from nvres_collector.core import barrier, restarts, standstill
+from nvres_collector.core import barrier, gates, restarts, standstill
 from nvres_collector.core.blame import Trouble
 from nvres_collector.core.job import Job
 from nvres_collector.core.standstill import Sighting
@@ -79,11 +79,12 @@ def _end_gathering(job: Job) -> None:
     unstarted = [] if restarting else [m for m in awaited if not _has_entered(job, m)]
     record = state.recovery.record if state.recovery else None
     hung = set(record.ranks) if record and record.cause == "hang" else set()
+    hung_gpus = standstill.hung_gpus(job, hung) if awaited else set()
     for member in awaited:
         if not (restarting or _has_entered(job, member)):
             continue
         stuck_for = (record.phases.detect or 0) if record and member.label in hung else 0
-        if why := _why_overdue(job, member, stuck_for):
+        if why := _why_overdue(job, member, stuck_for, member.initial_rank in hung_gpus):
             restarts.lose(job, member, Trouble("hang", why, [member]), end=True)
     lacking = unstarted or barrier.missing(state) > 0
     if lacking and job.since(state.phase_began) >= timeouts.barrier:
@@ -101,7 +102,7 @@ def _has_entered(job: Job, member: Member) -> bool:
     return standing.stage != "outside" and standing.generation >= job.state.call_began
 
 
-def _why_overdue(job: Job, member: Member, stuck_for: float) -> str | None:
+def _why_overdue(job: Job, member: Member, stuck_for: float, gpu_hangs: bool) -> str | None:
     """`stuck_for` is how long it had been hung when the restart began."""
     state, timeouts = job.state, job.timeouts
     if member.standing.stage == "outside":
@@ -110,22 +111,34 @@ def _why_overdue(job: Job, member: Member, stuck_for: float) -> str | None:
         return None
     presence = job.presence(member)
     if presence.saving and job.node_is_reachable(member):
-        presence.saving_at = job.now
+        presence.busy_at = job.now
         return None
     if not job.reachable(member):
-        if job.node_is_reachable(member):
-            limit, name = timeouts.hard, "hard_timeout"
-        else:
-            limit, name = timeouts.heartbeat, "heartbeat_timeout"
-        return f"did not respond within {name}" if job.silence(member) >= limit else None
+        return _why_silence_is_too_long(job, member)
     allowed = timeouts.hard
     if barrier.is_ready(state, member) or state.recovery is None:
         waited = job.since(max(state.assigned, state.phase_began))
         return "did not finish rank assignment" if waited >= allowed else None
+    if gates.awaits_cut(job, member):
+        return None
+    waited = job.since(max(state.phase_began, presence.busy_at, job.cut_at))
+    if gpu_hangs and waited >= timeouts.grace:
+        return "has a GPU kernel that does not end, and no abort can end it"
     if not presence.recovering:
         allowed = max(allowed - stuck_for, min(allowed, timeouts.grace))
-    waited = job.since(max(state.phase_began, presence.saving_at))
     return "did not abort within hard_timeout" if waited >= allowed else None
+
+
+def _why_silence_is_too_long(job: Job, member: Member) -> str | None:
+    silence, timeouts = job.silence(member), job.timeouts
+    if not job.node_is_reachable(member):
+        return "did not respond within heartbeat_timeout" if silence >= timeouts.heartbeat else None
+    # If it waits for its GPU with the GIL held, it can neither close its gate nor be freed.
+    if (closing := job.closing) and gates.is_open(job, member, closing.generation):
+        overdue = min(silence, job.since(closing.began)) >= timeouts.grace
+        if overdue and restarts.can_replace(job):
+            return "is replaced, since it does not answer, as when a GPU call holds the GIL"
+    return "did not respond within hard_timeout" if silence >= timeouts.hard else None
 
 
 def _end_stopping(job: Job) -> None:

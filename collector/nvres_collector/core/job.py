@@ -1,11 +1,11 @@
 """One job as the collector knows it: what was decided, what was last heard, and what to do."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, field
 
-from nvres.wire.restarts import Timeouts
+from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind, Finding
 from nvres_collector.core.actions import Action, SaveEvent
@@ -27,7 +27,10 @@ class Presence(Struct, gc=False):
     recovering: bool = False
     saving: bool = False
     """It is in `atomic()`, and has said that this may take long."""
-    saving_at: float = 0
+    busy_at: float = 0
+    """When it was last saving, or getting on with a copy of its state."""
+    copied: int = 0
+    closed: GateClosed | None = None
     out_at: float = 0
     pulse: Pulse | None = None
     pulsed: float = 0
@@ -47,6 +50,15 @@ class Hang(Struct, frozen=True):
     culprits: frozenset[int]
     waiting: frozenset[int]
     since: float
+
+
+class Closing(Struct):
+    """Some ranks have closed their gates on a generation, and wait for the others to."""
+
+    generation: int
+    began: float
+    is_slow: bool = False
+    awaited: list[Member] = field(default_factory=list)
 
 
 class Job:
@@ -72,6 +84,10 @@ class Job:
         """Those with the same cause as the restart under way, and not yet in its record."""
         self.awaited: list[Member] = []
         """Those that the barrier may still wait for, so that it need not look at all each time."""
+        self.closing: Closing | None = None
+        self.cut: int | None = None
+        """The last generation of which all gates are closed."""
+        self.cut_at = 0.0
         self.first_returned_at: float | None = None
         self.first_saved_at: float | None = None
         self.changed = False
@@ -107,6 +123,14 @@ class Job:
         if member is None or members.get(member.initial_rank) is not member:
             self._by_incarnation = {member.incarnation: member for member in members.values()}
         return self._by_incarnation.get(incarnation)
+
+    def waits_for(self, is_due: Callable[[Member], bool], known: list[Member]) -> bool:
+        """Asked after every message, so it looks at all members only when the known ones are in."""
+        while known and not is_due(known[-1]):
+            known.pop()
+        if not known:
+            known.extend(filter(is_due, self.state.members.values()))
+        return bool(known)
 
     def presence(self, of: Member | Node) -> Presence:
         key = of.incarnation if isinstance(of, Member) else of.id

@@ -35,6 +35,8 @@ def _common_order(job: Job) -> Order:
         call_began=state.call_began,
         finished=state.finished_generation,
         save=state.pending is not None,
+        cut=job.cut,
+        peer_waits=job.closing is not None and job.closing.is_slow,
     )
     if state.outcome and not state.outcome.ok and not state.signalled:
         return replace(order, action="stop", reason=restarts.conclusion(job).summary)

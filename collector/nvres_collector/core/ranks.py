@@ -17,6 +17,8 @@ _MOST_HEALTH_EVENTS = 500
 def on_pulse(job: Job, member: Member, presence: Presence, pulse: Pulse) -> None:
     state = job.state
     presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
+    if pulse.copied > presence.copied:
+        presence.copied, presence.busy_at = pulse.copied, job.now
     if pulse.gpu is not None:
         presence.gpu = pulse.gpu
     if pulse.generation != state.generation or member.out is not None:
@@ -59,7 +61,7 @@ def on_fault(job: Job, member: Member, fault: Fault) -> None:
     trouble = Trouble(
         fault.cause,
         fault.summary,
-        [member],
+        [] if fault.of_peer else [member],
         fault.traceback,
         fault.signature,
         fault.secondary,

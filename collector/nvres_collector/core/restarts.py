@@ -45,6 +45,14 @@ def restart_all(job: Job) -> None:
     job.enter("launching")
 
 
+def can_replace(job: Job) -> bool:
+    """Whether --max-restarts allows new processes for this fault."""
+    state, recovery = job.state, job.state.recovery
+    if recovery is None or state.launcher is None:
+        return False
+    return recovery.charged or state.restarts_charged < state.launcher.max_restarts
+
+
 def charge(job: Job) -> bool:
     """Count new processes against --max-restarts, once for each fault. False if it is spent."""
     state, recovery = job.state, job.state.recovery
@@ -53,7 +61,7 @@ def charge(job: Job) -> bool:
     chosen = recovery.record.cause in ("operator", "membership") and not recovery.peer_died
     if recovery.charged or chosen:
         return True
-    if state.restarts_charged >= state.launcher.max_restarts:
+    if not can_replace(job):
         return False
     state.restarts_charged += 1
     recovery.charged = True

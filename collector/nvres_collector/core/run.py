@@ -5,11 +5,20 @@ from collections.abc import Iterable
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Leaving, PortOffer
 from nvres.wire.operator import GetStacks
-from nvres.wire.restarts import Fault, Goodbye, Saved, Standing, Traits
+from nvres.wire.restarts import Fault, GateClosed, Goodbye, Saved, Standing, Traits
 from nvres.wire.session import Ack, Findings
 from nvres.wire.straggler import DetectorScores, DetectorSummary
 from nvres.wire.telemetry import Health, Pulse, Stack, StackWanted
-from nvres_collector.core import deadlines, findings, launchers, nodes, orders, ranks, restarts
+from nvres_collector.core import (
+    deadlines,
+    findings,
+    gates,
+    launchers,
+    nodes,
+    orders,
+    ranks,
+    restarts,
+)
 from nvres_collector.core.actions import SaveSnapshot, SaveState, Send
 from nvres_collector.core.detector import DetectorRounds
 from nvres_collector.core.job import Job, Presence
@@ -22,7 +31,7 @@ _RANKS_SCORED_PER_SECOND = 8_000
 _RANKS_PICTURED_PER_SECOND = 400
 _RANKS_REACHED_PER_SECOND = {"gathering": 1_000, "running": 8_000}
 _MOST_SECONDS_IN_FLIGHT = 2.0
-_NEED_NO_SAVE = frozenset((Standing, Traits, Health, Fault))
+_NEED_NO_SAVE = frozenset((Standing, Traits, Health, Fault, GateClosed))
 """What is acknowledged must be journalled. These are said again, or see to it."""
 
 
@@ -97,6 +106,7 @@ class Run:
         """Draw the consequences of what was heard, and say them."""
         job, state = self.job, self.job.state
         settle(job)
+        gates.advance(job)
         if job.changed:
             job.actions.append(SaveState(state))
             if state.phase == "ended":
@@ -128,6 +138,8 @@ class Run:
                 ranks.on_standing(job, member, body)
             case Fault():
                 ranks.on_fault(job, member, body)
+            case GateClosed():
+                gates.on_closed(job, member, body)
             case Health():
                 ranks.on_health(job, member, body)
             case Goodbye():

@@ -26,7 +26,9 @@ class Sighting(Struct, gc=False):
 
     @property
     def waits(self) -> bool:
-        return not self.silent and (self.ahead or self.pulse.in_collective)
+        if self.silent or self.pulse.device == "working":
+            return False
+        return self.ahead or self.pulse.in_collective
 
 
 def sight(job: Job) -> list[Sighting]:
@@ -66,13 +68,29 @@ def compare(sightings: list[Sighting]) -> None:
 def culprits(sightings: list[Sighting]) -> list[Sighting]:
     """Of ranks that all stand still, by the strongest evidence there is."""
     compare(sightings)
+    # A rank that waits for its GPU with the GIL held is silent, and innocent.
+    on_gpus = [s for s in sightings if s.pulse.device and not (s.silent or s.waits)]
+    silent = [s for s in sightings if s.silent]
     return (
-        [s for s in sightings if s.silent]
+        [s for s in on_gpus if s.behind and silent]
+        or (silent and silent + [s for s in on_gpus if s.pulse.device == "working"])
         or [s for s in sightings if not s.waits]
         or [s for s in sightings if s.behind and not s.ahead]
         or [s for s in sightings if not s.pulse.in_collective]
         or sightings
     )
+
+
+def hung_gpus(job: Job, blamed: set[int]) -> set[int]:
+    """The initial ranks whose GPU, before the restart, stood short of where others waited."""
+    pulses = [(member, pulse) for member in job.live() if (pulse := job.presence(member).pulse)]
+    if not any(pulse.device == "waiting" for _, pulse in pulses):
+        return set()
+    return {
+        member.initial_rank
+        for member, pulse in pulses
+        if pulse.device == "working" and (member.label in blamed or pulse.still >= LEAST_SECONDS)
+    }
 
 
 def is_heard(job: Job, sightings: list[Sighting]) -> bool:
@@ -118,6 +136,8 @@ def where(sighting: Sighting) -> str:
     step = "" if pulse.under_way else " before its first step"
     if pulse.step is not None:
         step = f" after step {pulse.step}"
+    if pulse.device == "working" and not sighting.silent:
+        return f"stuck in a GPU kernel (its CPU has gone on{section}{step})"
     return f"{'unresponsive' if sighting.silent else 'stuck'}{section}{step}"
 
 
@@ -127,7 +147,9 @@ def _finding(job: Job, stuck: list[Sighting], waiting: int, still: float) -> Fin
     subject = name_ranks(ranks) if len(ranks) == 1 else f"each of {name_ranks(ranks)}"
     others = {0: "", 1: "; 1 rank waits"}.get(waiting, f"; {waiting} ranks wait")
     evidence = [f"the job has stood still for {still:.0f} s"]
-    if first.behind:
+    if any(s.pulse.device == "waiting" for s in stuck):
+        evidence.append("no GPU is known to be short of the collective, so none is singled out")
+    elif first.behind:
         evidence.append(
             f"rank {first.member.label} never reached the collective that others are in"
         )

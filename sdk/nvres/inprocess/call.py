@@ -10,10 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from nvres import device
 from nvres.inprocess import checks, leaving, process, protocol, stores
 from nvres.inprocess.aborter import Aborter
 from nvres.inprocess.call_wrapper import CallWrapper
 from nvres.inprocess.compose import call_hook
+from nvres.inprocess.gate import GATE, PeerIsOut
 from nvres.inprocess.interrupt import INTERRUPT, interruptibly
 from nvres.inprocess.leaving import Dismissed
 from nvres.inprocess.monitor_thread import RankShouldRestart
@@ -32,6 +34,8 @@ from nvres.wire.restarts import Fault, Order, Placement, Policy, Standing
 _FINISH_ALONE_SECONDS = 5.0
 """A rank whose work is done waits this long for a lost collector."""
 _FIRST_PULSE_SECONDS = 0.2
+_USUAL_ABORT_SECONDS = 0.2
+_GRAPH_SECONDS = 10.0
 
 
 class Call:
@@ -127,9 +131,12 @@ class Call:
 
         gloo.let_go()
         INTERRUPT.reset()
+        GATE.reset()
         SESSION.activity.begin_generation(order.generation)
         SESSION.stand(protocol.running(SESSION.standing, order), tell=False)
-        self._aborter = Aborter(self._hooks.abort, state.freeze())
+        self._aborter = Aborter(
+            self._hooks.abort, state.freeze(), order.generation, self._policy.timeouts.barrier
+        )
         self._on_order(SESSION.order)
         self._link.pulse_within(_FIRST_PULSE_SECONDS)
         excepthook = sys.excepthook
@@ -154,6 +161,7 @@ class Call:
         checks.run_user_checks(self._hooks.health_check, state)
         if state.mode is Mode.ACTIVE:
             self._result = self._body(CallWrapper(state.iteration))
+            GATE.wait()  # It has not finished until its device has.
 
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, Exception | RankShouldRestart):
@@ -161,7 +169,7 @@ class Call:
         interrupted, generation = INTERRUPT.aborting, SESSION.standing.generation
         if isinstance(error, RankShouldRestart):
             if not interrupted:
-                SESSION.report_fault(Fault(generation, "exception", "asked for a restart"))
+                SESSION.report_fault(_request_for_restart(error, generation))
         elif not (interrupted and faults.is_collective_error(error)):
             fault = faults.describe(error, generation, point=SESSION.activity.point())
             SESSION.report_fault(fault)
@@ -196,16 +204,29 @@ class Call:
             return time.monotonic()
         SESSION.activity.recovering = True
         aborter.begin(self._state.freeze())
+        if not aborter.finish(_USUAL_ABORT_SECONDS) and device.has_graphs():
+            self._destroy_graphs(aborter, error)
         self._disarm()
         process.clear_torch()
-        if error is not None:
-            traceback.clear_frames(error.__traceback__)
+        _clear_frames(error)
         return aborter.began_at or time.monotonic()
 
+    def _destroy_graphs(self, aborter: Aborter, error: BaseException | None) -> None:
+        """NCCL's abort waits until no CUDA graph that captured its collectives is left."""
+        _clear_frames(error)
+        process.release_graphs()
+        if not aborter.finish(_GRAPH_SECONDS) and device.has_graphs():
+            self._aborter = None
+            problem = (
+                "a CUDA graph outlives the function and holds it up; to restart in place, keep "
+                "graphs that capture collectives in the function's own variables"
+            )
+            checks.fail_process("abort", TimeoutError(problem))
+
     def _disarm(self) -> None:
-        aborter, self._aborter = self._aborter, None
-        if aborter:
-            aborter.finish()
+        if aborter := self._aborter:
+            aborter.finish()  # Until then, it has to hear the orders.
+        self._aborter = None
 
     def _leave(self, error: BaseException) -> None:
         if fault := leaving.last_words(error, SESSION.standing.generation):
@@ -239,9 +260,10 @@ class Call:
         return False
 
     def _on_order(self, order: Order | None) -> None:
-        aborter = self._aborter
-        if aborter and protocol.next_move(SESSION.standing, order) not in (Move.WAIT, Move.FINISH):
-            aborter.begin()
+        if aborter := self._aborter:
+            aborter.hear(order)
+            if protocol.next_move(SESSION.standing, order) not in (Move.WAIT, Move.FINISH):
+                aborter.begin()
         self._news.set()
 
     def _end_own_hang(self) -> None:
@@ -251,3 +273,19 @@ class Call:
         overdue = min(pulse.idle, self._link.seconds_alone()) >= timeouts.hard + timeouts.barrier
         if aborter and INTERRUPT.armed and overdue and not (pulse.protected or pulse.in_collective):
             aborter.begin()
+
+
+def _request_for_restart(error: RankShouldRestart, generation: int) -> Fault:
+    if isinstance(error, PeerIsOut):
+        summary = "some rank aborted a collective, with no word to the others"
+        return Fault(generation, "exception", summary, secondary=True, of_peer=True)
+    return Fault(generation, "exception", "asked for a restart")
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Those of an error that it interrupted too, since they hold the function's variables."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.link.session import SESSION
 
@@ -32,9 +33,14 @@ class CallWrapper:
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
-        """A block that no restart interrupts, and that cannot be entered once one has begun."""
+        """A block that no restart interrupts, and that cannot be entered once one has begun.
+
+        Entering waits for the GPU, so that what the block saves holds no aborted collective.
+        """
         activity = SESSION.activity
+        GATE.wait()
         with INTERRUPT.held():
+            GATE.check()
             outermost, activity.atomic = not activity.atomic, True
             try:
                 yield

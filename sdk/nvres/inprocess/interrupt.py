@@ -11,18 +11,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import NamedTuple
 
 from nvres.inprocess.monitor_thread import RankShouldRestart
 
 _SIGNAL = signal.SIGRTMIN + 6
 
 
+class Hold(NamedTuple):
+    patience: float
+    is_needed: Callable[[], bool]
+
+
 class Interrupt:
     def __init__(self) -> None:
         self.armed = False
         """The main thread is in code that may be interrupted."""
+        self.is_deferred = False
+        """Unlike a hold, this lets the abort go on. Only the exception comes later."""
         self._aborted_at: float | None = None
-        self._holds: list[float] = []
+        self._holds: list[Hold] = []
 
     @property
     def aborting(self) -> bool:
@@ -31,7 +39,7 @@ class Interrupt:
     @property
     def is_held(self) -> bool:
         waited = 0.0 if self._aborted_at is None else time.monotonic() - self._aborted_at
-        return any(waited < patience for patience in self._holds)
+        return any(waited < hold.patience and hold.is_needed() for hold in self._holds)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -47,7 +55,7 @@ class Interrupt:
             signal.signal(_SIGNAL, before or signal.SIG_DFL)
 
     def reset(self) -> None:
-        self.armed, self._aborted_at, self._holds = False, None, []
+        self.armed, self.is_deferred, self._aborted_at, self._holds = False, False, None, []
 
     def begin_abort(self) -> None:
         self._aborted_at = self._aborted_at or time.monotonic()
@@ -57,13 +65,21 @@ class Interrupt:
         if self.armed and not self.is_held:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
-    def hold(self, patience: float = math.inf) -> None:
+    def hold(
+        self, patience: float = math.inf, is_needed: Callable[[], bool] = lambda: True
+    ) -> Hold:
         """Hold off an abort until `release`, or until it is `patience` seconds old."""
         outermost = not self._holds
-        self._holds.append(patience)
+        self._holds.append(hold := Hold(patience, is_needed))
         if outermost and self.aborting and self.armed:
-            self._holds.pop()
+            self.release(deliver=False)
             raise RankShouldRestart
+        return hold
+
+    def break_holds(self) -> None:
+        """The signal is pending on return, so it lands as soon as a blocking call ends."""
+        self._holds = []
+        self.send()
 
     def release(self, *, deliver: bool = True) -> None:
         """End the last hold."""
@@ -73,13 +89,13 @@ class Interrupt:
 
     @contextmanager
     def held(self, patience: float = math.inf) -> Iterator[None]:
-        self.hold(patience)
+        hold = self.hold(patience)
         try:
             yield
         finally:
             # By value, because an unpaired hold may have begun inside the block.
             with suppress(ValueError):
-                self._holds.remove(patience)
+                self._holds.remove(hold)
         self._deliver_here()
 
     def _deliver_here(self) -> None:
@@ -91,7 +107,8 @@ class Interrupt:
             self._deliver()
 
     def _deliver(self) -> None:
-        if self.armed and self.aborting and not self.is_held and not _is_unwinding():
+        is_due = self.armed and self.aborting and not (self.is_held or self.is_deferred)
+        if is_due and not _is_unwinding():
             raise RankShouldRestart
 
 

@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from nvres import descriptors
+from nvres import descriptors, device
 from nvres.inprocess import checks
 from nvres.inprocess.abort import abort_communicators
 from nvres.inprocess.exception import RestartError
+from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.observers import AFTER_CALL
 from nvres.link import identity
@@ -44,7 +45,8 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
         stack.enter_context(_linked(collector, timeouts))
         stack.enter_context(_frozen_heap())
         stack.callback(nccl_environment.prepare_environment())
-        stack.enter_context(nccl.abort_before_shutdown(lambda: INTERRUPT.aborting))
+        stack.enter_context(nccl.shutdowns_only_if(_all_is_well))
+        stack.callback(GATE.reset)
         stack.callback(gloo.let_go)
         stack.callback(group_creation.release_groups)
         stack.callback(gc.collect)
@@ -70,9 +72,26 @@ def take_place(placement: Placement, before: Placement | None) -> None:
     identity.claim_rank()
     SESSION.renumber(placement)
     # Compiled code may have the rank and size built in, and a CUDA graph the old communicator.
-    graphed = "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
-    if before and (graphed or _as_seen(before) != _as_seen(placement)):
+    if before and (_compiles_graphs() or _as_seen(before) != _as_seen(placement)):
         torch.compiler.reset()
+
+
+def release_graphs() -> None:
+    if _compiles_graphs():
+        torch.compiler.reset()
+    gc.collect()
+
+
+def _compiles_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules and bool(device.initialized())
+
+
+def _all_is_well() -> bool:
+    """False in `finally: destroy_process_group()` on a rank that has raised and not yet said so."""
+    if INTERRUPT.aborting or sys.exc_info()[1] is not None:
+        return False
+    GATE.wait()
+    return True
 
 
 def _as_seen(placement: Placement) -> tuple[int | None, int]:
@@ -86,6 +105,7 @@ def clear_torch() -> None:
     except Exception as error:
         checks.fail_process("abort", error)
     teardown.forget_groups()
+    nccl.finish_shutdowns()
 
 
 def collect_garbage() -> None:
@@ -93,9 +113,9 @@ def collect_garbage() -> None:
     gc.collect()
     teardown.detach_surviving_wrappers()
     group_creation.release_groups()
-    if torch.cuda.is_initialized():
+    if gpu := device.initialized():
         with suppress(RuntimeError):  # A sticky error is for the health check to report.
-            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
+            gpu.empty_cache()  # NCCL allocates outside torch's cache.
 
 
 def _require_no_group() -> None:

@@ -41,6 +41,20 @@ def has_finished(standing: Standing, order: Order) -> bool:
     return order.finished is not None and order.finished >= standing.generation
 
 
+def may_cut(generation: int, order: Order | None) -> bool:
+    """Whether every rank has closed its gate on that generation."""
+    return order is not None and order.cut is not None and order.cut >= generation
+
+
+def peer_died(order: Order | None) -> bool:
+    return order is not None and (order.peer_died or order.action == "stop")
+
+
+def peer_is_out(order: Order | None) -> bool:
+    """Some rank will join no further collective."""
+    return peer_died(order) or (order is not None and order.peer_waits)
+
+
 def entered(before: Standing, generation: int, policy: Policy) -> Standing:
     """At the start of a call. A call after one that finished takes the next generation."""
     if before.policy is not None:

@@ -4,10 +4,12 @@ import threading
 import time
 from typing import Protocol
 
+from nvres import device
 from nvres.link.progress import BytecodeProbe, Progress, frame_of, in_collective, stack_text
 from nvres.torch_private import groups
+from nvres.torch_private.nccl import Progress as GroupProgress
 from nvres.wire import limits
-from nvres.wire.telemetry import GpuReading, Pulse, Stack, Timings
+from nvres.wire.telemetry import DeviceState, GpuReading, Pulse, Stack, Timings
 from nvres.wire.text import clip
 
 
@@ -50,6 +52,7 @@ class Activity:
         self.generation = 0
         self.pings = 0
         self.protections = 0
+        self.copied = 0
         self.atomic = False
         self.checkpointed = False
         self.recovering = False
@@ -83,8 +86,9 @@ class Activity:
 
     def pulse(self, *, with_timings: bool = True) -> Pulse:
         generation, now, source = self.generation, time.monotonic(), self.timings
-        counts = groups.collective_counts()
-        marks = (self._marks(), self.pings, counts, self.protections)
+        issued, on_device = groups.collective_counts(), device.collective_progress()
+        state = _state_of(list(on_device.values()))
+        marks = (self._marks(), self.pings, issued, on_device, self.protections, self.copied)
         self._progress.sample(now, marks, self._probe.ran())
         strict = self.pings > 0 or bool(source and source.stepped_explicitly)
         first_step_at = source.first_step_at if source else None
@@ -92,17 +96,20 @@ class Activity:
             generation=generation,
             step=source.step if source else None,
             section=source.open_section if source else None,
-            collectives=counts,
+            collectives=issued and _started(issued, on_device),
             still=self._progress.still(now),
             idle=self._progress.idle(now, strict),
             under_way=self.pings > 0 or self._marks() != self._marks_at_start,
-            in_collective=in_collective(frame_of(self._thread)),
+            in_collective=state == "waiting"
+            or (state != "working" and in_collective(frame_of(self._thread))),
             protected=self.protections > 0,
             atomic=self.atomic,
             recovering=self.recovering,
             first_step=None if first_step_at is None else max(0.0, first_step_at - self._began),
             timings=source.drain() if source and with_timings else None,
             gpu=self.gpu,
+            device=state,
+            copied=self.copied,
         )
 
     def point(self) -> str:
@@ -117,3 +124,19 @@ class Activity:
 
     def _marks(self) -> int:
         return self.timings.marks if self.timings else 0
+
+
+def _state_of(progress: list[GroupProgress]) -> DeviceState | None:
+    if not progress:
+        return None
+    if any(group.may_wait for group in progress):
+        return "waiting"
+    return "working" if any(group.is_pending for group in progress) else "idle"
+
+
+def _started(issued: dict[str, int], on_device: dict[str, GroupProgress]) -> dict[str, int]:
+    """What a CPU has queued says nothing of who holds a GPU's collective up."""
+    counts = {
+        name: on_device[name].started if name in on_device else n for name, n in issued.items()
+    }
+    return {name: count for name, count in counts.items() if count is not None}

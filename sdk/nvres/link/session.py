@@ -22,7 +22,17 @@ from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
 from nvres.wire.processes import birth_of
-from nvres.wire.restarts import Fault, Goodbye, Hello, Order, Placement, Saved, Standing, Traits
+from nvres.wire.restarts import (
+    Fault,
+    GateClosed,
+    Goodbye,
+    Hello,
+    Order,
+    Placement,
+    Saved,
+    Standing,
+    Traits,
+)
 from nvres.wire.session import Findings, Welcome
 from nvres.wire.telemetry import GpuReading, Health, Pulse, StackWanted
 from nvres.wire.views import Finding
@@ -59,6 +69,7 @@ class Session:
         self.findings: tuple[Finding, ...] = ()
         """The job's, as of the last one to come or go. Only the active rank 0 hears of them."""
         self._traits = Traits()
+        self._gate: GateClosed | None = None
         self._health: dict[str, Health] = {}
         self._monitor: HealthMonitor | None = None
         self._stack_sent = False
@@ -110,6 +121,10 @@ class Session:
             if not fault.secondary:
                 link.pulse_now()  # The last steps before it.
             link.post(fault)
+
+    def report_gate(self, closed: GateClosed) -> None:
+        self._gate = closed
+        self.post(closed)
 
     def report_health(self, result: Health) -> None:
         if self._health.get(result.check) != result:
@@ -222,6 +237,8 @@ class Session:
         with self._standing_lock:
             self.post(self.standing)
         self.post(self._traits)
+        if closed := self._gate:
+            self.post(closed)
         for result in list(self._health.values()):
             self.post(result)
         self._stack_sent = False

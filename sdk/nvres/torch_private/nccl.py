@@ -22,6 +22,19 @@ class Progress(NamedTuple):
     started: int | None
     completed: int | None
 
+    @property
+    def is_pending(self) -> bool:
+        return self.completed != self.queued
+
+    @property
+    def may_wait(self) -> bool:
+        """The device is in one of them, or might be."""
+        return self.is_pending and (self.started is None or self.started != self.completed)
+
+
+_put_off: dict[Any, Callable[[Any], None]] = {}
+"""Groups that the script has destroyed, each with the shutdown that it has yet to get."""
+
 
 def accelerator_type() -> str:
     """What torch was built for, or has had plugged in. Initialises nothing."""
@@ -42,7 +55,7 @@ def backend_of(group: Any) -> Any:
 
 
 def backends() -> list[Any]:
-    found = map(backend_of, groups.names())
+    found = map(backend_of, [*groups.names(), *list(_put_off)])
     return list({id(backend): backend for backend in found if backend is not None}.values())
 
 
@@ -77,21 +90,38 @@ def abort_all(seconds: float) -> None:
 
 
 @contextmanager
-def abort_before_shutdown(is_aborting: Callable[[], bool], seconds: float = 60.0) -> Iterator[None]:
-    """Makes `finally: destroy_process_group()` safe during a restart.
+def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
+    """Makes `destroy_process_group()` put off the shutdown of NCCL's groups otherwise.
 
-    A shutdown waits for kernels that will never end, and holds the lock that an abort needs.
+    A shutdown waits for kernels that may never end, and holds the lock that an abort needs.
     """
     kind = sys.modules["torch.distributed"].ProcessGroup
     shutdown = kind.shutdown
 
-    def abort_then_shut_down(group: Any) -> None:
-        if is_aborting():
-            abort_all(seconds)
+    def shut_down_or_put_off(group: Any) -> None:
+        if backend_of(group) is None or is_safe():
+            shutdown(group)
+        else:
+            _put_off[group] = shutdown
+
+    with patch.object(kind, "shutdown", shut_down_or_put_off):
+        try:
+            yield
+        finally:
+            finish_shutdowns()
+
+
+def finish_shutdowns() -> None:
+    """Once their groups are aborted, or all ranks are done."""
+    while _put_off:
+        group, shutdown = _put_off.popitem()
         shutdown(group)
 
-    with patch.object(kind, "shutdown", abort_then_shut_down):
-        yield
+
+def counts() -> dict[str, int]:
+    """How many collectives have been queued on the device, by group name."""
+    named = groups.names().items()
+    return {name: groups.count_of(it) or 0 for it, name in named if backend_of(it) is not None}
 
 
 def progress() -> dict[str, Progress]:

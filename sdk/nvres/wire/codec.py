@@ -8,13 +8,14 @@ from nvres.wire import nodes, operator, restarts, session, straggler, telemetry
 from nvres.wire.base import Count, Record
 from nvres.wire.errors import NvresError
 
-VERSION = 1
+VERSION = 2
 
 FromRank = (
     restarts.Hello
     | restarts.Standing
     | restarts.Traits
     | restarts.Saved
+    | restarts.GateClosed
     | restarts.Fault
     | restarts.Goodbye
     | telemetry.Pulse

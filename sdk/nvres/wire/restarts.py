@@ -99,6 +99,14 @@ class Saved(Message, frozen=True):
     generation: Count
 
 
+class GateClosed(Message, frozen=True):
+    """This rank begins no more update or save in that generation, and waits to abort its GPU."""
+
+    generation: Count
+    step: Count | None = None
+    """How many its device has completed, where a `Resume` knows."""
+
+
 class Fault(Message, frozen=True):
     generation: Count
     cause: Literal["exception", "hang", "unhealthy", "membership"]
@@ -109,6 +117,8 @@ class Fault(Message, frozen=True):
     secondary: bool = False
     """A collective's error, which most likely only echoes another rank's fault."""
     ends: Literal["rank", "job"] | None = None
+    of_peer: bool = False
+    """It is known to be another rank's fault, though not whose."""
 
 
 class Goodbye(Message, frozen=True):
@@ -159,3 +169,7 @@ class Order(Message, frozen=True):
     peer_died: bool = False
     reason: str = ""
     detail: str = ""
+    cut: Count | None = None
+    """The last generation of which all gates are closed, so that its communicators may be cut."""
+    peer_waits: bool = False
+    """Some rank has closed its gate, and has been waiting for the others for a while."""

@@ -8,6 +8,8 @@ from nvres.wire import limits
 from nvres.wire.base import Amount, Count, Line, Message, Name, Record, Seconds, Text
 
 SectionKind = Literal["work", "input", "wait"]
+DeviceState = Literal["idle", "working", "waiting"]
+"""With no collective queued; short of one that is; or in one, for all that is known."""
 PerSection = Annotated[tuple[float | None, ...], Meta(max_length=limits.SECTIONS)]
 
 
@@ -81,7 +83,7 @@ class Pulse(Message, frozen=True):
     """The job's own step count if it gives one, else the steps of this generation."""
     section: Name | None = None
     collectives: Annotated[dict[Name, Count], Meta(max_length=limits.PROCESS_GROUPS)] | None = None
-    """How many this rank has issued, by process group."""
+    """How many this rank has issued, by process group. On a GPU, how many that has started."""
     still: Seconds = 0
     """Since the last step, section, ping or collective."""
     idle: Seconds = 0
@@ -97,6 +99,10 @@ class Pulse(Message, frozen=True):
     """From the start of this generation to the end of its first step."""
     timings: Timings | None = None
     gpu: GpuReading | None = None
+    device: DeviceState | None = None
+    """None unless it has collectives that run on a GPU."""
+    copied: Count = 0
+    """Bytes of state that this process has copied to the host, which is progress too."""
 
 
 class Health(Message, frozen=True, omit_defaults=False):

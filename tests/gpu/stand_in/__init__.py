@@ -12,9 +12,9 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.gpu.stand_in import collectives, tensors
-from tests.gpu.stand_in.stream import STREAM, Event, Graph, graph
+from tests.gpu.stand_in.stream import STREAM, CUDAGraph, Event, graph
 
-__all__ = ["Event", "Graph", "graph"]
+__all__ = ["CUDAGraph", "Event", "graph"]
 
 
 def install():

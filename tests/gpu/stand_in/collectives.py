@@ -18,7 +18,7 @@ import torch.distributed as dist
 import zmq
 from torch._C import _distributed_c10d as c10d
 
-from tests.gpu.stand_in.stream import STREAM, Graph, uninterruptible
+from tests.gpu.stand_in.stream import GRAPHS, STREAM, uninterruptible
 from tests.gpu.stand_in.tensors import NAME, on_host
 
 BACKEND = "standin_ccl"
@@ -158,7 +158,7 @@ class Group(dist.ProcessGroup):
                 self._is_over = True
                 self._communicator.abort()
                 STREAM.drain()
-                while any(self.uid in graph.communicators for graph in list(Graph.alive)):
+                while any(self.uid in graph.communicators for graph in list(GRAPHS)):
                     time.sleep(0.01)
                 self._communicator.close()
 

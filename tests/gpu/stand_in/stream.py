@@ -75,6 +75,7 @@ class Stream:
 
 
 STREAM = Stream()
+GRAPHS = weakref.WeakSet()
 
 
 class Event:
@@ -100,14 +101,12 @@ class Event:
         return 1000 * (end._passed[0] - self._passed[0])
 
 
-class Graph:
+class CUDAGraph:
     """Like a CUDA graph, it keeps the communicators that it captured from being aborted."""
-
-    alive = weakref.WeakSet()
 
     def __init__(self):
         self.kernels, self.communicators = [], set()
-        Graph.alive.add(self)
+        GRAPHS.add(self)
 
     def replay(self):
         for kernel in self.kernels:

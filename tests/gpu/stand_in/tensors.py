@@ -122,6 +122,7 @@ def _dropout(tensor, share, train):
 def _operator(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_CPU, *args, **kwargs)
+    args = _numbers_as_tensors(op, args)
     if torch.Tag.nondeterministic_seeded in op.tags:
         return _random(op, args, kwargs)
     if _NEED_VALUES.intersection(op.tags):
@@ -147,6 +148,21 @@ def _operator(op, *args, **kwargs):
 
     STREAM.launch(compute)
     return results
+
+
+def _numbers_as_tensors(op, args):
+    """Torch hands Python a number where C++ had wrapped it in a tensor."""
+    return [
+        torch.tensor(value, dtype=type(value))
+        if wants and isinstance(value, int | float)
+        else value
+        for value, wants in zip(args, _wants_tensor(op), strict=False)
+    ]
+
+
+@functools.cache
+def _wants_tensor(op):
+    return [str(each.type) == "Tensor" for each in op._schema.arguments]
 
 
 def _random(op, args, kwargs):

@@ -32,25 +32,25 @@ def test_any_message_comes_back_as_it_was_sent_and_any_damage_is_a_wire_error():
 def test_arbitrary_bytes_raise_nothing_but_wire_errors(data):
     for decode in (codec.decode_packet, codec.decode_answer):
         with suppress(WireError):
-            assert isinstance(decode(b"\x01" + data), msgspec.Struct)
+            assert isinstance(decode(b"\x02" + data), msgspec.Struct)
 
 
-def test_version_1_still_reads_and_fields_from_the_future_are_passed_over():
+def test_fields_from_the_future_are_passed_over():
     body = {"type": "Fault", "generation": 3, "cause": "hang", "summary": "x", "later": [1]}
-    frame = b"\x01" + msgspec.msgpack.encode([body, 7, 6, 7, 2, "later"])
+    frame = b"\x02" + msgspec.msgpack.encode([body, 7, 6, 7, 2, "later"])
     assert codec.decode_packet(frame) == Packet(Fault(3, "hang", "x"), 7, 6, 7, 2)
 
 
 @pytest.mark.parametrize(
     ("frame", "complaint"),
     [
-        (b"\x02anything", "wire version 2.*install the same nvres"),
+        (b"\x01anything", "wire version 1.*install the same nvres"),
         (b"", "wire version none"),
         (codec.encode(Packet(Pulse(-1))), "generation|>= 0"),
         (codec.encode(Packet(Pulse(0, idle=float("nan")))), "idle"),
         (codec.encode(Packet(Pulse(0, section="x" * (limits.NAME_CHARS + 1)))), "length"),
-        (b"\x01\x91\x82\xa4type\xa5Pulse\xa1x" + b"\x91" * 100_000, "malformed"),
-        (b"\x01\x91\xdf\xff\xff\xff\xff", "malformed"),
+        (b"\x02\x91\x82\xa4type\xa5Pulse\xa1x" + b"\x91" * 100_000, "malformed"),
+        (b"\x02\x91\xdf\xff\xff\xff\xff", "malformed"),
     ],
     ids=range(7),
 )

@@ -1,0 +1,53 @@
+"""What every update, `atomic()` block and checkpoint passes on its way from the GPU.
+
+An aborted NCCL collective ends with garbage and no error, long after the CPU queued it, and on the
+peers too. Every rank closes its gate before any rank aborts, so what the device has finished while
+the gate is open is sound.
+"""
+
+from typing import Protocol
+
+from nvres import device
+from nvres.inprocess.monitor_thread import RankShouldRestart
+
+
+class PeerIsOut(RankShouldRestart):
+    """The device has found a peer to be out of the job, before the collector has said so."""
+
+
+class QueuedWork(Protocol):
+    """Steps that have passed the gate on the CPU, and that the device has yet to reach."""
+
+    def stop(self) -> None:
+        """From any thread, with no call to the device."""
+
+    def check(self) -> None:
+        """Raises PeerIsOut if the device has left one of them undone."""
+
+    def completed_step(self) -> int | None: ...
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_closed = False
+        self.queued: list[QueuedWork] = []
+        self.checked_counts: dict[str, int] = {}
+        """How many collectives had been queued when the device was last waited for."""
+
+    def wait(self) -> None:
+        """Until all that this thread has queued is done. Raises unless its results are sound."""
+        device.wait()
+        self.checked_counts = device.collective_counts()
+        self.check()
+
+    def check(self) -> None:
+        if self.is_closed:
+            raise RankShouldRestart
+        for work in self.queued:
+            work.check()
+
+
+GATE = Gate()

@@ -41,3 +41,13 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
+
+
+def norms(tensors: list[Tensor]) -> Tensor:
+    """One for each, in as few kernels."""
+    with torch.no_grad():
+        return torch.stack([norm.float() for norm in torch._foreach_norm(tensors)])
+
+
+def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)

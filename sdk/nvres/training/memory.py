@@ -36,6 +36,8 @@ class Live:
     boundary: Boundary
     origin: Origin
     close: Callable[[], None]
+    passed: Callable[[], int]
+    """How many of its votes, once the device has come to rest."""
 
 
 _live: dict[Hashable, Live] = {}
@@ -57,12 +59,13 @@ def _salvage() -> None:
     while _live:
         key, live = _live.popitem()
         live.close()
+        state, passed = None, 0
         try:
-            state = live.boundary.salvage()
+            passed = live.passed()
+            state = live.boundary.salvage(passed)
         except Exception as error:
             log.warning("this rank's state could not be kept for the restart: %s", error)
-            state = None
-        step = live.boundary.progress.step if live.boundary.progress else 0
+        step = live.boundary.step_after(passed)
         parameters = [weakref.ref(parameter) for parameter in live.boundary.parameters[:1]]
         _kept[key] = Kept(state, step, live.origin, parameters)
 

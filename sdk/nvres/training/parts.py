@@ -1,6 +1,7 @@
 """An object's state as tensors and a skeleton, which can be copied, sent and saved apart."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nvres import device
+from nvres.link.session import SESSION
 from nvres.training.progress import Progress
 
 Layout = dict[str, str]
@@ -49,12 +52,12 @@ class Part:
             # Frees the device's memory before the new state needs it.
             thing.state.clear()
         copies_itself = isinstance(thing, nn.Module)
+        home = functools.cache(lambda: _gpu_of(thing))
 
-        def fetch(path: str, device: str) -> Tensor:
+        def fetch(path: str, kind: str) -> Tensor:
             tensor = self.tensors[path]
-            if copies_itself or device != "cuda" or not torch.cuda.is_available():
-                return tensor
-            return tensor if tensor.is_cuda else tensor.cuda()
+            moves = kind == device.accelerator_type() and tensor.is_cpu and not copies_itself
+            return tensor.to(home()) if moves else tensor
 
         thing.load_state_dict(_join(self.skeleton, fetch))
 
@@ -73,7 +76,21 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    """Counts as progress, since a large model's copy takes longer than the limits on hangs."""
+    copied = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    SESSION.activity.copied += copied.numel() * copied.element_size()
+    return copied
+
+
+def _gpu_of(thing: Any) -> torch.device:
+    """Where its state belongs. The current device may be another rank's."""
+    kind, gpu = device.accelerator_type(), device.initialized()
+    if own := next((p.device for p in parameters_of(thing) if p.device.type == kind), None):
+        return own
+    index = device.own_index(gpu) if gpu else None
+    if index is not None:
+        return torch.device(kind, index)
+    return torch.device(kind if torch.accelerator.is_available() else "cpu")
 
 
 def is_replicated(thing: Any) -> bool:

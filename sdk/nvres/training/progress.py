@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from nvres import device
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -30,5 +32,5 @@ def seed_generators(seed: int) -> None:
     np.random.seed(seed)
     # Before CUDA is in use, torch.manual_seed would queue a call and a traceback each time.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    if gpu := device.initialized():
+        gpu.manual_seed_all(seed)  # The model need not be on the current device.

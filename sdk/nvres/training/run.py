@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.link.session import SESSION
 from nvres.timing.process import RECORDER
 from nvres.training import memory
 from nvres.training.boundary import Boundary
 from nvres.training.disk.folder import Folder
-from nvres.training.guard import Guard
+from nvres.training.guard import Guard, guard_for
 from nvres.training.parts import parameters_of
 from nvres.training.peers import Peers, default_group
 from nvres.training.progress import Progress, derive_seed, seed_generators
@@ -41,12 +42,13 @@ class Run:
         self._unfinished: Progress | None = None
         if INTERRUPT.armed:
             boundary = Boundary(objects, settings.undo)
+            GATE.wait()  # For the weights that DDP has broadcast.
             boundary.mark(self.progress)
-            self._guard = Guard(boundary, objects)
+            self._guard = guard_for(boundary, objects, peers, alike=not settings.per_rank)
             origin = self._origin
             if found.generation is not None:
                 origin = replace(origin, generation=found.generation)
-            self._live = memory.Live(boundary, origin, self._end)
+            self._live = memory.Live(boundary, origin, self._end, self._guard.passed)
             memory.follow(key, self._live)
 
     @property
@@ -67,6 +69,8 @@ class Run:
             if self._saving:
                 self._saving.open()
             yield
+            if self._guard:
+                GATE.wait()  # What follows the loop may count on all of its updates.
             if self._saving:
                 self._saving.at_end(self.progress)
         finally:

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import nvres
+from nvres.inprocess.gate import GATE
 from nvres.link.session import SESSION
 from nvres.log import log
 from nvres.training.disk import contents
@@ -96,6 +97,7 @@ class Saving:
             return self._writer.wait()
 
     def _begin(self, progress: Progress) -> None:
+        GATE.wait()
         staged = contents.stage(progress, self._objects, self._settings.per_rank, self._peers)
         self._begun = progress.step
         self._writer.start(progress.step, staged)

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import nvres
+from nvres.inprocess.gate import GATE
 from nvres.training.data import length_of
-from nvres.training.guard import check_collectives
 from nvres.training.peers import Peers
 from nvres.training.progress import seed_generators
 from nvres.training.resume import Resume
@@ -114,7 +114,7 @@ class Loop:
         with nvres.section("metrics", kind="wait"):
             packed = torch.stack(list(sums.values()))
             dist.all_reduce(packed)
-            check_collectives()
+            GATE.wait()
         sums = dict(zip(sums, packed.tolist(), strict=True))
         context.metrics = means_of(sums, f"at step {context.step}")
         self._hooks.before_update(context)

@@ -1,0 +1,92 @@
+"""Faults of every kind at random moments leave the weights of an undisturbed run."""
+
+import itertools
+import json
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.gpu.scenarios import causes, digest, weights
+
+SCRIPT = Path(__file__).with_name("under_fire.py")
+RANKS = 3
+STEP_SECONDS = 0.04
+SAVE_EVERY = 8
+KINDS = ("exception", "kill", "hang", "operator")
+CAUSES = {"exception": "exception", "kill": "died", "hang": "hang", "operator": "operator"}
+PLACES = ("start", "forward", "backward", "update", "end")
+WRAPPER = {"soft_timeout": 2, "hard_timeout": 20, "termination_grace_time": 0.3}
+
+
+def plan(seed, count):
+    """A fifth of each kind, and a fifth, of all kinds in turn, inside `atomic()`."""
+    chance, in_atomic = random.Random(seed), itertools.cycle(KINDS)
+    faults = []
+    for kind in [*KINDS, "in atomic"] * (count // 5):
+        place = "atomic" if kind == "in atomic" else chance.choice(PLACES)
+        kind = next(in_atomic) if kind == "in atomic" else kind
+        delay = 0 if place == "atomic" else chance.uniform(0, STEP_SECONDS)
+        faults.append((kind, chance.randrange(RANKS), place, chance.randrange(9), delay))
+    chance.shuffle(faults)
+    return faults
+
+
+def checkpointed(folder):
+    found = {}
+    for path in folder.glob("step-*"):
+        stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        names = [f"model.{layer}.{name}" for layer in (0, 2) for name in ("weight", "bias")]
+        tensors = {name: torch.empty(stored[name].size) for name in names}
+        dcp.load(tensors, checkpoint_id=path, no_dist=True)
+        found[int(path.name.removeprefix("step-")) - 1] = {digest(tensors.values())}
+    return found
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    ("seed", "count", "fused", "undo"),
+    [
+        pytest.param(1, 50, True, False, id="skipped on the device, 1"),
+        pytest.param(2, 50, True, False, id="skipped on the device, 2"),
+        pytest.param(3, 50, True, False, id="skipped on the device, 3"),
+        pytest.param(4, 50, False, True, id="undone"),
+        pytest.param(5, 20, False, False, id="waited for"),
+    ],
+)
+def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, fused, undo):
+    faults, folder = plan(seed, count), tmp_path / "checkpoints"
+    settings = {
+        "faults": faults,
+        "wrapper": WRAPPER,
+        "steps": 10_000,
+        "seconds": STEP_SECONDS,
+        "fused": fused,
+        "saves": list(range(SAVE_EVERY - 1, 10_000, SAVE_EVERY)),
+        "cleans_up": bool(seed % 2),
+        "resume": {"directory": str(folder), "every": 2 * SAVE_EVERY, "keep": 1000, "undo": undo},
+    }
+    flags = f"--nproc-per-node={RANKS}", f"--max-restarts={2 * count}"
+    run = nvres_run(SCRIPT, *flags, args=[json.dumps(settings)])
+    assert run.wait(800) == 0
+    restarts, struck = causes(run), run.said("fault")
+    assert [each["fault"] for each in struck] == list(range(count))
+
+    [(last, finished)] = weights(run, "finished").items()
+    expected = undisturbed(RANKS, last + 1, fused=fused)
+    assert finished == expected[last]
+    for kept in (weights(run, "saved"), checkpointed(folder)):
+        assert len(kept) > count // 10
+        assert kept == {step: expected[step] for step in kept}
+
+    assert restarts == [
+        (CAUSES[kind], [] if kind == "operator" else [rank]) for kind, rank, *_ in faults
+    ]
+    assert {start["source"] for start in run.said("source") if start["run"]} <= {"memory", "peer"}
+    leads = [each["lead"] for each in struck]
+    print(f"{count} faults, steps ahead: median {statistics.median(leads)}, most {max(leads)}")
+    assert max(leads) >= 3 or not (fused or undo)

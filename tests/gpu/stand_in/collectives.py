@@ -137,7 +137,9 @@ class Group(dist.ProcessGroup):
 
     def allreduce(self, tensors, options=None):
         how = options.reduceOp.op.name if options else "SUM"
-        return self._collective(tensors[0], tensors, lambda parts: [_REDUCTIONS[how](parts)])
+        overlaps = options and options.asyncOp and torch._C._current_graph_task_id() != -1
+        launch = _launch_after_backward if overlaps else STREAM.launch
+        return self._collective(tensors[0], tensors, lambda each: [_REDUCTIONS[how](each)], launch)
 
     def broadcast(self, tensors, options):
         root = options.rootRank
@@ -170,7 +172,7 @@ class Group(dist.ProcessGroup):
                 self._is_over = True
                 self._communicator.close()
 
-    def _collective(self, part, outputs, combine):
+    def _collective(self, part, outputs, combine, launch=STREAM.launch):
         if self._is_over:
             raise dist.DistBackendError("NCCL communicator was aborted")
         part, targets = on_host(part), [on_host(output) for output in outputs]
@@ -190,11 +192,16 @@ class Group(dist.ProcessGroup):
                 target.copy_(result)
             counts["completed"] = number
 
-        STREAM.launch(kernel)
+        launch(kernel)
         self._issued = counts["enqueued"] = number
         future = torch.futures.Future()
         future.set_result(outputs)
         return c10d._create_work_from_future(future)
+
+
+def _launch_after_backward(kernel):
+    """NCCL reduces gradients on a stream of its own, which DDP waits for at the end of backward."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: STREAM.launch(kernel))
 
 
 def _garbage(target):

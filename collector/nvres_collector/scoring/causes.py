@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nvres.wire import throttles
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import duration
 from nvres_collector.scoring.arrays import Ints, mean, median, spread_out
@@ -15,8 +16,6 @@ from nvres_collector.scoring.window import GC
 
 _PEERS_ASKED = 32
 _LOWER_CLOCK = 0.93
-_ROUTINE_THROTTLES = {"power cap", "clock setting"}
-"""Healthy GPUs show these under load."""
 _STARVED, _HUNGRIER = 0.2, 0.1
 
 
@@ -81,7 +80,7 @@ def _throttled(
     if clocks and gpu.sm_clock_mhz is not None:
         explains = gpu.sm_clock_mhz < _LOWER_CLOCK * float(np.median(clocks))
     else:
-        explains = not _ROUTINE_THROTTLES.issuperset(gpu.throttle_reasons)
+        explains = bool(throttles.alarming(gpu))
     advice = "Have this GPU's cooling, power and clock settings checked, or go on without its host."
     return Cause(describe_gpu(gpu), advice) if explains else None
 

@@ -9,6 +9,7 @@ from nvres.health import hardware, infiniband, nvml, placement
 from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE, GpuReport
 from nvres.health.placement import Card
+from nvres.wire import throttles
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import counted
 
@@ -18,7 +19,6 @@ _RESET = "stop its jobs and reset it (`nvidia-smi --gpu-reset`) or reboot; if it
 _THROTTLE_FIXES = {
     "thermal slowdown": "check its fans, heat sink and air flow",
     "power brake": "check its power supply and cables",
-    "hardware slowdown": "check its cooling and power supply",
 }
 
 
@@ -75,15 +75,15 @@ def _describe(gpu: GpuReading) -> str:
         gpu.temperature_c and f"{gpu.temperature_c} °C",
         gpu.pcie_width and f"PCIe x{gpu.pcie_width}",
         gpu.nvlinks_up and counted(gpu.nvlinks_up, "NVLink"),
+        *throttles.routine(gpu),
     ]
     return ", ".join(part for part in parts if part)
 
 
 def _worries(gpu: GpuReading, all_gpus: Sequence[GpuReading]) -> Iterator[tuple[str, str]]:
-    for reason in gpu.throttle_reasons or ():
-        if reason in _THROTTLE_FIXES:
-            heat = f" at {gpu.temperature_c} °C" if gpu.temperature_c else ""
-            yield f"{reason}{heat}", _THROTTLE_FIXES[reason]
+    for reason in throttles.alarming(gpu):
+        heat = f" at {gpu.temperature_c} °C" if gpu.temperature_c else ""
+        yield f"{reason}{heat}", _THROTTLE_FIXES.get(reason, "check its cooling and power supply")
     if errors := gpu.uncorrected_ecc_errors:
         yield f"{counted(errors, 'uncorrectable ECC error')} since its last reset", _RESET
     if gpu.remap_pending:

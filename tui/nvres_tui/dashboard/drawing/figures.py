@@ -2,6 +2,7 @@
 
 import time
 
+from nvres.wire import throttles
 from nvres.wire.views import Finding, RankView
 from nvres_tui.dashboard.drawing.spans import Span
 
@@ -85,8 +86,8 @@ def status(view: RankView) -> Span:
 def health(view: RankView) -> Span:
     if failed := [result.check for result in view.health if result.status == "fail"]:
         return Span(f"FAIL {', '.join(failed)}", "bad strong")
-    if view.gpu and view.gpu.throttle_reasons:
-        return Span(", ".join(view.gpu.throttle_reasons), "warn")
+    if view.gpu and (reasons := throttles.alarming(view.gpu)):
+        return Span(", ".join(reasons), "warn")
     statuses = {result.status for result in view.health}
     if "unknown" in statuses:
         return Span("ok, some unknown" if "pass" in statuses else "unknown", "dim")

@@ -26,8 +26,8 @@ def examine() -> Iterator[Result]:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
-    """Check this machine: torch, NCCL, the driver, each GPU, InfiniBand, the key, the descriptor
-    limit and the way to the collector.
+    """Check this machine: torch, NCCL, gloo, the driver, each GPU, InfiniBand, the key, the
+    descriptor limit and the way to the collector.
 
     With several idle GPUs, it runs a short matrix product on each and names an outlier.
     Exits 1 if a check fails; a warning, or having no GPU, is no failure.

@@ -1,5 +1,6 @@
-"""Checks torch and its NCCL."""
+"""Checks torch, its NCCL and its gloo."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ def check(*, has_gpus: bool) -> Iterator[Result]:
     else:
         yield _check_cuda(name) if has_gpus else Result("ok", "torch", name)
         yield _check_nccl()
+        yield _check_gloo(has_gpus)
 
 
 def has_cuda() -> bool:
@@ -63,3 +65,23 @@ def _check_nccl() -> Result:
         cause, _, fix = problem.partition("; ")
         return Result("warn", "NCCL", cause, fix)
     return Result("ok", "NCCL", ".".join(map(str, found)))
+
+
+def _check_gloo(has_gpus: bool) -> Result:
+    import torch
+
+    from nvres.torch_private import gloo_setup
+
+    if not torch.distributed.is_gloo_available():
+        text = "not in this build of torch, and Resume needs it"
+        return Result("warn", "gloo", text, "install an official build of torch")
+    if problem := gloo_setup.interface_problem():
+        return Result("fail", "gloo", problem, gloo_setup.FIX)
+    address, is_loopback = gloo_setup.own_address()
+    if not is_loopback:
+        return Result("ok", "gloo", address)
+    # Most laptops are set up so, and whoever names the loopback interface means it.
+    if not has_gpus or os.environ.get(gloo_setup.VARIABLE):
+        return Result("ok", "gloo", f"{address}, which is enough for one host")
+    text = f"{address}, so Resume would fail in a job on several hosts"
+    return Result("warn", "gloo", text, gloo_setup.FIX)

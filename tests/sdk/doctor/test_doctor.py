@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from nvres.doctor import collectors, host, product, speed
+from nvres.doctor import collectors, host, product, software, speed
 from nvres.wire import discovery
 from nvres.wire.keys import load_keys, parse_key
 from nvres.wire.telemetry import GpuReading
@@ -55,7 +55,7 @@ def test_with_no_gpu_it_says_so_and_exits_0(doctor):
     code, report = doctor()
     assert code == 0
     assert "no NVIDIA GPU on this machine" in report or "is on the bus, but" in report
-    for topic in ("torch", "NCCL", "InfiniBand", "home", "key", "descriptors", "collector"):
+    for topic in ("torch", "NCCL", "gloo", "InfiniBand", "home", "key", "descriptors", "collector"):
         assert re.search(rf"^(ok|skip|warn) {topic} ", report, re.MULTILINE)
     assert "\x1b" not in report
 
@@ -71,6 +71,29 @@ def test_healthy_gpus_pass(doctor, make_host):
     assert "CUDA_VISIBLE_DEVICES=2,0 leaves out 1 GPU" in report
     assert "ok speed 2 GPUs (NVIDIA H100 80GB HBM3) do 680 to 700 TFLOPS" in report
     assert "ok InfiniBand up: mlx5_0:1" in report
+
+
+def test_a_power_cap_is_shown_and_is_no_warning(doctor, make_host):
+    code, report = doctor(make_host([SPARE | {"throttle": 0x4}]), TORCH_CUDA="12.8")
+    assert code == 0
+    assert re.search(r"^ok GPU 0 .*, power cap$", report, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("interface", "has_gpus", "status", "words"),
+    [
+        ("", True, "warn", "localhost resolves to"),
+        ("", False, "ok", "enough for one host"),
+        ("lo", True, "ok", "enough for one host"),
+        ("lo,absent0", False, "fail", "names absent0"),
+    ],
+)
+def test_gloo_must_be_able_to_leave_a_gpu_host(monkeypatch, interface, has_gpus, status, words):
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
+    [result] = [found for found in software.check(has_gpus=has_gpus) if found.topic == "gloo"]
+    assert result.status == status and words in result.text
+    assert ("GLOO_SOCKET_IFNAME" in result.fix) == (status != "ok")
 
 
 def test_each_fault_is_named_with_its_fix(doctor, make_host):

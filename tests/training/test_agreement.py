@@ -1,8 +1,12 @@
 """The decisions that ranks must reach alike."""
 
-import pytest
+import math
 
-from nvres.training.choice import Age, Choice, Offer, choose
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvres.training.choice import Age, Choice, Offer, Route, choose, plan
 from nvres.training.requests import steps_between_votes
 
 
@@ -28,6 +32,26 @@ def test_the_newest_state_wins(offers, donor, needy):
 def test_shards_are_of_use_only_all_together(other):
     assert choose([at(5), at(5)], sharded=True)
     assert choose([at(5), other], sharded=True) is None
+
+
+def test_one_rank_that_lacks_the_state_costs_one_transfer():
+    assert plan([0, 1, 3], {2}) == {0: Route(None, (2,)), 2: Route(0)}
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=70).filter(any))
+def test_the_state_reaches_each_rank_that_lacks_it_once_and_in_the_fewest_rounds(has):
+    holders = [rank for rank, flag in enumerate(has) if flag]
+    needy = set(range(len(has))) - set(holders)
+    routes, got_in_round = plan(holders, needy), dict.fromkeys(holders, 0)
+    senders = [rank for rank in holders if rank in routes]
+    assert all(routes[rank].source is None for rank in senders)
+    for sender in senders:
+        for turn, target in enumerate(routes[sender].targets, 1):
+            assert target not in got_in_round and routes[target].source == sender
+            got_in_round[target] = got_in_round[sender] + turn
+            senders.append(target)
+    assert len(got_in_round) == len(has)
+    assert max(got_in_round.values()) == math.ceil(math.log2(len(has) / len(holders)))
 
 
 def test_no_memory_is_no_choice():

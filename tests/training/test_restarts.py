@@ -226,7 +226,7 @@ write = contents.write
 def write_until_a_peer_dies(staged, path, peers):
     if peers.size == 2:
         # Gloo ends a process that is sent more than it expects, so rank 1 dies mid-transfer.
-        peers.share_tensor(torch.ones(1 if peers.rank else 1 << 24), source=0)
+        dist.broadcast(torch.ones(1 if peers.rank else 1 << 24), 0, group=peers.group)
     return write(staged, path, peers)
 
 @Wrapper()

@@ -1,6 +1,6 @@
 """Decides whose memory the ranks go on from. Every rank works this out from the same offers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -38,3 +38,34 @@ def choose(offers: Sequence[Offer], *, sharded: bool) -> Choice | None:
         return None
     donor = next(rank for rank in range(len(offers)) if rank not in needy)
     return Choice(newest, donor, needy)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A rank's part in passing the state on."""
+
+    source: int | None
+    """None if it has the state already."""
+    targets: tuple[int, ...] = ()
+    """In the order of sending."""
+
+
+def plan(holders: Iterable[int], needy: Iterable[int]) -> dict[int, Route]:
+    """The route of each rank that takes part. The first holders are the first to be used.
+
+    In each round, every rank that has the state by then sends it to one that lacks it.
+    """
+    have, waiting = list(holders), sorted(needy)
+    assert have
+    sources: dict[int, int] = {}
+    targets: dict[int, list[int]] = {}
+    while waiting:
+        served, waiting = waiting[: len(have)], waiting[len(have) :]
+        for sender, receiver in zip(have, served, strict=False):
+            sources[receiver] = sender
+            targets.setdefault(sender, []).append(receiver)
+        have += served
+    return {
+        rank: Route(sources.get(rank), tuple(targets.get(rank, ())))
+        for rank in sources.keys() | targets.keys()
+    }

@@ -1,15 +1,27 @@
 """Small collectives on the CPU, which also work for a process that has no group."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from nvres.aside import Aside
+from nvres.inprocess.interrupt import INTERRUPT
+from nvres.torch_private import gloo_setup
+
 _T = TypeVar("_T")
+_RELAY_TAG = 0x6E76
+"""Keeps these messages apart from the script's own, where the group is the script's."""
 
 
 def default_group() -> Any:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view, since gloo and numpy lack some types."""
+    return tensor.view(-1).view(torch.uint8)
 
 
 class Peers:
@@ -20,9 +32,12 @@ class Peers:
         self.rank: int = world.rank() if world else 0
         self.size: int = world.size() if world else 1
         self.group: Any = None
-        if self.size > 1:
-            shared = not apart and "cpu:gloo" in dist.get_backend_config()
-            self.group = world if shared else dist.new_group(backend="gloo")
+        if self.size == 1:
+            return
+        if "cpu:gloo" in dist.get_backend_config():
+            self.group = dist.new_group(backend="gloo") if apart else world
+        else:
+            self.group = gloo_setup.new_group(lambda: INTERRUPT.aborting)
 
     def gather(self, mine: _T) -> list[_T]:
         """Every rank's value, on every rank."""
@@ -38,10 +53,20 @@ class Peers:
             dist.broadcast_object_list(box, source, group=self.group)
         return box[0]
 
-    def share_tensor(self, tensor: torch.Tensor, source: int) -> None:
-        """In place. It travels as bytes, since gloo lacks some types."""
-        if self.group and tensor.numel():
-            dist.broadcast(tensor.view(-1).view(torch.uint8), source, group=self.group)
+    def relay(self, tensor: torch.Tensor, source: int | None, targets: Sequence[int]) -> None:
+        """Fill it from `source`, if there is one, and then send it to each target in turn."""
+        if not tensor.numel():
+            return
+        group, raw = self.group, [as_bytes(tensor)]
+
+        def transfer() -> None:
+            if source is not None:
+                group.recv(raw, source, _RELAY_TAG).wait()
+            for target in targets:
+                group.send(raw, target, _RELAY_TAG).wait()
+
+        # Gloo never wakes a rank whose peer dies in the middle of a tensor.
+        Aside(transfer, "nvres-transfer").result()
 
     def highest(self, *numbers: int) -> list[int]:
         if not self.group:

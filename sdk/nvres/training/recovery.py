@@ -1,5 +1,6 @@
 """Brings every rank's objects to the newest state there is: from memory, a peer or the disk."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from nvres.link.identity import digest
 from nvres.log import log
 from nvres.torch_private.model_state import local
-from nvres.training.choice import Age, Choice, Offer, choose
+from nvres.training.choice import Age, Choice, Offer, choose, plan
 from nvres.training.disk import contents
 from nvres.training.disk.folder import Damaged, Folder, read_manifest, verify
 from nvres.training.memory import Kept
@@ -24,11 +25,13 @@ from nvres.training.parts import (
     is_dtensor,
     parameters_of,
 )
-from nvres.training.peers import Peers
+from nvres.training.peers import Peers, as_bytes
 from nvres.training.progress import Progress
 from nvres.wire.errors import NvresError
 
 _T = TypeVar("_T")
+_Key = tuple[str, str]
+"""An object's name, and the path of a tensor in its state."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ class Recovery:
         return replace(own, parts={n: self._resharded(n, part) for n, part in own.parts.items()})
 
     def _from_donor(self, choice: Choice, own: State | None) -> State:
-        """One broadcast for each tensor, which ranks that have it already throw away."""
+        """The donor's state on the ranks that lack it, and only its outline on the others."""
         peers, donor = self._peers, choice.donor
         given = own if peers.rank == donor else None
         outline = given and replace(
@@ -146,16 +149,37 @@ class Recovery:
         )
         state = peers.share(outline, donor)
         assert state is not None
-        for name, part in state.parts.items():
-            for path, blank in part.tensors.items():
-                if given:
-                    tensor = given.parts[name].tensors[path]
-                else:
-                    tensor = torch.empty_like(blank, device="cpu")
-                peers.share_tensor(tensor, donor)
-                if peers.rank in choice.needy:
-                    part.tensors[path] = tensor
+        holders = [rank for rank in range(peers.size) if rank not in choice.needy]
+        from_all, from_donor = plan(holders, choice.needy), plan([donor], choice.needy)
+        keys = [(name, path) for name, part in state.parts.items() for path in part.tensors]
+        common = self._held_alike(keys, own, donor, senders=from_all.keys() - choice.needy)
+        for name, path in keys:
+            route = (from_all if (name, path) in common else from_donor).get(peers.rank)
+            if route is None:
+                continue
+            tensors = state.parts[name].tensors
+            if route.source is None:
+                assert own is not None
+                tensor = own.parts[name].tensors[path]
+            else:
+                tensor = tensors[path] = torch.empty_like(tensors[path], device="cpu")
+            peers.relay(tensor, route.source, route.targets)
+        # A rank that went ahead would wait in its next collective, where that counts as a hang.
+        peers.highest(0)
         return state
+
+    def _held_alike(
+        self, keys: list[_Key], own: State | None, donor: int, senders: set[int]
+    ) -> set[_Key]:
+        """The tensors of which every sender has the donor's. Running statistics differ."""
+        if len(senders) == 1 or not keys:
+            return set(keys)
+        peers = self._peers
+        mine = _checksums(own) if own and peers.rank in senders else None
+        donors = peers.share(mine, donor)
+        assert donors is not None
+        differs = peers.highest(*(int(mine is not None and mine.get(k) != donors[k]) for k in keys))
+        return {key for key, flag in zip(keys, differs, strict=True) if not flag}
 
     def _resharded(self, name: str, part: Part) -> Part:
         """Kept shards name the device mesh of the last run, whose groups are gone."""
@@ -250,6 +274,14 @@ def _warn_unless_replicated(
                     "mix them; wrap it in DDP before Resume's loop, or name it in per_rank",
                     name,
                 )
+
+
+def _checksums(state: State) -> dict[_Key, tuple[object, ...]]:
+    return {
+        (name, path): (t.shape, t.dtype, t.numel() and zlib.crc32(as_bytes(t).numpy().data))
+        for name, part in state.parts.items()
+        for path, t in part.tensors.items()
+    }
 
 
 def _outline(tensor: torch.Tensor) -> torch.Tensor:

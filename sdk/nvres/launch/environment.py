@@ -1,8 +1,9 @@
-"""The variables that torchrun gives its workers."""
+"""The variables that torchrun gives its workers, and those that let nvres follow NCCL."""
 
 import os
 
 from nvres.launch.options import Options
+from nvres.torch_private import nccl_tracking
 from nvres.wire.nodes import Worker
 
 
@@ -19,6 +20,7 @@ def of_node(options: Options) -> dict[str, str]:
         # Rank 0 hosts a new store for each launch, which so holds no stale keys.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        **nccl_tracking.missing_variables(),
     }
 
 

@@ -1,12 +1,15 @@
 """What NCCL must be, and how it must be set, for a process to outlive an abort."""
 
+import ctypes
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
 
 from nvres.log import warn_once
+from nvres.torch_private import static_launcher
 
 REQUIRED = {
     # Any other value lets torch's watchdog end the process, and torchrun sets it to 1.
@@ -27,7 +30,14 @@ Version = tuple[int, ...]
 
 
 def prepare_environment() -> Callable[[], None]:
-    """Call before any group is created. Returns what restores the variables."""
+    """Call before any group is created. Returns what undoes the changes."""
+    with ExitStack() as stack:
+        stack.enter_context(static_launcher.turned_off())
+        stack.callback(_set_variables())
+        return stack.pop_all().close
+
+
+def _set_variables() -> Callable[[], None]:
     if not dist.is_nccl_available():
         return lambda: None
     speaks_for_host = os.environ.get("LOCAL_RANK", "0") == "0"
@@ -48,10 +58,26 @@ def prepare_environment() -> Callable[[], None]:
 
 
 def version() -> Version | None:
-    """Of NVIDIA's NCCL, if torch has it. Initialises nothing."""
+    """Of the NCCL that torch calls, if it has NVIDIA's. Initialises nothing."""
     if not dist.is_nccl_available() or torch.version.hip:
         return None
-    return tuple(torch.cuda.nccl.version()[:3])
+    return loaded_version() or tuple(torch.cuda.nccl.version()[:3])
+
+
+def loaded_version() -> Version | None:
+    """None where NCCL is linked into torch and hidden, and so is the one it was compiled with."""
+    try:
+        # Searches only that library and those it needs, so another package's NCCL is not found.
+        get_version = ctypes.CDLL("libtorch_cuda.so", mode=os.RTLD_NOLOAD).ncclGetVersion
+    except (OSError, AttributeError):
+        return None
+    # As for torch's own calls, a library in LD_PRELOAD comes first.
+    get_version = getattr(ctypes.CDLL(None), "ncclGetVersion", get_version)
+    code = ctypes.c_int()
+    if get_version(ctypes.byref(code)) != 0:
+        return None
+    major, rest = divmod(code.value, 10_000 if code.value >= 10_000 else 1000)  # Since 2.9.
+    return (major, *divmod(rest, 100))
 
 
 def version_problem(found: Version) -> str | None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._inductor.config  # Its import sets a variable, which no test should count as ours.
 import torch.distributed as dist
 
 from nvres import log
@@ -116,7 +117,7 @@ def test_the_environment_overrides_torchrun_respects_the_user_and_is_restored(
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
     before = dict(os.environ)
-    restore = nccl.prepare_environment()
+    restore = nccl_environment.prepare_environment()
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     assert os.environ["TORCH_NCCL_ENABLE_MONITORING"] == "0"
     assert os.environ["NCCL_NVLS_ENABLE"] == "1"
@@ -127,7 +128,7 @@ def test_the_environment_overrides_torchrun_respects_the_user_and_is_restored(
 def test_nothing_changes_without_nccl(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
     before = dict(os.environ)
-    restore = nccl.prepare_environment()
+    restore = nccl_environment.prepare_environment()
     assert dict(os.environ) == before
     restore()
 
@@ -136,10 +137,10 @@ def test_a_version_known_to_break_is_named_once(with_nccl, monkeypatch):
     said = []
     monkeypatch.setattr(log, "_warned", set())
     monkeypatch.setattr(log.log, "warning", lambda _, message: said.append(message))
-    nccl.prepare_environment()()
+    nccl_environment.prepare_environment()()
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 28, 3, "rc1"))
-    nccl.prepare_environment()()
-    nccl.prepare_environment()()
+    nccl_environment.prepare_environment()()
+    nccl_environment.prepare_environment()()
     [warning] = said
     assert "NCCL 2.28.3 can crash" in warning
     versions = [(2, 26, 1), (2, 26, 2), (2, 28, 2), (2, 28, 3), (2, 28, 8), (2, 28, 9)]

@@ -32,6 +32,8 @@ def register():
         "_to_copy": _to_copy,
         "native_dropout": _dropout,
         "native_dropout_backward": lambda gradient, mask, scale: gradient * mask * scale,
+        # Its `out` form, which torch would pick, resizes the result twice.
+        "mse_loss": functools.partial(_operator, aten.mse_loss.default),
         "record_stream": lambda tensor, stream: None,
     }.items():
         named.impl(name, kernel, "PrivateUse1")

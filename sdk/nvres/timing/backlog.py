@@ -27,6 +27,7 @@ class Sample(Struct):
     work: float | None = None
     loss: float | None = None
     gpu_seconds: dict[Section, float] | None = None
+    gpu_wall: float | None = None
 
 
 class Backlog:
@@ -89,14 +90,21 @@ class Backlog:
                 number=sample.number,
                 work=sample.work,
                 loss=sample.loss,
-                gpu_seconds=tuple(map(gpu.get, sections)) if (gpu := sample.gpu_seconds) else None,
+                gpu_seconds=_in_order(sample.gpu_seconds, sections),
                 gc_seconds=sample.gc_seconds,
+                gpu_wall=sample.gpu_wall,
             )
             for sample in samples
         )
         dropped, self._dropped = max(0, dropped) + self._dropped, 0
         names = tuple((section.name, section.kind) for section in sections)
         return Timings(names, steps, dropped=dropped)
+
+
+def _in_order(
+    seconds: dict[Section, float] | None, sections: list[Section]
+) -> tuple[float | None, ...] | None:
+    return None if seconds is None else tuple(map(seconds.get, sections))
 
 
 def _take(items: deque[_T]) -> list[_T]:

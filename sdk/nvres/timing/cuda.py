@@ -1,12 +1,13 @@
-"""Sections on the GPU's clock. All of it runs on the training thread, and none of it waits.
+"""Sections and steps on the GPU's clock. All of it runs on the training thread, and none waits.
 
-An event is recorded wherever the innermost section changes. The time between two events is read
-once the GPU has passed both, and belongs to the section that was innermost between them.
+An event is recorded wherever the innermost section changes or a step ends. The time between two is
+read once the GPU has passed both, and belongs to the section that was innermost between them.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +28,10 @@ class _Mark(NamedTuple):
     event: Any
     """None where none could be recorded, which makes the time on both sides unknown."""
     ended: "Section | None"
+    stream: Any = None
+
+
+_UNKNOWN = _Mark(None, None)
 
 
 class _Fetch(NamedTuple):
@@ -51,20 +56,21 @@ class GpuClock:
         self._stream: Any = None
         self._queue: deque[_Item] = deque()
         self._pool: list[Any] = []
-        self._previous: Any = None
+        self._previous = self._step_end = _UNKNOWN
+        """The last mark that was read, and the last of those that ended a step."""
         self._totals: dict[Section, float] = {}
         self._marks = 0
 
-    def mark(self, ended: "Section | None") -> None:
+    def mark(self, ended: "Section | None", reads: bool = True) -> None:
         """The innermost section changes here. `ended` is the one that was."""
         try:
             event = self._record(outermost=ended is None)
         except Exception as error:
             event = None
             self._fail(error)
-        self._queue.append(_Mark(event, ended))
+        self._queue.append(_Mark(event, ended, self._stream))
         self._marks += 1
-        if ended is None or self._marks % _READ_EVERY == 0:
+        if reads and (ended is None or self._marks % _READ_EVERY == 0):
             self.read()
 
     def then(self, callback: Callable[["GpuClock"], None]) -> None:
@@ -78,7 +84,26 @@ class GpuClock:
 
     def take_all(self) -> "dict[Section, float] | None":
         totals, self._totals = self._totals, {}
-        return totals if totals and not math.isnan(sum(totals.values())) else None
+        return None if math.isnan(sum(totals.values())) else totals
+
+    def take_step(self) -> float | None:
+        """For a callback: the last mark ended a step. Its seconds since the step before ended."""
+        start, self._step_end = self._step_end, self._previous
+        seconds = _between(start, self._previous)
+        if start.event is not None and start is not self._previous:
+            self._pool.append(start.event)
+        return seconds
+
+    def passed_at(self) -> float:
+        """For a callback: on the monotonic clock, the latest that the GPU can have got here.
+
+        The callback may come many steps late, so the time that the GPU has had since is taken off.
+        """
+        here, since = self._previous, 0.0
+        if here.event is not None:
+            passed = (each for each in takewhile(_is_ready, self._queue) if isinstance(each, _Mark))
+            since = max((_between(here, mark) or 0 for mark in passed), default=0)
+        return monotonic() - since
 
     def fetch(self, scalar: Any, deliver: Callable[[float], None]) -> None:
         """Copy a CUDA tensor's value out behind the work that computes it."""
@@ -108,7 +133,7 @@ class GpuClock:
     def abandon(self, keep: int = 0) -> None:
         """Give up on the oldest marks without touching CUDA. Their callbacks still run."""
         while len(self._queue) > keep:
-            item = self._queue.popleft()
+            item, self._previous = self._queue.popleft(), _UNKNOWN
             if not isinstance(item, _Fetch):
                 self._take_in(_Mark(None, item.ended) if isinstance(item, _Mark) else item)
 
@@ -137,7 +162,8 @@ class GpuClock:
         self._survey_at = monotonic() + _SURVEY_SECONDS[index is not None]
         if index != self._device:
             self.abandon()
-            self._pool, self._previous, self._stream, self._device = [], None, None, index
+            self._pool, self._stream, self._device = [], None, index
+            self._previous = self._step_end = _UNKNOWN
 
     def _take_in(self, item: _Item) -> None:
         if isinstance(item, _Mark):
@@ -148,7 +174,8 @@ class GpuClock:
             item(self)
 
     def _charge(self, item: _Mark) -> None:
-        start, self._previous = self._previous, item.event
+        before, self._previous = self._previous, item
+        start = before.event
         if section := item.ended:
             seconds = math.nan
             if start is None or item.event is None:
@@ -157,13 +184,19 @@ class GpuClock:
                 seconds = start.elapsed_time(item.event) / 1000
                 self.worked += seconds if section.kind != "wait" else 0
             self._totals[section] = self._totals.get(section, 0.0) + seconds
-        if start is not None:
+        if start is not None and before is not self._step_end:
             self._pool.append(start)
 
     def _fail(self, error: Exception) -> None:
         self._failed = True
         reason = str(error).partition("\n")[0]
         warn_once("cuda events", f"GPU timing is off after {reason!r}; CPU timing goes on")
+
+
+def _between(start: _Mark, end: _Mark) -> float | None:
+    if start.event is not None and end.event is not None and start.stream == end.stream:
+        return float(start.event.elapsed_time(end.event)) / 1000
+    return None
 
 
 def _is_ready(item: object) -> bool:

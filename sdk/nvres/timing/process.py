@@ -1,6 +1,7 @@
 """This process's one recorder, joined to its link."""
 
 import os
+import threading
 
 from nvres.link.session import SESSION
 from nvres.log import warn_once
@@ -23,7 +24,8 @@ def stop() -> None:
     global _shut_down
     _shut_down = True
     if gpu := RECORDER.ledger.gpu:
-        gpu.read()
+        if RECORDER.ledger.thread == threading.get_ident():
+            gpu.read()
         gpu.abandon()
     SESSION.stop()
     RECORDER.forget_thread()

@@ -127,8 +127,9 @@ class Recorder:
         self._last_numbered, self.step, self.numbered = sample, number, True
 
     def end_watched_step(self) -> None:
+        """Straight after the optimizer's section."""
         if self._watch_leads and (self.claims_thread() or self._claim()):
-            self._publish(self._close_step())
+            self._publish(self._close_step(is_marked=True))
 
     def claims_thread(self) -> bool:
         """Whether the calling thread's sections count."""
@@ -184,21 +185,30 @@ class Recorder:
         self.ledger.thread = threading.get_ident()
         return True
 
-    def _close_step(self) -> Sample:
+    def _close_step(self, is_marked: bool = False) -> Sample:
+        if self.count == 0:  # The script may have begun to use its GPU in this very step.
+            self.look_for_gpu()
+            is_marked = False
         now, collected, ledger = perf_counter(), self._gc.seconds, self.ledger
         began, self._began = self._began, now
         before, self._gc_before = self._gc_before, collected
         sample = self._last = Sample(
-            self.count, ledger.settle(now), now - began, collected - before
+            self.count, ledger.settle(now, is_marked), now - began, collected - before
         )
         if self.count == 0:
-            self.first_step_at = monotonic()
             ledger.per_run = False
+            if ledger.gpu:
+                ledger.gpu.then(self._note_first_step)
+            else:
+                self.first_step_at = monotonic()
         self.count += 1
         self._steps_ever += 1
         if not self.numbered:
             self.step = self.count
         return sample
+
+    def _note_first_step(self, gpu: GpuClock) -> None:
+        self.first_step_at = gpu.passed_at()
 
     def _publish(self, sample: Sample) -> None:
         if gpu := self.ledger.gpu:
@@ -226,8 +236,10 @@ class Recorder:
 
 
 def _publish_with_gpu_times(backlog: Backlog, sample: Sample, gpu: GpuClock) -> None:
-    seconds = gpu.take_all()
+    seconds, sample.gpu_wall = gpu.take_all(), gpu.take_step()
+    is_timed = bool(seconds) or sample.gpu_wall is not None
     # A part of a step would pass for a fast step.
-    if seconds and seconds.keys() >= sample.seconds.keys() and sample.index > 0:
+    is_whole = seconds is not None and seconds.keys() >= sample.seconds.keys() and sample.index > 0
+    if is_timed and is_whole:
         sample.gpu_seconds = seconds
     backlog.steps.append(sample)

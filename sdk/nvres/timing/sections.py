@@ -61,16 +61,19 @@ class Ledger:
             if inner[2] is entry:
                 inner[2] = entry[2]
 
-    def settle(self, now: float) -> "dict[Section, float]":
-        """End the step. Sections that stay open give it the time that they have had."""
+    def settle(self, now: float, is_marked: bool) -> "dict[Section, float]":
+        """End the step. Sections that stay open give it the time that they have had.
+
+        `is_marked` says that a section has just ended, so its event on the GPU can serve.
+        """
         totals = self._take_totals()
         since, self.since = self.since, now
         top = self.top
+        if self.gpu and (top[0] is not None or not is_marked):
+            self.gpu.mark(top[0], reads=False)
         if top[0] is None:
             return totals
         top[1] += now - since
-        if self.gpu:
-            self.gpu.mark(top[0])
         for entry in self.entries():
             section = entry[0]
             # Open for a whole step in which it also ran again: an interrupt took its exit.

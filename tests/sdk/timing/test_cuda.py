@@ -1,5 +1,6 @@
 import sys
 import threading
+import time
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -54,6 +55,56 @@ def test_sections_get_their_own_gpu_time_from_a_small_pool_of_events(recorder, c
     train(recorder, cuda, 50)
     assert gpu_steps(recorder) == [{}] + [STEP] * 49
     assert cuda.events_made < 10
+
+
+def walls(recorder):
+    return [step.gpu_wall for step in recorder.drain().steps]
+
+
+def test_a_step_has_its_whole_gpu_time_with_what_lies_outside_sections(recorder, cuda):
+    cuda.lagging = True
+    for _ in range(4):
+        work(recorder, cuda)
+        cuda.launch(2)
+        recorder.end_step(None, None, None)
+    cuda.catch_up()
+    recorder.ledger.gpu.read()
+    assert walls(recorder) == [None] + [approx(12.1)] * 3
+
+
+def test_steps_without_sections_are_on_the_gpus_clock_too(recorder, cuda):
+    for _ in range(3):
+        cuda.launch(2)
+        recorder.end_step(None, None, None)
+    steps = recorder.drain().steps
+    assert [(s.gpu_seconds, s.gpu_wall) for s in steps] == [(None, None), ((), 2), ((), 2)]
+
+
+def test_a_watched_step_records_no_event_of_its_own(recorder, cuda):
+    def watched_step():
+        before, _ = cuda.issue(None)
+        work(recorder, cuda)
+        recorder.end_watched_step()
+        return cuda.issue(None)[0] - before - 1
+
+    assert [watched_step() for _ in range(4)] == [7, 6, 6, 6]
+    assert walls(recorder) == [None] + [approx(10.1)] * 3
+
+
+def test_steps_that_end_on_different_streams_have_no_whole_time(recorder, cuda):
+    train(recorder, cuda, 2)
+    cuda.stream_name = "side"
+    train(recorder, cuda, 2)
+    assert walls(recorder) == [None, approx(10.1), None, approx(10.1)]
+
+
+def test_the_first_step_ends_when_the_gpu_finished_it_however_late_that_is_read(recorder, cuda):
+    cuda.lagging = True
+    train(recorder, cuda, 4)
+    assert recorder.first_step_at is None
+    cuda.catch_up()
+    recorder.ledger.gpu.read()
+    assert time.monotonic() - recorder.first_step_at == approx(3 * 10.1, abs=1)
 
 
 def test_steps_and_losses_wait_for_the_gpu_and_the_training_thread_does_not(

@@ -77,8 +77,11 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
     working = _total(seconds[:, work_places])
     busy = _total(seconds[:, work_places + input_places])
     untimed = np.maximum(wall - timed, 0)
-    if roster.mostly_on_gpu:  # The CPU runs ahead of the GPU, so their times can't be subtracted.
-        untimed[:] = np.nan
+    pauses = block.gc
+    if roster.mostly_on_gpu:
+        # A GPU works through its queue during a pause, which so costs only what the GPU lost.
+        occupied = zeroed(busy) + zeroed(untimed)
+        pauses = np.minimum(pauses, np.maximum(occupied - peers.typical(occupied), 0))
 
     typical_busy = peers.typical(busy)
     slowest = np.fmax.reduce(busy, -1)
@@ -88,7 +91,7 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
     straggling = zeroed(slowest - np.fmax.reduce(typical_busy, -1))
     job_units = np.nan_to_num(mean(units, -1), nan=1) if isinstance(units, np.ndarray) else 1.0
 
-    fold = _Fold(block, step)
+    fold = _Fold(block, step, roster.mostly_on_gpu)
     gaps = {WORK: fold.gap(work, peer_work, peer_work)}
     if input_places:
         gaps[INPUT] = fold.gap(data, peer_data, peer_busy)
@@ -104,7 +107,7 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
     last = fold.starts
     return Samples(
         gaps=gaps,
-        sections=fold.mean(np.concatenate([seconds, block.gc[:, None], untimed[:, None]], 1)),
+        sections=fold.mean(np.concatenate([seconds, pauses[:, None], untimed[:, None]], 1)),
         working=fold.mean(working),
         per_unit=fold.mean(working / units),
         load=np.log(load[last] / (peers.others(load[last]) if has_units else peer_work[last])),
@@ -135,10 +138,11 @@ def _shared(seconds: Floats, peers: Peers) -> Floats:
 
 
 class _Fold:
-    def __init__(self, block: Block, step: Floats) -> None:
+    def __init__(self, block: Block, step: Floats, on_gpu: bool) -> None:
         steps = count = len(step)
         self.seconds_each: float | None = None
-        if (block.wall > 0).any():
+        # A GPU's steps are real ones even where only their sections say how long they took.
+        if (block.wall >= 0 if on_gpu else block.wall > 0).any():
             elapsed = float(zeroed(step).sum()) * block.stride
             count = min(max(round(elapsed / SAMPLE_SECONDS), 1), steps, _MOST_SAMPLES)
             self.seconds_each = elapsed / count

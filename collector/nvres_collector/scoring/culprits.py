@@ -48,14 +48,16 @@ def assign(suspects: dict[Aspect, Suspects], standing: Standing, before: set[int
         if of.named_for.any()
     }
     inputs = named.pop(INPUT, [])
-    culprits = [c for c in named.pop(WORK, []) if not _waits_for_input(c, inputs, standing)]
-    slow = {culprit.column for culprit in culprits}
-    for culprit in named.pop(HISTORY, []) + named.pop(UNTIMED, []):
-        if culprit.column not in slow and (
-            culprit.aspect == HISTORY or _waits_less(culprit, standing, before)
-        ):
-            culprits.append(culprit)
-    culprits += inputs
+    slow = {c.column: c for c in named.pop(WORK, []) if not _waits_for_input(c, inputs, standing)}
+    for culprit in named.pop(HISTORY, []):
+        slow.setdefault(culprit.column, culprit)
+    for culprit in named.pop(UNTIMED, []):
+        # A GPU that its CPU has left idle then waits for each launch, so its work looks slow too.
+        at_work = slow.get(culprit.column)
+        is_worse = at_work is None or culprit.excess > at_work.excess
+        if is_worse and _waits_less(culprit, standing, before):
+            slow[culprit.column] = culprit
+    culprits = [*slow.values(), *inputs]
 
     # What is left stands out in one section. Those that wait for a culprit do that too.
     group_of, sizes = standing.peers.group_of, standing.peers.sizes

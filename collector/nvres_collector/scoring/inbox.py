@@ -88,17 +88,18 @@ class Inbox:
         room = min(max(room, _FEWEST_PER_RANK), _MOST_PER_RANK)
         loss = None
         for step in timings.steps:
-            seconds = step.seconds
+            seconds, wall = step.seconds, step.wall
             if len(seconds) != width:
                 self.bad_samples += 1
                 continue
             if step.gpu_seconds is not None or seat.on_gpu:
                 seconds = self._on_one_clock(seat, step)
+                wall = _wall_on_gpu(step) if seat.on_gpu else wall
             if step.loss is not None:
                 loss = step.loss
-            if step.wall is not None:
+            if wall is not None:
                 self.marks_steps = True
-                self._queue(seat, raw, step, seconds, WHOLE_STEPS, room)
+                self._queue(seat, raw, step, wall, seconds, WHOLE_STEPS, room)
             elif not self.marks_steps:
                 self._queue_runs(seat, raw, step, seconds, room)
         if loss is not None and len(self._losses) < _MOST_PER_RANK:
@@ -135,6 +136,7 @@ class Inbox:
         seat: Seat,
         raw: list[float | None],
         step: Step,
+        wall: float | None,
         seconds: tuple[float | None, ...],
         lane: int,
         room: int,
@@ -143,7 +145,7 @@ class Inbox:
             self.dropped_steps += 1
             return
         seat.queued += 1
-        raw += seat.column, seat.batches, lane, step.index, step.wall, step.work, step.gc_seconds
+        raw += seat.column, seat.batches, lane, step.index, wall, step.work, step.gc_seconds
         raw += seconds
 
     def _queue_runs(
@@ -157,9 +159,8 @@ class Inbox:
         blank = (None,) * len(seconds)
         for place, value in enumerate(seconds):
             if value is not None:
-                self._queue(
-                    seat, raw, step, (*blank[:place], value, *blank[place + 1 :]), place, room
-                )
+                alone = (*blank[:place], value, *blank[place + 1 :])
+                self._queue(seat, raw, step, None, alone, place, room)
 
     def _on_one_clock(self, seat: Seat, step: Step) -> tuple[float | None, ...]:
         """GPU time where there is some. A step that lacks it is not compared with those."""
@@ -204,3 +205,10 @@ class Inbox:
         arrived = np.full(len(numbers), self.passes + 1, np.intp)
         wall, work, gc = given[:, :3].T
         return Table(column, batch, lanes[lane], step, arrived, wall, work, gc, seconds)
+
+
+def _wall_on_gpu(step: Step) -> float | None:
+    """The CPU's time for the step is no substitute: it may have been steps ahead, or waiting."""
+    if step.wall is None:
+        return None
+    return UNMEASURED if step.gpu_wall is None else step.gpu_wall

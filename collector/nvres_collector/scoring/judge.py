@@ -68,7 +68,9 @@ class Judge:
         samples = compare(block, self._roster, self._peers)
         self._notice_circumstances(samples)
         self.knows_steps = not np.isnan(block.wall).all()
-        self.knows_clock = not (block.wall == UNMEASURED).any()
+        self.knows_clock = not (block.wall == UNMEASURED).any() or any(
+            seat.on_gpu for seat in self._roster.seats
+        )
         self.window.push(samples)
         ranks, has_peers = len(self._blamed), self._peers.sizes > 1
         for aspect in samples.gaps.keys() | self.suspects.keys() - {HISTORY}:

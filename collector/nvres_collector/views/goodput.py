@@ -1,9 +1,14 @@
 """The share of wall time spent on steps that were kept."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+from nvres.wire.telemetry import Step
 
 _MOST_MARKS = 2_048
 _JITTER_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1
 
 
 class Goodput:
@@ -16,6 +21,8 @@ class Goodput:
         self._kept = 0.0
         self._marks: list[tuple[int, float]] = []
         """Steps reached, each with the seconds kept until then."""
+        self._index = -1
+        """Of the last step that `finish` has had in this generation."""
 
     def advance(self, step: int, at: float, step_seconds: float) -> None:
         """The job has reached `step`. A gap far longer than its steps explain is a stall."""
@@ -33,6 +40,22 @@ class Goodput:
             return
         self._advanced_at = at
 
+    def finish(self, steps: Sequence[Step], offset: int, heard: float, step_seconds: float) -> None:
+        """Advance by steps that a GPU has finished. They come in bursts, so each is dated by its
+        length. A step that has no number is `offset` further than its place in the generation.
+        """
+        for step in steps:
+            if step.index <= self._index:
+                continue
+            own = step.gpu_wall if step.gpu_wall and step.gpu_wall > 0 else step_seconds
+            at = self._advanced_at + (step.index - self._index - 1) * step_seconds + own
+            if step is steps[-1]:  # Or a stall in a step that was never sent would go unseen.
+                at = max(at, heard - step_seconds - _HEARTBEAT_SECONDS)
+            number = step.index + 1 + offset if step.number is None else step.number
+            if self._step is None or number > self._step:
+                self._index = step.index
+                self.advance(number, min(at, heard), step_seconds)
+
     def resume(self, step: int, at: float, numbered: bool) -> None:
         """Training began at time `at` from `step`, so the work on later steps is lost."""
         if self._marks and numbered:
@@ -41,11 +64,14 @@ class Goodput:
         self.is_upper_bound |= self._kept > 0 and not numbered
         earlier = [mark for mark in self._marks if mark[0] < step] if numbered else []
         self._marks = [*earlier, (step, self._kept)]
-        self._step, self._advanced_at = step, max(at, self._since)
+        self._step, self._advanced_at, self._index = step, max(at, self._since), -1
 
-    def share(self, now: float, step_seconds: float | None) -> float | None:
+    def share(self, now: float, step_seconds: float | None, queued_to: int = 0) -> float | None:
+        """`queued_to` is the step that the CPU has reached, which may be ahead of the GPU."""
         if not self._kept or now <= self._since:
             return None
-        # The step under way, and the heartbeat that will tell of it, are not held against the job.
-        unreported = min(now - self._advanced_at, (step_seconds or 0) + 1)
+        # Steps under way, and the heartbeat that will tell of them, are not held against the job.
+        under_way = 1 + max(queued_to - (self._step or 0), 0)
+        due_within = under_way * (step_seconds or 0) + _HEARTBEAT_SECONDS
+        unreported = min(now - self._advanced_at, due_within)
         return min(1.0, self._kept / max(now - self._since - unreported, self._kept))

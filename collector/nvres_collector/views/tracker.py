@@ -19,6 +19,9 @@ class Tracker:
         self._generation: int | None = None
         """The last one whose first step is known."""
         self._numbers_steps = False
+        self._offset = 0
+        self._may_lag = False
+        """The steps that heartbeats count may only have been queued for a GPU."""
 
     def observe(self) -> None:
         job = self._job
@@ -27,7 +30,9 @@ class Tracker:
         elif abs(job.now - self._sampled) >= _LEAST_SECONDS_BETWEEN_SAMPLES:
             self._sampled = job.now
             self._follow_steps()
-            self.goodput_share = self.goodput.share(job.now, finite(job.scores.step_seconds))
+            queued_to = (self.step or 0) if self._may_lag else 0
+            step_seconds = finite(job.scores.step_seconds)
+            self.goodput_share = self.goodput.share(job.now, step_seconds, queued_to)
             self._sample()
 
     def _sample(self) -> None:
@@ -62,10 +67,17 @@ class Tracker:
         if self._generation != pulse.generation:
             if not steps or (offset is None and self._numbers_steps):
                 return
-            self._generation = pulse.generation
+            self._generation, self._offset = pulse.generation, 0
             began = leader.pulsed - (steps[-1].index + 1) * step_seconds
             self.goodput.resume(offset or 0, began, numbered=offset is not None)
-        self.goodput.advance(step, leader.pulsed, step_seconds)
+        if offset is not None:
+            self._offset = offset
+        if steps:  # A first step never has a time on the GPU, so it can't tell.
+            self._may_lag = steps[-1].index == 0 or any(each.gpu_wall for each in steps)
+        if self._may_lag:
+            self.goodput.finish(steps, self._offset, leader.pulsed, step_seconds)
+        else:
+            self.goodput.advance(step, leader.pulsed, step_seconds)
 
     def _leader(self) -> Presence | None:
         """The rank that has got furthest in this generation."""

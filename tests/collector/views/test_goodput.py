@@ -1,7 +1,8 @@
 import pytest
 
+from nvres.wire.telemetry import Pulse, Step, Timings
 from nvres_collector.views.goodput import Goodput
-from tests.support.scenes import Scene
+from tests.support.scenes import STEP_SECONDS, Scene
 
 
 def goodput(scene):
@@ -57,3 +58,36 @@ def test_a_step_that_a_heartbeat_took_before_its_number_leaves_it_exact():
     scene.numbered = True
     assert goodput(scene.run(99)) == 0.75
     assert not scene.board.snapshot().goodput_is_upper_bound
+
+
+class Bursts(Scene):
+    """The CPU queues 40 steps at once, and reads their times when the GPU has finished them."""
+
+    def __init__(self):
+        super().__init__()
+        self._sent, self._stalled = 0, {}
+
+    def stall(self, seconds):
+        self._stalled[self.step] = seconds
+        return self.run(seconds, stepping=False)
+
+    def _pulse(self):
+        first, self._sent = self._sent, self.step // 40 * 40 or min(self.step, 4)
+        steps = tuple(
+            Step(n, (), 0.001, n + 1, gpu_wall=STEP_SECONDS + self._stalled.get(n, 0))
+            for n in range(first, self._sent)
+        )
+        queued = self.step // 40 * 40 + 40
+        return Pulse(0, queued, timings=Timings((), steps) if steps else None)
+
+
+def test_a_cpu_that_is_ahead_in_bursts_neither_gains_nor_loses_any():
+    scene = Bursts().run(30)
+    assert [goodput(scene.run()) for _ in range(30)] == [1] * 30
+    scene.run(5).stall(40).run(5)
+    assert [goodput(scene.run(10)) for _ in range(9)][-1] == 0.8
+
+
+def test_steps_that_a_hung_gpu_never_finished_do_not_count():
+    scene = Bursts().run(100).stall(311)
+    assert goodput(scene) == 0.25

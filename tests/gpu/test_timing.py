@@ -1,36 +1,41 @@
-"""Sections on a real GPU's clock."""
+"""Sections and steps on the device's clock."""
 
 import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("one_gpu")
-
 PRELUDE = """
-import os, statistics, time
+import contextlib, os, statistics, time
 import torch, torch.distributed as dist
 import nvres
 from nvres.timing.process import RECORDER
+from tests.gpu import ON_STAND_IN
+from tests.gpu.device import NAME, Graph, gpu, work_for
 from tests.support.jobs import say
 from tests.support.timings import keep_timings, medians, steps_of
 
 def kernel(units=1):
-    torch.cuda._sleep(int(units * 20_000_000))
+    work_for(units * (0.05 if ON_STAND_IN else 0.01))
 
 def seconds_of_kernel():
     held.add_(1)
     kernel(10)
-    torch.cuda.synchronize()
+    gpu.synchronize()
     began = time.perf_counter()
     kernel(10)
-    torch.cuda.synchronize()
+    gpu.synchronize()
     return (time.perf_counter() - began) / 10
 
 def finish():
-    torch.cuda.synchronize()
+    gpu.synchronize()
     RECORDER.ledger.gpu.read()
 
-held = torch.zeros((), device="cuda")
+def on_synchronising(mode):
+    if not ON_STAND_IN:
+        gpu.set_sync_debug_mode(mode)
+
+device = torch.device(NAME, 0)
+held = torch.zeros((), device=device)
 """
 
 
@@ -45,27 +50,31 @@ def test_event_times_match_a_known_kernel_and_nothing_synchronises(start_job):
     script = """
         keep_timings()
         unit = seconds_of_kernel()
-        torch.cuda.set_sync_debug_mode("error")
+        on_synchronising("error")
         for _ in range(10):
             with nvres.section("outer"):
                 kernel(1)
                 with nvres.section("inner"):
                     kernel(3)
+            kernel(2)
             nvres.step(loss=held * 5)
-        ahead = not torch.cuda.current_stream().query()
-        torch.cuda.set_sync_debug_mode("default")
+        ahead = not gpu.current_stream().query()
+        on_synchronising("default")
         finish()
         batch = RECORDER.drain()
-        gpu, cpu = steps_of(batch, "gpu_seconds")[-1], steps_of(batch)[-1]
-        say(unit=unit, gpu=gpu, cpu=cpu, ahead=ahead, loss=batch.steps[-1].loss)
+        timed, cpu = steps_of(batch, "gpu_seconds")[1:], steps_of(batch)[-1]
+        usual = {name: statistics.median(step[name] for step in timed) for name in cpu}
+        whole = statistics.median(step.gpu_wall for step in batch.steps[1:])
+        say(unit=unit, gpu=usual, cpu=cpu, whole=whole, ahead=ahead, loss=batch.steps[-1].loss)
     """
     (said,) = run(start_job, script).said("unit")
     assert said["gpu"] == pytest.approx({"outer": said["unit"], "inner": 3 * said["unit"]}, rel=0.1)
+    assert said["whole"] == pytest.approx(6 * said["unit"], rel=0.1)
     assert said["cpu"]["inner"] < said["unit"] / 2
     assert (said["ahead"], said["loss"]) == (True, 5)
 
 
-def test_a_section_costs_little_more_than_its_two_events(start_job):
+def test_a_section_costs_little_more_than_its_two_events(start_job, one_gpu):
     script = """
         keep_timings()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -102,16 +111,17 @@ def test_a_section_costs_little_more_than_its_two_events(start_job):
 def test_sections_and_watch_do_not_break_graph_capture(start_job):
     script = """
         nvres.watch()
-        model, x = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        model, x = torch.nn.Linear(64, 64).to(device), torch.ones(8, 64, device=device)
+        graph = Graph()
+        gpu.synchronize()
+        # CUDA wants the warm-up on a side stream.
+        with contextlib.nullcontext() if ON_STAND_IN else gpu.stream(gpu.Stream()):
             for _ in range(3):
                 model(x).sum().backward()
                 nvres.step()
-        torch.cuda.current_stream().wait_stream(side)
+        gpu.synchronize()
         model.zero_grad()
-        with nvres.section("around"), torch.cuda.graph(graph), nvres.section("inside"):
+        with nvres.section("around"), gpu.graph(graph), nvres.section("inside"):
             loss = model(x).sum()
             loss.backward()
             kernel()
@@ -125,14 +135,14 @@ def test_sections_and_watch_do_not_break_graph_capture(start_job):
                 graph.replay()
             nvres.step()
         finish()
-        assert torch.allclose(loss, model(x).sum())
+        assert torch.allclose(loss.cpu(), model(x).sum().cpu())
         say(unit=unit, replay=medians(1, "gpu_seconds")["replay"])
     """
     (said,) = run(start_job, script).said("replay")
     assert said["replay"] == pytest.approx(said["unit"], rel=0.25)
 
 
-def test_of_gloo_ranks_that_share_the_gpu_the_one_with_extra_work_stands_out(start_job):
+def test_of_gloo_ranks_that_share_the_gpu_the_one_with_extra_work_stands_out(start_job, one_gpu):
     script = """
         keep_timings()
         nvres.watch()

@@ -63,6 +63,11 @@ def memory_reserved(index):
     return int(STREAM.is_started)
 
 
+def get_amp_supported_dtype():
+    """Activation checkpointing asks for it, even with autocast off."""
+    return [torch.bfloat16, torch.float16]
+
+
 def empty_cache():
     pass
 

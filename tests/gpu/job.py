@@ -23,6 +23,7 @@ class Moment:
     call: CallWrapper
     device: torch.device
     model: nn.Module
+    optimizer: torch.optim.Optimizer
     rank: int
     first_step: int = 0
     step: int = -1
@@ -64,7 +65,7 @@ def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     # NCCL's sums depend on the order in DDP's buckets, which this keeps from changing.
     parallel = DistributedDataParallel(model, find_unused_parameters=not ON_STAND_IN)
-    at = Moment(call, device, model, dist.get_rank())
+    at = Moment(call, device, model, optimizer, dist.get_rank())
     batches = torch.randn(32, 4, 8, generator=torch.Generator().manual_seed(at.rank)).to(device)
     numbers, source = range(steps), "fresh"
     if resume is not None:

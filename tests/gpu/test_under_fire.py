@@ -19,7 +19,7 @@ SAVE_EVERY = 8
 KINDS = ("exception", "kill", "hang", "operator")
 CAUSES = {"exception": "exception", "kill": "died", "hang": "hang", "operator": "operator"}
 PLACES = ("start", "forward", "backward", "update", "end")
-WRAPPER = {"soft_timeout": 2, "hard_timeout": 20, "termination_grace_time": 0.3}
+WRAPPER = {"soft_timeout": 2, "hard_timeout": 8, "termination_grace_time": 0.3}
 
 
 def plan(seed, count):

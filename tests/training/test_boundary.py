@@ -1,15 +1,13 @@
 """What can be salvaged after an abort, and what must not be."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.inprocess.monitor_thread import RankShouldRestart
-from nvres.torch_private.model_state import saved_buffers
+from nvres.torch_private.model_state import count_step_hooks, norms, saved_buffers
 from nvres.training.boundary import Boundary
 from nvres.training.guard import Guard
 from nvres.training.progress import Progress
@@ -34,8 +32,8 @@ def guarded(undo, steps=2):
     return objects, boundary, guard
 
 
-def assert_salvages(boundary, expected):
-    state = {name: part.state_dict() for name, part in boundary.salvage().parts.items()}
+def assert_salvages(boundary, expected, passed=0):
+    state = {name: part.state_dict() for name, part in boundary.salvage(passed).parts.items()}
     assert_same(state["model"], expected["model"])
     assert_same(state["optimizer"]["state"], expected["optimizer"]["state"])
     assert state["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
@@ -83,37 +81,30 @@ def test_the_interrupt_is_held_from_the_update_to_the_boundary():
     assert not INTERRUPT.is_held
 
 
-@pytest.fixture
-def abort_while_the_gpu_catches_up(monkeypatch):
-    """The CPU is ahead, and nothing has gone wrong until it waits for the stream."""
-
-    def begin():
-        stream = SimpleNamespace(synchronize=INTERRUPT.begin_abort)
-        cuda = SimpleNamespace(
-            is_initialized=lambda: True,
-            is_current_stream_capturing=lambda: False,
-            current_stream=lambda: stream,
-        )
-        monkeypatch.setattr("nvres.training.guard.torch", SimpleNamespace(cuda=cuda))
-
-    return begin
-
-
-def test_gradients_of_an_aborted_collective_are_not_applied(abort_while_the_gpu_catches_up):
-    objects, boundary, _ = guarded(undo=False)
-    expected = states_of(objects)
-    abort_while_the_gpu_catches_up()
-    with pytest.raises(RankShouldRestart):
+def test_of_several_marks_the_one_that_the_device_stopped_at_is_salvaged():
+    objects = small_training()
+    boundary, states = Boundary(objects, undo=True), []
+    for step in range(4):
+        boundary.mark(Progress(0, step), votes=step, passed=min(step, 1))
+        states.append(states_of(objects))
         take_step(**objects)
-    assert_salvages(boundary, expected)
+    assert [boundary.step_after(passed) for passed in (1, 2, 3)] == [1, 2, 3]
+    assert_salvages(boundary, states[2], passed=2)
 
 
-def test_nor_are_those_that_a_closure_made_kept(abort_while_the_gpu_catches_up):
-    objects, boundary, guard = guarded(undo=False)
-    objects["optimizer"].step(abort_while_the_gpu_catches_up)
-    with pytest.raises(RankShouldRestart):
-        guard.mark(Progress(0, 3))
-    assert boundary.salvage() is None
+def test_without_undo_a_mark_holds_only_if_the_next_update_was_not_let_through():
+    objects, boundary, _ = guarded(undo=False)
+    boundary.update_begins(vote=1)
+    assert_salvages(boundary, states_of(objects), passed=0)
+    assert boundary.salvage(passed=1) is None
+
+
+def test_torch_still_has_norms_in_bulk_and_lists_an_optimizer_s_hooks():
+    assert norms([torch.ones(4), torch.ones(9).double()]).tolist() == [2, 3]
+    optimizer = small_training()["optimizer"]
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(print)
+    assert count_step_hooks(optimizer) == 2
 
 
 def test_torch_still_tells_which_buffers_are_saved():

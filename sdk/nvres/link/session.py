@@ -17,7 +17,7 @@ from nvres.link.identity import Identity, Ticket
 from nvres.link.locator import Locator
 from nvres.link.sentinel import ensure_sentinel
 from nvres.log import log, warn_once
-from nvres.torch_private import groups
+from nvres.torch_private import groups, nccl_tracking
 from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
@@ -82,6 +82,7 @@ class Session:
             self._job_name = job or self._job_name
             if self.link is None:
                 identity.claim_rank()
+                nccl_tracking.ask_for_progress()
                 self._collector = collector
                 self.link = Link(self)
                 self.link.start()

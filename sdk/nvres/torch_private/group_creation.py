@@ -7,21 +7,20 @@ through a second connection, so that cutting that one frees a wait and harms not
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from nvres import descriptors
+from nvres.aside import Aside
 from nvres.torch_private import gloo
 from nvres.torch_private.groups import innermost_store
 from nvres.wire.address import Address
 
-_T = TypeVar("_T")
 _CONNECT_SECONDS = 30
 _RELEASE_SECONDS = 5
 _STORE_ARGUMENT = 4
@@ -86,7 +85,7 @@ def redirected(
             gloo.mark_this_thread()
             build_gloo(*arguments, **options)
 
-        _abandonable(build)
+        Aside(build, "nvres-connect").result()
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(c10d, "rendezvous", rendezvous))
@@ -115,24 +114,6 @@ def _own_connection(store: Address, connect: Callable[[], dist.Store]) -> dist.S
     except OSError as error:
         raise dist.DistNetworkError(f"cannot reach the store at {store}: {error}") from None
     before = descriptors.connections_to(store.port)
-    connection = _abandonable(connect)
+    connection = Aside(connect, "nvres-connect").result()
     _connections.update(descriptors.connections_to(store.port) - before)
     return connection
-
-
-def _abandonable(work: Callable[[], _T]) -> _T:
-    """Wait where an interrupt can land. The thread must not touch torch's group registry."""
-    future: Future[_T] = Future()
-    done = threading.Lock()
-    done.acquire()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-        done.release()
-
-    threading.Thread(target=run, name="nvres-connect", daemon=True).start()
-    done.acquire()
-    return future.result()

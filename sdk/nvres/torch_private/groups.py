@@ -1,9 +1,14 @@
 """Reads torch's registry of process groups, from any thread, without importing torch."""
 
 import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nvres.wire import limits
+
+_uncounted: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def _world() -> Any:
@@ -36,9 +41,17 @@ def names() -> dict[Any, str]:
 def count_of(group: Any) -> int | None:
     """How many collectives this rank has issued in it. None if its back end keeps no count."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return int(group._get_sequence_number_for_group()) - _uncounted.get(group, 0)
     except RuntimeError:
         return None
+
+
+@contextmanager
+def uncounted(group: Any) -> Iterator[None]:
+    """Gloo counts sends and receives too, after which ranks' counts could not be compared."""
+    before = count_of(group) or 0
+    yield
+    _uncounted[group] = _uncounted.get(group, 0) + (count_of(group) or 0) - before
 
 
 def collective_counts() -> dict[str, int] | None:

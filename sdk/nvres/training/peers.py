@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from nvres.aside import Aside
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.torch_private import gloo_setup
+from nvres.torch_private import gloo_setup, groups
 
 _T = TypeVar("_T")
 _RELAY_TAG = 0x6E76
@@ -66,7 +66,8 @@ class Peers:
                 group.send(raw, target, _RELAY_TAG).wait()
 
         # Gloo never wakes a rank whose peer dies in the middle of a tensor.
-        Aside(transfer, "nvres-transfer").result()
+        with groups.uncounted(group):
+            Aside(transfer, "nvres-transfer").result()
 
     def highest(self, *numbers: int) -> list[int]:
         if not self.group:

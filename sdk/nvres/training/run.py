@@ -26,10 +26,10 @@ class Run:
     def __init__(self, settings: Settings, objects: dict[str, Any]) -> None:
         self._group = default_group()
         self._ended = self._open = False
-        self.peers = peers = Peers()
         folder = Folder(settings.directory) if settings.directory else None
         key = (settings.directory, tuple(sorted(objects)))
         with not_a_hang():
+            self.peers = peers = Peers()
             found = Recovery(objects, settings.per_rank, folder, peers).run(memory.kept(key))
         self.progress, self.source = found.progress, found.source
         # Objects that outlive the function still hold what the aborted backward pass left.

@@ -1,6 +1,7 @@
 """A CPU build has no NCCL, so its back end is a double here. tests/gpu has the real one."""
 
 import ast
+import json
 import os
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch._inductor.config  # Its import sets a variable, which no test should count as ours.
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from nvres import log
 from nvres.torch_private import nccl, nccl_environment
@@ -19,13 +21,14 @@ TORCH = Path(torch.__file__).parent
 
 
 class Backend:
-    def __init__(self, abort):
-        self.abort = abort
+    def __init__(self, abort=None, name="nccl", uid=0):
+        self.abort, self.name, self.uid = abort, lambda: name, uid
 
 
 class Group:
-    def __init__(self, backend):
+    def __init__(self, backend, count=0):
         self._backend = backend
+        self._get_sequence_number_for_group = lambda: count
 
     def _get_backend(self, device):
         if self._backend is None or device.type != "cuda":
@@ -36,7 +39,6 @@ class Group:
 @pytest.fixture
 def with_nccl(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(dist, "ProcessGroupNCCL", Backend, raising=False)
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 27, 5))
     for name in (*REQUIRED, *PREFERRED, "LOCAL_RANK"):
         monkeypatch.delenv(name, raising=False)
@@ -44,20 +46,21 @@ def with_nccl(monkeypatch):
 
 @pytest.fixture
 def register(with_nccl, monkeypatch):
-    def add(*backends):
-        for backend in backends:
-            monkeypatch.setitem(dist.distributed_c10d._world.pg_map, Group(backend), None)
+    def add(*backends, count=0):
+        for name, backend in enumerate(backends):
+            monkeypatch.setitem(c10d._world.pg_names, Group(backend, count), str(name))
 
     return add
 
 
 def test_groups_that_wait_for_each_other_are_aborted_together(register):
-    meeting = threading.Barrier(3, timeout=60)
+    meeting = threading.Barrier(4, timeout=60)
     shared, debugged = Backend(meeting.wait), SimpleNamespace(wrapped_pg=Backend(meeting.wait))
-    register(Backend(meeting.wait), shared, shared, debugged, None, SimpleNamespace(name="gloo"))
-    assert len(nccl.backends()) == 3
+    newer = Backend(meeting.wait, "nccl2"), Backend(meeting.wait, "nccl-lazy")
+    register(*newer, shared, shared, debugged, None, Backend(name="gloo"))
+    assert len(nccl.backends()) == 4
     nccl.abort_all(120)
-    assert len(dist.distributed_c10d._world.pg_map) == 6
+    assert len(c10d._world.pg_names) == 7
 
 
 def test_an_abort_that_hangs_times_out(register):
@@ -88,17 +91,47 @@ def test_real_groups_of_other_back_ends_are_left_alone(with_nccl, backend):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("aborting", [False, True])
-def test_destroying_groups_in_a_restart_aborts_them_first(with_nccl, monkeypatch, aborting):
-    registered_at_abort, shutdown = [], dist.ProcessGroup.shutdown
-    backend = Backend(lambda: registered_at_abort.append(dist.is_initialized()))
-    monkeypatch.setattr(nccl, "backends", lambda: [backend])
+@pytest.mark.parametrize("is_safe", [False, True])
+def test_a_shutdown_that_is_not_safe_is_put_off_and_its_group_can_still_be_aborted(
+    monkeypatch, is_safe
+):
+    shut, backend = [], Backend()
+    monkeypatch.setattr(dist.ProcessGroup, "shutdown", lambda group: shut.append(group))
+    monkeypatch.setattr(nccl, "backend_of", lambda group: backend)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with nccl.abort_before_shutdown(lambda: aborting):
+    with nccl.shutdowns_only_if(lambda: is_safe):
         dist.destroy_process_group()
-    assert registered_at_abort == ([True] if aborting else [])
-    assert not dist.is_initialized()
-    assert dist.ProcessGroup.shutdown == shutdown
+        assert not dist.is_initialized()
+        assert (len(shut), nccl.backends()) == ((1, []) if is_safe else (0, [backend]))
+    assert (len(shut), nccl.backends()) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("status", "is_pending", "may_wait"),
+    [
+        ((9, 9, 9), False, False),
+        ((9, 6, 5), True, True),
+        ((9, 5, 5), True, False),
+        ((9, 4, 5), True, False),
+        pytest.param((9, -1, 5), True, True, id="starts are not tracked"),
+        pytest.param((9, 40, 40), True, True, id="after sends"),
+        pytest.param((41, 40, 40), True, True, id="at a send"),
+        pytest.param((7, 7, 7), False, False, id="two were captured"),
+        pytest.param(None, True, True, id="no flight recorder"),
+    ],
+)
+def test_a_device_is_short_of_a_collective_only_where_that_is_certain(
+    register, monkeypatch, status, is_pending, may_wait
+):
+    stages = ("enqueued", "started", "completed")
+    counts = {f"last_{a}_collective": str(n) for a, n in zip(stages, status or (), strict=False)}
+    dump = json.dumps({"pg_status": {"3": counts} if status else {}}).encode()
+    monkeypatch.setattr(
+        torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_: dump, raising=False
+    )
+    register(Backend(uid=3), count=9)
+    progress = nccl.progress()["0"]
+    assert (progress.is_pending, progress.may_wait) == (is_pending, may_wait)
 
 
 def test_torch_still_has_what_is_used():
@@ -106,6 +139,11 @@ def test_torch_still_has_what_is_used():
     classes = {node.name: ast.unparse(node) for node in stubs.body if hasattr(node, "name")}
     assert "def abort(self)" in classes["ProcessGroupNCCL"]
     assert "wrapped_pg" in classes["_ProcessGroupWrapper"]
+    assert "def uid(self)" in classes["ProcessGroupNCCL"]
+    assert "def name(self)" in classes["Backend"] + classes["ProcessGroup"]
+    recorder = (TORCH / "include/torch/csrc/distributed/c10d/FlightRecorderDetail.hpp").read_text()
+    for stage in ("enqueued", "started", "completed"):
+        assert f'pg_status["last_{stage}_collective"]' in recorder
     header = (TORCH / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp").read_text()
     for name in (*REQUIRED, *PREFERRED):
         assert f'"{name}"' in header or not name.startswith("TORCH_")

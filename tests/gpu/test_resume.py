@@ -1,0 +1,139 @@
+"""`Resume` keeps the CPU's lead where it can do that exactly, and else waits for the device."""
+
+import pytest
+
+from tests.gpu.scenarios import causes, processes, script, weights
+
+FUSED = {"resume": {}, "fused": True}
+LEAD = """
+    if at.step == 4 and at.place == "start":
+        work_for(1.5)
+    if at.step == 6 and at.place == "end":
+        say(lead=at.lead)
+"""
+RAISES_WHILE_AHEAD = """
+    if at.step == 4 and at.place == "start" and not at.call.iteration:
+        work_for(1.5)
+    if at(1, 7):
+        raise ValueError("a fault")
+"""
+
+
+def leads(job):
+    return {said["lead"] for said in job.said("lead")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lead"),
+    [(FUSED, 2), ({"resume": {"undo": True}}, 2), ({"resume": {}}, 0)],
+    ids=["fused", "undo", "neither"],
+)
+def test_the_cpu_s_lead_and_the_weights_with_no_fault(start_job, undisturbed, settings, lead):
+    expected = undisturbed(2, fused=settings.get("fused", False))
+    job = start_job(script(LEAD, **settings), 2)
+    assert job.wait() == [0, 0]
+    assert leads(job) == {lead}
+    assert weights(job, "finished") == {11: expected[11]}
+
+
+def test_a_restart_goes_on_from_the_device_s_step_and_not_the_cpu_s(start_job, undisturbed):
+    expected = undisturbed(2, fused=True)
+    job = start_job(script(RAISES_WHILE_AHEAD, **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == {11: expected[11]}
+    again = {(start["source"], start["step"]) for start in job.said("source") if start["run"]}
+    assert again == {("memory", 4)}
+    assert causes(job) == [("exception", [1])]
+
+
+IDIOMS = {
+    "a weight is changed by hand": """
+    if at.place == "end":
+        with torch.no_grad():
+            at.model[0].bias.mul_(0.9)
+""",
+    "through .data": """
+    if at.place == "end":
+        at.model[0].bias.data.mul_(0.9)
+""",
+    "in the optimizer's hook": """
+    if at.place == "start" and at.step == at.first_step:
+        at.optimizer.register_step_post_hook(lambda *_: at.model[0].bias.data.mul_(0.9))
+""",
+    "by a collective after the update": """
+    if at.place == "end":
+        dist.broadcast(at.model[0].bias.data, 1)
+""",
+    "a scaler skips some updates": """
+    if at.place == "update":
+        at.optimizer.found_inf = torch.full((), float(at.step % 3 == 2), device=at.device)
+    if at.place == "end":
+        del at.optimizer.found_inf
+""",
+    "a parameter gets its first gradient late": """
+    if at.place == "update" and at.step < 5:
+        at.model[0].bias.grad = None
+""",
+}
+
+
+@pytest.mark.parametrize("idiom", IDIOMS.values(), ids=IDIOMS)
+def test_a_restart_is_exact_whatever_else_a_step_does(start_job, idiom):
+    calm = start_job(script(idiom, fused=True), 2)
+    assert calm.wait() == [0, 0]
+    job = start_job(script(idiom + RAISES_WHILE_AHEAD, **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == weights(calm, "finished")
+    assert {start["source"] for start in job.said("source") if start["run"]} <= {"memory", "peer"}
+
+
+def test_a_change_by_hand_that_comes_as_a_surprise_costs_the_state_and_says_so(start_job):
+    surprise = """
+    if at.place == "end" and at.step == 5:
+        with torch.no_grad():
+            at.model[0].bias.mul_(0.9)
+"""
+    calm = start_job(script(surprise, fused=True), 2)
+    assert calm.wait() == [0, 0]
+    job = start_job(script(surprise + RAISES_WHILE_AHEAD.replace("7", "6"), **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == weights(calm, "finished")
+    assert "held no whole state" in job.output
+
+
+def test_a_copy_of_the_state_that_outlasts_hard_timeout_is_no_hang(nvres_run):
+    slow_copies = """
+        to = torch.Tensor.to
+
+        def slowly(tensor, *args, **kwargs):
+            time.sleep(0.4 * bool(kwargs.get("copy")))
+            return to(tensor, *args, **kwargs)
+
+        torch.Tensor.to = slowly
+    """
+    fault = """
+        if at(1, 5):
+            raise ValueError("a fault")
+    """
+    wrapper = {"soft_timeout": 3, "hard_timeout": 3.5}
+    source = script(fault, before=slow_copies, wrapper=wrapper, resume={})
+    run = nvres_run(source, "--nproc-per-node=2", "--max-restarts=1")
+    assert run.wait() == 0
+    assert processes(run) == [1, 1]
+    assert {start["source"] for start in run.said("source") if start["run"]} <= {"memory", "peer"}
+
+
+def test_a_script_that_never_sets_its_device_makes_no_context_on_another(
+    start_job, undisturbed, two_gpus
+):
+    fault = """
+        if at(1, 5):
+            raise ValueError("a fault")
+        if at.step == 11 and at.place == "end":
+            say(contexts=[torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)], rank=at.rank)
+    """
+    expected = undisturbed(2, fused=True)
+    job = start_job(script(fault, make_current=False, **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert weights(job, "finished") == {11: expected[11]}
+    assert job.said("contexts")[0]["contexts"] == [True, False]

@@ -55,7 +55,8 @@ class Repeats(Struct, omit_defaults=True):
                 continue
             again = self.reached + 1 - (last.number - last.index)
             if self.generation is not None and again > 0:
-                wall = last.wall if last.wall and 0 < last.wall < 1e9 else 0
+                wall = last.gpu_wall or last.wall or 0
+                wall = wall if 0 < wall < 1e9 else 0
                 self.unconfirmed[generation] = again, again * (self.step_seconds or wall)
             self.generation, self.reached = generation, last.number
 

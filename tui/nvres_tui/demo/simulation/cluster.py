@@ -100,4 +100,5 @@ class Cluster:
             number=number,
             loss=2 + 9 / (1 + number / 40) ** 0.5 + 0.05 * noise(),
             gpu_seconds=(0.0, *seconds[1:]),
+            gpu_wall=self.step_seconds,
         )

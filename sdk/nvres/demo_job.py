@@ -1,7 +1,7 @@
 """The job behind `nvres demo`: real DDP with a slow rank, then a crash, then a hang.
 
 Torch is imported once and the ranks are forked, since four imports would take four times as long.
-SIGTERM makes the ranks finish at their next step.
+SIGTERM makes the ranks finish at their next step. Rank 0 prints a line that begins "training on".
 """
 
 import argparse
@@ -85,16 +85,17 @@ def _batches(first_step: int) -> Iterator[list[Tensor]]:
 def _train(
     part: _Part,
     device: torch.device,
+    backend: str,
     checkpoint: Path,
     stopping: Callable[[], bool],
     call: inprocess.CallWrapper,
 ) -> None:
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=2))
+    dist.init_process_group(backend, timeout=timedelta(days=2))
     model = _Model(part.forward_seconds).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     done = 0
     if checkpoint.exists():
-        done, weights, moments = torch.load(checkpoint, map_location=device)
+        done, weights, moments = torch.load(checkpoint, map_location="cpu")
         model.load_state_dict(weights)
         optimizer.load_state_dict(moments)
     parallel = DistributedDataParallel(model)
@@ -119,16 +120,38 @@ def _train(
     dist.destroy_process_group()
 
 
+def _take_device(rank: int, ranks: int, wanted: str) -> tuple[torch.device, str]:
+    """This rank's device, and words for all ranks'. Only after the fork, which CUDA would spoil."""
+    kind = torch.accelerator.current_accelerator(check_available=True) if wanted != "cpu" else None
+    if kind is None:
+        if wanted == "gpu":
+            raise SystemExit(f"torch {torch.__version__} finds no GPU; leave out --device gpu")
+        return torch.device("cpu"), "the CPU"
+    count = torch.accelerator.device_count()
+    devices = f"{min(count, ranks)} {kind.type} device{'s' * (count > 1)}"
+    if count < ranks:
+        # NCCL does not support this, and a card in exclusive mode refuses it, so it is no default.
+        if wanted == "auto":
+            return torch.device("cpu"), f"the CPU (`--device gpu` has the ranks share {devices})"
+        # NCCL lets ranks share a card only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        devices += f" that {ranks} ranks share"
+    torch.get_device_module(kind).set_device(rank % count)
+    return torch.device(kind.type, rank % count), devices
+
+
 def _be_rank(
     rank: int, given: argparse.Namespace, checkpoint: Path, stopping: Callable[[], bool]
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-    device = torch.device("cpu")
-    if dist.is_nccl_available() and torch.cuda.device_count() >= given.ranks:
-        device = torch.device("cuda", rank)
-        torch.cuda.set_device(device)
+    device, place = _take_device(rank, given.ranks, given.device)
+    backend = given.backend or dist.get_default_backend_for_device(device)
+    if not dist.is_backend_available(backend):
+        raise SystemExit(f"torch {torch.__version__} has no {backend}; try --backend gloo")
+    if rank == 0:
+        print(f"training on {place}, with {backend}", flush=True)
     part = _Part(
         forward_seconds=0.12 if rank == given.slow_rank else 0.04,
         crash_after=given.crash_after if rank == 1 else None,
@@ -144,7 +167,7 @@ def _be_rank(
         soft_timeout=timedelta(days=1),
         hard_timeout=timedelta(days=1, minutes=1),
     )
-    wrapper(_train)(part, device, checkpoint, stopping)
+    wrapper(_train)(part, device, backend, checkpoint, stopping)
 
 
 def _supervise(given: argparse.Namespace, checkpoint: Path) -> int:
@@ -173,6 +196,8 @@ def _main() -> int:
     parser.add_argument("--slow-rank", type=int, required=True)
     parser.add_argument("--crash-after", type=float, metavar="SECONDS")
     parser.add_argument("--hang-after", type=float, metavar="SECONDS")
+    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--backend")
     given = parser.parse_args()
     os.environ.update(MASTER_ADDR="127.0.0.1", WORLD_SIZE=str(given.ranks))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA's own check would spoil the fork.

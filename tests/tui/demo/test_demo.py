@@ -14,7 +14,8 @@ from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres_tui.demo import headless, run_demo
 from nvres_tui.demo.headless import narrate
-from nvres_tui.demo.stage import Play, Stage, real_job, simulated_job
+from nvres_tui.demo.stage import Fault, Play, Stage, real_job, simulated_job
+from tests.support.cli import nvres
 from tests.support.jobs import processes_of
 from tests.support.waiting import until
 
@@ -49,7 +50,8 @@ def test_the_real_job_crashes_hangs_and_carries_on_with_its_slow_rank_named(
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("NVRES_DISABLE", "1")
-    with Stage(real_job(crash_after=0.5, hang_after=4)) as stage:
+    with Stage(real_job(crash_after=0.5, hang_after=4, device="cpu")) as stage:
+        assert stage.hardware == "training on the CPU, with gloo"
         hung = when(stage, lambda now: found(now, "hang"))
         assert (found(hung, "hang").ranks, found(hung, "hang").section) == ((3,), "read_shard")
         assert [(each.cause, each.ranks) for each in hung.restarts] == [("exception", (1,))]
@@ -95,6 +97,35 @@ def test_simulated_ranks_name_their_straggler_and_obey_restarts(home, monkeypatc
 def test_headless_succeeds_once_the_job_is_seen_to_train(capsys):
     assert run_demo(headless=True, seconds=0.1, simulate=1) == 0
     assert "running (simulated), step" in capsys.readouterr().out
+
+
+def test_headless_fails_without_a_recovery_from_each_fault_that_it_ran_long_enough_for(monkeypatch):
+    faults = Fault("crash", 0.2, "exception"), Fault("hang", 0.1, "operator")
+    with Stage(Play("", (*simulated_job(1).command, "--step-seconds=0.05"), None, faults)) as stage:
+        narrate(stage, seconds=0.1)
+        monkeypatch.setattr(headless, "_PATIENCE_SECONDS", 3)
+        with pytest.raises(NvresError, match="did not recover from its hang"):
+            narrate(stage, seconds=0.2)
+        restart(stage)
+        when(stage, lambda now: now.restarts[-1].phases.first_step is not None)
+        narrate(stage, seconds=0.2)
+        with pytest.raises(NvresError, match="did not recover from its crash"):
+            narrate(stage, seconds=0.3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--device=gpu"], "finds no GPU; leave out --device gpu"),
+        (["--backend=absent"], "has no absent; try --backend gloo"),
+        (["--device=gpu", "--simulate=2"], "simulated ranks have no --device"),
+    ],
+)
+def test_a_device_or_back_end_that_is_not_there_is_explained(flags, reason, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code, _, error = nvres("demo", *flags)
+    assert code
+    assert reason in error
 
 
 def test_a_job_that_cannot_start_is_explained_in_one_line(home):

@@ -14,8 +14,21 @@ from nvres_tui.commands import options
     metavar="N",
     help="Send N simulated ranks through the real collector.",
 )
-def demo(headless: bool, seconds: float | None, simulate: int | None) -> int:
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "gpu"]),
+    default="auto",
+    help="With auto, GPUs if each rank can have its own. With gpu, ranks share them if need be.",
+)
+@click.option(
+    "--backend", metavar="NAME", help="Of torch.distributed, instead of the device's own."
+)
+def demo(
+    headless: bool, seconds: float | None, simulate: int | None, device: str, backend: str | None
+) -> int:
     """Start a real DDP job with a slow rank, and the dashboard on it."""
     from nvres_tui.demo import run_demo
 
-    return run_demo(headless or not sys.stdout.isatty(), seconds, simulate)
+    if simulate is not None and (device != "auto" or backend):
+        raise click.UsageError("simulated ranks have no --device or --backend")
+    return run_demo(headless or not sys.stdout.isatty(), seconds, simulate, device, backend)

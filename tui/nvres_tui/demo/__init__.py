@@ -12,11 +12,19 @@ from nvres_tui.demo.stage import Stage, real_job, simulated_job
 __all__ = ["run_demo"]
 
 
-def run_demo(headless: bool, seconds: float | None, simulate: int | None) -> int:
+def run_demo(
+    headless: bool,
+    seconds: float | None,
+    simulate: int | None,
+    device: str = "auto",
+    backend: str | None = None,
+) -> int:
     """`seconds` count from the first step. Raises `NvresError` if the demo did not work."""
-    play = real_job() if simulate is None else simulated_job(simulate)
+    play = real_job(device=device, backend=backend) if simulate is None else simulated_job(simulate)
     print_note(f"starting {play.description}")
     with Stage(play) as stage:
+        if hardware := stage.hardware:
+            print_note(hardware)
         if headless:
             narrate(stage, seconds or TOUR_SECONDS)
         else:

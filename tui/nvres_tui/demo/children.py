@@ -22,7 +22,7 @@ class Child:
 
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._name = name
-        self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
         prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             [sys.executable, "-m", *command],
@@ -36,11 +36,16 @@ class Child:
         )
         self.pid = self._process.pid
 
+    @property
+    def output(self) -> str:
+        # No seek, which would also move the place where the child writes.
+        descriptor = self._output.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
     def check(self) -> None:
         """Raises, with the child's last words, if it has exited."""
         if (code := self._process.poll()) is not None:
-            self._output.seek(0)
-            last_line = self._output.read().strip().rpartition("\n")[2].removeprefix("nvres: ")
+            last_line = self.output.strip().rpartition("\n")[2].removeprefix("nvres: ")
             raise NvresError(
                 f"the demo's {self._name} exited with code {code} "
                 f"({last_line or 'no message'}); `nvres doctor` checks this machine"

@@ -15,19 +15,56 @@ from nvres_tui.demo.stage import Stage
 TOUR_SECONDS = 65.0
 """Long enough for the crash, the hang and its restart."""
 _PATIENCE_SECONDS = 30.0
-"""How much longer a busy machine gets to show a single further step."""
+"""How much longer a busy machine gets to take a further step, or to recover from a fault."""
 _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 5.0
 _MOST_RANKS = 8
+_LAST_LINES = 30
+
+
+class _Checklist:
+    """What a demo of this length has to show."""
+
+    def __init__(self, stage: Stage, seconds: float) -> None:
+        self._run, self._seconds, self._slow_rank = stage.run, seconds, stage.play.slow_rank
+        self._first_step = stage.look().job.step
+        self._trained, self._named = False, self._slow_rank is None
+        self._faults = [fault for fault in stage.play.faults if fault.after < seconds]
+        self._has_faults = bool(self._faults)
+
+    def see(self, job: Snapshot) -> None:
+        self._trained |= job.step not in (None, self._first_step)
+        slow = ("slow_rank", (self._slow_rank,))
+        self._named |= any((finding.kind, finding.ranks) == slow for finding in job.findings)
+        mended = {each.cause for each in job.restarts if each.phases.first_step is not None}
+        self._faults = [fault for fault in self._faults if fault.cause not in mended]
+
+    @property
+    def overtime(self) -> float:
+        """A demo too short for its faults is not drawn out just to name the slow rank."""
+        is_owed = self.failure and (self._has_faults or not self._trained)
+        return _PATIENCE_SECONDS if is_owed else 0
+
+    @property
+    def failure(self) -> str | None:
+        hint = f"`nvres events {self._run}` may show why"
+        if not self._trained:
+            return f"the job stood still; {hint}"
+        if self._faults:
+            return f"the job did not recover from its {self._faults[0].name}; {hint}"
+        if not self._named:
+            return (
+                f"rank {self._slow_rank} was not named as slow in {self._seconds:g} s; "
+                "give it more --seconds"
+            )
+        return None
 
 
 def narrate(stage: Stage, seconds: float) -> None:
     """Print the timeline, stand in for the operator, and raise unless the demo made its point."""
-    began = time.monotonic()
-    last_event, progress_at, slow_rank = 0, 0.0, stage.play.slow_rank
-    first_step = stage.look().job.step
-    trained, named = False, slow_rank is None
-    while (elapsed := time.monotonic() - began) < seconds + (0 if trained else _PATIENCE_SECONDS):
+    began, checklist = time.monotonic(), _Checklist(stage, seconds)
+    last_event, progress_at = 0, 0.0
+    while (elapsed := time.monotonic() - began) < seconds + checklist.overtime:
         frame = stage.look()
         job = frame.job
         news = [event for event in frame.events or () if event.number > last_event]
@@ -40,19 +77,16 @@ def narrate(stage: Stage, seconds: float) -> None:
             print_lines(f"{elapsed:5.1f} s  {line}" for line in lines)
         if job.state == "hung":
             _restart(stage, job)
-        trained |= job.step not in (None, first_step)
-        named |= any((f.kind, f.ranks) == ("slow_rank", (slow_rank,)) for f in job.findings)
+        checklist.see(job)
         time.sleep(_POLL_SECONDS)
 
     snapshot = stage.client.ask(GetSnapshot(stage.run), SnapshotAnswer, 60).snapshot
     worst = tuple(worst_first(snapshot.ranks)[:_MOST_RANKS])
     print_lines(["", *snapshot_lines(replace(snapshot, ranks=worst), is_live=True)])
-    if not trained:
-        raise NvresError(f"the job stood still; `nvres events {stage.run}` may show why")
-    if not named:
-        raise NvresError(
-            f"rank {slow_rank} was not named as slow in {seconds:g} s; give it more --seconds"
-        )
+    if failure := checklist.failure:
+        if last_words := stage.output.splitlines()[-_LAST_LINES:]:
+            print_lines(["", "The end of the job's output:", *last_words])
+        raise NvresError(failure)
 
 
 def _progress(job: Snapshot) -> str:

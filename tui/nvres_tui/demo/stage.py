@@ -1,6 +1,7 @@
 """Puts a job and a collector in place for as long as the demo lasts."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from nvres.wire.frames import Frame, Wanted
 from nvres.wire.home import home
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import FrameAnswer, GetFrame, Jobs, ListJobs
+from nvres.wire.views import Cause
 from nvres_tui.client import Client
 from nvres_tui.demo.children import Child, own_environment
 from nvres_tui.demo.simulation import Cluster, reserve_descriptors
@@ -24,14 +26,29 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
+class Fault:
+    name: str
+    after: float
+    """Seconds from the first step."""
+    cause: Cause
+    """Of the restart that ends it."""
+
+
+@dataclass(frozen=True)
 class Play:
     description: str
     command: tuple[str, ...]
     """A module and its arguments. It finds the collector in NVRES_COLLECTOR."""
     slow_rank: int | None
+    faults: tuple[Fault, ...] = ()
 
 
-def real_job(crash_after: float = 25, hang_after: float = 50) -> Play:
+def real_job(
+    crash_after: float = 25,
+    hang_after: float = 50,
+    device: str = "auto",
+    backend: str | None = None,
+) -> Play:
     return Play(
         f"{_RANKS} ranks of DDP training: rank {_SLOW_RANK} is slow, "
         f"one crashes after {crash_after:g} s, and one hangs after {hang_after:g} s",
@@ -41,8 +58,11 @@ def real_job(crash_after: float = 25, hang_after: float = 50) -> Play:
             f"--slow-rank={_SLOW_RANK}",
             f"--crash-after={crash_after}",
             f"--hang-after={hang_after}",
+            f"--device={device}",
+            *([f"--backend={backend}"] if backend else []),
         ),
         _SLOW_RANK,
+        (Fault("crash", crash_after, "exception"), Fault("hang", hang_after, "operator")),
     )
 
 
@@ -76,7 +96,7 @@ class Stage:
                 lambda: [f for f in discovery.announced() if f.pid == collector.pid]
             )
             self.address = files[0].address
-            self._start("job", self.play.command, NVRES_COLLECTOR=str(self.address))
+            self._job = self._start("job", self.play.command, NVRES_COLLECTOR=str(self.address))
             self.client = self._cleanup.enter_context(Client(self.address, keys))
             self.run = self._until(lambda: self.client.ask(ListJobs(), Jobs, 60).jobs)[0].run
             self._until(lambda: self.look().job.step)
@@ -86,6 +106,16 @@ class Stage:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    @property
+    def hardware(self) -> str | None:
+        """What the job has said of its device and back end."""
+        found = re.search("training on .*", self._job.output)
+        return found[0] if found else None
+
+    @property
+    def output(self) -> str:
+        return self._job.output
 
     def look(self) -> Frame:
         self._check()

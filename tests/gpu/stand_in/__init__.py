@@ -3,7 +3,6 @@
 `install()` makes it torch's accelerator, with this module in the place that `torch.cuda` has.
 """
 
-import itertools
 import sys
 import time
 from contextlib import nullcontext
@@ -11,17 +10,15 @@ from contextlib import nullcontext
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.gpu.stand_in import collectives, tensors
+from tests.gpu.stand_in import collectives, guard, tensors
 from tests.gpu.stand_in.stream import STREAM, CUDAGraph, Event, graph
 
 __all__ = ["CUDAGraph", "Event", "graph"]
 
 
 def install():
-    guard = type("Guard", (torch._C._acc.DeviceGuard,), {})()
-    # No bytecode, since an interrupt that is raised in a C++ destructor ends the process.
-    guard.type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__
-    _setup_privateuseone_for_python_backend(tensors.NAME, sys.modules[__name__], device_guard=guard)
+    _setup_privateuseone_for_python_backend(tensors.NAME, sys.modules[__name__])
+    guard.install()
     tensors.register()
     collectives.register()
     sys.setswitchinterval(0.0005)  # The stream's thread shares the GIL, which a GPU doesn't.

@@ -1,5 +1,6 @@
 """A small DDP job whose device lags behind its CPU, for a scenario to put faults into."""
 
+import faulthandler
 import os
 from dataclasses import dataclass, field
 
@@ -52,6 +53,7 @@ def run(fault=lambda at: None, wrapper=None, *, cleans_up=False, **settings):
             if cleans_up and dist.is_initialized():
                 dist.destroy_process_group()
 
+    faulthandler.enable()
     wrapped()
 
 

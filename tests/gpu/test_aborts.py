@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.scenarios import IMPATIENT, causes, processes, script, weights
+from tests.support.collectors import start_collector
 
 HEARS_LATE = """
     from nvres.link.session import SESSION
@@ -119,6 +120,74 @@ def test_an_abort_that_nobody_owns_up_to_is_blamed_on_nobody(start_job, undistur
     assert weights(job, "finished") == {11: expected[11]}
     # Where the abort ends no collective on the peer, the rank is seen to hang.
     assert causes(job) in ([("exception", [])], [("hang", [1])])
+
+
+KEPT_MODEL = """
+    import functools, sys
+    from pathlib import Path
+    import torch, torch.distributed as dist
+    from nvres.inprocess import CallWrapper, Wrapper
+    from tests.gpu.device import BACKEND, own_device
+    from tests.support.jobs import say
+    from tests.support.waiting import until
+
+    @functools.cache
+    def build():
+        weight = torch.nn.Parameter(torch.zeros(4, device=own_device()))
+        return weight, torch.optim.SGD([weight], lr=1)
+
+    @Wrapper()
+    def train(call: CallWrapper):
+        weight, optimizer = build()
+        dist.init_process_group(BACKEND)
+        for step in range(4):
+            weight.grad = torch.ones_like(weight)
+            if (call.iteration, step, dist.get_rank()) == (0, 3, 1):
+                until(Path("queued").exists)
+                raise ValueError("a fault")
+            dist.all_reduce(weight.grad)
+            if step == 3:
+                Path("queued").touch()
+            optimizer.step()
+        say(weight=weight.tolist())
+
+    if sys.argv[1] == "before":
+        build()
+    train()
+"""
+
+
+def test_a_model_that_was_made_before_the_call_takes_in_no_garbage(start_job):
+    job = start_job(KEPT_MODEL, 2, args=["before"])
+    assert job.wait() == [0, 0]
+    assert [said["weight"] for said in job.said("weight")] == [[-2.0 * (3 + 4)] * 4] * 2
+    assert "has outlived a restart" not in job.output
+
+
+def test_one_that_turns_out_to_outlive_the_function_is_warned_of(start_job):
+    job = start_job(KEPT_MODEL, 2, args=["inside"])
+    assert job.wait() == [0, 0]
+    assert job.output.count("has outlived a restart") == 2
+
+
+def test_without_a_collector_a_rank_dies_rather_than_spoil_a_peer_s_save(start_job):
+    collector = start_collector()
+    fault = """
+        if at(0, 5, "end"):
+            say(waiting=True)
+        if at(1, 5, "backward"):
+            until(Path("fail").exists)
+            raise ValueError("a fault")
+    """
+    source = script(fault, saves=[5], wrapper={"barrier_timeout": 15})
+    job = start_job(source, 2, env={"NVRES_COLLECTOR": str(collector.address)})
+    job.until(lambda: job.said("waiting"))
+    collector.kill()
+    (job.folder / "fail").touch()
+    job.until(lambda: job.ranks[1].code is not None)
+    assert job.ranks[1].code == 1
+    assert "the collector has been away" in job.ranks[1].output
+    assert job.said("saved") == []
 
 
 def test_destroying_the_group_on_the_rank_that_raised_waits_for_nothing(start_job):

@@ -46,6 +46,19 @@ def test_a_restart_goes_on_from_the_device_s_step_and_not_the_cpu_s(start_job, u
     assert causes(job) == [("exception", [1])]
 
 
+def test_the_last_run_s_model_is_freed_before_the_next_begins(start_job):
+    fault = """
+        if at.place == "start" and at.step == at.first_step:
+            say(alive=[model() is not None for model in models])
+            models.append(weakref.ref(at.model[0].weight))
+        if at(1, 5):
+            raise ValueError("a fault")
+    """
+    job = start_job(script(fault, before="import weakref; models = []", **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert [said["alive"] for said in job.said("alive")] == [[], [False]] * 2
+
+
 IDIOMS = {
     "a weight is changed by hand": """
     if at.place == "end":

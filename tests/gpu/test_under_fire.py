@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tests.gpu.scenarios import causes, digest, weights
+from tests.gpu.scenarios import causes, digest, processes, weights
 
 SCRIPT = Path(__file__).with_name("under_fire.py")
 RANKS = 3
-STEP_SECONDS = 0.04
+STEP_SECONDS = 0.02
 SAVE_EVERY = 8
 KINDS = ("exception", "kill", "hang", "operator")
 CAUSES = {"exception": "exception", "kill": "died", "hang": "hang", "operator": "operator"}
@@ -65,6 +65,7 @@ def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, 
         "wrapper": WRAPPER,
         "steps": 10_000,
         "seconds": STEP_SECONDS,
+        "lag": 0.08 if fused or undo else 0,
         "fused": fused,
         "saves": list(range(SAVE_EVERY - 1, 10_000, SAVE_EVERY)),
         "cleans_up": bool(seed % 2),
@@ -86,6 +87,8 @@ def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, 
     assert restarts == [
         (CAUSES[kind], [] if kind == "operator" else [rank]) for kind, rank, *_ in faults
     ]
+    ended = [rank for kind, rank, *_ in faults if kind in ("kill", "hang")]
+    assert processes(run) == [1 + ended.count(rank) for rank in range(RANKS)]
     assert {start["source"] for start in run.said("source") if start["run"]} <= {"memory", "peer"}
     leads = [each["lead"] for each in struck]
     print(f"{count} faults, steps ahead: median {statistics.median(leads)}, most {max(leads)}")

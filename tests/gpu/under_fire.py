@@ -11,13 +11,14 @@ import threading
 from pathlib import Path
 
 from tests.gpu import job
-from tests.gpu.device import hang
+from tests.gpu.device import hang, work_for
 from tests.support.jobs import idle, say
 from tests.training.helpers import ask_for_restart, first_time
 
 SETTINGS = json.loads(sys.argv[1])
 FAULTS = SETTINGS.pop("faults")
 MOST_STEPS_PAST_A_FAULT = 8
+LEAD, LAG_SECONDS = 3, SETTINGS.pop("lag")
 plan = {}
 
 
@@ -38,6 +39,8 @@ def fault(at):
         at.is_last = steps == 3
         return
     kind, rank, place, due, delay = FAULTS[number]
+    if at.place == "start" and at.lead < LEAD:
+        work_for(LAG_SECONDS)  # Each save has let the device catch up.
     if steps > due + MOST_STEPS_PAST_A_FAULT:
         idle()  # However busy the machine is, the job stays short.
     if (rank, place) == (at.rank, at.place) and steps >= due and first_time(f"fault{number}"):

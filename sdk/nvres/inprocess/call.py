@@ -186,9 +186,11 @@ class Call:
             return
         for callback in list(BEFORE_RERUN):
             callback()
+        GATE.queued.clear()  # It holds the last run's model.
         call_hook(self._hooks.finalize, self._state.freeze())
         checks.check_after_fault(self._hooks.health_check, self._state.freeze())
         self._state.fn_exception = self._result = None
+        _drop_frames(error)
         process.collect_garbage()
         standing = replace(
             self._next_standing(),
@@ -208,12 +210,13 @@ class Call:
             self._destroy_graphs(aborter, error)
         self._disarm()
         process.clear_torch()
-        _clear_frames(error)
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)
         return aborter.began_at or time.monotonic()
 
     def _destroy_graphs(self, aborter: Aborter, error: BaseException | None) -> None:
         """NCCL's abort waits until no CUDA graph that captured its collectives is left."""
-        _clear_frames(error)
+        _drop_frames(error)
         process.release_graphs()
         if not aborter.finish(_GRAPH_SECONDS) and device.has_graphs():
             self._aborter = None
@@ -282,10 +285,10 @@ def _request_for_restart(error: RankShouldRestart, generation: int) -> Fault:
     return Fault(generation, "exception", "asked for a restart")
 
 
-def _clear_frames(error: BaseException | None) -> None:
-    """Those of an error that it interrupted too, since they hold the function's variables."""
+def _drop_frames(error: BaseException | None) -> None:
+    """Even a cleared frame holds its closure. An error that this one interrupted has frames too."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+        error.__traceback__, error = None, error.__context__

@@ -16,6 +16,7 @@ from nvres.inprocess.abort import abort_communicators
 from nvres.inprocess.exception import RestartError
 from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
+from nvres.inprocess.kept_models import guarding_kept_models
 from nvres.inprocess.observers import AFTER_CALL
 from nvres.link import identity
 from nvres.link.connection import Link
@@ -43,6 +44,7 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
     with ExitStack() as stack:
         stack.enter_context(INTERRUPT.installed())
         stack.enter_context(_linked(collector, timeouts))
+        stack.enter_context(guarding_kept_models())
         stack.enter_context(_frozen_heap())
         stack.callback(nccl_environment.prepare_environment())
         stack.enter_context(nccl.shutdowns_only_if(_all_is_well))

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from nvres import device
 from nvres.inprocess.gate import GATE, PeerIsOut
 from nvres.inprocess.interrupt import INTERRUPT
+from nvres.inprocess.kept_models import RESUMED
 from nvres.log import warn_once
 from nvres.torch_private import nccl
 from nvres.training.boundary import Boundary
@@ -34,6 +35,7 @@ class Guard:
         self._optimizers = [thing for thing in objects.values() if isinstance(thing, Optimizer)]
         self._hooks: list[Any] = []
         self._holding = False
+        RESUMED.update(self._optimizers)
 
     def open(self) -> None:
         hook = torch.compiler.disable(self._before_update)

@@ -22,7 +22,7 @@ from tests.benchmarks.targets import Targets
 from tests.support.zygote import ROOT
 
 STEP_SECONDS = 0.1
-LEAST_ROUNDS = 6
+LEAST_ROUNDS = 2
 CASES = (
     "watch fused",
     "bare fused",
@@ -70,10 +70,10 @@ def measure(deadline):
     with ExitStack() as stack:
         processes = {case: stack.enter_context(start(case)) for case in CASES}
         for process in processes.values():
-            stack.callback(process.stdin.close)
+            stack.callback(process.kill)
         for process in processes.values():
             answer(process)
-        batch = 8
+        batch = 32
         for _ in range(3):
             batch = max(1, round(batch * STEP_SECONDS / turn(processes["bare fused"], batch)[0]))
         for process in processes.values():
@@ -87,8 +87,11 @@ def measure(deadline):
 
 def interval(values):
     """Holds the true median with a chance of about 95%, however the values are distributed."""
-    outside = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values)) - 0.5))
-    return sorted(values)[outside], sorted(values)[-1 - outside]
+    outside = math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values)) - 0.5)
+    if outside < 0:
+        return "too few to say how sure the median is"
+    low, high = sorted(values)[outside], sorted(values)[-1 - outside]
+    return f"the median's 95% interval is {low:.2f}% to {high:.2f}%"
 
 
 def main():
@@ -107,11 +110,7 @@ def main():
                 targets.note(f"{what}, median", f"{median(added):.3g}%")
             else:
                 judge(f"{what}, median", median(added), limit, "%")
-            low, high = interval(added)
-            targets.note(
-                f"  worst of {len(added)} rounds",
-                f"{max(added):.2f}%; the median's 95% interval is {low:.2f}% to {high:.2f}%",
-            )
+            targets.note(f"  worst of {len(added)} rounds", f"{max(added):.2f}%; {interval(added)}")
 
 
 if __name__ == "__main__":

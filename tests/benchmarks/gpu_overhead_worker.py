@@ -96,7 +96,6 @@ def serve(tool, optimizer_kind):
         gpu.synchronize()
         lead = time.perf_counter() - queued_at
         print("ANSWER", began.elapsed_time(ended) / 1000 / TIMED_STEPS, lead, flush=True)
-    dist.destroy_process_group()
 
 
 def main(tool, optimizer_kind):

@@ -57,9 +57,11 @@ if library == "floor":
 else:
     from nvres import inprocess
 
-    @inprocess.Wrapper(max_repeated_faults=rounds + 1)
+    @inprocess.Wrapper()
     def main(call: inprocess.CallWrapper):
         ddp = train(call.iteration)
+        with call.atomic():  # Without a checkpoint, a fault that repeats is met with a pause.
+            pass
         if call.iteration < rounds and rank == size - 1:
             time.sleep(0.05)  # The others are to be inside their collective.
             note("fault", call.iteration + 1)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo check test test-stand-in test-cluster test-wheel bench soak simulate
+.PHONY: setup demo check test test-stand-in test-cluster test-wheel gpu-kit bench soak simulate
 
 setup: $(READY)
 
@@ -33,6 +33,10 @@ test-cluster: $(READY)
 
 test-wheel: $(READY)
 	.ci/wheel
+
+# For another target: `make gpu-kit KIT_FLAGS='--python 3.11 --machine aarch64'`.
+gpu-kit: $(READY)
+	$(BIN)/python -m tests.gpu.kit.pack $(KIT_FLAGS)
 
 # One at a time: `make bench ONLY=restart`.
 bench: $(READY)

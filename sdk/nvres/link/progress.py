@@ -10,6 +10,8 @@ _COLLECTIVE_PATHS = (
     "/torch/nn/parallel/",
     "/torch/autograd/graph.py",
     "/nvres/torch_private/group_creation.py",
+    "/nvres/torch_private/gloo_setup.py",
+    "/nvres/training/peers.py",
 )
 _PLUMBING_PATHS = ("/nvres/launch/", "/nvres/inprocess/", "<frozen runpy>", "/runpy.py")
 
@@ -62,7 +64,7 @@ def frame_of(thread: int) -> FrameType | None:
 
 def in_collective(frame: FrameType | None) -> bool:
     """Whether the frame is one in which torch waits for other ranks."""
-    if frame and frame.f_code.co_filename.endswith("/threading.py"):
+    if frame and frame.f_code.co_filename.endswith(("/threading.py", "/nvres/aside.py")):
         return in_collective(frame.f_back)
     return bool(frame and is_collective_path(frame.f_code.co_filename))
 

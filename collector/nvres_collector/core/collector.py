@@ -12,7 +12,7 @@ from nvres.wire.nodes import NodeHello
 from nvres.wire.restarts import Hello, Order
 from nvres.wire.session import HelloWanted, Refused, Welcome
 from nvres.wire.views import Event
-from nvres_collector.core import admission, operators, restarts
+from nvres_collector.core import admission, gates, operators, restarts
 from nvres_collector.core.actions import Action, Send
 from nvres_collector.core.job import Job
 from nvres_collector.core.run import Run
@@ -147,13 +147,15 @@ class Collector:
         self._send(peer, Welcome(state.run, state.generation, self._standalone))
         if sender is None:
             reason = "its place in the job has gone to another process"
-            self._send(peer, Order(state.serial, state.generation, "leave", reason=reason))
+            cut = gates.cut_for_replaced(job)
+            self._send(peer, Order(state.serial, state.generation, "leave", reason=reason, cut=cut))
             return
         presence = job.presence(sender)
         if presence.peer != peer:
             self._senders.pop(presence.peer or b"", None)
             # The sender resends all that is unacknowledged; a new process counts from the start.
             sender.seen = min(max(sender.seen, packet.acked), packet.sent)
+            presence.backlog = packet.sent
         presence.peer = peer
         job.hear(presence)
         self._senders[peer] = found, sender

@@ -136,15 +136,20 @@ def _why_silence_is_too_long(job: Job, member: Member) -> str | None:
     # If it waits for its GPU with the GIL held, it can neither close its gate nor be freed.
     if (closing := job.closing) and gates.is_open(job, member, closing.generation):
         overdue = min(silence, job.since(closing.began)) >= timeouts.grace
-        if overdue and restarts.can_replace(job):
+        # A new collector has heard nobody yet.
+        if overdue and silence >= job.reach_seconds and restarts.can_replace(job):
             return "is replaced, since it does not answer, as when a GPU call holds the GIL"
     return "did not respond within hard_timeout" if silence >= timeouts.hard else None
 
 
 def _end_stopping(job: Job) -> None:
     """A rank that cannot obey the order to stop has to be ended."""
-    if job.since(job.state.phase_began) >= job.timeouts.hard:
-        for member in job.live():
+    if job.since(job.state.phase_began) < job.timeouts.hard:
+        return
+    for member in job.live():
+        if gates.awaits_cut(job, member) and job.reachable(member):
+            continue
+        if not job.presence(member).closed or job.since(job.cut_at) >= job.timeouts.hard:
             member.ending = member.standing.stage != "outside"
             restarts.remove(job, member, "lost", "did not stop within hard_timeout")
 
@@ -156,5 +161,6 @@ def _is_ghost(job: Job) -> bool:
         return False
     voices: list[Member | Node] = [*job.active()] if state.phase == "running" else [*job.live()]
     hosts = {voice.node for voice in voices if isinstance(voice, Member)}
-    voices += [node for node in state.nodes.values() if node.id in hosts or not hosts]
+    any_host = not hosts and state.phase != "running"
+    voices += [node for node in state.nodes.values() if node.id in hosts or any_host]
     return all(job.silence(voice) >= GHOST_SECONDS for voice in voices)

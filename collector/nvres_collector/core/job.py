@@ -32,6 +32,14 @@ class Presence(Struct, gc=False):
     copied: int = 0
     closed: GateClosed | None = None
     out_at: float = 0
+    ending_at: float | None = None
+    """When its node was known to have the order to end it."""
+    order: int = 0
+    """The serial of the newest order that a node has."""
+    backlog: int = 0
+    """How many events it had posted when it said hello."""
+    has_stood: bool = False
+    """Its standing is its own latest word, and not a journal's or an old event's."""
     pulse: Pulse | None = None
     pulsed: float = 0
     gpu: GpuReading | None = None
@@ -104,6 +112,11 @@ class Job:
         return self.state.policy.timeouts if self.state.policy else _DEFAULT_TIMEOUTS
 
     @property
+    def reach_seconds(self) -> float:
+        """The silence after which a process is out of reach."""
+        return _MISSED_PULSES * max(self.timeouts.heartbeat_interval, self.pace, 1.0)
+
+    @property
     def over(self) -> bool:
         return self.state.outcome is not None
 
@@ -160,8 +173,7 @@ class Job:
 
     def reachable(self, of: Member | Node) -> bool:
         presence = self.presence(of)
-        interval = max(self.timeouts.heartbeat_interval, self.pace, 1.0)
-        return presence.peer is not None and self.since(presence.heard) < _MISSED_PULSES * interval
+        return presence.peer is not None and self.since(presence.heard) < self.reach_seconds
 
     def pulse(self, member: Member) -> Pulse | None:
         """Its last pulse, if that is of the generation that runs now."""

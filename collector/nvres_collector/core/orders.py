@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from nvres.wire.restarts import Order
-from nvres_collector.core import restarts
+from nvres_collector.core import gates, restarts
 from nvres_collector.core.actions import Send
 from nvres_collector.core.job import Job
 from nvres_collector.core.state import Member
@@ -18,7 +18,10 @@ def send_to_ranks(job: Job, members: Iterable[Member]) -> None:
         # An abandoned job may only be suspended, and must not wake up to an order to stop.
         if peer is None or member.exited or (job.state.abandoned and not job.reachable(member)):
             continue
-        if own := _own_order(job, member, common):
+        own = _own_order(job, member, common)
+        if member.out and (cut := gates.cut_for(job, member)) != common.cut:
+            own = replace(own or common, cut=cut)
+        if own:
             job.actions.append(Send([peer], own))
         else:
             alike.append(peer)

@@ -2,9 +2,9 @@
 
 from nvres.wire import limits
 from nvres.wire.nodes import Exited
-from nvres.wire.restarts import Fault, Goodbye, Standing
+from nvres.wire.restarts import Fault, GateClosed, Goodbye, Standing
 from nvres.wire.telemetry import Health, Pulse
-from nvres_collector.core import restarts
+from nvres_collector.core import gates, restarts
 from nvres_collector.core.actions import SaveTimings
 from nvres_collector.core.blame import Trouble, blame
 from nvres_collector.core.job import Job, Presence
@@ -35,7 +35,8 @@ def on_pulse(job: Job, member: Member, presence: Presence, pulse: Pulse) -> None
 
 def on_standing(job: Job, member: Member, standing: Standing) -> None:
     state = job.state
-    member.standing = standing
+    member.standing, presence = standing, job.presence(member)
+    presence.has_stood |= member.seen >= presence.backlog
     if member.out is not None or standing.stage == "outside":
         return
     job.unsettled = True
@@ -51,6 +52,14 @@ def on_standing(job: Job, member: Member, standing: Standing) -> None:
     elif standing.stage == "ready" and state.phase == "open":
         _begin_call(job, standing)
     elif state.phase == "running" and standing.generation > state.generation:
+        restarts.restart(job, Trouble("exception", "left the function", [member], secondary=True))
+
+
+def on_gate_closed(job: Job, member: Member, closed: GateClosed) -> None:
+    state = job.state
+    gates.on_closed(job, member, closed)
+    # Its fault went with the journal, or it gave up a hang while it had no collector.
+    if member.out is None and state.phase == "running" and closed.generation == state.generation:
         restarts.restart(job, Trouble("exception", "left the function", [member], secondary=True))
 
 
@@ -141,11 +150,13 @@ def _adopt(job: Job, member: Member, standing: Standing) -> None:
     state, placement = job.state, standing.placement
     if member.placement is not None or placement is None or state.store is not None:
         return
+    if standing.stage == "ready" and standing.generation == 0:
+        return  # Nothing has run, and its placement may never have been agreed on.
     member.placement, member.rank = placement, placement.rank
     state.world_size, state.active_world_size = placement.world_size, placement.active_world_size
     if state.phase == "open":
         ran = standing.generation - (standing.stage == "ready")
-        state.generation, state.call_began = max(ran, 0), standing.call_began
+        state.generation, state.call_began = ran, standing.call_began
         job.enter("running")
     if placement.active_rank is not None:
         job.scorer.enroll(placement.active_rank, member.initial_rank, member.host)

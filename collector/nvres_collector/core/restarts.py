@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.text import name_ranks
+from nvres_collector.core import gates
 from nvres_collector.core.blame import Trouble, amend, blame, in_words
 from nvres_collector.core.job import Job
 from nvres_collector.core.state import Member, Recovery
@@ -113,7 +114,11 @@ def end_lingerers(job: Job, patience: float) -> None:
     for member in job.state.members.values():
         if member.out and not (member.exited or member.ending):
             inside = member.standing.stage not in ("outside", "left")
-            if inside and job.since(job.presence(member).out_at) >= patience:
+            presence = job.presence(member)
+            if gates.awaits_cut(job, member) and job.reachable(member):
+                continue
+            began = max(presence.out_at, job.cut_at) if presence.closed else presence.out_at
+            if inside and job.since(began) >= patience:
                 member.ending = True
                 job.decided()
 

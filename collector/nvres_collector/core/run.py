@@ -63,6 +63,7 @@ class Run:
         if isinstance(sender, Member):
             self._hear_rank(sender, presence, body)
         else:
+            presence.order = max(presence.order, packet.order)
             self._hear_node(sender, body)
 
     def catch_up(self, sender: Member | Node, presence: Presence, packet: Packet) -> None:
@@ -82,6 +83,7 @@ class Run:
 
     def tick(self) -> None:
         job, state = self.job, self.job.state
+        gates.note_endings(job)
         if state.phase == "ended":
             return
         size = len(state.members)
@@ -139,7 +141,7 @@ class Run:
             case Fault():
                 ranks.on_fault(job, member, body)
             case GateClosed():
-                gates.on_closed(job, member, body)
+                ranks.on_gate_closed(job, member, body)
             case Health():
                 ranks.on_health(job, member, body)
             case Goodbye():

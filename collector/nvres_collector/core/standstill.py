@@ -56,12 +56,15 @@ def compare(sightings: list[Sighting]) -> None:
     least: dict[str, int] = {}
     most: dict[str, int] = {}
     for sighting in sightings:
+        # A silent rank's GPU has gone on since its last pulse, by itself.
+        is_stale = sighting.silent and sighting.pulse.device is not None
         for group, count in (sighting.pulse.collectives or {}).items():
-            least[group] = min(count, least.get(group, count))
+            if not is_stale:
+                least[group] = min(count, least.get(group, count))
             most[group] = max(count, most.get(group, count))
     for sighting in sightings:
         counts = (sighting.pulse.collectives or {}).items()
-        sighting.ahead = any(count > least[group] for group, count in counts)
+        sighting.ahead = any(count > least.get(group, count) for group, count in counts)
         sighting.behind = any(count < most[group] for group, count in counts)
 
 

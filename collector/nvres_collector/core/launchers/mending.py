@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from nvres_collector.core import barrier, restarts
+from nvres_collector.core import barrier, gates, restarts
 from nvres_collector.core.blame import amend
 from nvres_collector.core.job import Job
 from nvres_collector.core.launchers import fleet, launching, membership
@@ -57,6 +57,8 @@ def _mend_node(job: Job, node: Node, gaps: list[Member]) -> bool:
         return True
     if not restarts.charge(job):
         restarts.stop(job, restarts.budget_spent(job))
+    elif spare and _may_take_in_garbage(job, gaps):
+        return False
     elif spare:
         membership.activate(job, spare)
         spare.place = node.place
@@ -69,6 +71,14 @@ def _mend_node(job: Job, node: Node, gaps: list[Member]) -> bool:
     else:
         membership.await_node(job)
     return False
+
+
+def _may_take_in_garbage(job: Job, gaps: list[Member]) -> bool:
+    """Once they are replaced, nothing waits for their gates."""
+    state = job.state
+    if not any(gates.is_open(job, member, state.generation - 1) for member in gaps):
+        return False
+    return job.closing is not None or not all(barrier.is_ready(state, m) for m in job.live())
 
 
 def _mend_worker(job: Job, node: Node, member: Member) -> bool:

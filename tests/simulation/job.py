@@ -7,11 +7,14 @@ from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Policy, Timeouts
 from nvres.wire.session import JobRef
 from tests.simulation.nodes import Node
+from tests.simulation.rank import Rank
 
 TIMEOUTS = Timeouts(soft=6, hard=10, grace=1, heartbeat=8, barrier=40, completion=15)
 
 
 class Job:
+    rank_type = Rank
+
     def __init__(self, world, hosts=2, each=2, assignment=None, launcher=None, wrapped=True):
         """`launcher` holds Launcher's fields; hosts beyond its min_nodes come late."""
         self.world, self.assignment, self.wrapped = world, assignment, wrapped
@@ -23,7 +26,7 @@ class Job:
         self.runners = {}
         """Generation to active rank to process."""
         self._sizes, self._stores, self._banned = {}, [], {}
-        self._newest = 0
+        self.has_journal = True
         for host in range(hosts):
             self._add_node(host, each, hosts, launcher)
 
@@ -47,8 +50,7 @@ class Job:
     def is_stepping(self, generation):
         runners = self.runners.get(generation, {})
         return len(runners) == self._sizes.get(generation) and all(
-            (rank, generation) in self.returned
-            or (rank.generation == generation and rank.in_function and rank.acts and not rank.hung)
+            (rank, generation) in self.returned or (rank.generation == generation and rank.trains)
             for rank in runners.values()
         )
 
@@ -69,6 +71,8 @@ class Job:
             )
 
     def ban(self, request, generation):
+        if not self.has_journal:
+            return
         # An order that joins a restart speaks of the numbers from before it.
         numbered_in = generation - 1
         if request.generation is not None:
@@ -84,6 +88,19 @@ class Job:
 
     def living(self):
         return [rank for rank in self.ranks if rank.alive]
+
+    def lose_journal(self, seconds):
+        """Exclusions and acknowledged alarms go with it.
+
+        Only once: a rank that missed the run in between would be refused by the one after.
+        """
+        if not self.has_journal:
+            return
+        self.world.states, self.world.events = {}, []
+        self.world.crash_collector(seconds)
+        self._banned, self.has_journal = {}, False
+        for rank in self.ranks:
+            rank.alarms.clear()
 
     def check_journal(self):
         told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}

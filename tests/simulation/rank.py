@@ -12,6 +12,9 @@ from tests.simulation.world import Party
 
 
 class Rank(Party):
+    exits_with_0 = False
+    """From inside the function."""
+
     def __init__(self, job, node, hello, generation=0):
         super().__init__(job.world, hello)
         self.job, self.node, self.order = job, node, None
@@ -37,6 +40,10 @@ class Rank(Party):
 
         self.busy = True
         self.world.after(self.world.random.random() * most_seconds, act)
+
+    @property
+    def trains(self):
+        return self.in_function and self.acts and not self.hung
 
     def pulse(self):
         idle = self.world.now - self.moved_at
@@ -82,6 +89,9 @@ class Rank(Party):
             self.alive = False
             self.node.reap(self, code)
             self._leave_function()
+
+    def terminate(self, grace):
+        self.exit(-15)
 
     def finish(self):
         self.stand(protocol.outside(self.standing, self.order))

@@ -3,9 +3,11 @@
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 
 from nvres.inprocess import Compose
 from nvres.inprocess import rank_assignment as policies
+from tests.simulation.gpu_job import GpuJob
 from tests.simulation.job import Job
 from tests.simulation.world import World
 
@@ -18,6 +20,9 @@ _GOOD_REASONS_TO_STOP = (
     "leaves none",
     "no rank is left",
     "nothing was heard",
+    "it was given up",
+    "it got SIGTERM",
+    "only a rank_assignment",
 )
 
 
@@ -37,18 +42,26 @@ def _assignment(chance):
     )
 
 
-def _job(world):
-    chance = world.random
+def is_on_gpus(seed):
+    return seed % 20 == 10 or seed % 10 in (1, 4, 6, 9)
+
+
+def _job(world, on_gpus):
+    chance, kind = world.random, Job
+    if on_gpus:
+        shares, calls = chance.choice([0, 0.05, 0.2]), chance.choice([1, 1, 2])
+        kind = partial(GpuJob, save_share=shares, calls=calls)
     hosts, each = chance.choice([(2, 1), (1, 3), (2, 2), (3, 1)])
     if chance.random() < 0.6:
-        return Job(world, hosts, each, _assignment(chance))
+        return kind(world, hosts, each, _assignment(chance))
     least = chance.randint(1, hosts)
     launcher = {
         "min_nodes": least,
         "max_nodes": chance.randint(least, hosts),
         "max_restarts": chance.choice([0, 2, 100, 100]),
     }
-    return Job(world, hosts, each, _assignment(chance), launcher, wrapped=chance.random() < 0.7)
+    assignment, wrapped = _assignment(chance), on_gpus or chance.random() < 0.7
+    return kind(world, hosts, each, assignment, launcher=launcher, wrapped=wrapped)
 
 
 def _for_a_while(world, parties, state):
@@ -98,8 +111,33 @@ def _strike(job):
             lambda: setattr(world, "crash_at_next_decision", True),
             lambda: _order(job),
             lambda: _order(job),
+            *(_strikes_on_gpus(job, rank) if isinstance(job, GpuJob) else ()),
         ]
     )()
+
+
+def _strikes_on_gpus(job, rank):
+    chance = job.world.random
+    leave = partial(rank.leave, chance.choice([None, "rank", "job"]))
+    strikes = [rank.hang_gpu, leave, *[partial(_restart_during_a_save, job, rank)] * 4]
+    if rank.node.hello.launcher:  # Which cannot go on without the journal.
+        signalled = chance.choice([[rank.node], job.nodes])
+        return [*strikes, lambda: [node.signal() for node in signalled]]
+    return [*strikes, partial(job.lose_journal, chance.uniform(0.1, 4))]
+
+
+def _restart_during_a_save(job, rank):
+    """An open gate makes the first phase last, so that other faults can fall into it."""
+    if not rank.trains:
+        return
+    chance = job.world.random
+    rank.begin_any_save()
+    if job.world.flip():
+        chance.choice(job.living()).raise_()
+    else:
+        left_out = chance.choice([rank, *job.living()]).standing.placement
+        ranks = () if not left_out or left_out.active_rank is None else (left_out.active_rank,)
+        job.order_restart(exclude_ranks=ranks, generation=rank.generation)
 
 
 def _trouble_the_monitor(job):
@@ -131,14 +169,17 @@ def play(seed, world=None):
     world.loss, world.repeats = chance.choice([0, 0.02, 0.15]), chance.choice([0, 0.2])
     world.delay = chance.choice([0.01, 0.3, 1])
     if seed % 10 == 0:
-        return _play_harmless(world, Job(world))
-    job = _job(world)
+        return _play_harmless(world, GpuJob(world) if is_on_gpus(seed) else Job(world))
+    job = _job(world, is_on_gpus(seed))
     moment = 0
     for _ in range(chance.randint(1, 7)):
         # Half of the faults come hard on the heels of another.
         moment = moment + chance.random() / 5 if world.flip() else chance.random() * _STORM_SECONDS
         world.after(moment, _strike, job)
-    world.after(chance.uniform(0.6, 1.2) * _STORM_SECONDS, setattr, job, "is_done", True)
+    first_call = chance.uniform(0.6, 1.2) * _STORM_SECONDS
+    if isinstance(job, GpuJob) and job.calls > 1:
+        first_call /= 4
+    world.after(first_call, setattr, job, "is_done", True)
     world.run(_STORM_SECONDS + 1)
     world.loss = world.repeats = world.delay = 0
     world.crash_at_next_decision = False
@@ -153,14 +194,21 @@ def play(seed, world=None):
         assert not state and not job.living(), f"it neither runs nor ends: {state and state.phase}"
         return "never heard of"
     job.check_journal()
+    if isinstance(job, GpuJob):
+        job.check_gates()
     return _judge(job, state)
 
 
 def _judge(job, state):
     if state.outcome.ok:
-        assert job.returned, "it finished, and no rank had"
+        assert job.returned or any(rank.exits_with_0 for rank in job.ranks), (
+            "it finished, and no rank had"
+        )
         return "finished"
     summary = state.outcome.summary
+    if "disagree on their numbers" in summary and not job.has_journal:
+        # Only the journal knew it, if the job had shrunk and its ranks were between two runs.
+        return "stopped: its numbering went with the journal"
     if "killed by" in summary and not state.recovery and job.returned:
         return "killed on its way out"
     if "The job stopped because" in summary or not state.recovery:

@@ -1,8 +1,8 @@
 import pytest
 
 from nvres.inprocess import protocol
-from nvres_collector.core import barrier, deadlines, ranks, restarts
-from tests.simulation.schedules import play
+from nvres_collector.core import barrier, deadlines, gates, ranks, restarts
+from tests.simulation.schedules import is_on_gpus, play
 
 
 def test_seeded_schedules_break_no_rule():
@@ -47,6 +47,60 @@ def keep_the_store(monkeypatch):
 
 def acknowledge_without_journalling(monkeypatch):
     monkeypatch.setattr(ranks, "_MOST_HEALTH_EVENTS", 0)
+
+
+def cut_without_waiting(monkeypatch):
+    monkeypatch.setattr(protocol, "may_cut", lambda *_: True)
+
+
+def cut_after_the_first_gate(monkeypatch):
+    monkeypatch.setattr(gates, "is_open", lambda *_: False)
+
+
+def pass_over(monkeypatch, is_passed_over):
+    honest = gates.is_open
+    monkeypatch.setattr(
+        gates, "is_open", lambda job, m, g: honest(job, m, g) and not is_passed_over(job, m)
+    )
+
+
+def pass_over_silent_ranks(monkeypatch):
+    pass_over(monkeypatch, lambda job, member: not job.reachable(member))
+
+
+def pass_over_ranks_that_save(monkeypatch):
+    pass_over(monkeypatch, lambda job, member: job.presence(member).saving)
+
+
+def pass_over_ranks_that_are_out(monkeypatch):
+    pass_over(monkeypatch, lambda job, member: member.out)
+
+
+def forget_who_waits_at_the_gate(monkeypatch):
+    monkeypatch.setattr(gates, "awaits_cut", lambda *_: False)
+
+
+def never_free_a_stuck_save(monkeypatch):
+    monkeypatch.setattr(protocol, "peer_is_out", lambda _: False)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (cut_without_waiting, "took in garbage"),
+        (cut_after_the_first_gate, "took in garbage"),
+        (pass_over_silent_ranks, "took in garbage"),
+        (pass_over_ranks_that_save, "a save took in garbage"),
+        (pass_over_ranks_that_are_out, "took in garbage"),
+        (forget_who_waits_at_the_gate, "a healthy rank was ended"),
+        (never_free_a_stuck_save, "neither runs nor ends"),
+    ],
+)
+def test_a_planted_bug_is_found_on_gpus(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in filter(is_on_gpus, range(3000)):
+            play(seed)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ class World:
         """The journal."""
         self.collector = None
         self.crash_at_next_decision = False
-        self.peers = {}
+        self.on_save = lambda state: None
+        self.parties, self.peers = [], {}
+        self._heard, self._longest_silences, self._listens_since = {}, {}, self.now
         self._queue, self._numbers = [], itertools.count()
         self.start_collector()
         self.every(TICK_SECONDS, self._tick)
@@ -59,8 +61,18 @@ class World:
         blob = next(iter(self.states.values()), None)
         return blob and msgspec.msgpack.decode(blob, type=JobState)
 
+    @property
+    def latest_state(self):
+        return msgspec.msgpack.decode(list(self.states.values())[-1], type=JobState)
+
+    def longest_silence(self, party):
+        """The longest that one collector has gone without a word from it."""
+        last = max(self._heard.get(party, party.born), self._listens_since)
+        return max(self._longest_silences.get(party, 0), self.now - last if self.collector else 0)
+
     def start_collector(self):
         if self.collector is None:
+            self._listens_since = self.now
             self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
             for run, blob in self.states.items():
                 state = msgspec.msgpack.decode(blob, type=JobState)
@@ -68,11 +80,15 @@ class World:
                     self.collector.recover(state, [e for r, e in self.events if r == run])
 
     def crash_collector(self, seconds):
-        self.collector = None
+        self._stop_collector()
         peers, self.peers = self.peers, {}
         for party in peers.values():
             party.disconnect()
         self.after(seconds, self.start_collector)
+
+    def _stop_collector(self):
+        self._longest_silences = {party: self.longest_silence(party) for party in self.parties}
+        self.collector = None
 
     def connect(self, party):
         peer = b"%d" % next(self._numbers)
@@ -91,6 +107,9 @@ class World:
 
     def _arrive(self, peer, packet):
         if self.collector and peer in self.peers:
+            if isinstance(party := self.peers[peer], Party):
+                self._longest_silences[party] = self.longest_silence(party)
+                self._heard[party] = self.now
             self.collector.receive(peer, packet, self.now, may_control=True)
             self._act()
 
@@ -111,7 +130,7 @@ class World:
                         self._carry(party.arrive, peer, action.message)
         if crashing:
             self.crash_at_next_decision = False
-            self.collector = None
+            self._stop_collector()
             self.after(0.01, self.crash_collector, self.random.uniform(0.1, 3))
 
     def flip(self):
@@ -121,6 +140,7 @@ class World:
         for action in actions:
             if type(action) is SaveState:
                 self.states[action.state.run] = msgspec.msgpack.encode(action.state)
+                self.on_save(action.state)
             elif type(action) is SaveEvent:
                 self.events.append((action.run, action.event))
 
@@ -132,6 +152,8 @@ class Party:
         self.world, self.hello, self.outbox = world, hello, Outbox()
         self.alive, self.frozen, self.cut = True, False, False
         self.peer, self.connected, self.alone_since = None, False, world.now
+        self.born = world.now
+        world.parties.append(self)
         world.after(0, self.beat)
         world.every(1.0, self.beat)
 

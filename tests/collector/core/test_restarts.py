@@ -119,6 +119,13 @@ def test_spares_are_let_go_when_all_active_ranks_vanish_with_their_host(world):
     assert "nothing was heard" in world.state.outcome.summary
 
 
+def test_spares_are_let_go_when_they_are_all_that_a_new_collector_hears(world):
+    job = running(world, 2, 2, policies.MaxActiveWorldSize(2))
+    job.nodes[0].die()
+    job.lose_journal(1)
+    assert world.run(200, until=lambda: not job.living())
+
+
 def test_a_job_whose_policy_discards_every_rank_has_failed(world):
     pairs = policies.FilterCountGroupedByKey(lambda s: str(s.initial_rank), lambda count: count > 1)
     Job(world, 2, 1, Compose(policies.ShiftRanks(), pairs))

@@ -129,6 +129,7 @@ def test_the_report_has_each_outcome_and_the_end_of_each_failure(report_of, tmp_
 def test_a_scenario_that_could_not_run_is_no_pass(report_of, has_peers, verdict):
     report = report_of("-n0", "-k", "passes or skips or scenario", has_peers=has_peers)
     assert report.startswith(f"# nvres GPU kit: {verdict}\n"), report
+    assert ("| Tests: scenarios | passed |" in report) == has_peers
 
 
 def start_kit(tmp_path, *flags):

@@ -60,6 +60,7 @@ else:
     @inprocess.Wrapper()
     def main(call: inprocess.CallWrapper):
         ddp = train(call.iteration)
+        call.ping()
         with call.atomic():  # Without a checkpoint, a fault that repeats is met with a pause.
             pass
         if call.iteration < rounds and rank == size - 1:

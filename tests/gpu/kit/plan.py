@@ -79,7 +79,7 @@ class Plan:
             self._add(part)
             return False
         works = part.outcome == PASSED
-        answer = "work" if works else f"do not work ({part.outcome}, {part.why})"
+        answer = {PASSED: "work", FAILED: "do not work"}.get(part.outcome, "gave no result in time")
         backend = "stand-in" if self._given.stand_in else "NCCL"
         report.facts[f"Several {backend} ranks on one GPU"] = answer
         if works or report.facts["GPUs"] < probes.MOST_RANKS:
@@ -89,7 +89,7 @@ class Plan:
 
     def _demo(self):
         command = ["nvres_tui", "demo", "--headless", "--device=gpu", "--seconds=51"]
-        command += [] if self.has_peers else ["--backend=gloo"]
+        command += [] if self.has_peers or self._given.stand_in else ["--backend=gloo"]
         site = f"{ROOT / 'tests/gpu/demo_site'}{os.pathsep}" * self._given.stand_in
         env = {"PYTHONPATH": site + os.environ.get("PYTHONPATH", str(ROOT))}
         part = self._run("Demo", command, self._limit("demo"), env)
@@ -126,6 +126,8 @@ class Plan:
         if failures := sum(test.outcome == FAILED for test in tests):
             part.output = ""  # Each failure is reported by itself.
             part.why = f"{failures} of {len(tests)}" if part.outcome == FAILED else part.why
+        elif part.outcome == PASSED and (left := sum(test.outcome == NOT_RUN for test in tests)):
+            part.outcome, part.why = NOT_RUN, f"{left} of {len(tests)}"
         self._add(part)
 
     def _limit(self, part):

@@ -60,8 +60,9 @@ def machine():
 def sharing():
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.setdefault("NCCL_DEBUG", "WARN")
+    import torch  # noqa: F401  Once for all ranks. It starts no CUDA, which would spoil the fork.
+
     with tempfile.TemporaryDirectory() as folder:
-        # Torch is not imported yet, so forking is safe.
         start = multiprocessing.get_context("fork").Process
         ranks = [start(target=_share, args=(n, folder), daemon=True) for n in range(MOST_RANKS)]
         for rank in ranks:

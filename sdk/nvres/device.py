@@ -1,13 +1,14 @@
 """All that nvres asks of a GPU: events, waiting, and the abort and progress of its collectives.
 
 It works through the module that torch has for its accelerator, such as `torch.cuda`, and imports
-nothing: a process that has not begun to use a GPU is never made to.
+no torch: a process that has not begun to use a GPU is never made to.
 """
 
 import gc
 import sys
 from typing import Any
 
+from nvres.health import cuda_driver
 from nvres.torch_private.nccl import abort_all as abort_collectives
 from nvres.torch_private.nccl import accelerator_type
 from nvres.torch_private.nccl import counts as collective_counts
@@ -22,6 +23,7 @@ __all__ = [
     "initialized",
     "own_index",
     "wait",
+    "wait_for_all_streams",
 ]
 
 
@@ -48,6 +50,12 @@ def wait() -> None:
                 module.current_stream(index).synchronize()
 
 
+def wait_for_all_streams() -> None:
+    if module := initialized():
+        for index in _memory_held(module):
+            module.synchronize(index)
+
+
 def has_graphs() -> bool:
     """Whether a CUDA graph that was made since the heap was frozen is still alive."""
     kind = getattr(initialized(), "CUDAGraph", None)
@@ -56,5 +64,11 @@ def has_graphs() -> bool:
 
 def _memory_held(module: Any) -> dict[int, int]:
     """To touch any other device would make a context there."""
-    held = {index: module.memory_reserved(index) for index in range(module.device_count())}
-    return {index: size for index, size in held.items() if size}
+    try:
+        held = {index: module.memory_reserved(index) for index in range(module.device_count())}
+    except RuntimeError:
+        held = {}
+    # Not every allocator keeps count. The driver knows where there is a context.
+    return {index: size for index, size in held.items() if size} or {
+        each.index: 1 for each in cuda_driver.devices() or () if each.in_use
+    }

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest.mock import Mock
 
 import torch
 
@@ -22,7 +23,7 @@ else:
 
 
 Graph = gpu.CUDAGraph
-__all__ = ["BACKEND", "Graph", "gpu", "hang", "own_device", "work_for"]
+__all__ = ["BACKEND", "Graph", "gpu", "hang", "own_device", "running_ahead", "work_for"]
 
 
 def own_device(*, make_current=True):
@@ -38,6 +39,12 @@ def own_device(*, make_current=True):
         gpu.set_device(device.index)
         work_for(0)
     return device
+
+
+def running_ahead(parallel):
+    """On CUDA, DDP waits for the device in its first ten steps, only to log their times."""
+    parallel.kept_logger, parallel.logger = parallel.logger, Mock()
+    return parallel
 
 
 def hang():

@@ -1,6 +1,7 @@
 """A small DDP job whose device lags behind its CPU, for a scenario to put faults into."""
 
 import faulthandler
+import functools
 import os
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import nvres
 from nvres.inprocess import CallWrapper, Wrapper
 from tests.gpu import ON_STAND_IN
-from tests.gpu.device import BACKEND, gpu, own_device, work_for
+from tests.gpu.device import BACKEND, gpu, own_device, running_ahead, work_for
 from tests.gpu.scenarios import digest
 from tests.support.jobs import say
 
@@ -57,16 +58,34 @@ def run(fault=lambda at: None, wrapper=None, *, cleans_up=False, **settings):
     wrapped()
 
 
-def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(), **device):
-    """`resume` holds the options of a `Resume`. Without one, each run starts from step 0."""
-    device = own_device(**device)
-    dist.init_process_group(BACKEND)
+def build(device, fused):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=fused)
+    return model, torch.optim.Adam(model.parameters(), lr=0.01, fused=fused)
+
+
+@functools.cache
+def warm_up(device, fused):
+    """CUDA loads a kernel at its first launch, which may wait for those before it."""
+    model, optimizer = build(device, fused)
+    inputs = torch.ones(4, 8, device=device)
+    (model(inputs) - inputs[:, :1].sin()).square().mean().backward()
+    optimizer.step()
+    with gpu.device(device.index):
+        work_for(0)
+
+
+def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(), **device):
+    """`resume` holds the options of a `Resume`. Without one, each run starts from step 0."""
+    with call.disable_hang_protection():  # CUDA and NCCL take seconds to start.
+        device = own_device(**device)
+        dist.init_process_group(BACKEND)
+        warm_up(device, fused)
+        model, optimizer = build(device, fused)
+        # NCCL's sums depend on the order in DDP's buckets, which this keeps from changing.
+        parallel = DistributedDataParallel(model, find_unused_parameters=not ON_STAND_IN)
+        running_ahead(parallel)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
-    # NCCL's sums depend on the order in DDP's buckets, which this keeps from changing.
-    parallel = DistributedDataParallel(model, find_unused_parameters=not ON_STAND_IN)
     at = Moment(call, device, model, optimizer, dist.get_rank())
     batches = torch.randn(32, 4, 8, generator=torch.Generator().manual_seed(at.rank)).to(device)
     numbers, source = range(steps), "fresh"
@@ -81,7 +100,8 @@ def train(call, fault, steps=12, seconds=0.02, fused=False, resume=None, saves=(
         fault(at)
 
     def in_forward(*_):
-        work_for(seconds)
+        with gpu.device(device.index):
+            work_for(seconds)
         reach("forward")
 
     model[1].register_forward_hook(in_forward)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import nvres
 from nvres.inprocess import Wrapper
-from tests.gpu.device import BACKEND, own_device, work_for
+from tests.gpu.device import BACKEND, own_device, running_ahead, work_for
 from tests.support.jobs import say
 
 SLOW_RANK = 1
@@ -49,7 +49,7 @@ def train(resume, seconds, fused=False, first_kernel=0, kernel=0, outside=0, loa
     model = nn.Linear(8, 1, bias=False).to(device)
     model.register_forward_hook(lambda *_: work_for(seconds + kernel * is_slow))
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
-    parallel = DistributedDataParallel(model)
+    parallel = running_ahead(DistributedDataParallel(model))
     batches = torch.randn(BURST, 4, 8).to(device)
     numbers = count()
     if resume:

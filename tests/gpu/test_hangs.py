@@ -41,6 +41,8 @@ def test_a_rank_that_waits_with_the_gil_held_is_replaced_soon_and_not_blamed(nvr
     fault = """
         if at(1, 5, "forward"):
             hang()
+        if at(0, 5):
+            gpu.synchronize()  # Unlike a card, the stand-in stops while the GIL is held.
         if at(0, 5, "end"):
             ctypes.PyDLL(None).sleep(3600)  # As a launcher does that finds the queue full.
     """

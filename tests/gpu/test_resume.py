@@ -100,11 +100,31 @@ def test_a_restart_is_exact_whatever_else_a_step_does(start_job, idiom):
     assert {start["source"] for start in job.said("source") if start["run"]} <= {"memory", "peer"}
 
 
-def test_a_change_by_hand_that_comes_as_a_surprise_costs_the_state_and_says_so(start_job):
-    surprise = """
+def test_a_change_through_data_before_the_update_makes_the_cpu_wait(start_job):
+    idiom = """
+    if at.place == "forward":
+        at.model[0].bias.data.mul_(0.9)
+"""
+    job = start_job(script(idiom + LEAD, **FUSED), 2)
+    assert job.wait() == [0, 0]
+    assert leads(job) == {0}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "at.model[0].bias.detach().mul_(0.9)",
+        "at.model[0].bias.data.mul_(0.9)",
+        "at.optimizer.state[at.model[0].bias]['exp_avg'].zero_()",
+        "at.optimizer.state.clear()",
+    ],
+)
+def test_a_change_by_hand_that_comes_as_a_surprise_costs_the_state_and_says_so(start_job, change):
+    surprise = f"""
     if at.place == "end" and at.step == 5:
-        with torch.no_grad():
-            at.model[0].bias.mul_(0.9)
+        {change}
+        Path(f"changed by {{at.rank}}").touch()
+        until(Path("changed by 0").exists)
 """
     calm = start_job(script(surprise, fused=True), 2)
     assert calm.wait() == [0, 0]
@@ -149,4 +169,4 @@ def test_a_script_that_never_sets_its_device_makes_no_context_on_another(
     job = start_job(script(fault, make_current=False, **FUSED), 2)
     assert job.wait() == [0, 0]
     assert weights(job, "finished") == {11: expected[11]}
-    assert job.said("contexts")[0]["contexts"] == [True, False]
+    assert [said["contexts"] for said in job.said("contexts")] == [[True, False], [False, True]]

@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-import statistics
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,7 @@ from tests.gpu.scenarios import causes, digest, processes, weights
 SCRIPT = Path(__file__).with_name("under_fire.py")
 RANKS = 3
 STEP_SECONDS = 0.02
-SAVE_EVERY = 8
+SAVE_EVERY = 10
 KINDS = ("exception", "kill", "hang", "operator")
 CAUSES = {"exception": "exception", "kill": "died", "hang": "hang", "operator": "operator"}
 PLACES = ("start", "forward", "backward", "update", "end")
@@ -30,7 +30,9 @@ def plan(seed, count):
         place = "atomic" if kind == "in atomic" else chance.choice(PLACES)
         kind = next(in_atomic) if kind == "in atomic" else kind
         delay = 0 if place == "atomic" else chance.uniform(0, STEP_SECONDS)
-        faults.append((kind, chance.randrange(RANKS), place, chance.randrange(9), delay))
+        # Mostly once the CPU is ahead, which it can't be in a run's first steps.
+        steps = chance.choice((0, 1, 4, 4, 5, 5, 5, 6, 6, 7))
+        faults.append((kind, chance.randrange(RANKS), place, steps, delay))
     chance.shuffle(faults)
     return faults
 
@@ -65,7 +67,7 @@ def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, 
         "wrapper": WRAPPER,
         "steps": 10_000,
         "seconds": STEP_SECONDS,
-        "lag": 0.08 if fused or undo else 0,
+        "lags": fused or undo,
         "fused": fused,
         "saves": list(range(SAVE_EVERY - 1, 10_000, SAVE_EVERY)),
         "cleans_up": bool(seed % 2),
@@ -91,5 +93,5 @@ def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, 
     assert processes(run) == [1 + ended.count(rank) for rank in range(RANKS)]
     assert {start["source"] for start in run.said("source") if start["run"]} <= {"memory", "peer"}
     leads = [each["lead"] for each in struck]
-    print(f"{count} faults, steps ahead: median {statistics.median(leads)}, most {max(leads)}")
-    assert max(leads) >= 3 or not (fused or undo)
+    print(f"faults by the CPU's lead in steps: {dict(sorted(Counter(leads).items()))}")
+    assert sum(lead >= 2 for lead in leads) >= count / 10 * (fused or undo)

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from tests.gpu import job
@@ -18,7 +19,8 @@ from tests.training.helpers import ask_for_restart, first_time
 SETTINGS = json.loads(sys.argv[1])
 FAULTS = SETTINGS.pop("faults")
 MOST_STEPS_PAST_A_FAULT = 8
-LEAD, LAG_SECONDS = 3, SETTINGS.pop("lag")
+LAGS = SETTINGS.pop("lags")
+LEAD = 3
 plan = {}
 
 
@@ -33,14 +35,22 @@ def strike(kind, delay):
         threading.Timer(delay, ask_for_restart).start()
 
 
+def fall_behind(at):
+    """Give the device more work than the CPU takes for a step, however busy the machine is."""
+    now = time.monotonic()
+    step_seconds, plan["began"] = now - plan.get("began", now), now
+    if at.step - at.first_step >= 2 and at.lead < LEAD:
+        work_for(min(3 * step_seconds, 0.25))
+
+
 def fault(at):
     number, steps = plan["number"], at.step - at.first_step
     if number == len(FAULTS):
         at.is_last = steps == 3
         return
     kind, rank, place, due, delay = FAULTS[number]
-    if at.place == "start" and at.lead < LEAD:
-        work_for(LAG_SECONDS)  # Each save has let the device catch up.
+    if at.place == "start" and LAGS:
+        fall_behind(at)
     if steps > due + MOST_STEPS_PAST_A_FAULT:
         idle()  # However busy the machine is, the job stays short.
     if (rank, place) == (at.rank, at.place) and steps >= due and first_time(f"fault{number}"):

@@ -28,6 +28,17 @@ def test_only_the_rank_s_own_device_is_waited_for(cuda):
     assert cuda.waited == [2]
 
 
+def test_where_the_allocator_keeps_no_count_the_driver_is_asked(cuda, monkeypatch):
+    def refuse(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    cuda.memory_reserved = refuse
+    devices = [SimpleNamespace(index=index, in_use=index == 2) for index in range(4)]
+    monkeypatch.setattr("nvres.health.cuda_driver.devices", lambda: devices)
+    device.wait()
+    assert cuda.waited == [2]
+
+
 def test_a_capture_is_not_broken_by_waiting(cuda):
     cuda.is_current_stream_capturing = lambda: True
     device.wait()

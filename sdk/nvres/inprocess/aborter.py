@@ -127,7 +127,7 @@ def _await_release() -> None:
             gloo.cut_connections()
         progress = device.collective_progress()
         pending = any(
-            group.is_pending and group.queued > GATE.checked_counts.get(name, 0)
+            group.is_pending and group.queued > (GATE.checked_counts.get(name) or 0)
             for name, group in progress.items()
         )
         if progress != seen or not pending:

@@ -34,7 +34,7 @@ class Gate:
     def reset(self) -> None:
         self.is_closed = False
         self.queued: list[QueuedWork] = []
-        self.checked_counts: dict[str, int] = {}
+        self.checked_counts: dict[str, int | None] = {}
         """How many collectives had been queued when the device was last waited for."""
 
     def wait(self) -> None:

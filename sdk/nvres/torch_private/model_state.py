@@ -36,6 +36,11 @@ def versions(tensors: Sequence[Tensor]) -> int:
     return sum(tensor._version for tensor in tensors)
 
 
+def identities(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Like `versions`, and it also shows one that another has replaced."""
+    return [(id(tensor), tensor._version) for tensor in tensors]
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In as few kernels as their types allow."""
     if targets:
@@ -44,9 +49,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def norms(tensors: list[Tensor]) -> Tensor:
-    """One for each, in as few kernels."""
+    """One for each, in as few kernels. Half precision would hide a small change."""
     with torch.no_grad():
-        return torch.stack([norm.float() for norm in torch._foreach_norm(tensors)])
+        wide = any(tensor.dtype is torch.float64 for tensor in tensors)
+        return torch.stack(
+            torch._foreach_norm(tensors, dtype=torch.float64 if wide else torch.float32)
+        )
 
 
 def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:

@@ -118,10 +118,10 @@ def finish_shutdowns() -> None:
         shutdown(group)
 
 
-def counts() -> dict[str, int]:
+def counts() -> dict[str, int | None]:
     """How many collectives have been queued on the device, by group name."""
     named = groups.names().items()
-    return {name: groups.count_of(it) or 0 for it, name in named if backend_of(it) is not None}
+    return {name: groups.count_of(it) for it, name in named if backend_of(it) is not None}
 
 
 def progress() -> dict[str, Progress]:
@@ -131,14 +131,22 @@ def progress() -> dict[str, Progress]:
     dump = getattr(sys.modules.get("torch._C._distributed_c10d"), "_dump_nccl_trace_json", None)
     tracked = json.loads(dump(False, False)).get("pg_status", {}) if found and dump else {}
     return {
-        name: _progress(groups.count_of(group) or 0, tracked.get(str(getattr(backend, "uid", ""))))
+        name: _progress(groups.count_of(group), _status_of(backend, tracked))
         for name, (group, backend) in found.items()
     }
 
 
-def _progress(queued: int, status: dict[str, str] | None) -> Progress:
-    if status is None:
-        return Progress(queued, None, None) if queued else Progress(0, 0, 0)
+def _status_of(backend: Any, tracked: dict[str, dict[str, str]]) -> dict[str, str] | None:
+    """After a peer's death, the watchdog counts as completed what the device still waits in."""
+    status = tracked.get(str(getattr(backend, "uid", "")))
+    return status if status and backend.get_error().name == "SUCCESS" else None
+
+
+def _progress(queued: int | None, status: dict[str, str] | None) -> Progress:
+    if queued == 0:
+        return Progress(0, 0, 0)
+    if queued is None or status is None:
+        return Progress(queued or 0, None, None)
     enqueued, started, completed = (
         int(status[f"last_{stage}_collective"]) for stage in ("enqueued", "started", "completed")
     )

@@ -86,7 +86,7 @@ class GpuGuard(Guard):
         self._skipping: Skipping | None = None
         if may_skip and not boundary.undoes:
             self._skipping = Skipping.of(objects, boundary.parameters)
-        self._voted_at: dict[str, int] | None = None
+        self._voted_at: dict[str, int | None] | None = None
         """How many collectives had been queued at this step's last vote."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         if any(group.get("capturable", True) for group in groups) and device.has_graphs():
@@ -109,20 +109,23 @@ class GpuGuard(Guard):
         self._hold()
         if self._voted_at is None:
             votes.cast()
-        elif self._voted_at != device.collective_counts():
+        elif self._voted_at != device.collective_counts() or None in self._voted_at.values():
             GATE.wait()  # Not a vote, which ranks without such collectives would not join.
         unguarded = self._voted_at is None and not boundary.undoes
         votes.wait(MOST_AHEAD if boundary.is_light and not unguarded else 0)
         self.check()
-        self._look_for_other_changes()
+        if self._skipping:
+            self._skipping.note_boundary(votes.count)
         boundary.mark(progress, votes.count, votes.passed)
         self._voted_at = None
         self._release()
 
     def passed(self) -> int:
-        device.wait()
-        self._look_for_other_changes()
-        return self._votes.passed
+        device.wait_for_all_streams()
+        passed = self._votes.passed
+        if self._skipping and self._skipping.differs_from_boundary(passed):
+            self._boundary.update_begins()
+        return passed
 
     def stop(self) -> None:
         self._votes.close()
@@ -142,7 +145,8 @@ class GpuGuard(Guard):
             self._note_graph()
             return
         self._hold()
-        self._look_for_other_changes()
+        if skipping and skipping.finds_other_changes():
+            self._boundary.update_begins()
         # A closure computes its gradients only now, so the boundary needs a vote of its own.
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         passes = votes.cast()
@@ -168,10 +172,6 @@ class GpuGuard(Guard):
             self._skipping.end()
             self._boundary.update_begins()
         INTERRUPT.is_deferred = False
-
-    def _look_for_other_changes(self) -> None:
-        if self._skipping and self._skipping.finds_other_changes():
-            self._boundary.update_begins()
 
     def _is_worth_holding(self) -> bool:
         return self._votes.may_pass

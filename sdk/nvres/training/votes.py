@@ -1,8 +1,8 @@
 """A vote that the GPUs take among themselves, in turn with the work that the CPU has queued.
 
 Each GPU reads whether its rank's gate is open, and adds the vote's number if so. The sum is right
-only if all of them got there with open gates and nothing was aborted, which proves that every
-collective before it was sound. That also holds when a peer dies with no warning.
+only if all of them got there with open gates, so before any of nvres's aborts, and alive. That
+proves that the collectives before it were sound.
 """
 
 from collections import deque

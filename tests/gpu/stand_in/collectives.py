@@ -135,6 +135,9 @@ class Group(dist.ProcessGroup):
     def _get_sequence_number_for_group(self):
         return self._issued
 
+    def get_error(self):
+        return c10d.ErrorType.SUCCESS
+
     def allreduce(self, tensors, options=None):
         how = options.reduceOp.op.name if options else "SUM"
         overlaps = options and options.asyncOp and torch._C._current_graph_task_id() != -1

@@ -21,7 +21,8 @@ TORCH = Path(torch.__file__).parent
 
 
 class Backend:
-    def __init__(self, abort=None, name="nccl", uid=0):
+    def __init__(self, abort=None, name="nccl", uid=0, error="SUCCESS"):
+        self.get_error = lambda: getattr(torch._C._distributed_c10d.ErrorType, error)
         self.abort, self.name, self.uid = abort, lambda: name, uid
 
 
@@ -134,6 +135,16 @@ def test_a_device_is_short_of_a_collective_only_where_that_is_certain(
     assert (progress.is_pending, progress.may_wait) == (is_pending, may_wait)
 
 
+def test_after_a_peer_s_death_the_watchdog_s_counts_are_not_believed(register, monkeypatch):
+    counts = {f"last_{stage}_collective": "9" for stage in ("enqueued", "started", "completed")}
+    dump = json.dumps({"pg_status": {"0": counts}}).encode()
+    monkeypatch.setattr(
+        torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_: dump, raising=False
+    )
+    register(Backend(error="COMM_ERROR"), count=9)
+    assert nccl.progress()["0"].may_wait
+
+
 def test_torch_still_has_what_is_used():
     stubs = ast.parse((TORCH / "_C/_distributed_c10d.pyi").read_text())
     classes = {node.name: ast.unparse(node) for node in stubs.body if hasattr(node, "name")}
@@ -141,6 +152,10 @@ def test_torch_still_has_what_is_used():
     assert "wrapped_pg" in classes["_ProcessGroupWrapper"]
     assert "def uid(self)" in classes["ProcessGroupNCCL"]
     assert "def name(self)" in classes["Backend"] + classes["ProcessGroup"]
+    assert (
+        "ErrorType getError() override"
+        in (TORCH / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp").read_text()
+    )
     recorder = (TORCH / "include/torch/csrc/distributed/c10d/FlightRecorderDetail.hpp").read_text()
     for stage in ("enqueued", "started", "completed"):
         assert f'pg_status["last_{stage}_collective"]' in recorder

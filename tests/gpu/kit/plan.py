@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tests.gpu.kit import outcomes, probes
+from tests.gpu.kit import outcomes, ports, probes
 from tests.gpu.kit.parts import FAILED, NOT_RUN, PASSED, Part, Runner
 from tests.gpu.kit.report import Report
 from tests.support.zygote import ROOT
@@ -110,7 +110,8 @@ class Plan:
     def _test(self, group, seconds):
         path = self._scratch / f"{group}.jsonl"
         workers = min(MOST_WORKERS[group], max(2, len(os.sched_getaffinity(0)) // 2))
-        plugins = ["xdist", "timeout", "asyncio", outcomes.__name__, "no:cacheprovider"]
+        plugins = ["xdist", "timeout", "asyncio", "no:cacheprovider"]
+        plugins += [outcomes.__name__, ports.__name__]
         command = ["pytest", "tests/gpu", *(word for each in plugins for word in ("-p", each))]
         command += ["--ignore=tests/gpu/test_demo.py"]  # The demo is a part of its own.
         command += ["--quiet", "--tb=short", "--continue-on-collection-errors"]

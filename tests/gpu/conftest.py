@@ -23,6 +23,12 @@ def any_device(gpu_count):
         pytest.skip("needs CUDA, or `make test-stand-in`")
 
 
+@pytest.fixture(autouse=True)
+def launchers_side_by_side(monkeypatch):
+    """With torch 2.11, every launcher that is given no port takes 29500."""
+    monkeypatch.setenv("PET_STANDALONE", "1")
+
+
 @pytest.fixture
 def one_gpu(gpu_count):
     if not gpu_count:

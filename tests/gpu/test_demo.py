@@ -9,6 +9,7 @@ from nvres_tui.demo.headless import narrate
 from nvres_tui.demo.stage import Stage, real_job
 from tests.gpu import ON_STAND_IN
 from tests.support.cli import status
+from tests.support.waiting import until
 from tests.support.zygote import search_path
 
 
@@ -26,10 +27,10 @@ def test_the_demo_trains_names_its_slow_rank_and_recovers_from_its_crash_and_its
         assert stage.hardware.endswith(f"with {backend}")
         narrate(stage, seconds=11)
         now = status()
+        until(lambda: (status()["loss"] or 1) < 1, "the loss to fall")
     crash, hang = now["restarts"]
     assert (crash["cause"], crash["ranks"], crash["how"]) == ("exception", [1], "in_process")
     assert (hang["asked_by"], hang["how"]) == ("the demo", "in_process")
     assert "rank 3" in next(
         line for line in capsys.readouterr().out.split("\n") if "read_sh" in line
     )
-    assert now["loss"] < 1

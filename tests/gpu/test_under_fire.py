@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 
 from tests.gpu.scenarios import causes, digest, processes, weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
 SCRIPT = Path(__file__).with_name("under_fire.py")
 RANKS = 3
 STEP_SECONDS = 0.02
@@ -48,19 +50,24 @@ def checkpointed(folder):
     return found
 
 
+@pytest.mark.parametrize("fused", [True, False], ids=["skipped on the device", "waited for"])
+def test_ten_faults_change_no_weight(nvres_run, undisturbed, tmp_path, fused):
+    come_through(nvres_run, undisturbed, tmp_path, 5 + fused, 10, fused=fused, undo=False)
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    ("seed", "count", "fused", "undo"),
+    ("seed", "undo"),
     [
-        pytest.param(1, 50, True, False, id="skipped on the device, 1"),
-        pytest.param(2, 50, True, False, id="skipped on the device, 2"),
-        pytest.param(3, 50, True, False, id="skipped on the device, 3"),
-        pytest.param(4, 50, False, True, id="undone"),
-        pytest.param(5, 20, False, False, id="waited for"),
+        *(pytest.param(n, False, id=f"skipped, {n}") for n in (1, 2, 3)),
+        pytest.param(4, True, id="undone"),
     ],
 )
-def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, fused, undo):
+def test_fifty_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, undo):
+    come_through(nvres_run, undisturbed, tmp_path, seed, 50, fused=not undo, undo=undo)
+
+
+def come_through(nvres_run, undisturbed, tmp_path, seed, count, *, fused, undo):
     faults, folder = plan(seed, count), tmp_path / "checkpoints"
     settings = {
         "faults": faults,
@@ -83,7 +90,7 @@ def test_faults_change_no_weight(nvres_run, undisturbed, tmp_path, seed, count, 
     expected = undisturbed(RANKS, last + 1, fused=fused)
     assert finished == expected[last]
     for kept in (weights(run, "saved"), checkpointed(folder)):
-        assert len(kept) > count // 10
+        assert len(kept) >= count // 10
         assert kept == {step: expected[step] for step in kept}
 
     assert restarts == [

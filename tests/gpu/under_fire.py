@@ -18,7 +18,8 @@ from tests.training.helpers import ask_for_restart, first_time
 
 SETTINGS = json.loads(sys.argv[1])
 FAULTS = SETTINGS.pop("faults")
-MOST_STEPS_PAST_A_FAULT = 8
+MOST_STEPS_PAST_A_FAULT = 16
+"""More than it takes to reach the next save, for a fault that strikes in one."""
 LAGS = SETTINGS.pop("lags")
 LEAD = 3
 plan = {}

@@ -42,24 +42,21 @@ class Zygote:
 
 def _serve():
     """Returns in each child, with its request."""
-    children = {}
+    logs = {}
     while True:
-        for pidfd in select.select([0, *children], [], [])[0]:
-            if pidfd:
-                pid, log = children.pop(pidfd)
-                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                Path(f"{log}.part").write_text(str(code))
-                Path(f"{log}.part").rename(f"{log}.code")
-                os.close(pidfd)
-            elif not (line := sys.stdin.readline()):
-                os._exit(0)
-            elif pid := os.fork():
-                children[os.pidfd_open(pid)] = pid, json.loads(line)["log"]
-                print(pid, flush=True)
-            else:
-                for descriptor in children:
-                    os.close(descriptor)
-                return json.loads(line)
+        # By polling, since conda's Python has no pidfd_open.
+        while logs and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            log = logs.pop(ended[0])
+            Path(f"{log}.part").write_text(str(os.waitstatus_to_exitcode(ended[1])))
+            Path(f"{log}.part").rename(f"{log}.code")
+        if not select.select([0], [], [], 0.01 if logs else None)[0]:
+            continue
+        if not (line := sys.stdin.readline()):
+            os._exit(0)
+        if not (pid := os.fork()):
+            return json.loads(line)
+        logs[pid] = json.loads(line)["log"]
+        print(pid, flush=True)
 
 
 def _become(request):

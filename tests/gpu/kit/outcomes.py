@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
         return next(name for name, pattern in GROUPS.items() if re.search(pattern, item.nodeid))
 
     items[:] = [item for item in items if group(item) == config.getoption("kit_group")]
-    items.sort(key=lambda item: LONGEST in item.nodeid)  # Should time run out, few are lost.
+    items.sort(key=lambda item: LONGEST not in item.nodeid)  # So that all workers end together.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tests.gpu.kit import outcomes, ports, probes
+from tests.gpu.kit import outcomes, probes
 from tests.gpu.kit.parts import FAILED, NOT_RUN, PASSED, Part, Runner
 from tests.gpu.kit.report import Report
 from tests.support.zygote import ROOT
@@ -23,6 +23,8 @@ LIMITS = {"machine": 45, "sharing": 40, "demo": 110, "overhead": 75, "restart": 
 SHARES = {"timing": 5, "scores": 7, "scenarios": 10}
 """Of that time, for each group of tests. What one leaves goes to those after it."""
 MOST_WORKERS = {"timing": 0, "scores": 4, "scenarios": 8}
+LONG_TESTS = "tests/gpu/test_under_fire.py::test_fifty_faults_change_no_weight"
+MINUTES_FOR_LONG_TESTS = 30
 STEPS = ("demo", "overhead", "restart", *SHARES)
 _SECONDS_TO_REPORT = 10
 _FOREIGN = ("NVRES_", "SLURM_", "TORCHELASTIC_", "PET_", "PYTEST_", "MASTER_", "TEST_DEVICE")
@@ -33,6 +35,7 @@ class Plan:
     def __init__(self, given, scratch):
         self._given, self._scratch = given, scratch
         self._scale = max(1, given.minutes / MINUTES)
+        self._is_brief = given.minutes < MINUTES_FOR_LONG_TESTS
         self.has_peers = True
         """Whether a job may have several NCCL ranks."""
         seconds = 60 * given.minutes - _SECONDS_TO_REPORT
@@ -48,6 +51,10 @@ class Plan:
         if given.only or given.pytest:
             chosen = " ".join([*given.only, *given.pytest])
             report.notes.append(f"Only a selection was asked for: `{chosen}`")
+        if self._is_brief and "scenarios" in (given.only or STEPS):
+            report.notes.append(
+                f"20 random faults are tried. With `--minutes {MINUTES_FOR_LONG_TESTS}`, 220 are."
+            )
         self._save()
         if self._probe():
             steps = [step for step in STEPS if step in (given.only or STEPS)]
@@ -111,12 +118,13 @@ class Plan:
         path = self._scratch / f"{group}.jsonl"
         workers = min(MOST_WORKERS[group], max(2, len(os.sched_getaffinity(0)) // 2))
         plugins = ["xdist", "timeout", "asyncio", "no:cacheprovider"]
-        plugins += [outcomes.__name__, ports.__name__]
+        plugins += [outcomes.__name__]
         command = ["pytest", "tests/gpu", *(word for each in plugins for word in ("-p", each))]
         command += ["--ignore=tests/gpu/test_demo.py"]  # The demo is a part of its own.
         command += ["--quiet", "--tb=short", "--continue-on-collection-errors"]
         command += [f"--basetemp={self._scratch / group}", f"--kit-outcomes={path}"]
         command += [f"--kit-group={group}", f"--numprocesses={workers}", "--dist=loadgroup"]
+        command += [f"--deselect={LONG_TESTS}"] * self._is_brief
         if not self.has_peers:
             command += [f"--kit-most-ranks={self.report.facts['GPUs']}"]
         part = self._run(f"Tests: {group}", [*command, *self._given.pytest], seconds)

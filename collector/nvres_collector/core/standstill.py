@@ -140,7 +140,8 @@ def where(sighting: Sighting) -> str:
     if pulse.step is not None:
         step = f" after step {pulse.step}"
     if pulse.device == "working" and not sighting.silent:
-        return f"stuck in a GPU kernel (its CPU has gone on{section}{step})"
+        queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
+        return f"stuck in a GPU kernel{queued}"
     return f"{'unresponsive' if sighting.silent else 'stuck'}{section}{step}"
 
 

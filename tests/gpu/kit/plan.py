@@ -51,10 +51,6 @@ class Plan:
         if given.only or given.pytest:
             chosen = " ".join([*given.only, *given.pytest])
             report.notes.append(f"Only a selection was asked for: `{chosen}`")
-        if self._is_brief and "scenarios" in (given.only or STEPS):
-            report.notes.append(
-                f"20 random faults are tried. With `--minutes {MINUTES_FOR_LONG_TESTS}`, 220 are."
-            )
         self._save()
         if self._probe():
             steps = [step for step in STEPS if step in (given.only or STEPS)]
@@ -79,7 +75,7 @@ class Plan:
         if report.facts.get("GPUs") == 0:
             report.notes.append("**torch finds no GPU.** To rehearse without one, pass --stand-in.")
         if part.outcome != PASSED:
-            print(*report.notes[-1:], part.errors[-1000:], sep="\n", file=sys.stderr)
+            print(part.errors[-1000:], *report.notes[-1:], sep="\n", file=sys.stderr)
             return False
         part = self._run("Ranks on one GPU", [module, "sharing"], self._limit("sharing"))
         if self.runner.is_interrupted:
@@ -130,6 +126,10 @@ class Plan:
         part = self._run(f"Tests: {group}", [*command, *self._given.pytest], seconds)
         tests = outcomes.read(path)
         self.report.tests += tests
+        if self._is_brief and group == "scenarios":
+            self.report.notes.append(
+                f"The tests of 200 random faults are left out below `--minutes {MINUTES_FOR_LONG_TESTS}`."
+            )
         if part.why == "exit code 5":  # The selection has none of this part's tests.
             return
         if failures := sum(test.outcome == FAILED for test in tests):
@@ -177,7 +177,9 @@ def _arguments():
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder for report.md")
     parser.add_argument("--stand-in", action="store_true", help="rehearse without a GPU")
     parser.add_argument("--only", action="append", default=[], choices=STEPS, help="repeatable")
-    parser.add_argument("--minutes", type=float, default=MINUTES, help="for the whole run")
+    parser.add_argument(
+        "--minutes", type=float, default=MINUTES, help=f"for the whole run; {MINUTES} by default"
+    )
     words = [*sys.argv[1:], "--"]
     given = parser.parse_args(words[: words.index("--")])
     given.pytest = words[words.index("--") + 1 : -1]

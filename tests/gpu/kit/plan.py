@@ -127,9 +127,8 @@ class Plan:
         tests = outcomes.read(path)
         self.report.tests += tests
         if self._is_brief and group == "scenarios":
-            self.report.notes.append(
-                f"The tests of 200 random faults are left out below `--minutes {MINUTES_FOR_LONG_TESTS}`."
-            )
+            flag = f"`--minutes {MINUTES_FOR_LONG_TESTS}`"
+            self.report.notes.append(f"The tests of 200 random faults are left out below {flag}.")
         if part.why == "exit code 5":  # The selection has none of this part's tests.
             return
         if failures := sum(test.outcome == FAILED for test in tests):

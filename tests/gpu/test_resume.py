@@ -7,12 +7,14 @@ from tests.gpu.scenarios import causes, processes, script, weights
 FUSED = {"resume": {}, "fused": True}
 LEAD = """
     if at.step == 4 and at.place == "start":
+        gpu.synchronize()
         work_for(1.5)
     if at.step == 6 and at.place == "end":
         say(lead=at.lead)
 """
 RAISES_WHILE_AHEAD = """
     if at.step == 4 and at.place == "start" and not at.call.iteration:
+        gpu.synchronize()
         work_for(1.5)
     if at(1, 7):
         raise ValueError("a fault")

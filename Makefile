@@ -25,7 +25,7 @@ test: $(READY)
 
 # The GPU scenarios, on an asynchronous device that runs on the CPU.
 test-stand-in: $(READY)
-	TEST_DEVICE=stand-in $(BIN)/pytest --numprocesses 2 tests/gpu
+	TEST_DEVICE=stand-in $(BIN)/pytest --numprocesses 4 tests/gpu
 
 # Needs root: network namespaces, nftables, and a private Slurm and etcd.
 test-cluster: $(READY)

@@ -24,6 +24,7 @@ def cuda(monkeypatch):
 
     double = SimpleNamespace(
         is_initialized=lambda: True,
+        is_current_stream_capturing=lambda: False,
         current_device=lambda: 0,
         synchronize=synchronize,
         synchronised=[],

@@ -6,6 +6,7 @@ no torch: a process that has not begun to use a GPU is never made to.
 
 import gc
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from nvres.health import cuda_driver
@@ -20,6 +21,7 @@ __all__ = [
     "collective_counts",
     "collective_progress",
     "has_graphs",
+    "index_for",
     "initialized",
     "own_index",
     "wait",
@@ -38,6 +40,15 @@ def own_index(module: Any) -> int | None:
     """The device with most of this rank's memory. The current one may be another rank's."""
     held = _memory_held(module)
     return max(held, key=held.__getitem__, default=None)
+
+
+def index_for(tensors: Iterable[Any]) -> int | None:
+    """The device of the first that is on one, else the rank's own. None if it uses none."""
+    kind, module = accelerator_type(), initialized()
+    for tensor in tensors:
+        if tensor.device.type == kind:
+            return int(tensor.device.index)
+    return own_index(module) if module else None
 
 
 def wait() -> None:

@@ -43,6 +43,11 @@ class Gate:
         self.checked_counts = device.collective_counts()
         self.check()
 
+    def wait_for_collectives(self) -> None:
+        """Like `wait`, but a job that has none on a GPU is not held up."""
+        if device.initialized() and device.collective_counts():
+            self.wait()
+
     def check(self) -> None:
         if self.is_closed:
             raise RankShouldRestart

@@ -47,8 +47,8 @@ def guarding_kept_models() -> Iterator[None]:
                 "it and its model may hold the garbage of an aborted collective; load both from a "
                 "checkpoint, make them before the call, or pass them to Resume",
             )
-        if is_kept and device.collective_counts():
-            GATE.wait()
+        if is_kept:
+            GATE.wait_for_collectives()
 
     with register_optimizer_step_pre_hook(before_update):
         yield

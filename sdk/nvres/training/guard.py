@@ -8,7 +8,6 @@ On a CPU a collective that returns has succeeded. On GPUs a vote has to pass fir
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from nvres import device
@@ -48,7 +47,7 @@ class Guard:
         self._release(deliver=False)
 
     def mark(self, progress: Progress) -> None:
-        _wait_for_any_gpu()
+        GATE.wait_for_collectives()  # A script may begin to use its GPU only inside the loop.
         self._hold()
         self._boundary.mark(progress)
         self._release()
@@ -59,7 +58,7 @@ class Guard:
 
     def _before_update(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._boundary.undoes:
-            _wait_for_any_gpu()
+            GATE.wait_for_collectives()
             self._hold()
         self._boundary.update_begins()
 
@@ -188,7 +187,7 @@ class GpuGuard(Guard):
 
 def guard_for(boundary: Boundary, objects: dict[str, Any], peers: Peers, alike: bool) -> Guard:
     """Every rank calls it. `alike` says that all of them update the same objects at once."""
-    index, world = _device_of(boundary.parameters), default_group()
+    index, world = device.index_for(boundary.parameters), default_group()
     together = alike and world is not None and nccl.backend_of(world) is not None
     apart = not together or peers.highest(int(index is None)) == [1]
     if index is None or not nccl.backends():
@@ -196,16 +195,3 @@ def guard_for(boundary: Boundary, objects: dict[str, Any], peers: Peers, alike: 
     # A GPU that skips an update goes on to send its peers gradients of the old weights, and only
     # a vote among them all keeps those from being used.
     return GpuGuard(boundary, objects, Votes(index, None if apart else world), may_skip=not apart)
-
-
-def _wait_for_any_gpu() -> None:
-    """For a script that begins to use one only inside the loop."""
-    if device.initialized() and device.collective_counts():
-        GATE.wait()
-
-
-def _device_of(parameters: list[Tensor]) -> int | None:
-    """The script may never have made it the current one."""
-    kind, gpu = device.accelerator_type(), device.initialized()
-    indices = (each.device.index for each in parameters if each.device.type == kind)
-    return next(indices, device.own_index(gpu)) if gpu else None

@@ -84,10 +84,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 def _gpu_of(thing: Any) -> torch.device:
     """Where its state belongs. The current device may be another rank's."""
-    kind, gpu = device.accelerator_type(), device.initialized()
-    if own := next((p.device for p in parameters_of(thing) if p.device.type == kind), None):
-        return own
-    index = device.own_index(gpu) if gpu else None
+    kind, index = device.accelerator_type(), device.index_for(parameters_of(thing))
     if index is not None:
         return torch.device(kind, index)
     return torch.device(kind if torch.accelerator.is_available() else "cpu")

@@ -1,6 +1,7 @@
 """The share of wall time spent on steps that were kept."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,8 +22,6 @@ class Goodput:
         self._kept = 0.0
         self._marks: list[tuple[int, float]] = []
         """Steps reached, each with the seconds kept until then."""
-        self._index = -1
-        """Of the last step that `finish` has had in this generation."""
 
     def advance(self, step: int, at: float, step_seconds: float) -> None:
         """The job has reached `step`. A gap far longer than its steps explain is a stall."""
@@ -40,21 +39,19 @@ class Goodput:
             return
         self._advanced_at = at
 
-    def finish(self, steps: Sequence[Step], offset: int, heard: float, step_seconds: float) -> None:
-        """Advance by steps that a GPU has finished. They come in bursts, so each is dated by its
-        length. A step that has no number is `offset` further than its place in the generation.
+    def finish(self, steps: Sequence[Step], offset: int, ended: float, step_seconds: float) -> None:
+        """Advance by steps that a GPU has finished, the last of them at `ended`.
+
+        They come in bursts, so each is dated back by the lengths of those after it. A step that
+        has no number is `offset` further than its place in the generation.
         """
-        for step in steps:
-            if step.index <= self._index:
-                continue
-            own = step.gpu_wall if step.gpu_wall and step.gpu_wall > 0 else step_seconds
-            at = self._advanced_at + (step.index - self._index - 1) * step_seconds + own
-            if step is steps[-1]:  # Or a stall in a step that was never sent would go unseen.
-                at = max(at, heard - step_seconds - _HEARTBEAT_SECONDS)
+        dates = [ended]
+        for later, step in pairwise(reversed(steps)):
+            own = later.gpu_wall if later.gpu_wall and later.gpu_wall > 0 else step_seconds
+            dates.append(dates[-1] - own - (later.index - step.index - 1) * step_seconds)
+        for step, at in zip(steps, reversed(dates), strict=False):
             number = step.index + 1 + offset if step.number is None else step.number
-            if self._step is None or number > self._step:
-                self._index = step.index
-                self.advance(number, min(at, heard), step_seconds)
+            self.advance(number, max(at, self._advanced_at), step_seconds)
 
     def resume(self, step: int, at: float, numbered: bool) -> None:
         """Training began at time `at` from `step`, so the work on later steps is lost."""
@@ -64,7 +61,7 @@ class Goodput:
         self.is_upper_bound |= self._kept > 0 and not numbered
         earlier = [mark for mark in self._marks if mark[0] < step] if numbered else []
         self._marks = [*earlier, (step, self._kept)]
-        self._step, self._advanced_at, self._index = step, max(at, self._since), -1
+        self._step, self._advanced_at = step, max(at, self._since)
 
     def share(self, now: float, step_seconds: float | None, queued_to: int = 0) -> float | None:
         """`queued_to` is the step that the CPU has reached, which may be ahead of the GPU."""

@@ -60,6 +60,7 @@ class Tracker:
         if (step_seconds := finite(job.scores.step_seconds)) is None:
             return
         steps = pulse.timings.steps if pulse.timings else ()
+        ended = leader.pulsed - (pulse.timings.age if pulse.timings else 0)
         # Resume numbers a step after it has ended, so a heartbeat may carry it off without one.
         offsets = (each.number - each.index - 1 for each in steps[::-1] if each.number is not None)
         offset = next(offsets, None)
@@ -68,14 +69,14 @@ class Tracker:
             if not steps or (offset is None and self._numbers_steps):
                 return
             self._generation, self._offset = pulse.generation, 0
-            began = leader.pulsed - (steps[-1].index + 1) * step_seconds
+            began = ended - (steps[-1].index + 1) * step_seconds
             self.goodput.resume(offset or 0, began, numbered=offset is not None)
         if offset is not None:
             self._offset = offset
         if steps:  # A first step never has a time on the GPU, so it can't tell.
             self._may_lag = steps[-1].index == 0 or any(each.gpu_wall for each in steps)
         if self._may_lag:
-            self.goodput.finish(steps, self._offset, leader.pulsed, step_seconds)
+            self.goodput.finish(steps, self._offset, ended, step_seconds)
         else:
             self.goodput.advance(step, leader.pulsed, step_seconds)
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from time import monotonic
 from typing import TypeVar
 
 from msgspec import Struct
@@ -28,6 +29,8 @@ class Sample(Struct):
     loss: float | None = None
     gpu_seconds: dict[Section, float] | None = None
     gpu_wall: float | None = None
+    read_at: float | None = None
+    """When the GPU was seen to have finished it."""
 
 
 class Backlog:
@@ -98,7 +101,9 @@ class Backlog:
         )
         dropped, self._dropped = max(0, dropped) + self._dropped, 0
         names = tuple((section.name, section.kind) for section in sections)
-        return Timings(names, steps, dropped=dropped)
+        read_at = samples[-1].read_at if samples else None
+        age = 0.0 if read_at is None else monotonic() - read_at
+        return Timings(names, steps, dropped=dropped, age=age)
 
 
 def _in_order(

@@ -237,6 +237,7 @@ class Recorder:
 
 def _publish_with_gpu_times(backlog: Backlog, sample: Sample, gpu: GpuClock) -> None:
     seconds, sample.gpu_wall = gpu.take_all(), gpu.take_step()
+    sample.read_at = monotonic()
     is_timed = bool(seconds) or sample.gpu_wall is not None
     # A part of a step would pass for a fast step.
     is_whole = seconds is not None and seconds.keys() >= sample.seconds.keys() and sample.index > 0

@@ -44,6 +44,8 @@ class Timings(Record, frozen=True, array_like=True):
     """The share of this batch's time that the training thread was runnable but had no CPU."""
     dropped: Count = 0
     """Steps lost since the batch before."""
+    age: Seconds = 0.0
+    """Since the rank saw that its GPU had finished the last of these steps."""
 
 
 class GpuReading(Record, frozen=True, omit_defaults=False):

@@ -91,3 +91,28 @@ def test_a_cpu_that_is_ahead_in_bursts_neither_gains_nor_loses_any():
 def test_steps_that_a_hung_gpu_never_finished_do_not_count():
     scene = Bursts().run(100).stall(311)
     assert goodput(scene) == 0.25
+
+
+class BetweenHeartbeats(Scene):
+    """After `start_up` seconds, the CPU reads the GPU's first 2 steps, and then 7 at a time."""
+
+    def __init__(self, start_up):
+        super().__init__()
+        self._began, self.sent = self.job.now + start_up, 0
+
+    def _pulse(self):
+        trained = self.job.now - self._began
+        finished = int(trained / STEP_SECONDS)
+        first, self.sent = self.sent, finished // 7 * 7 or 2 * (finished >= 2)
+        steps = tuple(
+            Step(n, (), 0.001, n + 1, gpu_wall=STEP_SECONDS) for n in range(first, self.sent)
+        )
+        timings = Timings((), steps, age=trained - self.sent * STEP_SECONDS)
+        return Pulse(0, self.sent + 7, timings=timings if steps else None)
+
+
+@pytest.mark.parametrize("start_up", [0, 0.2, 0.4, 0.6, 0.8])
+def test_a_gpus_steps_are_dated_by_their_end_and_not_by_the_heartbeat(start_up):
+    scene = BetweenHeartbeats(start_up).run(7)
+    trained = scene.sent * STEP_SECONDS
+    assert goodput(scene) == trained / (start_up + trained)

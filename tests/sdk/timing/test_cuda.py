@@ -80,6 +80,21 @@ def test_steps_without_sections_are_on_the_gpus_clock_too(recorder, cuda):
     assert [(s.gpu_seconds, s.gpu_wall) for s in steps] == [(None, None), ((), 2), ((), 2)]
 
 
+def test_a_batch_says_how_long_ago_its_last_step_was_seen_to_be_finished(recorder, cuda):
+    cuda.lagging = True
+    train(recorder, cuda, 3)
+    cuda.catch_up()
+    before = time.monotonic()
+    recorder.ledger.gpu.read()
+    read = time.monotonic()
+    cuda.lagging = True
+    train(recorder, cuda, 2)
+    at_least = time.monotonic() - read
+    batch = recorder.drain()
+    assert len(batch.steps) == 3
+    assert at_least <= batch.age <= time.monotonic() - before
+
+
 def test_a_watched_step_records_no_event_of_its_own(recorder, cuda):
     def watched_step():
         before, _ = cuda.issue(None)

@@ -54,4 +54,4 @@ simulate: $(READY)
 	$(BIN)/python -m tests.simulation.schedules 0 100000
 
 differential: $(READY)
-	$(BIN)/python -m tests.training.differential 0 2000
+	$(BIN)/python -m tests.sdk.training.differential 0 2000

@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Any, SupportsFloat, SupportsIndex
 
 from nvres.log import warn_once
-from nvres.timing import process
-from nvres.timing.process import RECORDER
-from nvres.timing.sections import Section, untimed
+from nvres.rank.timing import process
+from nvres.rank.timing.process import RECORDER
+from nvres.rank.timing.sections import Section, untimed
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.torch_private.fallback import nothing
 from nvres.wire import limits
@@ -48,7 +48,7 @@ def watch() -> None:
 
 @functools.cache
 def _watch_once() -> None:
-    from nvres.timing.watcher import Watcher
+    from nvres.rank.timing.watcher import Watcher
 
     Watcher(RECORDER).install()
 

@@ -17,8 +17,8 @@ import time
 from contextlib import closing
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.core.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings
-from nvres_collector.core.state import Member
+from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres_collector.control.state import Member
 from nvres_collector.journal import Archive, Journal, layout
 from tests.benchmarks.targets import Targets
 from tests.support.journals import ADDRESS, event, record, snapshot, state

@@ -20,14 +20,14 @@ from nvres.wire.address import Address
 from nvres.wire.home import home
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
-from nvres_collector.core.actions import Send
-from nvres_collector.core.collector import Collector
+from nvres_collector.control.actions import Send
+from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.server.startup import tune_garbage_collection
 from nvres_tui.demo.simulation import Cluster, Swarm
 from nvres_tui.demo.simulation.rank import SimulatedRank
 from tests.benchmarks.targets import Targets
-from tests.monitor.test_bad_clients import FLOOD
+from tests.end_to_end.monitoring.test_bad_clients import FLOOD
 from tests.support.cli import status
 from tests.support.collectors import start_collector
 

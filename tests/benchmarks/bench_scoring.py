@@ -20,7 +20,7 @@ import tracemalloc
 import numpy as np
 from msgspec.structs import replace
 
-from nvres_collector.scoring import Scorer, score_recording
+from nvres_collector.analysis import Scorer, score_recording
 from nvres_collector.timings_csv import read_timings
 from tests.benchmarks.targets import Targets
 from tests.support.simulation import NOISY, QUIET, SimulatedJob, false_findings, healthy_work, named

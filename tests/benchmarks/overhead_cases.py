@@ -26,7 +26,7 @@ def per_section(section, step=lambda: None):
 
 def connected():
     import nvres
-    from nvres.link.session import SESSION
+    from nvres.rank.session import SESSION
     from tests.support.waiting import until
 
     nvres.init()

@@ -18,7 +18,7 @@ def script(fault="pass", *, before="", **settings):
         "from tests.gpu.job import run\n"
         "from tests.support.jobs import idle, say\n"
         "from tests.support.waiting import until\n"
-        "from tests.training.helpers import ask_for_restart\n"
+        "from tests.sdk.training.helpers import ask_for_restart\n"
         f"{dedent(before)}\n"
         f"def fault(at):\n{indent(dedent(fault), '    ')}\n"
         f"run(fault, **{settings!r})\n"

@@ -6,7 +6,7 @@ from tests.gpu.scenarios import IMPATIENT, causes, processes, script, weights
 from tests.support.collectors import start_collector
 
 HEARS_LATE = """
-    from nvres.link.session import SESSION
+    from nvres.rank.session import SESSION
     from nvres.wire.restarts import Order
 
     def dawdle(order):

@@ -12,7 +12,7 @@ CHECKS = """
     import nvres
     from nvres.health import checks, cuda_driver
     from nvres.health.restart import check_all
-    from nvres.link.session import SESSION
+    from nvres.rank.session import SESSION
     from tests.support.jobs import say
 
     def contexts():

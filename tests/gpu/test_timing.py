@@ -8,7 +8,7 @@ PRELUDE = """
 import contextlib, os, statistics, time
 import torch, torch.distributed as dist
 import nvres
-from nvres.timing.process import RECORDER
+from nvres.rank.timing.process import RECORDER
 from tests.gpu import ON_STAND_IN
 from tests.gpu.device import NAME, Graph, gpu, work_for
 from tests.support.jobs import say
@@ -176,7 +176,7 @@ def test_of_gloo_ranks_that_share_the_gpu_the_one_with_extra_work_stands_out(sta
 def test_no_context_is_made_on_another_ranks_device(start_job, two_gpus):
     script = """
         import torch, nvres
-        from nvres.timing.process import RECORDER
+        from nvres.rank.timing.process import RECORDER
         from tests.support.timings import keep_timings, medians
 
         keep_timings()

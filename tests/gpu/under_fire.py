@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tests.gpu import job
 from tests.gpu.device import hang, work_for
+from tests.sdk.training.helpers import ask_for_restart, first_time
 from tests.support.jobs import idle, say
-from tests.training.helpers import ask_for_restart, first_time
 
 SETTINGS = json.loads(sys.argv[1])
 FAULTS = SETTINGS.pop("faults")

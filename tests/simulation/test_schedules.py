@@ -1,7 +1,7 @@
 import pytest
 
 from nvres.inprocess import protocol
-from nvres_collector.core import barrier, deadlines, gates, ranks, restarts
+from nvres_collector.control import barrier, deadlines, gates, ranks, restarts
 from tests.simulation.schedules import is_on_gpus, play
 
 

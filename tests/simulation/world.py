@@ -6,13 +6,13 @@ import random
 
 import msgspec
 
-from nvres.link.outbox import Outbox
+from nvres.rank.outbox import Outbox
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
-from nvres_collector.core.actions import SaveEvent, SaveState, Send
-from nvres_collector.core.collector import Collector
-from nvres_collector.core.state import JobState
+from nvres_collector.control.actions import SaveEvent, SaveState, Send
+from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import JobState
 
 TICK_SECONDS = 1.0
 

@@ -7,8 +7,8 @@ from nvres.wire.nodes import Outcome
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.views import Event, RankView, Snapshot
-from nvres_collector.core.actions import SaveEvent, SaveSnapshot, SaveState
-from nvres_collector.core.state import JobState
+from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
+from nvres_collector.control.state import JobState
 from nvres_collector.journal import Archive, layout
 
 ADDRESS = Address("127.0.0.1", 1)

@@ -5,17 +5,16 @@ import threading
 import msgspec
 from msgspec.structs import replace
 
-from nvres.wire.frames import Frame
 from nvres.wire.nodes import Outcome
-from nvres.wire.operator import GetFrame
+from nvres.wire.operator import Frame, GetFrame
 from nvres.wire.restarts import Policy, Standing
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
 from nvres.wire.views import Finding, Phases, Restart
-from nvres_collector.core.job import Hang, Job
-from nvres_collector.core.operators import request_restart
-from nvres_collector.core.state import JobState, Member
-from nvres_collector.scoring.results import RankScore, Scores, SectionTime
+from nvres_collector.analysis.results import RankScore, Scores, SectionTime
+from nvres_collector.control.job import Hang, Job
+from nvres_collector.control.operators import request_restart
+from nvres_collector.control.state import JobState, Member
 from nvres_collector.views import Board
 from nvres_tui.sources.base import Source
 

@@ -2,8 +2,8 @@
 
 import statistics
 
-from nvres.link.session import SESSION
-from nvres.timing.process import RECORDER
+from nvres.rank.session import SESSION
+from nvres.rank.timing.process import RECORDER
 
 
 def keep_timings():

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from nvres.wire.errors import NvresError
-from nvres.wire.frames import Selection, Wanted
+from nvres.wire.operator import Selection, Wanted
 from nvres_collector.journal import Journal, JournalError
 from nvres_tui.sources.replay import Replay
 from tests.support.journals import START, event, record, snapshot, state

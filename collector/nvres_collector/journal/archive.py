@@ -15,8 +15,8 @@ from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.home import refresh
 from nvres.wire.views import Event
-from nvres_collector.core.actions import Action, SaveEvent, SaveSnapshot, SaveState, SaveTimings
-from nvres_collector.core.state import JobState
+from nvres_collector.control.actions import Action, SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
 from nvres_collector.journal.reader import Journal, recorded_runs
 from nvres_collector.journal.recorder import Recorder

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from nvres.wire.views import Event, Snapshot
-from nvres_collector.core.state import JobState
+from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
 from nvres_collector.journal.access import Access, KeepsChanging, NoRoom, Purpose
 from nvres_collector.journal.layout import Batch, Decisions, JournalError, RunRecord

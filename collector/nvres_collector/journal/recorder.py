@@ -8,7 +8,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from nvres.wire.views import Event, Snapshot
-from nvres_collector.core.state import JobState
+from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
 from nvres_collector.journal.layout import Batch, RunRecord
 from nvres_collector.journal.ledger import Ledger

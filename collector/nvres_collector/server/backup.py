@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import msgspec
 
-from nvres_collector.core.actions import Action, SaveState
-from nvres_collector.core.state import JobState
+from nvres_collector.control.actions import Action, SaveState
+from nvres_collector.control.state import JobState
 
 _HEADER = struct.Struct("QQ")
 """Where in the file the last whole copy begins, and its length."""

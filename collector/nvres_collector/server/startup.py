@@ -16,7 +16,7 @@ from nvres.wire.address import Address, until_resolved
 from nvres.wire.errors import NvresError
 from nvres.wire.home import home
 from nvres.wire.keys import load_keys
-from nvres_collector.core.collector import Collector
+from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.gate import Gate

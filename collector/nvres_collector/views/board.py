@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from nvres.wire import operator
-from nvres.wire.frames import Choice, Frame, Wanted
+from nvres.wire.operator import Choice, Frame, Wanted
 from nvres.wire.views import JobState, JobSummary, PendingRestart, RankView, Snapshot
-from nvres_collector.core import lost_steps
-from nvres_collector.core.job import Job
-from nvres_collector.core.operators import why_not_restartable, why_refused
+from nvres_collector.control import lost_steps
+from nvres_collector.control.job import Job
+from nvres_collector.control.operators import why_not_restartable, why_refused
 from nvres_collector.views.choices import orders_for
 from nvres_collector.views.frames import compose
 from nvres_collector.views.history import finite

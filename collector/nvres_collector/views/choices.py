@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import Choice
-from nvres.wire.operator import RestartRequest
+from nvres.wire.operator import Choice, RestartRequest
 from nvres.wire.views import RankView
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import EventDetail, Frame, RankDetail, Wanted
+from nvres.wire.operator import EventDetail, Frame, RankDetail, Wanted
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.views.heat import heat_map
 from nvres_collector.views.history import History

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nvres.wire.frames import Cell, Grouping, HeatMap, Runs
+from nvres.wire.operator import Cell, Grouping, HeatMap, Runs
 from nvres.wire.views import RankView
 from nvres_collector.views.history import percent
 from nvres_collector.views.selection import is_unhealthy

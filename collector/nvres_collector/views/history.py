@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nvres.wire.frames import Cell, Series
+from nvres.wire.operator import Cell, Series
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import Snapshot
 

@@ -1,9 +1,9 @@
 """The view of each rank."""
 
 from nvres.wire.views import FindingKind, RankState, RankView, SectionView
-from nvres_collector.core.job import Job
-from nvres_collector.core.state import Member
-from nvres_collector.scoring.results import RankScore
+from nvres_collector.analysis.results import RankScore
+from nvres_collector.control.job import Job
+from nvres_collector.control.state import Member
 from nvres_collector.views.history import finite
 
 UNSCORED = RankScore()

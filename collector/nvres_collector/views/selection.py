@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import Row, Selection, SortKey, Table
+from nvres.wire.operator import Row, Selection, SortKey, Table
 from nvres.wire.views import RankView
 
 _AS_GOOD_AS_PEERS = 0.95

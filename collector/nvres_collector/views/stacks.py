@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from nvres.wire.views import StackGroup
-from nvres_collector.core.job import Job
+from nvres_collector.control.job import Job
 
 
 def group_stacks(job: Job, initial_rank: int | None = None) -> tuple[StackGroup, ...]:

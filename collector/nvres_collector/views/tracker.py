@@ -1,6 +1,6 @@
 """Follows a live job, for what no single moment tells: its trends and its goodput."""
 
-from nvres_collector.core.job import Job, Presence
+from nvres_collector.control.job import Job, Presence
 from nvres_collector.views.goodput import Goodput
 from nvres_collector.views.history import History, finite
 from nvres_collector.views.ranks import UNSCORED, rank_of

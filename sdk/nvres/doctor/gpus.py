@@ -9,7 +9,6 @@ from nvres.health import hardware, infiniband, nvml, placement
 from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE, GpuReport
 from nvres.health.placement import Card
-from nvres.wire import throttles
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import counted
 
@@ -75,13 +74,13 @@ def _describe(gpu: GpuReading) -> str:
         gpu.temperature_c and f"{gpu.temperature_c} °C",
         gpu.pcie_width and f"PCIe x{gpu.pcie_width}",
         gpu.nvlinks_up and counted(gpu.nvlinks_up, "NVLink"),
-        *throttles.routine(gpu),
+        *gpu.routine_throttles,
     ]
     return ", ".join(part for part in parts if part)
 
 
 def _worries(gpu: GpuReading, all_gpus: Sequence[GpuReading]) -> Iterator[tuple[str, str]]:
-    for reason in throttles.alarming(gpu):
+    for reason in gpu.alarming_throttles:
         heat = f" at {gpu.temperature_c} °C" if gpu.temperature_c else ""
         yield f"{reason}{heat}", _THROTTLE_FIXES.get(reason, "check its cooling and power supply")
     if errors := gpu.uncorrected_ecc_errors:

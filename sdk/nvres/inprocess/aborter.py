@@ -13,8 +13,8 @@ from nvres.inprocess.compose import Hook, call_hook, leaves
 from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.state import FrozenState
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.torch_private import gloo, group_creation
 from nvres.wire.restarts import GateClosed, Order
 

@@ -24,9 +24,9 @@ from nvres.inprocess.options import Hooks
 from nvres.inprocess.protocol import Move
 from nvres.inprocess.rank_assignment import is_builtin, keys_of, place
 from nvres.inprocess.state import Mode, State
-from nvres.link import faults
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank import faults
+from nvres.rank.session import SESSION
 from nvres.torch_private import gloo, group_creation
 from nvres.wire.dial import Dial
 from nvres.wire.restarts import Fault, Order, Placement, Policy, Standing

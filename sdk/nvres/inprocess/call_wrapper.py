@@ -10,7 +10,7 @@ from typing import Any
 
 from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.signatures import signature_of
 
 __all__ = ["CallWrapper"]

@@ -7,8 +7,8 @@ from nvres.inprocess.compose import Hook, call_hook, leaves
 from nvres.inprocess.exception import HealthCheckError
 from nvres.inprocess.health_check import HardwareCheck
 from nvres.inprocess.state import FrozenState
-from nvres.link.faults import summarize
-from nvres.link.session import SESSION
+from nvres.rank.faults import summarize
+from nvres.rank.session import SESSION
 from nvres.wire import limits
 from nvres.wire.telemetry import Health
 from nvres.wire.text import clip

@@ -7,7 +7,7 @@ from nvres.health import checks
 from nvres.inprocess.arguments import Duration, optional_count, seconds
 from nvres.inprocess.exception import HealthCheckError, RestartError
 from nvres.inprocess.state import FrozenState
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.wire.telemetry import Health
 
 __all__ = [

@@ -14,8 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nvres import device
 from nvres.inprocess.gate import GATE
-from nvres.link.session import SESSION
 from nvres.log import warn_once
+from nvres.rank.session import SESSION
 
 RESUMED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 """The optimizers that a `Resume` looks after."""

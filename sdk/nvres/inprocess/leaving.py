@@ -5,9 +5,9 @@ import os
 
 from nvres.inprocess.exception import HealthCheckError, JobAbort, RestartAbort
 from nvres.inprocess.rank_assignment import RankDiscarded
-from nvres.link import faults
-from nvres.link.identity import Ticket
 from nvres.log import log
+from nvres.rank import faults
+from nvres.rank.identity import Ticket
 from nvres.wire.restarts import Fault, Order
 
 

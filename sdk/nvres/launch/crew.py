@@ -14,9 +14,9 @@ from nvres.launch.keeper.messages import End, Ended, Start
 from nvres.launch.logs import Attempt
 from nvres.launch.options import Options
 from nvres.launch.worker import last_words
-from nvres.link.identity import Ticket
-from nvres.link.step_numbers import SharedStepNumbers
 from nvres.log import log
+from nvres.rank.identity import Ticket
+from nvres.rank.step_numbers import SharedStepNumbers
 from nvres.torch_private.numa import cpus_near_gpu
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, NodeHello, Worker

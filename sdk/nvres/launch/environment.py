@@ -4,7 +4,7 @@ import os
 
 from nvres.launch.meeting import endpoint_host, means_here
 from nvres.launch.options import Options
-from nvres.link.identity import CHECKPOINT_VARIABLE
+from nvres.rank.identity import CHECKPOINT_VARIABLE
 from nvres.torch_private import nccl_tracking
 from nvres.wire.nodes import Worker
 

@@ -15,9 +15,9 @@ from nvres.launch.keeper import Keeper
 from nvres.launch.keeper.messages import Prepare, Will
 from nvres.launch.options import Options, script_arguments
 from nvres.launch.worker import last_words
-from nvres.link import identity
-from nvres.link.session import is_disabled
 from nvres.log import log
+from nvres.rank import identity
+from nvres.rank.session import is_disabled
 from nvres.torch_private.fallback import Feature
 from nvres.wire import limits
 from nvres.wire.errors import NvresError

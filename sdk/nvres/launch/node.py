@@ -6,6 +6,7 @@ from signal import Signals
 
 from msgspec.structs import replace
 
+from nvres.agent.node_party import NodeParty
 from nvres.launch import signals
 from nvres.launch.alone import outcome_alone
 from nvres.launch.crew import Crew
@@ -14,10 +15,9 @@ from nvres.launch.keeper.messages import Forward
 from nvres.launch.meeting import Meeting
 from nvres.launch.options import Options
 from nvres.launch.ports import MasterPort
-from nvres.link.connection import Link
-from nvres.link.locator import Locator
-from nvres.link.node_party import NodeParty
 from nvres.log import log
+from nvres.rank.connection import Link
+from nvres.rank.locator import Locator
 from nvres.wire import limits
 from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import Leaving, NodeHello, NodeOrder, Outcome, PortOffer

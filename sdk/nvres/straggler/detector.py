@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from nvres.link import identity
+from nvres.rank import identity
+from nvres.rank.timing import process
+from nvres.rank.timing.sections import untimed
 from nvres.signatures import signature_of
 from nvres.straggler.callables import CallableId, Replacements
 from nvres.straggler.reporter import Counts, Reporter
 from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, Report
 from nvres.straggler.samples import NOT_INITIALIZED, Run, Samples
-from nvres.timing import process
-from nvres.timing.sections import untimed
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.wire import limits
 from nvres.wire.text import clip

@@ -3,7 +3,7 @@
 import queue
 import time
 
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.wire.straggler import GATHER_SECONDS, DetectorScores, DetectorSummary
 
 START_SECONDS = 10.0

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from time import monotonic
 
-from nvres.link import identity
-from nvres.link.session import SESSION
+from nvres.rank import identity
+from nvres.rank.session import SESSION
+from nvres.rank.timing.process import RECORDER
 from nvres.straggler.exchange import Exchange
 from nvres.straggler.reporting import OwnBest, Report, score
 from nvres.straggler.samples import Samples
 from nvres.straggler.schedule import Schedule
-from nvres.timing.process import RECORDER
 from nvres.wire.straggler import DetectorScores, DetectorSummary, Meeting
 
 

@@ -5,10 +5,10 @@ from threading import get_ident
 from time import perf_counter
 from typing import ClassVar
 
+from nvres.rank.timing.cuda import GpuClock
+from nvres.rank.timing.recorder import Recorder
+from nvres.rank.timing.sections import Section
 from nvres.straggler.statistics import Summary, summarize
-from nvres.timing.cuda import GpuClock
-from nvres.timing.recorder import Recorder
-from nvres.timing.sections import Section
 from nvres.torch_private.dynamo import never_compiled
 
 SAMPLES_KEPT = 8192

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nvres.generators import Generators, States, generators_in, parts_of, set_state, state_of
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.torch_private.loaders import end_workers, has_workers_left
 from nvres.training import loaders
 from nvres.training.loaders import Condition, Skipping, glimpse

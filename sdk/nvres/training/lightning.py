@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import nvres
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.training.trainers import Companion, SaveWatch, is_finite
 
 try:

@@ -20,9 +20,9 @@ from contextlib import suppress
 from nvres.inprocess import stores
 from nvres.inprocess.gate import PeerIsOut
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.link import identity
-from nvres.link.session import SESSION
 from nvres.log import warn_once
+from nvres.rank import identity
+from nvres.rank.session import SESSION
 from nvres.training.peers import Peers
 from nvres.training.progress import Age
 from nvres.training.snapshots import Snapshot

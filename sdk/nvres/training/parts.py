@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nvres import device
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.torch_private.model_state import forget_unfinished_step, local
 from nvres.training.fingerprint import Fingerprint
 from nvres.training.progress import Progress

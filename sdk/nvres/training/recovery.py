@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from nvres.generators import Generators
 from nvres.inprocess.exception import RestartAbort
-from nvres.link.identity import Ticket, digest
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.identity import Ticket, digest
+from nvres.rank.session import SESSION
 from nvres.training.boundary import NotWhole
 from nvres.training.choice import Choice, Offer, choices, ranks_without_own_state
 from nvres.training.disk.folder import Folder

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.training.peers import Peers
 
 _SHARE_OF_TIME = 0.005

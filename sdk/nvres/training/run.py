@@ -9,8 +9,8 @@ from typing import Any
 from nvres.inprocess import process
 from nvres.inprocess.gate import GATE
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.link.session import SESSION
-from nvres.timing.process import RECORDER
+from nvres.rank.session import SESSION
+from nvres.rank.timing.process import RECORDER
 from nvres.torch_private.loaders import wrap_start_of_workers
 from nvres.training import format_1, memory
 from nvres.training.boundary import Boundary, NotWhole

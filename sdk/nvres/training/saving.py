@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import nvres
 from nvres.inprocess.gate import GATE
-from nvres.link.session import SESSION
 from nvres.log import log, warn_once
+from nvres.rank.session import SESSION
 from nvres.training.disk.contents import Staged
 from nvres.training.disk.folder import Folder
 from nvres.training.disk.writer import Failure, Writer

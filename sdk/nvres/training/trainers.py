@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import nvres
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.training.finite import bad_numbers_in
 from nvres.training.peers import Peers
 from nvres.training.requests import Vote, await_restart, not_a_hang

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.training.boundary import NotWhole
 from nvres.training.choice import Choice, plan
 from nvres.training.fingerprint import digest_of

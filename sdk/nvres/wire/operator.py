@@ -1,12 +1,124 @@
-"""An operator's requests and their answers. Each needs no hello, and may get `Refused`."""
+"""An operator's requests and their answers. Each needs no hello, and may get `Refused`.
 
+The dashboard asks for a `Frame`, which holds no more than one screen shows.
+"""
+
+from enum import IntEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from nvres.wire.base import Count, Line, Message, Name, Rank
-from nvres.wire.frames import Frame, Wanted
-from nvres.wire.views import Event, JobSummary, Snapshot, StackGroup
+from nvres.wire import limits
+from nvres.wire.base import Count, Line, Message, Name, Rank, Record
+from nvres.wire.views import Event, JobSummary, RankView, Restart, Snapshot, StackGroup, View
+
+SortKey = Literal[
+    "worst", "rank", "host", "score", "wait", "temperature", "clock", "power", "memory"
+]
+Grouping = Literal["host", "group"]
+Choice = Literal["now", "checkpoint", "without_rank", "without_host"]
+Series = tuple[float | None, ...]
+"""About one value a second, the newest last."""
+Runs = tuple[tuple[int, int], ...]
+"""Numbers that mostly count up, as pairs of the first and how many."""
+_Rows = Annotated[int, Meta(ge=0, le=limits.RANKS)]
+
+
+class Selection(Record, frozen=True):
+    """A window on the sorted and filtered ranks."""
+
+    sort: SortKey = "worst"
+    reverse: bool = False
+    filter: Name = ""
+    problems_only: bool = False
+    first: _Rows = 0
+    count: _Rows = 50
+    follow: Rank | None = None
+    """An initial rank. If it is selected, the window is centred on it and `first` is ignored."""
+
+
+class Wanted(Record, frozen=True):
+    table: Selection | None = None
+    heat: Grouping | None = None
+    rank: Rank | None = None
+    """An initial rank, to be told in detail."""
+    stacks: bool = False
+    events: bool = False
+    event: Count | None = None
+    """The number of an event to be told in detail."""
+    refusals: bool = False
+
+
+class Row(View, frozen=True, kw_only=True):
+    rank: RankView
+    trend: bytes = b""
+    """Recent scores in percent, the newest last. Above 100 is unknown."""
+
+
+class Table(View, frozen=True, kw_only=True):
+    rows: tuple[Row, ...] = ()
+    first: int = 0
+    matching: int = 0
+    total: int = 0
+
+
+class Cell(IntEnum):
+    """A heat map's byte is one of these, or else a score in percent."""
+
+    UNSCORED = 101
+    WAITING = 102
+    SPARE = 103
+    DONE = 104
+    EXCLUDED = 105
+    LOST = 106
+    UNREACHABLE = 107
+    UNHEALTHY = 108
+    HUNG = 109
+
+
+class HeatMap(View, frozen=True, kw_only=True):
+    grouping: Grouping
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    cells: bytes
+    """One for each rank, group after group."""
+    initial_ranks: Runs
+    ranks: Runs
+    """-1 for none."""
+
+
+class RankDetail(View, frozen=True, kw_only=True):
+    rank: RankView
+    host_ranks: tuple[int, ...]
+    """The active ranks on its host."""
+    history: dict[str, Series]
+    stack: str | None = None
+
+
+class EventDetail(View, frozen=True, kw_only=True):
+    event: Event
+    restart: Restart | None = None
+
+
+class Frame(View, frozen=True, kw_only=True):
+    job: Snapshot
+    """Without ranks and stacks, and with the last restart only."""
+    culprits: tuple[int | None, ...]
+    """For each finding, the initial rank of the first rank that it names."""
+    has_gpus: bool
+    clocks: tuple[str, ...]
+    """Those that scores were measured on."""
+    step_seconds: Series
+    loss: Series
+    table: Table | None = None
+    heat: HeatMap | None = None
+    rank: RankDetail | None = None
+    stacks: tuple[StackGroup, ...] | None = None
+    events: tuple[Event, ...] | None = None
+    """The recent ones, without their details."""
+    event: EventDetail | None = None
+    refusals: dict[Choice, str] | None = None
+    """Why a restart would be refused, for those that would, given the rank that is wanted."""
 
 
 class ListJobs(Message, frozen=True):

@@ -1,6 +1,7 @@
-"""Tells a process from a later one with the same id."""
+"""What /proc says of a process, and how our own outlast the signals that a job gets."""
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def stat_of(pid: int) -> list[str] | None:
         return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
         return None
+
+
+def ignore_job_signals() -> None:
+    """A scheduler signals every process of a job, and ours must outlast its ranks."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)

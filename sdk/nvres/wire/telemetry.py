@@ -11,6 +11,8 @@ SectionKind = Literal["work", "input", "wait"]
 DeviceState = Literal["idle", "working", "waiting"]
 """With no collective queued; short of one that is; or in one, for all that is known."""
 PerSection = Annotated[tuple[float | None, ...], Meta(max_length=limits.SECTIONS)]
+_ROUTINE_THROTTLES = frozenset({"power cap", "clock setting", "sync boost"})
+"""Healthy GPUs show these under load, or because their owner set them so."""
 
 
 class Step(Record, frozen=True, array_like=True):
@@ -75,6 +77,14 @@ class GpuReading(Record, frozen=True, omit_defaults=False):
     nvlinks_expected: Count | None = None
     recovery_action: Name | None = None
     xids: Annotated[tuple[Count, ...], Meta(max_length=16)] = ()
+
+    @property
+    def routine_throttles(self) -> list[str]:
+        return [reason for reason in self.throttle_reasons or () if reason in _ROUTINE_THROTTLES]
+
+    @property
+    def alarming_throttles(self) -> list[str]:
+        return [each for each in self.throttle_reasons or () if each not in _ROUTINE_THROTTLES]
 
 
 class StepRange(Record, frozen=True, array_like=True):

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from nvres.wire.address import Address
-from nvres_collector.core.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings, Send
+from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings, Send
 from nvres_collector.journal import Archive, Journal, layout, recorded_runs, writer
 from nvres_collector.journal.retention import Retention
 from nvres_collector.journal.thinning import is_kept
@@ -34,7 +34,7 @@ def file_system(request, monkeypatch):
 def run_python(source):
     prelude = """
         import os, signal
-        from nvres_collector.core.actions import *
+        from nvres_collector.control.actions import *
         from nvres_collector.journal import Archive, writer
         from tests.support.journals import *
     """

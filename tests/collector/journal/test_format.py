@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from nvres.wire.frames import Selection, Wanted
+from nvres.wire.operator import Selection, Wanted
 from nvres.wire.views import Event, Snapshot
-from nvres_collector.core.state import JobState, Recovery
+from nvres_collector.control.state import JobState, Recovery
 from nvres_collector.journal import Journal
 from nvres_collector.journal.layout import Batch, Decisions, Mending
 from nvres_collector.journal.ledger import Ledger

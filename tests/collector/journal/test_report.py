@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import astuple
 
 from nvres.wire.views import Finding, Phases, Restart
-from nvres_collector.core.actions import SaveTimings
+from nvres_collector.control.actions import SaveTimings
 from nvres_collector.journal import Journal
 from nvres_collector.journal.ledger import Ledger
 from nvres_collector.journal.report import report_on

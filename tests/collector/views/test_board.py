@@ -6,11 +6,18 @@ import pytest
 from msgspec.structs import replace
 
 from nvres.wire import codec
-from nvres.wire.frames import Cell, Selection, Wanted
-from nvres.wire.operator import GetEvents, GetFrame, GetStacks, RestartRequest
+from nvres.wire.operator import (
+    Cell,
+    GetEvents,
+    GetFrame,
+    GetStacks,
+    RestartRequest,
+    Selection,
+    Wanted,
+)
 from nvres.wire.views import Snapshot
-from nvres_collector.core.operators import request_restart
-from nvres_collector.scoring.results import RankScore, SectionTime
+from nvres_collector.analysis.results import RankScore, SectionTime
+from nvres_collector.control.operators import request_restart
 from nvres_collector.views import History, compose
 from tests.support.scenes import STUCK, WAITING, Scene
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nvres.wire.frames import Selection
+from nvres.wire.operator import Selection
 from nvres_collector.views import select
 from tests.support.scenes import Scene
 

@@ -93,7 +93,7 @@ async def test_what_the_gpus_say_reaches_status_findings_and_dashboard(make_host
 
 def test_a_rank_that_dies_of_its_gpu_says_so_first(make_host, start_job, ask):
     script = f"""{ON_THE_HOST}
-    from nvres.link.session import SESSION
+    from nvres.rank.session import SESSION
 
     monitor._LAST_LOOK_SECONDS = 60
     nvres.init()
@@ -159,7 +159,7 @@ def test_a_restart_ends_the_rank_whose_gpu_is_bad_and_no_other(make_host, start_
 
 def test_the_launcher_starts_nothing_more_on_a_bad_gpu(make_host, nvres_run):
     script = f"""{ON_THE_HOST}
-    from nvres.link.session import SESSION
+    from nvres.rank.session import SESSION
 
     say(started=rank)
     nvres.init()

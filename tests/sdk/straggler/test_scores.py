@@ -11,7 +11,7 @@ from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, OwnBest, score
 from nvres.straggler.schedule import Schedule
 from nvres.straggler.statistics import summarize
 from nvres.wire.straggler import DetectorSummary
-from nvres_collector.core.detector import DetectorRounds
+from nvres_collector.control.detector import DetectorRounds
 
 
 def summaries(**seconds):

@@ -20,7 +20,7 @@ change(*os.environ["CHANGE"].split())
 TRAIN = """
 import os, pathlib, signal, sys
 import nvres, torch, torch.distributed as dist
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from tests.support.jobs import say
 
 def train(steps):

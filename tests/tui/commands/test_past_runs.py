@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.views import Finding, Restart
-from nvres_collector.core.actions import SaveTimings
+from nvres_collector.control.actions import SaveTimings
 from tests.support.journals import START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 

@@ -1,7 +1,7 @@
 import threading
 
 from nvres.wire.restarts import Resumed
-from nvres_collector.core import lost_steps
+from nvres_collector.control import lost_steps
 from nvres_tui.client import Unreachable
 from tests.support.dashboard import viewing
 from tests.support.scenes import Scene, SceneSource

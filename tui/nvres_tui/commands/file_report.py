@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nvres.wire.text import counted
-from nvres_collector.scoring import Scores, score_recording
+from nvres_collector.analysis import Scores, score_recording
 from nvres_collector.timings_csv import read_timings
 from nvres_tui.commands import output, wording
 from nvres_tui.commands.output import duration, percent

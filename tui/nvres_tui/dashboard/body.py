@@ -3,7 +3,7 @@
 from textual.app import ComposeResult
 from textual.containers import Container, Vertical
 
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres_tui.dashboard.actions import View
 from nvres_tui.dashboard.panels.findings import FindingsPanel
 from nvres_tui.dashboard.panels.heat import HeatPanel

@@ -13,7 +13,7 @@ from typing import TypeVar
 from textual.message_pump import MessagePump
 
 from nvres.wire.errors import NvresError
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres_tui.sources.base import Playback, Source
 
 _T = TypeVar("_T")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nvres.wire.frames import Frame
+from nvres.wire.operator import Frame
 from nvres.wire.text import name_ranks
 from nvres.wire.views import Finding, Snapshot
 from nvres_tui.dashboard.drawing import figures

@@ -11,7 +11,7 @@ from textual.screen import Screen
 
 from nvres.wire import limits
 from nvres.wire.errors import NvresError
-from nvres.wire.frames import Frame, Selection, SortKey, Wanted
+from nvres.wire.operator import Frame, Selection, SortKey, Wanted
 from nvres.wire.text import plain
 from nvres_tui.dashboard.actions import ACTIONS, TABS, View, bindings
 from nvres_tui.dashboard.bars import KeyBar, PlaybackBar, TabBar

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nvres.wire.frames import Frame
+from nvres.wire.operator import Frame
 from nvres.wire.views import ENDED_STATES
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.sources.base import Playback

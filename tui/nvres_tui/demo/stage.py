@@ -11,10 +11,9 @@ from typing import TypeVar
 from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
-from nvres.wire.frames import Frame, Wanted
 from nvres.wire.home import home
 from nvres.wire.keys import load_keys
-from nvres.wire.operator import FrameAnswer, GetFrame, Jobs, ListJobs
+from nvres.wire.operator import Frame, FrameAnswer, GetFrame, Jobs, ListJobs, Wanted
 from nvres.wire.views import Cause
 from nvres_tui.client import Client
 from nvres_tui.demo.children import Child, own_environment

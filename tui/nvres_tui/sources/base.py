@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from nvres.wire.errors import NvresError
-from nvres.wire.frames import Frame, Wanted
-from nvres.wire.operator import RestartRequest, Verdict
+from nvres.wire.operator import Frame, RestartRequest, Verdict, Wanted
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import getpass
 import socket
 
 from nvres.wire import limits, operator
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres.wire.text import clip
 from nvres_tui.client import Client
 from nvres_tui.live_jobs import LiveJob

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres_collector.journal import Journal
 from nvres_collector.views import History, compose
 from nvres_collector.views.history import SAMPLES

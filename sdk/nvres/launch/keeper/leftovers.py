@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from nvres.link.identity import TICKET_VARIABLE
+from nvres.rank.identity import TICKET_VARIABLE
 from nvres.wire.processes import birth_of
 
 _SETTLE_SECONDS = 0.5

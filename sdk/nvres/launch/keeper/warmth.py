@@ -19,7 +19,7 @@ _EVERY_WORKER_NEEDS = (
     "encodings.idna",
     "nvres.api",
     "nvres.inprocess.wrapper",
-    "nvres.timing.watcher",
+    "nvres.rank.timing.watcher",
 )
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CUDA_NOT_INITIALIZED = 3

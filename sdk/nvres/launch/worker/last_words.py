@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from nvres.link import faults
+from nvres.rank import faults
 
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 

@@ -21,7 +21,7 @@ import msgspec
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.torch_private.model_state import local
 from nvres.training.objects import AsBuilt, Objects
 from nvres.training.parts import (

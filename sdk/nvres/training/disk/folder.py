@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.session import SESSION
 from nvres.wire.errors import NvresError
 
 FORMAT = 2

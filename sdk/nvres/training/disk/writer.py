@@ -8,9 +8,9 @@ from pathlib import Path
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nvres.inprocess.interrupt import INTERRUPT
-from nvres.link.faults import is_collective_error
-from nvres.link.session import SESSION
 from nvres.log import log
+from nvres.rank.faults import is_collective_error
+from nvres.rank.session import SESSION
 from nvres.training.disk import contents
 from nvres.training.disk.contents import Staged
 from nvres.training.disk.folder import FORMAT, Folder, Manifest, checksum

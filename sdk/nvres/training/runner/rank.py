@@ -11,7 +11,7 @@ import torch.distributed as dist
 import nvres
 from nvres.inprocess.exception import JobAbort, RestartAbort
 from nvres.inprocess.wrapper import Wrapper
-from nvres.link.session import SESSION
+from nvres.rank.session import SESSION
 from nvres.training.parts import Part, to_host
 from nvres.training.runner.display import Display
 from nvres.training.runner.hooks import Context

@@ -3,8 +3,7 @@
 import uuid
 from typing import get_args
 
-from nvres.wire.frames import Choice, Frame, RankDetail
-from nvres.wire.operator import RestartRequest
+from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest
 from nvres.wire.text import counted, name_ranks
 from nvres_collector.views.choices import orders_for
 from nvres_tui.dashboard.drawing import figures

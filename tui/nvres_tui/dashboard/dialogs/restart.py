@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen
 
-from nvres.wire.frames import Frame
+from nvres.wire.operator import Frame
 from nvres_tui.dashboard.actions import TABS
 from nvres_tui.dashboard.dialogs.offer import CHOICES, Offer
 from nvres_tui.dashboard.dialogs.progress import Progress

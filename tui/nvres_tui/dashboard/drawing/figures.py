@@ -2,7 +2,6 @@
 
 import time
 
-from nvres.wire import throttles
 from nvres.wire.views import Finding, RankView
 from nvres_tui.dashboard.drawing.spans import Span
 
@@ -86,7 +85,7 @@ def status(view: RankView) -> Span:
 def health(view: RankView) -> Span:
     if failed := [result.check for result in view.health if result.status == "fail"]:
         return Span(f"FAIL {', '.join(failed)}", "bad strong")
-    if view.gpu and (reasons := throttles.alarming(view.gpu)):
+    if view.gpu and (reasons := view.gpu.alarming_throttles):
         return Span(", ".join(reasons), "warn")
     statuses = {result.status for result in view.health}
     if "unknown" in statuses:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len
 
-from nvres.wire.frames import Row, SortKey
+from nvres.wire.operator import Row, SortKey
 from nvres.wire.telemetry import GpuReading
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.charts import bar, sparkline

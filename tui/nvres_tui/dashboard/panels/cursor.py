@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import Row, Selection, Table
+from nvres.wire.operator import Row, Selection, Table
 
 
 class Cursor:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 from rich.cells import cell_len
 
-from nvres.wire.frames import Cell, Frame, Grouping, HeatMap, Wanted
+from nvres.wire.operator import Cell, Frame, Grouping, HeatMap, Wanted
 from nvres.wire.text import counted
 from nvres_collector.views.heat import unpack
 from nvres_tui.dashboard.drawing import figures

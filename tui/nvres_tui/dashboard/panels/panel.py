@@ -2,7 +2,7 @@
 
 from textual.message import Message
 
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres_tui.dashboard.drawing import stack
 from nvres_tui.dashboard.drawing.page import Page
 from nvres_tui.dashboard.drawing.spans import Line

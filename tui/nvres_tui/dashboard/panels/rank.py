@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from nvres.wire.frames import Frame, RankDetail, Wanted
+from nvres.wire.operator import Frame, RankDetail, Wanted
 from nvres_collector.views.selection import is_unhealthy
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit

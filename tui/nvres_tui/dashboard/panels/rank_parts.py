@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from nvres.wire import throttles
-from nvres.wire.frames import RankDetail
+from nvres.wire.operator import RankDetail
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import RankView, SectionView
 from nvres_tui.dashboard.drawing import figures
@@ -133,10 +132,10 @@ def gpu_readings(gpu: GpuReading | None, width: int) -> list[Line]:
         "ECC errors": number(gpu.uncorrected_ecc_errors),
         "remapped rows": number(gpu.remapped_rows),
     }
-    if routine := throttles.routine(gpu):
+    if routine := gpu.routine_throttles:
         readings["clock held by"] = ", ".join(routine)
     alarms = {
-        "throttled by": ", ".join(throttles.alarming(gpu)),
+        "throttled by": ", ".join(gpu.alarming_throttles),
         "row remapping": "failed" if gpu.remap_failed else "pending" if gpu.remap_pending else "",
         "Xid": ", ".join(map(str, gpu.xids)),
         "recovery": "" if gpu.recovery_action == "none" else gpu.recovery_action,

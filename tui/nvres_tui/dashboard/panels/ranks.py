@@ -5,7 +5,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import Frame, Row, Selection, SortKey, Table, Wanted
+from nvres.wire.operator import Frame, Row, Selection, SortKey, Table, Wanted
 from nvres.wire.text import counted
 from nvres_collector.views import select
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit, pad, toned

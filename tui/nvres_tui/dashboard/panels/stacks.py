@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from nvres.wire.frames import Frame, Wanted
+from nvres.wire.operator import Frame, Wanted
 from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import StackGroup
 from nvres_tui.dashboard.drawing import figures

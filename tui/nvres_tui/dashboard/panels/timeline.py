@@ -3,7 +3,7 @@
 from msgspec.structs import asdict, replace
 from textual.message import Message
 
-from nvres.wire.frames import EventDetail, Frame, Wanted
+from nvres.wire.operator import EventDetail, Frame, Wanted
 from nvres.wire.text import name_ranks
 from nvres.wire.views import Event, Phases, Restart
 from nvres_tui.dashboard.drawing import figures

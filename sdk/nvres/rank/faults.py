@@ -1,0 +1,70 @@
+"""Describes an exception as text. The exception itself is never copied, pickled or trusted."""
+
+import re
+import traceback
+from types import TracebackType
+from typing import Literal
+
+from nvres.rank.progress import is_plumbing
+from nvres.wire import limits
+from nvres.wire.restarts import Fault
+from nvres.wire.text import clip
+
+_COLLECTIVE_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+_COLLECTIVE_WORDS = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|connectFullMesh|Application timeout caused"
+    r"|NCCL (communicator was aborted|error)|Socket closed"
+)
+
+
+def describe(
+    error: BaseException,
+    generation: int,
+    *,
+    point: str | None = None,
+    cause: Literal["exception", "hang", "unhealthy", "membership"] = "exception",
+    ends: Literal["rank", "job"] | None = None,
+) -> Fault:
+    """`point` is where in training it happened; without it, the fault never counts as a repeat."""
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    summary = summarize(error)
+    try:
+        text = "".join(traceback.format_exception(type(error), error, _own_part(error)))
+    except Exception:
+        text = "".join(frames.format()) + summary
+    signature = "" if point is None else f"{type(error).__name__} at {where}, {point}"
+    return Fault(
+        generation=generation,
+        cause=cause,
+        summary=summary,
+        traceback=clip(text, limits.TEXT_CHARS),
+        signature=clip(signature, limits.LINE_CHARS),
+        secondary=is_collective_error(error),
+        ends=ends,
+    )
+
+
+def _own_part(error: BaseException) -> TracebackType | None:
+    trace = error.__traceback__
+    while trace and trace.tb_next and is_plumbing(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    return trace
+
+
+def summarize(error: BaseException) -> str:
+    name, message = type(error).__name__, message_of(error).strip().partition("\n")[0]
+    return clip(f"{name}: {message}" if message else name, limits.LINE_CHARS)
+
+
+def is_collective_error(error: BaseException) -> bool:
+    if type(error).__name__ in _COLLECTIVE_TYPES:
+        return True
+    return isinstance(error, RuntimeError) and bool(_COLLECTIVE_WORDS.search(message_of(error)))
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return clip(str(error), limits.LINE_CHARS)
+    except Exception:
+        return "(its message cannot be shown)"

@@ -1,0 +1,183 @@
+"""`watch()`: which of torch's calls open which section, and which end a step."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from nvres.rank.timing.recorder import Recorder
+from nvres.rank.timing.sections import Section
+from nvres.torch_private import groups
+from nvres.torch_private import training_calls as calls
+from nvres.torch_private.dynamo import never_compiled
+from nvres.torch_private.fallback import Feature
+
+PIPELINE_DIMENSIONS = ("pp", "pipe", "pipeline", "pipeline_parallel")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Finish = Callable[[bool], None]
+"""Called after torch's call, with whether it returned."""
+
+
+class SafeHook:
+    """Turns itself off at its first failure."""
+
+    def __init__(self, what: str, begin: Callable[[Args, Kwargs], Finish | None]) -> None:
+        self._feature = Feature(f"watching {what}", instead="Training goes on")
+        self._begin = begin
+
+    def attach(self, how: Callable[["SafeHook"], None]) -> None:
+        try:
+            how(self)
+        except Exception as error:
+            self._feature.turn_off(error)
+
+    @never_compiled(nor_callees=True)
+    def before(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        try:
+            return self._begin(args, kwargs) if self._feature.is_on else None
+        except Exception as error:
+            self._feature.turn_off(error)
+            return None
+
+    @never_compiled(nor_callees=True)
+    def after(self, token: Finish, returned: bool) -> None:
+        try:
+            token(returned)
+        except Exception as error:
+            self._feature.turn_off(error)
+
+
+class Watcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._ledger = recorder.ledger
+        self._data = recorder.section("data", "input")
+        self._forward = recorder.section("forward", "work")
+        self._backward = recorder.section("backward", "work")
+        self._optimizer = recorder.section("optimizer", "work")
+        self._collectives = recorder.section("collectives", "wait")
+        self._optimizers = Optimizers()
+        self._unloaded = set(calls.WAITING_METHODS)
+
+    def install(self) -> None:
+        SafeHook("data loading", self._load).attach(calls.hook_data_loading)
+        SafeHook("forward passes", self._call_module).attach(
+            partial(calls.hook_modules, ledger=self._ledger, forward=self._forward)
+        )
+        SafeHook("backward passes", self._run_backward).attach(calls.hook_backward)
+        SafeHook("optimizer steps", self._optimize).attach(calls.hook_optimizers)
+        if torch.distributed.is_available():
+            SafeHook("collectives", self._wait).attach(calls.hook_collectives)
+            SafeHook("device meshes", self._make_mesh).attach(self._find_meshes)
+        self._hook_loaded_modules()
+
+    def _hook_loaded_modules(self) -> None:
+        """FSDP takes a second to import, so its hooks wait until the script has done that."""
+        for module in sys.modules.keys() & self._unloaded:
+            self._unloaded.remove(module)
+            hook = SafeHook(f"the waits of {', '.join(calls.WAITING_METHODS[module])}", self._wait)
+            hook.attach(partial(calls.hook_waiting_methods, module))
+
+    def _load(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        return _open(self._data)
+
+    def _wait(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        innermost = self._ledger.top[0]
+        return None if innermost and innermost.kind == "wait" else _open(self._collectives)
+
+    def _call_module(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        # Neither recomputed activations nor a data set's transforms are a forward pass.
+        if calls.in_backward():
+            return None
+        for section, *_ in self._ledger.entries():
+            if section is self._forward or section.kind == "input":
+                return None
+        return _open(self._forward)
+
+    def _run_backward(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        recorder = self._recorder
+        if calls.in_backward() or not recorder.claims_thread():
+            return None
+        self._hook_loaded_modules()
+        thread, handle = threading.get_ident(), None
+        if groups.default_group() is not None:
+            handle = calls.at_end_of_work(args, kwargs, self._collectives.__enter__)
+
+        def finish(returned: bool) -> None:
+            recorder.acts_for_thread, self._ledger.thread = None, thread
+            if self._ledger.top[0] is self._collectives:
+                self._collectives.__exit__(None, None, None)
+            self._backward.__exit__(None, None, None)
+            if handle is not None:
+                handle.remove()
+
+        self._backward.__enter__()
+        recorder.acts_for_thread = calls.in_backward
+        return finish
+
+    def _optimize(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        recorder, count = self._recorder, self._recorder.count
+
+        def finish(returned: bool) -> None:
+            self._optimizer.__exit__(None, None, None)
+            # If the count has moved, an optimizer that this one wraps has ended the step.
+            if returned and recorder.count == count and self._optimizers.leads(args[0], count):
+                recorder.end_watched_step()
+                if self._ledger.top[0] is not None:
+                    self._close_lost_forward()
+
+        self._optimizer.__enter__()
+        return finish
+
+    def _close_lost_forward(self) -> None:
+        """Had an interrupt taken its exit, it would never be opened, or closed, again."""
+        for entry in self._ledger.entries():
+            if entry[0] is self._forward and self._recorder.claims_thread():
+                self._ledger.remove(entry)
+
+    def _find_meshes(self, hook: SafeHook) -> None:
+        calls.hook_new_meshes(hook)
+        if groups.default_group() is not None:
+            mesh_type = torch.distributed.device_mesh.DeviceMesh
+            for mesh in [each for each in gc.get_objects() if issubclass(type(each), mesh_type)]:
+                self._note_stage(mesh)
+
+    def _make_mesh(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        return lambda returned: self._note_stage(args[0]) if returned else None
+
+    def _note_stage(self, mesh: Any) -> None:
+        for place, name in enumerate(mesh.mesh_dim_names or ()):
+            if str(name).lower() in PIPELINE_DIMENSIONS and (coordinate := mesh.get_coordinate()):
+                self._recorder.stage = (
+                    f"stage {coordinate[place]}" if mesh.size(place) > 1 else None
+                )
+
+
+class Optimizers:
+    """Where several optimizers take turns, one of them ends the steps."""
+
+    def __init__(self) -> None:
+        self._leader: Callable[[], object] = lambda: None
+        self._others: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def leads(self, optimizer: object, steps: int) -> bool:
+        """The first to step does, until another has stepped twice without it."""
+        if optimizer is not self._leader():
+            if steps > 0 and optimizer not in self._others:
+                self._others.add(optimizer)
+                return False
+            self._leader = weakref.ref(optimizer)
+        if self._others:
+            self._others.clear()
+        return True
+
+
+def _open(section: Section) -> Finish:
+    section.__enter__()
+    return partial(section.__exit__, None, None)

@@ -1,0 +1,202 @@
+"""The real core among pretend launchers and workers, with no socket and a clock of its own."""
+
+import itertools
+
+import msgspec
+from msgspec.structs import replace
+
+from nvres.inprocess import protocol
+from nvres.inprocess.protocol import Move
+from nvres.wire.codec import Packet
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
+from nvres.wire.operator import RestartRequest
+from nvres.wire.restarts import Hello, Order, Placement, Standing, StoreAddress
+from nvres.wire.session import HelloWanted, JobRef, Welcome
+from nvres.wire.telemetry import Pulse
+from nvres_collector.control.actions import Send
+from nvres_collector.control.collector import Collector
+
+JOB = JobRef("key", "job")
+TERMINATED = -15
+
+
+class Party:
+    def __init__(self, site, hello):
+        self.site, self.order, self.cut = site, None, False
+        self.peer = str(len(site.parties)).encode()
+        site.parties[self.peer] = self
+        self.hello = hello
+        self.say(hello)
+
+    def say(self, body):
+        if not self.cut:
+            packet = Packet(body, order=self.order.serial if self.order else 0)
+            self.site.core.receive(self.peer, packet, self.site.now, may_control=True)
+
+
+class Process(Party):
+    """A worker. With a policy it is inside a Wrapper that closes gaps in order."""
+
+    def __init__(self, node, worker):
+        self.node, self.worker = node, worker
+        place = {"initial_rank": worker.rank, "world_size": worker.world_size}
+        who = {"job": JOB, "host": node.host, "node": node.id, "incarnation": worker.incarnation}
+        super().__init__(node.site, Hello(**who, **place, pid=1, launched=True))
+        self.standing = Standing()
+        if self.site.policy and not self.site.imports_forever:
+            self._stand(protocol.entered(self.standing, worker.generation, self.site.policy))
+
+    def obey(self):
+        standing, order = self.standing, self.order
+        match protocol.next_move(standing, order) if standing.stage != "outside" else None:
+            case Move.ABORT | Move.GET_READY:
+                self._stand(protocol.ready(standing, order, keeps_placement=False))
+            case Move.ASSIGN:
+                gaps = order.roster.terminated
+                rank = order.rank - sum(gap < order.rank for gap in gaps)
+                size = order.roster.world_size - len(gaps)
+                placed = protocol.placed(standing, order, Placement(rank, size, rank, size))
+                self._stand(protocol.offering(placed, StoreAddress("", 1)))
+            case Move.RUN:
+                self._stand(protocol.running(standing, order))
+            case Move.FINISH:
+                self._stand(protocol.outside(standing, order))
+                self.exit(0)
+            case Move.LEAVE | Move.STOP:
+                self.exit(1)
+
+    def pulse(self):
+        stalled = self.site.stalled_since
+        still = 0 if stalled is None else self.site.now - stalled
+        generation = max(self.standing.generation, self.worker.generation)
+        self.say(Pulse(generation, 1, still=still, idle=still, in_collective=still > 0))
+
+    def finish(self):
+        if self.site.policy:
+            self._stand(protocol.returned(self.standing))
+        else:
+            self.exit(0)
+
+    def exit(self, code, **last_words):
+        self.cut = True
+        del self.node.processes[self.worker.incarnation]
+        self.node.say(Exited(self.worker.incarnation, code, **last_words))
+
+    def _stand(self, standing):
+        self.standing = standing
+        self.say(standing)
+
+
+class Node(Party):
+    def __init__(self, site, host, launcher):
+        self.host, self.id = host, f"id{len(site.parties)}"
+        self.processes, self.started, self.leaving = {}, set(), None
+        super().__init__(site, NodeHello(job=JOB, host=host, node=self.id, launcher=launcher))
+
+    def obey(self):
+        order = self.order
+        if self.leaving:
+            return
+        wanted = {worker.incarnation for worker in order.workers}
+        for incarnation in self.processes.keys() - wanted:
+            self.processes[incarnation].exit(TERMINATED)
+        for incarnation in set(order.ending) - self.started:
+            self.say(Exited(incarnation))
+        for worker in order.workers:
+            if worker.incarnation not in self.started:
+                self.processes[worker.incarnation] = Process(self, worker)
+        self.started |= wanted | set(order.ending)
+        if order.offer_port:
+            self.say(PortOffer(order.offer_port, 1000 + order.offer_port))
+
+    def pulse(self):
+        self.say(NodePulse())
+
+    def begin_leaving(self, fault=False):
+        self.leaving = Leaving("killed" if fault else "stopped by SIGTERM", fault)
+        self.say(self.leaving)
+
+    def leave(self, fault=False):
+        if not self.leaving:
+            self.begin_leaving(fault)
+        for process in list(self.processes.values()):
+            process.exit(TERMINATED)
+        self.say(replace(self.leaving, done=True))
+        self.cut = True
+
+    def partition(self, cut=True):
+        for party in (self, *self.processes.values()):
+            party.cut = cut
+
+
+class Site:
+    """Starts the first round: `nodes` hosts, called n0, n1 and so on, of two workers each."""
+
+    def __init__(self, nodes, least=None, most=None, policy=None, absent=0, **settings):
+        self.now, self.parties, self.policy = 0.0, {}, policy
+        self.stalled_since, self.imports_forever = None, False
+        self.core = Collector("test", self.now, standalone=False)
+        self._names = (f"n{number}" for number in itertools.count())
+        self._launcher = Launcher(2, least or nodes, most or nodes, "", **settings)
+        ranks = range(nodes - absent)
+        self.nodes = [self.join(first_rank=rank, first_size=nodes) for rank in ranks]
+        self.wait(0)
+
+    def join(self, host=None, **place):
+        host = host or next(self._names)
+        return Node(self, host, replace(self._launcher, address=host, **place))
+
+    def wait(self, seconds=3):
+        self._deliver()
+        for _ in range(seconds):
+            self.now += 1
+            for party in list(self.parties.values()):
+                party.pulse()
+            generation = self.state.generation
+            self.core.tick(self.now)
+            self._deliver()
+            if self.state.generation != generation:
+                self.stalled_since = None
+
+    def restart(self, **details):
+        request = RestartRequest(self.state.run, f"{self.now}", "operator", **details)
+        self.core.receive(b"operator", Packet(request), self.now, may_control=True)
+        self.wait(1)
+
+    def finish(self):
+        for process in self.processes():
+            process.finish()
+        self.wait()
+        return self.state.outcome
+
+    @property
+    def state(self):
+        if self.core.runs:
+            [self._run] = self.core.runs.values()
+        return self._run.job.state
+
+    def processes(self):
+        nodes = (party for party in self.parties.values() if isinstance(party, Node))
+        found = (process for node in nodes for process in node.processes.values())
+        return sorted((p for p in found if not p.cut), key=lambda process: process.worker.rank)
+
+    def hosts(self):
+        """Of each rank."""
+        return [process.node.host for process in self.processes()]
+
+    def _deliver(self):
+        for _ in range(200):
+            sends = [action for action in self.core.flush() if isinstance(action, Send)]
+            if not sends:
+                return
+            for send in sends:
+                message = msgspec.convert(msgspec.to_builtins(send.message), type(send.message))
+                for party in filter(None, map(self.parties.get, send.peers)):
+                    if isinstance(message, Order | NodeOrder) and not party.cut:
+                        party.order = message
+                        party.obey()
+                    elif isinstance(message, Welcome):
+                        party.hello = replace(party.hello, run=message.run)
+                    elif isinstance(message, HelloWanted):
+                        party.say(party.hello)
+        raise AssertionError("the core does not settle")

@@ -1,0 +1,76 @@
+"""The two phases cost a large job's collector linear time. As a module, it prints the figures."""
+
+import time
+
+from nvres.wire.restarts import Fault, GateClosed, Hello
+from nvres.wire.session import JobRef
+from nvres_collector.control import gates
+from nvres_collector.control.actions import Send
+from nvres_collector.control.collector import Collector
+from nvres_tui.demo.simulation import Cluster
+from nvres_tui.demo.simulation.rank import SimulatedRank
+
+
+class GpuRank(SimulatedRank):
+    _closed = None
+
+    def _obey(self, order, now):
+        generation = self._standing.generation
+        if order.generation == generation or (order.cut is not None and order.cut >= generation):
+            return super()._obey(order, now)
+        was_closed, self._closed = self._closed == generation, generation
+        return [] if was_closed else self._post(GateClosed(generation, 1))
+
+
+class LargeJob:
+    """The worst case: the collector decides after every single message."""
+
+    def __init__(self, size, kind):
+        self.core, cluster = Collector("c", 0, standalone=True), Cluster(size, 1)
+        who = {"job": JobRef("key", "job"), "host": "h", "node": "n", "world_size": size, "pid": 1}
+        self.ranks = {
+            b"%d" % n: kind(Hello(**who, incarnation=n, initial_rank=n), cluster)
+            for n in range(size)
+        }
+        hellos = [(peer, p) for peer, rank in self.ranks.items() for p in rank.tick(0)]
+        self._exchange(hellos, 0, batch=size)
+
+    def restart(self):
+        """The core's CPU time, and the messages that it sent."""
+        generation = self.ranks[b"0"]._standing.generation
+        (fault,) = self.ranks[b"0"]._post(Fault(generation, "exception", "injected"))
+        cost = self._exchange([(b"0", fault)], 3 + generation, batch=1)
+        standings = {(r._standing.stage, r._standing.generation) for r in self.ranks.values()}
+        assert standings == {("running", generation + 1)}
+        return cost
+
+    def _exchange(self, packets, now, batch):
+        seconds, sent = 0.0, 0
+        while packets:
+            began, actions = time.thread_time(), []
+            for first in range(0, len(packets), batch):
+                for peer, packet in packets[first : first + batch]:
+                    self.core.receive(peer, packet, now, may_control=True)
+                actions += self.core.flush()
+            seconds += time.thread_time() - began
+            answers = [(peer, a.message) for a in actions if type(a) is Send for peer in a.peers]
+            sent += len(answers)
+            packets = [(peer, p) for peer, m in answers for p in self.ranks[peer].receive(m, now)]
+        return seconds, sent
+
+
+def test_each_gate_is_looked_at_a_few_times_and_each_rank_gets_one_more_order(monkeypatch):
+    size, looks, honest = 1024, [], gates.is_open
+    monkeypatch.setattr(gates, "is_open", lambda *gate: looks.append(1) or honest(*gate))
+    _, on_cpus = LargeJob(size, SimulatedRank).restart()
+    assert not looks
+    _, on_gpus = LargeJob(size, GpuRank).restart()
+    assert (on_gpus - on_cpus, len(looks) <= 5 * size) == (size, True)
+
+
+if __name__ == "__main__":
+    for size in (1024, 4096, 16384):
+        for kind in (SimulatedRank, GpuRank):
+            job = LargeJob(size, kind)
+            seconds = sorted(job.restart()[0] for _ in range(5))[2]
+            print(f"{size} of {kind.__name__}: median {seconds * 1e3:.0f} ms of CPU")

@@ -6,7 +6,7 @@ from nvres.inprocess import protocol
 from nvres.inprocess.protocol import Move
 from nvres.inprocess.rank_assignment import RankDiscarded, is_builtin, keys_of, place
 from nvres.inprocess.state import State
-from nvres.wire.restarts import Fault, Goodbye, Saved, Standing, StoreAddress
+from nvres.wire.restarts import Fault, Goodbye, RankStatus, Saved, StoreAddress
 from nvres.wire.telemetry import Health, Pulse
 from tests.simulation.world import Party
 
@@ -18,7 +18,7 @@ class Rank(Party):
     def __init__(self, job, node, hello, generation=0):
         super().__init__(job.world, hello)
         self.job, self.node, self.order = job, node, None
-        self.standing, self.generation = Standing(), generation
+        self.standing, self.generation = RankStatus(), generation
         self.state = State(hello.initial_rank, hello.world_size)
         self.protected = self.hung = self.busy = self.saved = self.in_function = False
         self.steps, self.moved_at = 0, self.world.now

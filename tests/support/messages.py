@@ -53,13 +53,15 @@ def _number(kind, chance):
 
 
 def describe_wire():
-    """The fields of every struct that crosses the wire, in order."""
+    """The fields of every struct that crosses the wire, in order, by its tag if it has one."""
     _, structs = msgspec.json.schema_components([codec.Packet, codec.FromCollector])
     classes = {
         cls.__name__: cls for cls in _subclasses(msgspec.Struct) if ".wire." in cls.__module__
     }
     return {
-        name: list(classes[name].__struct_fields__) for name in sorted(structs) if name in classes
+        classes[name].__struct_config__.tag or name: list(classes[name].__struct_fields__)
+        for name in sorted(structs)
+        if name in classes
     }
 
 

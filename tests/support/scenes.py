@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.operator import Frame, GetFrame
-from nvres.wire.restarts import Policy, Standing
+from nvres.wire.restarts import Policy, RankStatus
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
 from nvres.wire.views import Finding, Phases, Restart
@@ -52,7 +52,7 @@ class Scene:
         for rank in range(ranks):
             host = f"node{rank // per_host:03}"
             state.members[rank] = Member(
-                rank + 1, rank, host, host, 4000 + rank, rank=rank, standing=Standing("running")
+                rank + 1, rank, host, host, 4000 + rank, rank=rank, standing=RankStatus("running")
             )
         self.job = job = Job(state, START, [])
         job.scorer.breakdown = self._breakdown

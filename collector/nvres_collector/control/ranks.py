@@ -2,7 +2,7 @@
 
 from nvres.wire import limits
 from nvres.wire.nodes import Exited
-from nvres.wire.restarts import Fault, GateClosed, Goodbye, Standing
+from nvres.wire.restarts import Fault, GateClosed, Goodbye, RankStatus
 from nvres.wire.telemetry import Health, Pulse
 from nvres_collector.control import gates, restarts
 from nvres_collector.control.actions import SaveTimings
@@ -34,7 +34,7 @@ def on_pulse(job: Job, member: Member, presence: Presence, pulse: Pulse) -> None
         job.actions.append(SaveTimings(state.run, state.generation, rank, pulse.timings))
 
 
-def on_standing(job: Job, member: Member, standing: Standing) -> None:
+def on_standing(job: Job, member: Member, standing: RankStatus) -> None:
     state = job.state
     member.standing, presence = standing, job.presence(member)
     presence.has_stood |= member.seen > presence.backlog
@@ -141,7 +141,7 @@ def _leave(job: Job, member: Member) -> None:
         restarts.restart(job, Trouble("membership", "left the job", [member]))
 
 
-def _begin_call(job: Job, standing: Standing) -> None:
+def _begin_call(job: Job, standing: RankStatus) -> None:
     state = job.state
     if state.finished_generation == state.generation:
         if standing.generation <= state.generation:
@@ -152,7 +152,7 @@ def _begin_call(job: Job, standing: Standing) -> None:
     job.enter("gathering")
 
 
-def _adopt(job: Job, member: Member, standing: Standing) -> None:
+def _adopt(job: Job, member: Member, standing: RankStatus) -> None:
     """With no journal to go by, take the ranks' word for where the job stands."""
     state, placement = job.state, standing.placement
     # What a rank said first may be an old event that it sent again, with an earlier numbering.
@@ -185,7 +185,7 @@ def _drop_if_left_behind(job: Job, member: Member) -> None:
         member.rank = member.placement = None
 
 
-def _catch_up(job: Job, standing: Standing) -> None:
+def _catch_up(job: Job, standing: RankStatus) -> None:
     """A journal that could not be written is behind the ranks, and generations never go back."""
     state = job.state
     ran = standing.generation - (standing.stage == "ready")

@@ -6,14 +6,14 @@ from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Leaving, PortOffer
 from nvres.wire.operator import GetStacks
 from nvres.wire.restarts import (
+    Capabilities,
     Fault,
     GateClosed,
     Goodbye,
     LastCheckpoint,
+    RankStatus,
     Resumed,
     Saved,
-    Standing,
-    Traits,
 )
 from nvres.wire.session import Ack, Findings, Notice
 from nvres.wire.straggler import DetectorScores, DetectorSummary
@@ -41,7 +41,7 @@ _RANKS_SCORED_PER_SECOND = 8_000
 _RANKS_PICTURED_PER_SECOND = 400
 _RANKS_REACHED_PER_SECOND = {"gathering": 1_000, "running": 8_000}
 _MOST_SECONDS_IN_FLIGHT = 2.0
-_NEED_NO_SAVE = frozenset((Standing, Traits, Health, Fault, GateClosed))
+_NEED_NO_SAVE = frozenset((RankStatus, Capabilities, Health, Fault, GateClosed))
 """What is acknowledged must be journalled. These are said again, or see to it."""
 
 
@@ -149,7 +149,7 @@ class Run:
             case Pulse():
                 ranks.on_pulse(job, member, presence, body)
                 lost_steps.on_steps(job, member, body.steps)
-            case Standing():
+            case RankStatus():
                 ranks.on_standing(job, member, body)
                 lost_steps.on_steps(job, member, body.steps, is_last=True)
             case Fault():
@@ -170,7 +170,7 @@ class Run:
     def _hear_of_checkpoints(self, member: Member, presence: Presence, body: object) -> None:
         job, state = self.job, self.job.state
         match body:
-            case Traits():
+            case Capabilities():
                 member.traits = body
                 if body.reports_resume:
                     lost_steps.expect_reports(job)

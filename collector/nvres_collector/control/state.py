@@ -9,7 +9,15 @@ from msgspec import Struct, field
 
 from nvres.wire.nodes import Launcher, Outcome, Worker
 from nvres.wire.operator import RestartRequest, Verdict
-from nvres.wire.restarts import Placement, Policy, Resumed, Roster, Standing, StoreAddress, Traits
+from nvres.wire.restarts import (
+    Capabilities,
+    Placement,
+    Policy,
+    RankStatus,
+    Resumed,
+    Roster,
+    StoreAddress,
+)
 from nvres.wire.session import JobRef
 from nvres.wire.views import Restart
 
@@ -37,8 +45,8 @@ class Member(Struct, omit_defaults=True, gc=False):
     rank: int | None = None
     """In the last agreed numbering, which counts spares too."""
     placement: Placement | None = None
-    standing: Standing = Standing()
-    traits: Traits = Traits()
+    standing: RankStatus = RankStatus()
+    traits: Capabilities = Capabilities()
     seen: int = 0
     out: Literal["done", "lost", "excluded"] | None = None
     """Why it takes no more part. Its process may live on."""

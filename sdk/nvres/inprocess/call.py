@@ -29,7 +29,7 @@ from nvres.rank import faults
 from nvres.rank.session import SESSION
 from nvres.torch_private import gloo, group_creation
 from nvres.wire.dial import Dial
-from nvres.wire.restarts import Fault, Order, Placement, Policy, Standing
+from nvres.wire.restarts import Fault, Order, Placement, Policy, RankStatus
 
 _FINISH_ALONE_SECONDS = 5.0
 """A rank whose work is done waits this long for a lost collector."""
@@ -107,13 +107,13 @@ class Call:
                 )
             self._news.wait(0.25)
 
-    def _get_ready(self, standing: Standing) -> None:
+    def _get_ready(self, standing: RankStatus) -> None:
         standing = replace(standing, keys=keys_of(self._hooks.rank_assignment, self._state))
         if protocol.must_offer_store(standing):
             standing = protocol.offering(standing, stores.host_store(self._collector))
         SESSION.stand(standing)
 
-    def _next_standing(self) -> Standing:
+    def _next_standing(self) -> RankStatus:
         reusable = is_builtin(self._hooks.rank_assignment)
         return protocol.ready(SESSION.standing, SESSION.order, keeps_placement=reusable)
 

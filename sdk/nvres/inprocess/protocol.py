@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from nvres.wire.restarts import Order, Placement, Policy, Standing, StoreAddress
+from nvres.wire.restarts import Order, Placement, Policy, RankStatus, StoreAddress
 
 
 class Move(Enum):
@@ -19,7 +19,7 @@ class Move(Enum):
     STOP = auto()
 
 
-def next_move(standing: Standing, order: Order | None) -> Move:
+def next_move(standing: RankStatus, order: Order | None) -> Move:
     if order is None:
         return Move.WAIT
     if order.action in ("leave", "stop"):
@@ -38,7 +38,7 @@ def next_move(standing: Standing, order: Order | None) -> Move:
     return Move.RUN if order.action == "run" and order.store else Move.WAIT
 
 
-def has_finished(standing: Standing, order: Order) -> bool:
+def has_finished(standing: RankStatus, order: Order) -> bool:
     return order.finished is not None and order.finished >= standing.generation
 
 
@@ -56,46 +56,46 @@ def peer_is_out(order: Order | None) -> bool:
     return peer_died(order) or (order is not None and order.peer_waits)
 
 
-def entered(before: Standing, generation: int, policy: Policy) -> Standing:
+def entered(before: RankStatus, generation: int, policy: Policy) -> RankStatus:
     """At the start of a call. A call after one that finished takes the next generation."""
     if before.policy is not None:
         generation = before.generation + 1
-    return Standing("ready", generation, call_began=generation, policy=policy)
+    return RankStatus("ready", generation, call_began=generation, policy=policy)
 
 
-def ready(standing: Standing, order: Order | None, *, keeps_placement: bool) -> Standing:
+def ready(standing: RankStatus, order: Order | None, *, keeps_placement: bool) -> RankStatus:
     """After an abort. An unchanged roster needs no new assignment, if the policy is ours."""
     generation = max(standing.generation + 1, order.generation if order else 0)
     roster = standing.roster if keeps_placement else None
     return replace(standing, stage="ready", generation=generation, roster=roster, store=None)
 
 
-def placed(standing: Standing, order: Order, placement: Placement) -> Standing:
+def placed(standing: RankStatus, order: Order, placement: Placement) -> RankStatus:
     assert order.roster is not None
     return replace(standing, roster=order.roster.number, placement=placement, store=None)
 
 
-def must_offer_store(standing: Standing) -> bool:
+def must_offer_store(standing: RankStatus) -> bool:
     placement = standing.placement
     return standing.roster is not None and placement is not None and placement.active_rank == 0
 
 
-def offering(standing: Standing, store: StoreAddress) -> Standing:
+def offering(standing: RankStatus, store: StoreAddress) -> RankStatus:
     return replace(standing, store=store)
 
 
-def running(standing: Standing, order: Order) -> Standing:
+def running(standing: RankStatus, order: Order) -> RankStatus:
     return replace(standing, stage="running", call_began=order.call_began)
 
 
-def returned(standing: Standing) -> Standing:
+def returned(standing: RankStatus) -> RankStatus:
     return replace(standing, stage="returned")
 
 
-def outside(standing: Standing, order: Order | None) -> Standing:
+def outside(standing: RankStatus, order: Order | None) -> RankStatus:
     finished = order.finished if order and order.finished is not None else 0
     return replace(standing, stage="outside", generation=max(standing.generation, finished))
 
 
-def left(standing: Standing) -> Standing:
+def left(standing: RankStatus) -> RankStatus:
     return replace(standing, stage="left")

@@ -23,6 +23,7 @@ from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
 from nvres.wire.processes import birth_of
 from nvres.wire.restarts import (
+    Capabilities,
     Fault,
     GateClosed,
     Goodbye,
@@ -30,10 +31,9 @@ from nvres.wire.restarts import (
     LastCheckpoint,
     Order,
     Placement,
+    RankStatus,
     Resumed,
     Saved,
-    Standing,
-    Traits,
 )
 from nvres.wire.session import Findings, Notice, Welcome
 from nvres.wire.telemetry import GpuReading, Health, Pulse, StackWanted, StepRange
@@ -69,10 +69,10 @@ class Session:
         self.link: Link | None = None
         self._standing_lock = threading.Lock()
         self.order: Order | None = None
-        self.standing = Standing()
+        self.standing = RankStatus()
         self.findings: tuple[Finding, ...] = ()
         """The job's, as of the last one to come or go. Only the active rank 0 hears of them."""
-        self._traits = Traits()
+        self._traits = Capabilities()
         self._gate: GateClosed | None = None
         self._resumed: Resumed | None = None
         self._health: dict[str, Health] = {}
@@ -174,7 +174,7 @@ class Session:
             self._health[result.check] = result
             self.post(result)
 
-    def stand(self, standing: Standing, *, tell: bool = True) -> None:
+    def stand(self, standing: RankStatus, *, tell: bool = True) -> None:
         with self._standing_lock:
             self.standing = standing
             if tell:
@@ -189,7 +189,7 @@ class Session:
         needs_new_process: bool = False,
     ) -> None:
         known = self._traits
-        traits = Traits(
+        traits = Capabilities(
             known.hosts_store or hosts_store,
             known.saves_on_request or saves_on_request,
             known.reports_resume or reports_resume,

@@ -12,8 +12,8 @@ VERSION = 2
 
 FromRank = (
     restarts.Hello
-    | restarts.Standing
-    | restarts.Traits
+    | restarts.RankStatus
+    | restarts.Capabilities
     | restarts.Resumed
     | restarts.Saved
     | restarts.LastCheckpoint

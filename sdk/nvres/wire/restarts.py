@@ -67,7 +67,7 @@ class StoreAddress(Record, frozen=True):
 Stage = Literal["outside", "ready", "running", "returned", "left"]
 
 
-class Standing(Message, frozen=True):
+class RankStatus(Message, frozen=True, tag="Standing"):  # The tag is stored in journals.
     """Where a rank is in the protocol. `outside` is outside any `Wrapper`."""
 
     stage: Stage = "outside"
@@ -88,7 +88,7 @@ class Standing(Message, frozen=True):
     """Of the last run that it aborted."""
 
 
-class Traits(Message, frozen=True):
+class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in journals.
     """What a rank has turned out to do."""
 
     hosts_store: bool = False

@@ -5,7 +5,7 @@ import pytest
 from nvres.inprocess import Compose
 from nvres.inprocess import rank_assignment as policies
 from nvres.wire.codec import Packet
-from nvres.wire.restarts import Fault, Standing
+from nvres.wire.restarts import Fault, RankStatus
 from tests.simulation.job import TIMEOUTS, Job
 from tests.simulation.world import World
 
@@ -274,7 +274,7 @@ def test_a_frozen_rank_that_is_left_out_is_ended(world):
 def test_a_repeated_hello_does_not_have_old_events_taken_again(world):
     job = running(world)
     rank = job.ranks[0]
-    first = Packet(Standing("ready"), sequence=1, sent=1)
+    first = Packet(RankStatus("ready"), sequence=1, sent=1)
     for packet in (Packet(rank.hello), first):
         rank.send(packet)
         world.run(0.01)

@@ -10,7 +10,7 @@ from nvres.inprocess.protocol import Move
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
 from nvres.wire.operator import RestartRequest
-from nvres.wire.restarts import Hello, Order, Placement, Standing, StoreAddress
+from nvres.wire.restarts import Hello, Order, Placement, RankStatus, StoreAddress
 from nvres.wire.session import HelloWanted, JobRef, Welcome
 from nvres.wire.telemetry import Pulse
 from nvres_collector.control.actions import Send
@@ -42,7 +42,7 @@ class Process(Party):
         place = {"initial_rank": worker.rank, "world_size": worker.world_size}
         who = {"job": JOB, "host": node.host, "node": node.id, "incarnation": worker.incarnation}
         super().__init__(node.site, Hello(**who, **place, pid=1, launched=True))
-        self.standing = Standing()
+        self.standing = RankStatus()
         if self.site.policy and not self.site.imports_forever:
             self._stand(protocol.entered(self.standing, worker.generation, self.site.policy))
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from nvres.wire.restarts import Fault, Policy, Standing, Traits
+from nvres.wire.restarts import Capabilities, Fault, Policy, RankStatus
 from nvres.wire.telemetry import Health
 from nvres_collector.control.collector import Collector
 from tests.collector.control.launchers.pretend import Site
@@ -115,7 +115,7 @@ def test_a_worker_that_is_slow_to_exit_still_gives_its_code_to_the_summary():
 
 def test_the_host_of_the_applications_store_is_not_replaced_alone():
     site = Site(1, policy=WRAPPED, max_restarts=1)
-    site.processes()[0].say(Traits(hosts_store=True))
+    site.processes()[0].say(Capabilities(hosts_store=True))
     site.processes()[0].exit(-9)
     site.wait()
     assert history(site) == [("died", (0,), "all_processes")]
@@ -126,7 +126,7 @@ def test_the_host_of_the_applications_store_is_not_replaced_alone():
 def test_only_a_rank_assignment_lets_the_job_do_without_a_worker(policy, size, code):
     site = Site(2, policy=policy)
     if code == 0:
-        site.processes()[1].say(Standing("left"))
+        site.processes()[1].say(RankStatus("left"))
     site.processes()[1].exit(code)
     site.wait()
     assert len(site.processes()) == size
@@ -280,7 +280,7 @@ def test_what_an_operator_leaves_out_stays_out(policy):
     site.restart(exclude_hosts=("n0",))
     site.restart(exclude_ranks=(0,))
     site.join("n0")
-    site.processes()[0].say(Traits(hosts_store=True))
+    site.processes()[0].say(Capabilities(hosts_store=True))
     site.processes()[0].exit(-9)
     site.wait()
     assert site.hosts() == ["n1", "n2", "n2"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nvres.wire.restarts import Policy, Resumed, Traits
+from nvres.wire.restarts import Capabilities, Policy, Resumed
 from nvres.wire.telemetry import Pulse, StepRange
 from tests.collector.control.launchers.pretend import Site
 
@@ -17,7 +17,7 @@ def pulse(site, first, last):
 
 
 def report(site, step, source="checkpoint", reached=None):
-    site.processes()[0].say(Traits(reports_resume=True))
+    site.processes()[0].say(Capabilities(reports_resume=True))
     site.processes()[0].say(Resumed(site.state.generation, step, source, reached))
     site.wait(1)
 

@@ -12,8 +12,8 @@ from nvres.wire.restarts import (
     Order,
     Placement,
     Policy,
+    RankStatus,
     Saved,
-    Standing,
     StoreAddress,
 )
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
@@ -30,7 +30,7 @@ class SimulatedRank:
 
     def __init__(self, hello: Hello, cluster: Cluster) -> None:
         self._hello, self._cluster = hello, cluster
-        self._standing = Standing("ready", policy=Policy(may_shrink=True))
+        self._standing = RankStatus("ready", policy=Policy(may_shrink=True))
         self._order = Order(0, 0, "carry_on")
         self._unacked: list[FromRank] = [self._standing]
         self._acked = self._steps = 0

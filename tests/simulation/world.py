@@ -6,7 +6,7 @@ import random
 
 import msgspec
 
-from nvres.rank.outbox import Outbox
+from nvres.link.outbox import Outbox
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome

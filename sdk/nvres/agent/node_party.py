@@ -1,6 +1,6 @@
 """What the link asks alike of all that speak for a node: a launcher, its keeper, a sentinel."""
 
-from nvres.rank.locator import Locator
+from nvres.link.locator import Locator
 from nvres.wire.nodes import NodeHello, NodePulse
 
 

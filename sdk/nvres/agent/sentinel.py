@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 from nvres.agent.exits import exit_code_of, open_pidfd
 from nvres.agent.node_party import NodeParty
+from nvres.link.connection import Link
+from nvres.link.locator import Locator, start_helper
 from nvres.log import warn_once
-from nvres.rank.connection import Link
-from nvres.rank.locator import Locator, start_helper
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import Exited, NodeHello, NodeOrder, Watch

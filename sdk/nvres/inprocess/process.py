@@ -20,9 +20,9 @@ from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.kept_models import guarding_kept_models
 from nvres.inprocess.leaving import NeedsNewProcess
 from nvres.inprocess.observers import AFTER_CALL, BEFORE_RERUN
+from nvres.link.connection import Link
 from nvres.log import warn_once
 from nvres.rank import identity
-from nvres.rank.connection import Link
 from nvres.rank.session import SESSION
 from nvres.torch_private import gloo, group_creation, groups, nccl, nccl_environment, teardown
 from nvres.torch_private.dynamo import may_have_cuda_graphs

@@ -23,9 +23,9 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from nvres import descriptors
 from nvres.launch.options import Options
+from nvres.link.locator import Locator
 from nvres.log import log
 from nvres.rank.faults import summarize
-from nvres.rank.locator import Locator
 from nvres.torch_private.elastic import Agent, Round
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.errors import NvresError

@@ -15,9 +15,9 @@ from nvres.launch.keeper.messages import Forward
 from nvres.launch.meeting import Meeting
 from nvres.launch.options import Options
 from nvres.launch.ports import MasterPort
+from nvres.link.connection import Link
+from nvres.link.locator import Locator
 from nvres.log import log
-from nvres.rank.connection import Link
-from nvres.rank.locator import Locator
 from nvres.wire import limits
 from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import Leaving, NodeHello, NodeOrder, Outcome, PortOffer

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from nvres.agent.sentinel import ensure_sentinel
 from nvres.health.monitor import HealthMonitor
+from nvres.link.connection import Link
+from nvres.link.locator import Locator
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
 from nvres.rank.activity import Activity
-from nvres.rank.connection import Link
 from nvres.rank.identity import Identity, Ticket
-from nvres.rank.locator import Locator
 from nvres.torch_private import groups, nccl_tracking
 from nvres.wire import discovery, limits
 from nvres.wire.address import Address

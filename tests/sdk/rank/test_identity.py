@@ -1,7 +1,7 @@
 import pytest
 
+from nvres.link.outbox import Outbox
 from nvres.rank import faults, identity
-from nvres.rank.outbox import Outbox
 from nvres.wire.errors import UsageError
 from tests.support.scripts import results, script
 

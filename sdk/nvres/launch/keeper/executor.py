@@ -3,8 +3,8 @@
 import threading
 
 from nvres.agent.node_party import NodeParty
-from nvres.rank.connection import Link
-from nvres.rank.locator import Locator
+from nvres.link.connection import Link
+from nvres.link.locator import Locator
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import Leaving, NodeHello

@@ -13,9 +13,9 @@ import zmq
 from msgspec.structs import replace
 
 from nvres import descriptors
+from nvres.link.locator import Locator
+from nvres.link.outbox import Outbox
 from nvres.log import log
-from nvres.rank.locator import Locator
-from nvres.rank.outbox import Outbox
 from nvres.wire import codec
 from nvres.wire.address import Address, Unresolved
 from nvres.wire.codec import FromCollector, Packet, ToCollector
@@ -36,8 +36,8 @@ _ANSWER_SECONDS = 20.0
 """A host that vanishes closes no connection, so one that brings no answer is made anew."""
 
 
-class Party(Protocol):
-    """Whom a link speaks for. All of it is called on the link's thread."""
+class LinkOwner(Protocol):
+    """The rank or agent that a link belongs to. Its methods are called on the link's thread."""
 
     pulse_seconds: float
 
@@ -54,7 +54,7 @@ class Party(Protocol):
 
 
 class Link:
-    def __init__(self, party: Party) -> None:
+    def __init__(self, owner: LinkOwner) -> None:
         self.welcome: Welcome | None = None
         """The last one, kept while disconnected."""
         self.connected = False
@@ -64,7 +64,7 @@ class Link:
         self.dial: Dial | None = None
         self.while_alone: Callable[[], None] | None = None
         """Called about once a second while there is no collector."""
-        self._party = party
+        self._owner = owner
         self._outbox = Outbox()
         self._posted: deque[tuple[ToCollector | None, bool]] = deque()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -123,7 +123,7 @@ class Link:
     def _run(self) -> None:
         context: zmq.Context[zmq.Socket[bytes]] | None = None
         try:
-            while (introduction := self._party.introduce()) is None:
+            while (introduction := self._owner.introduce()) is None:
                 if self._close_by is not None:
                     return
                 self._sleep(2 * _RETRY_SECONDS)
@@ -180,7 +180,7 @@ class Link:
             run = self.welcome.run if self.welcome else self._hello.run
             self._send(self._outbox.wrap(replace(self._hello, run=run)))
         if now - self._alone_since > _PATIENCE_SECONDS and not self.hopeless:
-            self._party.complain(self.problem, False)
+            self._owner.complain(self.problem, False)
 
     def _redial(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         try:
@@ -221,7 +221,7 @@ class Link:
             if message and reliable:
                 self._outbox.add(message)
             elif self.connected:
-                self._send(self._outbox.wrap(message or self._party.pulse()))
+                self._send(self._outbox.wrap(message or self._owner.pulse()))
             self._posted.popleft()
         if self.connected:
             for packet in self._outbox.due():
@@ -230,11 +230,11 @@ class Link:
                 self._pulse(now)
 
     def _pulse(self, now: float) -> None:
-        self._pulse_at = now + min(max(self._party.pulse_seconds, self._pace), _QUIET_SECONDS)
+        self._pulse_at = now + min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS)
         if now - self._heard_at < _QUIET_SECONDS:
-            self._send(self._outbox.wrap(self._party.pulse()))
+            self._send(self._outbox.wrap(self._owner.pulse()))
         else:
-            self._send(self._outbox.wrap_as_question(self._party.pulse()))
+            self._send(self._outbox.wrap_as_question(self._owner.pulse()))
             self._asked_at = self._asked_at or time.monotonic()
 
     def _send(self, packet: Packet) -> None:
@@ -280,7 +280,7 @@ class Link:
         if self.connected:
             self._alone_since, self.problem, self.connected = time.monotonic(), problem, False
             if self._close_by is None:
-                self._party.complain(problem, False)
+                self._owner.complain(problem, False)
 
     def _read(self, frame: bytes) -> None:
         try:
@@ -306,12 +306,12 @@ class Link:
                 self.welcome, self.connected, self.hopeless = message, True, False
                 self._pulse_at = 0
                 self._outbox.rewind()
-                self._party.receive(message)
+                self._owner.receive(message)
             case Order() | NodeOrder() if not self._outbox.is_news(message.serial):
                 pass
             case _:
-                self._party.receive(message)
+                self._owner.receive(message)
 
     def _trouble(self, problem: str) -> None:
         self.problem, self.hopeless = problem, True
-        self._party.complain(problem, True)
+        self._owner.complain(problem, True)

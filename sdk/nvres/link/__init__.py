@@ -1,0 +1,1 @@
+"""How a rank or an agent reaches the collector."""

@@ -1,12 +1,13 @@
 """Finds the collectors and their jobs, and the one that JOB means."""
 
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from nvres.wire import discovery
 from nvres.wire.address import Address
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Jobs, ListJobs
@@ -87,12 +88,11 @@ def _ask_all(addresses: set[Address], found: Survey) -> None:
             else:
                 discovery.prune(silent=address)
 
-    threads = [threading.Thread(target=ask, args=[each], daemon=True) for each in addresses]
-    for thread in threads:
-        thread.start()
+    calls = [BackgroundCall(partial(ask, each), "survey") for each in addresses]
     deadline = time.monotonic() + patience[0] + 1  # A name look-up has no timeout of its own.
-    for thread in threads:
-        thread.join(None if named else max(0, deadline - time.monotonic()))
+    for call in calls:
+        if call.wait(None if named else deadline - time.monotonic()):
+            call.result()
 
 
 def candidates(found: Survey, job: str | None) -> list[LiveJob]:

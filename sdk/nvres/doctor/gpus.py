@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from nvres.doctor.result import Result
 from nvres.health import hardware, infiniband, nvml, placement
-from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE, GpuReport
 from nvres.health.placement import Card
+from nvres.wire.background import BackgroundCall
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import counted
 
@@ -23,7 +23,8 @@ _THROTTLE_FIXES = {
 
 def check_driver() -> tuple[Result, list[Card]]:
     try:
-        driver, cards = Lane("NVML").call(lambda: (nvml.driver(), nvml.cards()), START_SECONDS)
+        call = BackgroundCall(lambda: (nvml.driver(), nvml.cards()), "NVML")
+        driver, cards = call.result(START_SECONDS)
     except nvml.NoDriverError as error:
         if not _bus_has_a_gpu():
             return Result("skip", "driver", f"no NVIDIA GPU on this machine: {error}"), []

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from nvres.doctor.result import Result
 from nvres.health import hardware, infiniband
-from nvres.health.deadline import Lane
 from nvres.health.nic_record import is_allowed
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.home import home, private_folder
 from nvres.wire.keys import Keys, load_keys
@@ -56,7 +56,7 @@ def check_descriptors() -> Result:
 def check_infiniband() -> Iterator[Result]:
     topic = "InfiniBand"
     try:
-        found = Lane("its driver").call(infiniband.ports, hardware.DEADLINE_SECONDS)
+        found = BackgroundCall(infiniband.ports, "its driver").result(hardware.DEADLINE_SECONDS)
     except TimeoutError as error:
         yield Result("unknown", topic, str(error), "see `ibstat` and `dmesg`")
         return

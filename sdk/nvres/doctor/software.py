@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 
 from nvres.doctor.result import Result
-from nvres.health.deadline import Lane
 from nvres.torch_private import gloo
+from nvres.wire.background import BackgroundCall
 
 _OLDEST_TORCH = (2, 8)
 _CUDA_SECONDS = 60.0
@@ -49,7 +49,7 @@ def _check_cuda(name: str) -> Result:
         fix = "install a CUDA build of torch"
         return Result("warn", "torch", f"{name}, so it cannot use this machine's GPUs", fix)
     try:
-        if Lane("CUDA").call(torch.cuda.is_available, _CUDA_SECONDS):
+        if BackgroundCall(torch.cuda.is_available, "CUDA").result(_CUDA_SECONDS):
             return Result("ok", "torch", name)
     except TimeoutError:
         return Result("fail", "torch", f"{name}, hangs in starting CUDA", "reboot this host")

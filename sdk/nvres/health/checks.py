@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from nvres.device import initialized
-from nvres.health.deadline import Lane
 from nvres.health.hardware import HARDWARE
 from nvres.wire import limits
+from nvres.wire.background import BackgroundCall
 from nvres.wire.telemetry import Health
 from nvres.wire.text import clip
 
@@ -21,7 +21,7 @@ def check_cuda(timeout: float = 30.0) -> Health:
     try:
         index = _index_to_probe(cuda)
         if index is not None:
-            Lane("CUDA").call(lambda: _synchronise(cuda, index), timeout)
+            BackgroundCall(lambda: _synchronise(cuda, index), "CUDA").result(timeout)
     except TimeoutError:
         return Health("cuda", "fail", f"the GPU's work did not end in {timeout:g} s", "process")
     except RuntimeError as error:

@@ -1,16 +1,18 @@
 """This process's view of its GPUs and network ports, shared by the monitor and the checks."""
 
 import os
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nvres.health import cuda_driver, infiniband, placement
-from nvres.health.deadline import Lane
 from nvres.health.gpu_record import GpuRecord
 from nvres.health.nic_record import NicRecord, is_allowed
 from nvres.wire import limits
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading, Health
 from nvres.wire.text import clip
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from nvres.health.nvml import Gpu
 
 DEADLINE_SECONDS = 5.0
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,27 @@ class _Watched:
         return GpuReport(self.record.gpu, self.record.nvlink, self.record.reading, address)
 
 
+class _DriverCalls:
+    """Runs one call at a time. While one is stuck the next fails at once, so none pile up."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._turn = threading.Lock()
+        self._overdue: BackgroundCall[Any] | None = None
+
+    def call(self, function: Callable[[], _T]) -> _T:
+        def in_turn() -> _T:
+            with self._turn:
+                return function()
+
+        if self._overdue is None or self._overdue.is_done:
+            call = BackgroundCall(in_turn, self._name)
+            if call.wait(DEADLINE_SECONDS):
+                return call.result()
+            self._overdue = call
+        raise TimeoutError(f"{self._name} does not answer")
+
+
 class Hardware:
     """Each method returns within a deadline or two, and raises nothing on the hardware's behalf."""
 
@@ -50,7 +74,7 @@ class Hardware:
         self.forget()
 
     def forget(self) -> None:
-        self._cuda, self._nvml, self._sysfs = Lane("CUDA"), Lane("NVML"), Lane("sysfs")
+        self._cuda, self._nvml, self._sysfs = map(_DriverCalls, ("CUDA", "NVML", "sysfs"))
         self._devices: list[cuda_driver.CudaDevice] | None = None
         self._gpus: dict[str | int, _Watched] = {}
         self._nics = NicRecord()
@@ -59,7 +83,7 @@ class Hardware:
         """The last known ones, since a driver that has lost a GPU may refuse to list any."""
         if cuda_driver.is_loaded():
             with suppress(TimeoutError):
-                found = self._cuda.call(cuda_driver.devices, DEADLINE_SECONDS)
+                found = self._cuda.call(cuda_driver.devices)
                 self._devices = found or self._devices
         return self._devices
 
@@ -79,7 +103,7 @@ class Hardware:
             return report
         try:
             selectors: list[str | int] = [device.uuid for device in self.cuda_devices() or ()]
-            selectors = selectors or self._nvml.call(_expected_devices, DEADLINE_SECONDS)
+            selectors = selectors or self._nvml.call(_expected_devices)
         except Exception as error:
             return GpuReport(Health("gpu", "unknown", _why_unknown(error)))
         if index is None:
@@ -93,7 +117,7 @@ class Hardware:
         key = selector if isinstance(selector, int) else _bare(selector)
         watched = self._gpus.setdefault(key, _Watched())
         try:
-            self._nvml.call(lambda: _read(watched, selector), DEADLINE_SECONDS)
+            self._nvml.call(lambda: _read(watched, selector))
         except Exception as error:
             watched.record.miss(_why_unknown(error))
         return watched.report()
@@ -104,7 +128,7 @@ class Hardware:
             return None
         try:
             address = gpu.pci_address if gpu else None
-            return self._sysfs.call(lambda: self._read_ports(address), DEADLINE_SECONDS)
+            return self._sysfs.call(lambda: self._read_ports(address))
         except TimeoutError:
             return Health("nic", "unknown", "the InfiniBand driver does not answer")
 

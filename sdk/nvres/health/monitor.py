@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nvres.health.hardware import HARDWARE
 from nvres.log import log, warn_once
+from nvres.wire.background import BackgroundCall
 from nvres.wire.telemetry import GpuReading, Health
 
 GPU_SECONDS = 2.0
@@ -21,18 +22,18 @@ class HealthMonitor:
         self._on_health, self._on_gpu = on_health, on_gpu
         self._stopping = threading.Event()
         self._nic_due = 0.0
-        self._thread = threading.Thread(target=self._run, name="nvres-health", daemon=True)
+        self._watching: BackgroundCall[None] | None = None
 
     def start(self) -> None:
         """Never blocks or raises."""
         with suppress(RuntimeError):  # The process is exiting, or may have no more threads.
-            self._thread.start()
+            self._watching = BackgroundCall(self._run, "health")
 
     def stop(self) -> None:
         """Returns within 0.2 s."""
         self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join(_LAST_LOOK_SECONDS)
+        if self._watching:
+            self._watching.wait(_LAST_LOOK_SECONDS)
 
     def _run(self) -> None:
         try:

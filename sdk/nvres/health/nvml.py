@@ -1,4 +1,4 @@
-"""The one adapter to NVML. Any call here may hang, so callers go through a `Lane`."""
+"""The one adapter to NVML. Any call here may hang, so callers use a `BackgroundCall`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """Hooks that clean up after a fault, once the function has been interrupted."""
 
 import abc
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from nvres.inprocess import exception
 from nvres.inprocess.arguments import Duration, seconds
 from nvres.inprocess.state import FrozenState
 from nvres.log import log
+from nvres.wire.background import BackgroundCall
 
 __all__ = ["Finalize", "ThreadedFinalize"]
 
@@ -56,9 +56,6 @@ class ThreadedFinalize(Finalize):
             except Exception:
                 log.exception("the finalizer %s failed; the restart goes on", name)
 
-        thread = threading.Thread(target=run, name="nvres-finalize", daemon=True)
-        thread.start()
-        thread.join(self._seconds)
-        if thread.is_alive():
+        if not BackgroundCall(run, "finalize").wait(self._seconds):
             raise exception.TimeoutError(f"the finalizer {name} outlasted {self._seconds:g} s")
         return state

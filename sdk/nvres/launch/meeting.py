@@ -6,9 +6,7 @@ same invitation from the back end's store.
 
 import secrets
 import socket
-import threading
 import time
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import msgspec
@@ -28,6 +26,7 @@ from nvres.log import log
 from nvres.rank.faults import summarize
 from nvres.torch_private.elastic import Agent, Round
 from nvres.wire.address import Address, until_resolved
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
 _INVITATION = "nvres/invitation"
@@ -71,17 +70,9 @@ class Meeting:
 
 def meet(options: Options) -> Meeting:
     """Waits on a thread, because torch's stores hold up signal handlers."""
-    result: Future[Meeting] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(_meet(options))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=work, name="nvres-rendezvous", daemon=True).start()
-    while not result.done():
-        wait([result], timeout=0.1)
+    result = BackgroundCall(lambda: _meet(options), "rendezvous")
+    while not result.wait(0.1):  # A signal that reaches another thread does not end a wait.
+        pass
     try:
         return result.result()
     except NvresError:

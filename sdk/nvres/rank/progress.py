@@ -65,7 +65,7 @@ def frame_of(thread: int) -> FrameType | None:
 
 def in_collective(frame: FrameType | None) -> bool:
     """Whether the frame is one in which torch waits for other ranks."""
-    if frame and frame.f_code.co_filename.endswith(("/threading.py", "/nvres/aside.py")):
+    if frame and frame.f_code.co_filename.endswith(("/threading.py", "/nvres/wire/background.py")):
         return in_collective(frame.f_back)
     return bool(frame and is_collective_path(frame.f_code.co_filename))
 

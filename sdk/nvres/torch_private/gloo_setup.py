@@ -18,8 +18,8 @@ from unittest.mock import patch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from nvres.aside import Aside
 from nvres.torch_private.fallback import Feature
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
 ROLL_CALL = Feature(
@@ -68,7 +68,7 @@ def new_group(is_aborting: Callable[[], bool]) -> Any:
     build = dist.ProcessGroupGloo.__init__
 
     def build_in_time(*arguments: Any, **options: Any) -> None:
-        attempt = Aside(partial(build, *arguments, **options), "nvres-connect")
+        attempt = BackgroundCall(partial(build, *arguments, **options), "connect")
         seconds = _CONNECT_SECONDS + _MORE_FOR_EACH_RANK * roll.size
         # The second look is for a rank that was only frozen, and shows that all outlived the first.
         for patience in (seconds, _SECOND_LOOK_SECONDS):
@@ -81,9 +81,9 @@ def new_group(is_aborting: Callable[[], bool]) -> Any:
         return dist.new_group(backend="gloo")
 
 
-def _connection_problem(attempt: Aside[None], seconds: float) -> str | None:
+def _connection_problem(attempt: BackgroundCall[None], seconds: float) -> str | None:
     try:
-        if attempt.ends_within(seconds):
+        if attempt.wait(seconds):
             return attempt.result()
         what = "it is still not connected to all the others"
     except RuntimeError as error:

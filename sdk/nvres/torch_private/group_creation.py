@@ -6,7 +6,6 @@ through a second connection, so that cutting that one frees a wait and harms not
 
 import inspect
 import socket
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -17,10 +16,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from nvres import descriptors
-from nvres.aside import Aside
 from nvres.torch_private import gloo, groups
 from nvres.torch_private.fallback import expect
 from nvres.wire.address import Address
+from nvres.wire.background import BackgroundCall
 
 _CONNECT_SECONDS = 30
 _RELEASE_SECONDS = 5
@@ -34,11 +33,9 @@ def release_groups() -> None:
     If a wrapper drops the last reference to a gloo group, it joins gloo's threads while holding
     the GIL, which they may be waiting for. Dropping a Python reference releases the GIL.
     """
-    # Aside, because gloo's thread may be in an operation that nothing wakes before its timeout.
     old, _groups[:] = _groups.copy(), []
-    releaser = threading.Thread(target=old.clear, name="nvres-release", daemon=True)
-    releaser.start()
-    releaser.join(_RELEASE_SECONDS)
+    # Gloo's thread may be in an operation that nothing wakes before its timeout.
+    BackgroundCall(old.clear, "release").wait(_RELEASE_SECONDS)
 
 
 def cut_store_connections() -> None:
@@ -73,13 +70,13 @@ def redirected(
         created += 1
         return dist.PrefixStore(f"{prefix}/{created}", given)
 
-    def build_gloo_aside(*arguments: Any, **options: Any) -> None:
+    def build_gloo_interruptibly(*arguments: Any, **options: Any) -> None:
         # A peer that dies after publishing its address blocks this, even beyond its timeout.
         def build() -> None:
             gloo.mark_this_thread()
             build_gloo(*arguments, **options)
 
-        Aside(build, "nvres-connect").result()
+        BackgroundCall(build, "connect").result()
 
     with ExitStack() as stack:
         with groups.IN_PLACE.guard():
@@ -87,7 +84,9 @@ def redirected(
             stack.enter_context(patch.object(c10d, "rendezvous", rendezvous))
             helper = _with_store(c10d._new_process_group_helper, fresh_part_of)
             stack.enter_context(patch.object(c10d, "_new_process_group_helper", helper))
-        stack.enter_context(patch.object(dist.ProcessGroupGloo, "__init__", build_gloo_aside))
+        stack.enter_context(
+            patch.object(dist.ProcessGroupGloo, "__init__", build_gloo_interruptibly)
+        )
         yield
 
 
@@ -125,6 +124,6 @@ def _own_connection(store: Address, connect: Callable[[], dist.Store]) -> dist.S
     except OSError as error:
         raise dist.DistNetworkError(f"cannot reach the store at {store}: {error}") from None
     before = descriptors.connections_to(store.port)
-    connection = Aside(connect, "nvres-connect").result()
+    connection = BackgroundCall(connect, "connect").result()
     _connections.update(descriptors.connections_to(store.port) - before)
     return connection

@@ -5,7 +5,6 @@ It imports no torch, because the link's thread reads the progress in any process
 
 import json
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from unittest.mock import patch
 
 from nvres.torch_private import groups
 from nvres.torch_private.fallback import Feature, nothing
+from nvres.wire.background import BackgroundCall
 
 FOLLOWING = Feature(
     "following the GPU's collectives", instead="A hang may name all ranks", needs=groups.READING
@@ -72,29 +72,14 @@ def abort_all(seconds: float) -> None:
 
     The groups stay registered, for the training thread to destroy.
     """
-    errors: list[Exception] = []
-
-    def abort(backend: Any) -> None:
-        try:
-            backend.abort()
-        except Exception as error:
-            errors.append(error)
-
     # One abort may wait for another's kernels, so none may queue behind another. An NCCL group
     # call would not help: it binds one thread, and torch aborts each back end on a new one.
-    threads = [
-        threading.Thread(target=abort, args=(backend,), name="nvres-nccl-abort", daemon=True)
-        for backend in backends()
-    ]
     deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
-    if stuck := sum(thread.is_alive() for thread in threads):
-        raise TimeoutError(f"{stuck} of {len(threads)} NCCL groups did not abort in {seconds:g} s")
-    if errors:
-        raise errors[0]
+    aborts = [BackgroundCall(backend.abort, "nccl-abort") for backend in backends()]
+    if stuck := sum(not abort.wait(deadline - time.monotonic()) for abort in aborts):
+        raise TimeoutError(f"{stuck} of {len(aborts)} NCCL groups did not abort in {seconds:g} s")
+    for abort in aborts:
+        abort.result()
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nvres.aside import Aside
 from nvres.inprocess.interrupt import INTERRUPT
 from nvres.torch_private import gloo_setup, groups
+from nvres.wire.background import BackgroundCall
 
 _T = TypeVar("_T")
 _RELAY_TAG = 0x6E76
@@ -67,7 +67,7 @@ class Peers:
 
         # Gloo never wakes a rank whose peer dies in the middle of a tensor.
         with groups.uncounted(group):
-            Aside(transfer, "nvres-transfer").result()
+            BackgroundCall(transfer, "transfer").result()
 
     def highest(self, *numbers: int) -> list[int]:
         if not self.group:

@@ -115,7 +115,7 @@ def test_without_hardware_the_monitor_says_and_loads_nothing(make_host):
         monitor = HealthMonitor(HARDWARE.said.append, HARDWARE.said.append)
         monitor.start()
         monitor.stop()
-        monitor._thread.join()
+        monitor._watching.wait()
     """)
     rank = make_host([H100]).process()
     rank(start_cuda, [0])

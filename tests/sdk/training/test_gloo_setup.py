@@ -95,7 +95,8 @@ if RANK == 1:
     # Its address is published, and nothing listens there any more.
     def publish_and_die(*arguments, **options):
         store = arguments[1]
-        gloo_setup.BackgroundCall(lambda: build(arguments[0], store.clone(), *arguments[2:], **options), "")
+        own = (arguments[0], store.clone(), *arguments[2:])
+        gloo_setup.BackgroundCall(lambda: build(*own, **options), "build")
         while not store.check(["0/1"]):
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGKILL)

@@ -76,6 +76,8 @@ def theirs(*arguments):
 
 
 def main():
+    if "--without-nvrx" not in sys.argv:
+        nvrx_python()  # Installing it needs DNS.
     if "--with-dns" not in sys.argv:
         os.environ["RES_OPTIONS"] = "attempts:0"
     zygote = Zygote()

@@ -1,7 +1,11 @@
-"""Messages to bytes and back: one version byte, then msgpack that must fit a known type."""
+"""Messages to bytes and back: one version byte, then msgpack.
+
+msgpack turns bytes into plain values, and msgspec checks that those fit a known message.
+"""
 
 from typing import Any, TypeVar
 
+import msgpack
 import msgspec
 
 from nvres.wire import nodes, operator, restarts, session, straggler, telemetry
@@ -70,8 +74,16 @@ class Packet(Record, frozen=True, array_like=True):
 
 
 class _Envelope(Record, frozen=True, array_like=True):
-    body: msgspec.Raw
+    """A packet, whatever its body holds."""
+
+    body: Any
     sequence: Count = 0
+
+
+class _Answer(Record, frozen=True, array_like=True):
+    """msgspec compiles a struct's schema once, but a bare union's for every message."""
+
+    body: FromCollector
 
 
 class WireError(NvresError):
@@ -84,33 +96,32 @@ class Unreadable(WireError):
 
 _T = TypeVar("_T")
 _HEADER = bytes([VERSION])
-_packets = msgspec.msgpack.Decoder(Packet)
-_envelopes = msgspec.msgpack.Decoder(_Envelope)
-_answers: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(FromCollector)
+_BINARY = (bytes,)
+"""msgpack has a type for these, so msgspec must not turn them into base64."""
 
 
 def encode(message: Packet | FromCollector) -> bytes:
-    return _HEADER + msgspec.msgpack.encode(message)
+    body: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=_BINARY))
+    return _HEADER + body
 
 
 def decode_packet(frame: bytes) -> Packet:
-    return _decode(frame, _packets)
+    return _check(_unpack(frame), Packet)
+
+
+def decode_answer(frame: bytes) -> FromCollector:
+    return _check([_unpack(frame)], _Answer).body
 
 
 def sequence_of(frame: bytes) -> int:
-    """Of a packet whose body is unreadable, so that the events after it are not held up."""
+    """The number of a packet whose body is unreadable, so that later events are not held up."""
     try:
-        return _decode(frame, _envelopes).sequence
+        return _check(_unpack(frame), _Envelope).sequence
     except WireError:
         return 0
 
 
-def decode_answer(frame: bytes) -> FromCollector:
-    answer: FromCollector = _decode(frame, _answers)
-    return answer
-
-
-def _decode(frame: bytes, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
+def _unpack(frame: bytes) -> object:
     if frame[:1] != _HEADER:
         found = frame[0] if frame else "none"
         raise WireError(
@@ -118,6 +129,13 @@ def _decode(frame: bytes, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
             "install the same nvres on both sides"
         )
     try:
-        return decoder.decode(frame[1:])
-    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+        return msgpack.unpackb(frame[1:], use_list=False, strict_map_key=False)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Unreadable(f"malformed message: {repr(error)[:200]}") from None
+
+
+def _check(values: object, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(values, kind, builtin_types=_BINARY)
+    except msgspec.ValidationError as error:
         raise Unreadable(f"malformed message: {str(error)[:200]}") from None

@@ -1,31 +1,42 @@
+"""Today's examples, and those of each release, run as they are written."""
+
 import json
 import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.ports import free_port
 from tests.support.zygote import ROOT
 
-EXAMPLES = ROOT / "examples"
+
+def each_version_of(name):
+    """An example that has not changed since a release is run once, as that release's."""
+    paths = [ROOT / "examples" / name, *sorted(ROOT.glob(f"tests/releases/*/examples/{name}"))]
+    distinct = {path.read_bytes(): path for path in paths}.values()
+    return pytest.mark.parametrize("example", distinct, ids=lambda path: path.parents[1].name)
 
 
 def final_loss(job):
     return re.search(r"finished 50 steps with loss (\S+)", job.output)[1]
 
 
-def test_restart_minimal_carries_on_from_its_checkpoint(start_job):
-    job = start_job(EXAMPLES / "restart_minimal.py")
+@each_version_of("restart_minimal.py")
+def test_restart_minimal_carries_on_from_its_checkpoint(start_job, example):
+    job = start_job(example)
     assert job.wait() == [0] * 4
     assert re.findall(r"run (\d) starts after step (\d+)", job.output) == [("0", "0"), ("1", "20")]
     assert float(final_loss(job)) < 0.1
     assert not list(job.folder.glob("*.pt*"))
 
 
-def test_restart_keep_model_ends_as_if_nothing_had_failed(start_job):
+@each_version_of("restart_keep_model.py")
+def test_restart_keep_model_ends_as_if_nothing_had_failed(start_job, example):
     jobs = []
     for fail_at in (25, -1):
         arguments = [f"--store-port={free_port()}", f"--fail-at={fail_at}"]
-        jobs.append(start_job(EXAMPLES / "restart_keep_model.py", ranks=2, args=arguments))
+        jobs.append(start_job(example, ranks=2, args=arguments))
         assert jobs[-1].wait() == [0, 0]
     restarted, unbroken = jobs
     assert "run 1 starts after step 20" in restarted.output
@@ -33,8 +44,9 @@ def test_restart_keep_model_ends_as_if_nothing_had_failed(start_job):
     assert final_loss(restarted) == final_loss(unbroken)
 
 
-def test_quickstart_shows_its_slow_rank_to_a_command_with_no_arguments(start_job):
-    job = start_job(EXAMPLES / "quickstart.py", args=["100000"])
+@each_version_of("quickstart.py")
+def test_quickstart_shows_its_slow_rank_to_a_command_with_no_arguments(start_job, example):
+    job = start_job(example, args=["100000"])
 
     def slow_ranks():
         command = [sys.executable, "-m", "nvres_tui", "status", "--json"]
@@ -44,3 +56,21 @@ def test_quickstart_shows_its_slow_rank_to_a_command_with_no_arguments(start_job
 
     job.until(lambda: "nvres-top" in job.output)
     assert job.until(slow_ranks) == [[3]]
+
+
+@each_version_of("language_model.py")
+def test_the_language_model_learns_through_a_fault(start_job, example):
+    flags = ["--steps=30", "--width=32", "--layers=1", "--fail-every=20"]
+    job = start_job(example, ranks=2, args=flags)
+    assert job.wait() == [0, 0]
+    assert re.search(r"generation 1 starts at step (19|20) \((memory|peer)\)", job.output)
+    first, last = map(float, re.findall(r"([\d.]+) bits per byte", job.output))
+    assert last < first - 1
+
+
+@each_version_of("detector.py")
+def test_the_detector_names_its_slow_rank(start_job, example):
+    arguments = ["--steps", "30", "--interval", "0.3"]
+    job = start_job(example, ranks=2, args=arguments)
+    assert job.wait() == [0, 0]
+    assert "straggler: rank 1" in job.output

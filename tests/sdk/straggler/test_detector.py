@@ -1,7 +1,5 @@
 import math
 
-from tests.support.zygote import ROOT
-
 
 def test_reports_through_a_real_collector_under_elastic_launch(start_job):
     script = """
@@ -113,10 +111,3 @@ def test_rank_0_gets_a_report_at_the_first_step_and_with_no_collector(start_job)
     """
     job = start_job(script, ranks=1, env={"WORLD_SIZE": "2", "NVRES_DISABLE": "1"})
     assert job.wait() == [0]
-
-
-def test_the_example_names_its_slow_rank(start_job):
-    arguments = ["--steps", "30", "--interval", "0.3"]
-    job = start_job(ROOT / "examples" / "detector.py", ranks=2, args=arguments)
-    assert job.wait() == [0, 0]
-    assert "straggler: rank 1" in job.output

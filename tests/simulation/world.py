@@ -204,7 +204,7 @@ class Party:
                 self.welcomed()
                 self.flush()
             case Order() | NodeOrder():
-                if self.outbox.is_news(message.serial):
+                if self.outbox.is_news(message):
                     self.order = message
                     self.think()
             case Refused():

@@ -307,7 +307,7 @@ class Link:
                 self._pulse_at = 0
                 self._outbox.rewind()
                 self._owner.receive(message)
-            case Order() | NodeOrder() if not self._outbox.is_news(message.serial):
+            case Order() | NodeOrder() if not self._outbox.is_news(message):
                 pass
             case _:
                 self._owner.receive(message)

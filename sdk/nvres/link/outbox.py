@@ -3,12 +3,14 @@
 from collections import deque
 
 from nvres.wire.codec import Packet, ToCollector
+from nvres.wire.nodes import NodeOrder
+from nvres.wire.restarts import Order
 
 
 class Outbox:
     def __init__(self) -> None:
-        self.order = 0
-        """The serial of the newest order received."""
+        self.term = self.order = 0
+        """The term and the serial of the newest order received."""
         self._unacked: deque[ToCollector] = deque()
         self._acked = 0
         self._transmitted = 0
@@ -39,14 +41,16 @@ class Outbox:
         ]
 
     def wrap(self, message: ToCollector, sequence: int = 0) -> Packet:
-        return Packet(message, sequence, self._acked, self._acked + len(self._unacked), self.order)
+        sent = self._acked + len(self._unacked)
+        return Packet(message, sequence, self._acked, sent, self.order, self.term)
 
     def wrap_as_question(self, message: ToCollector) -> Packet:
         """A collector acknowledges any packet whose sender seems to have an event outstanding."""
-        return Packet(message, 0, self._acked, self._acked + len(self._unacked) + 1, self.order)
+        sent = self._acked + len(self._unacked) + 1
+        return Packet(message, 0, self._acked, sent, self.order, self.term)
 
-    def is_news(self, serial: int) -> bool:
-        """Note an order's serial, and say whether it replaces the one before."""
-        news = serial > self.order
-        self.order = max(self.order, serial)
+    def is_news(self, order: Order | NodeOrder) -> bool:
+        """Notes an order, and says whether it replaces the one before."""
+        if news := (order.term, order.serial) > (self.term, self.order):
+            self.term, self.order = order.term, order.serial
         return news

@@ -70,7 +70,8 @@ class Packet(Record, frozen=True, array_like=True):
     sent: Count = 0
     """The last event that the sender has queued."""
     order: Count = 0
-    """The serial of the newest order that the sender has."""
+    term: Count = 0
+    """The serial and the term of the newest order that the sender has."""
 
 
 class _Envelope(Record, frozen=True, array_like=True):

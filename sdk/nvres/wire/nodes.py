@@ -130,7 +130,7 @@ class Outcome(Record, frozen=True):
 
 
 class NodeOrder(Message, frozen=True):
-    """What should be true of a node. The one with the highest serial holds."""
+    """What should be true of a node. The one with the highest term, then serial, holds."""
 
     serial: Count
     watch: tuple[Watch, ...] = ()
@@ -146,3 +146,5 @@ class NodeOrder(Message, frozen=True):
     """For the launcher to log when it changes."""
     outcome: Outcome | None = None
     """The job is over, or this node is out of it."""
+    term: Count = 0
+    """Each collector that takes the run over has a higher one."""

@@ -181,7 +181,7 @@ class Roster(Record, frozen=True):
 
 
 class Order(Message, frozen=True):
-    """What should be true of a rank. The one with the highest serial holds."""
+    """What should be true of a rank. The one with the highest term, then serial, holds."""
 
     serial: Count
     generation: Count
@@ -203,3 +203,5 @@ class Order(Message, frozen=True):
     """The last generation of which all gates are closed, so that its communicators may be cut."""
     peer_waits: bool = False
     """Some rank has closed its gate, and has been waiting for the others for a while."""
+    term: Count = 0
+    """Each collector that takes the run over has a higher one."""

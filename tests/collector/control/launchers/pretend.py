@@ -30,7 +30,8 @@ class Party:
 
     def say(self, body):
         if not self.cut:
-            packet = Packet(body, order=self.order.serial if self.order else 0)
+            order = self.order or NodeOrder(0)
+            packet = Packet(body, order=order.serial, term=order.term)
             self.site.core.receive(self.peer, packet, self.site.now, may_control=True)
 
 

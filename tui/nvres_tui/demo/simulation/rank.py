@@ -69,7 +69,7 @@ class SimulatedRank:
             case Ack():
                 del self._unacked[: max(0, message.seen - self._acked)]
                 self._acked, self._pace = max(self._acked, message.seen), message.pace
-            case Order() if message.serial > self._order.serial:
+            case Order() if (message.term, message.serial) > (self._order.term, self._order.serial):
                 self._order = message
                 return self._obey(message, now)
             case Welcome():
@@ -130,4 +130,4 @@ class SimulatedRank:
 
     def _packet(self, body: FromRank, sequence: int = 0) -> Packet:
         sent = self._acked + len(self._unacked)
-        return Packet(body, sequence, self._acked, sent, self._order.serial)
+        return Packet(body, sequence, self._acked, sent, self._order.serial, self._order.term)

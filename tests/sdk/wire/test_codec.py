@@ -37,8 +37,8 @@ def test_arbitrary_bytes_raise_nothing_but_wire_errors(data):
 
 def test_fields_from_the_future_are_passed_over():
     body = {"type": "Fault", "generation": 3, "cause": "hang", "summary": "x", "later": [1]}
-    frame = b"\x02" + msgspec.msgpack.encode([body, 7, 6, 7, 2, "later"])
-    assert codec.decode_packet(frame) == Packet(Fault(3, "hang", "x"), 7, 6, 7, 2)
+    frame = b"\x02" + msgspec.msgpack.encode([body, 7, 6, 7, 2, 1, "later"])
+    assert codec.decode_packet(frame) == Packet(Fault(3, "hang", "x"), 7, 6, 7, 2, 1)
 
 
 @pytest.mark.parametrize(

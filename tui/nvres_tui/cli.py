@@ -12,35 +12,35 @@ import click
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.text import plain
 
-_COMMANDS = (
-    "demo",
-    "top",
-    "run",
-    "status",
-    "restart",
-    "stacks",
-    "events",
-    "report",
-    "jobs",
-    "key",
-    "doctor",
-    "collector",
-)
-_HANDED_OVER = {
-    "run": ("nvres.launch", "Launch like torchrun, with monitoring and fast restarts."),
-    "doctor": ("nvres.doctor", "Check this machine."),
+_COMMANDS = {
+    "demo": "nvres_tui.commands.start",
+    "top": "nvres_tui.commands.status",
+    "run": "nvres.launch",
+    "status": "nvres_tui.commands.status",
+    "restart": "nvres_tui.commands.restart",
+    "stacks": "nvres_tui.commands.status",
+    "events": "nvres_tui.commands.history",
+    "report": "nvres_tui.commands.report",
+    "jobs": "nvres_tui.commands.history",
+    "key": "nvres_tui.commands.start",
+    "doctor": "nvres.doctor",
+    "collector": "nvres_tui.commands.start",
+}
+"""The module of each subcommand, in the order of `--help`."""
+_SDK_PROGRAM_HELP = {
+    "run": "Launch like torchrun, with monitoring and fast restarts.",
+    "doctor": "Check this machine.",
 }
 _HELP = ["-h", "--help"]
 _INTERRUPTED = 130
 _with_version = click.version_option(package_name="nvres", message="nvres %(version)s")
 
 
-class _HandOver(click.Command):
-    """Becomes a module of the SDK, which reads the arguments itself."""
+class _SdkProgram(click.Command):
+    """Replaces this process with a program of the SDK, which reads the arguments itself."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> NoReturn:
-        module, _ = _HANDED_OVER[str(self.name)]
-        os.execv(sys.executable, [sys.executable, "-m", module, *args])
+        os.execv(sys.executable, [sys.executable, "-m", _COMMANDS[str(self.name)], *args])
 
 
 class _Commands(click.Group):
@@ -56,9 +56,9 @@ class _Commands(click.Group):
 
 
 def _load(name: str) -> click.Command:
-    if name in _HANDED_OVER:
-        return _HandOver(name, help=_HANDED_OVER[name][1])
-    command: click.Command = getattr(importlib.import_module(f"nvres_tui.commands.{name}"), name)
+    if name in _SDK_PROGRAM_HELP:
+        return _SdkProgram(name, help=_SDK_PROGRAM_HELP[name])
+    command: click.Command = getattr(importlib.import_module(_COMMANDS[name]), name)
     return command
 
 

@@ -1,4 +1,4 @@
-"""An operator's side of the wire: ask a collector, and wait for the answer."""
+"""The client with which commands and the dashboard ask a collector."""
 
 import time
 from typing import TypeVar
@@ -14,7 +14,7 @@ from nvres.wire.session import Refused
 
 ANSWER_SECONDS = 10.0
 _BACK_OFF_SECONDS = 1.0
-"""A collector that was asked too much counts afresh each second."""
+"""The collector limits the requests in each second."""
 _A = TypeVar("_A")
 
 
@@ -35,7 +35,7 @@ class Refusal(NvresError):
 
 
 class Client:
-    """One request at a time, from one thread at a time. It reconnects by itself."""
+    """Makes one request at a time, for one thread at a time. It reconnects by itself."""
 
     def __init__(self, address: Address, keys: Keys | None = None) -> None:
         self.address = address

@@ -16,7 +16,7 @@ from nvres_tui.client import ANSWER_SECONDS, Absent, Client
 
 _SURVEY_SECONDS = 5.0
 _CONNECT_SECONDS = 1.5
-"""For a host that only a connection file names: it may have been switched off long ago."""
+"""Short, because a host that only a connection file names may have been switched off long ago."""
 
 
 class NoJob(NvresError):
@@ -41,7 +41,7 @@ class Survey:
     jobs: list[LiveJob] = field(default_factory=list)
     """The newest first."""
     problems: list[NvresError] = field(default_factory=list)
-    """Why a collector that should be there told nothing."""
+    """Why collectors that should be there gave no answer."""
     address: Address | None = None
     """The one collector that the user named."""
 
@@ -54,7 +54,7 @@ def as_address(job: str | None) -> Address | None:
 
 
 def survey(job: str | None = None) -> Survey:
-    """The jobs that JOB may mean. It is a name, a run, an address, or None for all."""
+    """Finds the jobs that JOB may mean. JOB is a name, a run, an address, or None for all."""
     address = as_address(job)
     name = None if address else job
     address = address or discovery.chosen()
@@ -96,7 +96,7 @@ def _ask_all(addresses: set[Address], found: Survey) -> None:
 
 
 def candidates(found: Survey, job: str | None) -> list[LiveJob]:
-    """The running jobs, or else the last that ended. With none at all, it says why."""
+    """Returns the running jobs, or else the last that ended. Raises if there is none at all."""
     if found.jobs:
         return [live for live in found.jobs if not live.is_over] or found.jobs[:1]
     name = None if as_address(job) else job

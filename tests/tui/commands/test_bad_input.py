@@ -12,7 +12,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.keys import parse_key
 from nvres.wire.views import PendingRestart, Restart
 from nvres_tui import live_jobs
-from nvres_tui.commands.restart import outcome
+from nvres_tui.commands.restart import finished_restart
 from tests.support.journals import snapshot
 from tests.support.ports import free_port
 
@@ -119,12 +119,12 @@ def test_a_restart_that_will_never_come_is_not_waited_for():
         snapshot(1, pending_restart=PendingRestart(asked_by="ada")),
         snapshot(1, state="restarting", restarts=(under_way,)),
     ):
-        assert outcome(waiting, 1, is_fresh=True) is None
-    assert outcome(snapshot(1), 1, is_fresh=False) is None
+        assert finished_restart(waiting, 1, is_fresh=True) is None
+    assert finished_restart(snapshot(1), 1, is_fresh=False) is None
     with pytest.raises(NvresError, match="went on without the restart"):
-        outcome(snapshot(1), 1, is_fresh=True)
+        finished_restart(snapshot(1), 1, is_fresh=True)
     with pytest.raises(NvresError, match="failed before it was restarted: out of ranks"):
-        outcome(snapshot(1, state="failed", outcome="out of ranks"), 1, is_fresh=True)
+        finished_restart(snapshot(1, state="failed", outcome="out of ranks"), 1, is_fresh=True)
 
 
 def test_a_misspelt_command_or_flag_gets_a_suggestion(nvres):

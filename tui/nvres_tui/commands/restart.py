@@ -1,3 +1,5 @@
+"""`nvres restart`: orders a restart, and follows it to its outcome."""
+
 import sys
 import time
 import uuid
@@ -20,23 +22,27 @@ from nvres.wire.text import clip, counted, name_ranks, plain
 from nvres.wire.views import ENDED_STATES, Restart, Snapshot
 from nvres_collector.journal import layout
 from nvres_tui.client import Client, Refusal, Unreachable
-from nvres_tui.commands import options
-from nvres_tui.commands.output import print_json, print_lines, print_note
-from nvres_tui.commands.runs import Run
-from nvres_tui.commands.wording import restart_outcome
+from nvres_tui.commands import job_argument, json_option
+from nvres_tui.commands.runs import RunReader
 from nvres_tui.live_jobs import LiveJob, pick_job
-from nvres_tui.phrases import cost_in_steps
+from nvres_tui.output import (
+    cost_in_steps,
+    print_json,
+    print_lines,
+    print_note,
+    restart_outcome,
+)
 from nvres_tui.sources.live import operator_name
 
 _POLL_SECONDS = 0.1
-_REVIVAL_SECONDS = 20.0
+_RECONNECT_SECONDS = 20.0
 """A collector that dies is started again, and finishes the restart."""
 _RESUME_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
 
 
 @click.command()
-@options.job_argument
+@job_argument
 @click.option("-y", "--yes", is_flag=True, help="Do not ask to confirm.")
 @click.option(
     "--when",
@@ -60,7 +66,7 @@ _QUIET_SECONDS = 3.0
     help="Go on without this host. May be repeated.",
 )
 @click.option("--reason", default="", help="Why, for the timeline.")
-@options.json_option
+@json_option
 def restart(
     job: str | None,
     yes: bool,
@@ -85,16 +91,16 @@ def restart(
     )
     with Client(live.address) as client:
         if not yes:
-            request = _confirmed(request, _look(client, live), live)
+            request = _confirmed(request, _current_snapshot(client, live), live)
         verdict = client.ask(request, Verdict)
         if verdict.verdict == "refused":
             raise NvresError(f"{live.summary.job} was not restarted: {verdict.reason}")
         if verdict.verdict == "merged" or when == "checkpoint":
             print_note(f"{verdict.verdict}: {verdict.reason}")
         try:
-            watch = _Watch(client, live)
-            after = watch.until_resumed(watch.until_restarted(verdict.generation))
-            done = watch.restart_to_show(after, verdict.generation)
+            follower = _RestartFollower(client, live)
+            after = follower.until_resumed(follower.until_restarted(verdict.generation))
+            done = follower.restart_to_show(after, verdict.generation)
         except KeyboardInterrupt:
             print_note("no longer waiting, but the order stands; `nvres events --follow` shows it")
             raise
@@ -130,11 +136,11 @@ def _confirmed(request: RestartRequest, now: Snapshot, live: LiveJob) -> Restart
     return replace(request, generation=now.generation)
 
 
-def _look(client: Client, live: LiveJob) -> Snapshot:
+def _current_snapshot(client: Client, live: LiveJob) -> Snapshot:
     return client.ask(GetFrame(live.summary.run), FrameAnswer).frame.job
 
 
-class _Watch:
+class _RestartFollower:
     """Follows an order that was accepted, also through the collector's death or the job's end."""
 
     def __init__(self, client: Client, live: LiveJob) -> None:
@@ -142,10 +148,10 @@ class _Watch:
 
     def until_restarted(self, generation: int) -> Snapshot:
         """Each phase of a restart has a deadline in the collector, so this needs none."""
-        now = first = self._look()  # It may be a shared picture from before the order.
-        while not outcome(now, generation, is_fresh=now.time > first.time):
+        now = first = self._snapshot()  # It may be cached from before the order.
+        while not finished_restart(now, generation, is_fresh=now.time > first.time):
             time.sleep(_POLL_SECONDS)
-            now = self._look()
+            now = self._snapshot()
         return now
 
     def until_resumed(self, now: Snapshot) -> Snapshot:
@@ -156,7 +162,7 @@ class _Watch:
                 has_told = True
                 print_note("restarted; waiting to hear which step the job goes on from")
             time.sleep(_POLL_SECONDS)
-            now = self._look()
+            now = self._snapshot()
         never_trained = now.steps_lost is not None and now.restarts[-1].resumed_step is None
         if now.state == "failed" and never_trained:
             raise NvresError(f"{now.job} failed before it trained again: {now.outcome}")
@@ -165,27 +171,27 @@ class _Watch:
     def restart_to_show(self, now: Snapshot, generation: int) -> Restart:
         """Where a fault has followed the order, a later restart must not hide an earlier loss."""
         if now.restarts[0].generation > generation:
-            now = self._look(whole=True)
+            now = self._snapshot(whole=True)
         since = [each for each in now.restarts if each.generation >= generation]
         return next((each for each in since if each.resumed_step is not None), since[-1])
 
-    def _look(self, *, whole: bool = False) -> Snapshot:
+    def _snapshot(self, *, whole: bool = False) -> Snapshot:
         began, run = time.monotonic(), self._live.summary.run
         while True:
             try:
                 if whole:
                     return self._client.ask(GetSnapshot(run), SnapshotAnswer).snapshot
-                return _look(self._client, self._live)
+                return _current_snapshot(self._client, self._live)
             except (Unreachable, Refusal) as error:
-                if (recorded := Run(None, layout.path_of(run))).has_ended():
+                if (recorded := RunReader(None, layout.path_of(run))).has_ended():
                     return recorded.snapshot()
-                if time.monotonic() - began >= _REVIVAL_SECONDS:
+                if time.monotonic() - began >= _RECONNECT_SECONDS:
                     raise NvresError(f"the restart was accepted, but then {error}") from None
                 time.sleep(_POLL_SECONDS)
 
 
-def outcome(now: Snapshot, generation: int, is_fresh: bool) -> Restart | None:
-    """The finished restart, or None while it is still to come. Raises if it never will."""
+def finished_restart(now: Snapshot, generation: int, is_fresh: bool) -> Restart | None:
+    """Returns None while the restart is still to come, and raises if it never will."""
     last = next((each for each in now.restarts[-1:] if each.generation >= generation), None)
     if last and last.state == "done" and not now.pending_restart:
         return last

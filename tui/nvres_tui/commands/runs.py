@@ -12,13 +12,13 @@ from nvres.wire.views import Snapshot
 from nvres_collector.journal import Journal, JournalError, RunRecord, layout, recorded_runs
 from nvres_tui import client, live_jobs
 from nvres_tui.client import Client
-from nvres_tui.commands.output import moment, print_note
 from nvres_tui.live_jobs import LiveJob
+from nvres_tui.output import local_time, print_note
 
 
 @dataclass
-class Run:
-    """It has a collector, a journal in this home, or both."""
+class RunReader:
+    """Reads one run, which has a live collector, a journal in this home, or both."""
 
     live: LiveJob | None
     path: Path | None
@@ -34,7 +34,7 @@ class Run:
         return Journal(self.path)
 
     def has_ended(self) -> bool:
-        """By its journal."""
+        """Asks only the journal."""
         with suppress(NvresError), self.journal() as journal:
             return journal.record().ended
         return False
@@ -53,10 +53,10 @@ class Run:
             return journal.last_snapshot()
 
 
-def find_run(job: str | None) -> Run:
+def find_run(job: str | None) -> RunReader:
     """A running job comes before any that has ended, and a later run before an earlier."""
     if job and layout.is_journal_name(job):
-        return Run(None, Path(job))
+        return RunReader(None, Path(job))
     found = live_jobs.survey(job)
     name = None if live_jobs.as_address(job) else job
     is_running = any(not live.is_over for live in found.jobs)
@@ -64,9 +64,9 @@ def find_run(job: str | None) -> Run:
     if recorded is None or (found.jobs and found.jobs[0].summary.started >= recorded[1].started):
         live = live_jobs.only(live_jobs.candidates(found, job))
         path = layout.path_of(live.summary.run)
-        return Run(live, path if path.exists() else None)
+        return RunReader(live, path if path.exists() else None)
     path, record = recorded
-    if found.problems and not _may_pass_over(found, job, record):
+    if found.problems and not _journal_will_do(found, job, record):
         raise NvresError(
             f"{found.problems[0]}; `nvres status {path}` reads the journal of {record.job}, "
             "and `nvres jobs` lists the others"
@@ -74,15 +74,15 @@ def find_run(job: str | None) -> Run:
     if not record.ended:
         print_note(
             f"the collector of {record.job} does not answer; "
-            f"this is from its journal, which stops at {moment(record.updated)}"
+            f"this is from its journal, which stops at {local_time(record.updated)}"
         )
     elif name is None:
         print_note(f"no job is running; this is the last one, {record.job}")
-    return Run(None, path)
+    return RunReader(None, path)
 
 
-def _may_pass_over(found: live_jobs.Survey, job: str | None, record: RunRecord) -> bool:
-    """Whether the journal is the answer, although a collector gave none."""
+def _journal_will_do(found: live_jobs.Survey, job: str | None, record: RunRecord) -> bool:
+    """Whether to show this journal although a collector, which might know more, gave no answer."""
     is_gone = all(isinstance(problem, client.Unreachable) for problem in found.problems)
     if live_jobs.as_address(job):
         return False
@@ -98,7 +98,7 @@ def _latest(name: str | None, found: live_jobs.Survey) -> tuple[Path, RunRecord]
         and (name or not found.address or _was_served_at(record, found.address))
     )
     latest = next(matching, None)
-    # With no word on what an unreadable file holds, its name and age must do.
+    # Only its name and its age can tell whether an unreadable file is the one that was meant.
     for path, error in unreadable.items():
         if name == path.stem:
             raise error

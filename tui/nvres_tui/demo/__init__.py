@@ -5,9 +5,9 @@ import signal
 import threading
 from contextlib import suppress
 
-from nvres_tui.commands.output import print_note
 from nvres_tui.demo.headless import TOUR_SECONDS, narrate
 from nvres_tui.demo.stage import Stage, real_job, simulated_job
+from nvres_tui.output import print_note
 
 __all__ = ["run_demo"]
 

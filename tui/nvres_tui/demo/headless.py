@@ -8,9 +8,8 @@ from nvres.wire.errors import NvresError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres.wire.views import Snapshot
 from nvres_collector.views import worst_first
-from nvres_tui.commands.output import print_lines
-from nvres_tui.commands.wording import snapshot_lines
 from nvres_tui.demo.stage import Stage
+from nvres_tui.output import print_lines, snapshot_lines
 
 TOUR_SECONDS = 65.0
 """Long enough for the crash, the hang and its restart."""

@@ -9,7 +9,7 @@ from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, paragraph
 from nvres_tui.dashboard.panels.timeline import phase_lines
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import HOW, cost_in_steps, measured_until
+from nvres_tui.output import HOW_RESTARTED, cost_in_steps, measured_until
 
 _READING_SECONDS = 6
 _DONE, _BUSY, _FAILED = Span("✓ ", "good"), Span("… ", "warn"), Span("▲ ", "bad")
@@ -104,7 +104,7 @@ def _outcome(job: Snapshot, generation: int, width: int) -> list[Line]:
 
 def _done(job: Snapshot, restart: Restart, width: int) -> list[Line]:
     text = (
-        f"Restarted {HOW[restart.how]}: generation {restart.generation}, "
+        f"Restarted {HOW_RESTARTED[restart.how]}: generation {restart.generation}, "
         f"{counted(job.world_size, 'rank')}."
     )
     took = Span(f"  {figures.duration(restart.seconds)} {measured_until(restart)}")

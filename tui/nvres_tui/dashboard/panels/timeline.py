@@ -11,7 +11,7 @@ from nvres_tui.dashboard.drawing.charts import bar
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit, flow, labelled, pad, paragraph, toned
 from nvres_tui.dashboard.panels.panel import Panel
 from nvres_tui.dashboard.situation import Situation
-from nvres_tui.phrases import HOW, measured_until
+from nvres_tui.output import HOW_RESTARTED, measured_until
 
 _ROOM_FOR_BARS = 20
 _TONES = {
@@ -131,7 +131,7 @@ def _restart(restart: Restart, told: str, width: int) -> list[Line]:
         "asked by": restart.asked_by,
         "at step": None if restart.step is None else str(restart.step),
         "steps lost": _steps_lost(restart),
-        "restarted": HOW[restart.how],
+        "restarted": HOW_RESTARTED[restart.how],
         "took": took if is_done else None,
         "state": None if is_done else restart.state,
     }

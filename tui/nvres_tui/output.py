@@ -1,22 +1,81 @@
-"""Snapshots, findings and restarts as lines of plain text."""
+"""What the commands print: JSON, and snapshots, findings and restarts as plain text.
 
-from collections.abc import Sequence
+Everything that is printed passes through here, so that text from a job cannot control the terminal.
+Findings and causes of restarts bring their own words, so a new kind needs no change here.
+"""
 
+import json
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+
+from nvres.wire import text
 from nvres.wire.text import counted, name_ranks, what_was_lost
 from nvres.wire.views import ENDED_STATES, Finding, RankView, Restart, Snapshot
-from nvres_tui.commands.output import duration, indented, moment, percent, table
-from nvres_tui.phrases import HOW, measured_until
+
+UNKNOWN = "-"
 
 _MOST_RANKS = 32
 _MOST_RESTARTS = 5
 _STACK_LINES = 4
 _RANK_COLUMNS = "RANK HOST PID STATE STEP SCORE SLOWEST WAIT GPU NOTE"
 
+HOW_RESTARTED = {
+    "in_process": "in the same processes",
+    "replaced": "with processes replaced",
+    "all_processes": "with all processes started anew",
+}
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    click.echo("\n".join(text.plain(line).rstrip() for line in lines))
+
+
+def print_note(note: str) -> None:
+    """Writes to standard error, so that notes never mix with data."""
+    click.echo(f"nvres: {text.plain(note)}", err=True)
+
+
+def print_json(value: object) -> None:
+    """Prints one line. msgspec makes NaN null, and `json` escapes control characters."""
+    click.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(value))))
+
+
+def indented(block: str, spaces: int = 4) -> list[str]:
+    return [" " * spaces + line for line in text.plain_lines(block).rstrip().split("\n")]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """A column with nothing known in it is left out."""
+    shown = [n for n in range(len(header)) if any(row[n] is not None for row in rows)]
+    cells = [[UNKNOWN if row[n] is None else str(row[n]) for n in shown] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)) for row in cells]
+
+
+def duration(seconds: float | None) -> str:
+    return text.duration(seconds) if seconds is not None and math.isfinite(seconds) else UNKNOWN
+
+
+def percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
+
+
+def local_time(seconds: float) -> str:
+    """Formats a Unix time as local time."""
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return UNKNOWN
+
 
 def snapshot_lines(snapshot: Snapshot, is_live: bool) -> list[str]:
-    lines = _header(snapshot, is_live)
+    lines = _snapshot_header(snapshot, is_live)
     found = [line for finding in snapshot.findings for line in finding_lines(finding)]
-    lines += ["", *findings_part(found, snapshot.scored, snapshot.notes)]
+    lines += ["", *findings_section(found, snapshot.scored, snapshot.notes)]
     if snapshot.ranks:
         lines += ["", *_rank_table(snapshot.ranks)]
     if snapshot.restarts:
@@ -30,8 +89,8 @@ def title(job: str, state: str, simulated: bool, is_live: bool) -> str:
     return f"{job}{' (simulated)' if simulated else ''}: {state}"
 
 
-def findings_part(found: list[str], scored: int, notes: Sequence[str]) -> list[str]:
-    """Without scores, a lack of findings is no good news."""
+def findings_section(found: list[str], scored: int, notes: Sequence[str]) -> list[str]:
+    """Says how many ranks were scored, since a lack of findings means nothing if none was."""
     nothing = (
         f"No findings, with {counted(scored, 'rank')} scored." if scored else "No rank has a score."
     )
@@ -40,9 +99,9 @@ def findings_part(found: list[str], scored: int, notes: Sequence[str]) -> list[s
 
 def finding_lines(finding: Finding, when: str = "") -> list[str]:
     cost = "" if finding.cost is None else f"costs {finding.cost:.0%} of step time"
-    aside = ", ".join(filter(None, (cost, when)))
+    remark = ", ".join(filter(None, (cost, when)))
     return [
-        f"  {finding.kind}: {finding.summary}{f' ({aside})' if aside else ''}",
+        f"  {finding.kind}: {finding.summary}{f' ({remark})' if remark else ''}",
         *(line for evidence in finding.evidence for line in indented(evidence)[-_STACK_LINES:]),
         f"    Next: {finding.advice}",
     ]
@@ -52,7 +111,7 @@ def restart_lines(restarts: Sequence[Restart], total: int) -> list[str]:
     heading = f"Last {len(restarts)} of {total} restarts" if total > len(restarts) else "Restarts"
     lines = [heading]
     for each in restarts:
-        lines.append(f"  {moment(each.time)}  {_restart(each)}")
+        lines.append(f"  {local_time(each.time)}  {_restart_line(each)}")
         if each.resumed_step is not None:
             lines.append(f"    {what_was_lost(each)}")
     return lines
@@ -60,11 +119,13 @@ def restart_lines(restarts: Sequence[Restart], total: int) -> list[str]:
 
 def restart_outcome(restart: Restart) -> str:
     if restart.state == "done":
-        return f"{HOW[restart.how]}, {duration(restart.seconds)} {measured_until(restart)}"
+        return (
+            f"{HOW_RESTARTED[restart.how]}, {duration(restart.seconds)} {measured_until(restart)}"
+        )
     return "failed" if restart.state == "failed" else "not finished"
 
 
-def _restart(restart: Restart) -> str:
+def _restart_line(restart: Restart) -> str:
     cause: str = restart.cause
     if restart.asked_by:
         cause = f"asked by {restart.asked_by}"
@@ -74,7 +135,7 @@ def _restart(restart: Restart) -> str:
     return f"generation {restart.generation} ({restart_outcome(restart)}), {cause}{detail}"
 
 
-def _header(snapshot: Snapshot, is_live: bool) -> list[str]:
+def _snapshot_header(snapshot: Snapshot, is_live: bool) -> list[str]:
     is_over = snapshot.state in ENDED_STATES
     alive = f"{snapshot.alive} of {snapshot.world_size} ranks alive"
     bound = "at most " if snapshot.goodput_is_upper_bound else ""
@@ -90,7 +151,7 @@ def _header(snapshot: Snapshot, is_live: bool) -> list[str]:
     lines = [
         title(snapshot.job, snapshot.state, snapshot.simulated, is_live),
         f"Run {snapshot.run}, {duration(snapshot.time - snapshot.started)} "
-        f"up to {moment(snapshot.time)}",
+        f"up to {local_time(snapshot.time)}",
         ", ".join(str(fact) for fact in facts if fact),
     ]
     if pending := snapshot.pending_restart:
@@ -99,15 +160,17 @@ def _header(snapshot: Snapshot, is_live: bool) -> list[str]:
 
 
 def _rank_table(ranks: Sequence[RankView]) -> list[str]:
-    from nvres_collector.views import worst_first
+    from nvres_collector.views import worst_first  # It loads numpy, which is slow.
 
-    lines = table(_RANK_COLUMNS.split(), [_row(view) for view in worst_first(ranks)[:_MOST_RANKS]])
+    lines = table(
+        _RANK_COLUMNS.split(), [_rank_row(view) for view in worst_first(ranks)[:_MOST_RANKS]]
+    )
     if len(ranks) > _MOST_RANKS:
         lines.append(f"These are the worst of {len(ranks)} ranks; `nvres status --json` has all.")
     return lines
 
 
-def _row(view: RankView) -> tuple[object, ...]:
+def _rank_row(view: RankView) -> tuple[object, ...]:
     failed = [
         f"{each.check} failed: {each.detail}" for each in view.health if each.status == "fail"
     ]
@@ -124,3 +187,21 @@ def _row(view: RankView) -> tuple[object, ...]:
         view.gpu and (view.gpu.name or view.gpu.uuid),
         "; ".join(filter(None, (view.finding, lost, *failed))) or None,
     )
+
+
+def measured_until(restart: Restart) -> str:
+    """Says where `restart.seconds` ends, which moves once every rank has finished a step."""
+    if restart.phases.first_step is not None:
+        return "until the first step"
+    if restart.how == "all_processes":
+        return "until the processes started"
+    return "until the ranks ran again"
+
+
+def cost_in_steps(restart: Restart, is_numbered: bool) -> str:
+    """Tells the operator what was lost. `is_numbered` says that the job numbers its steps."""
+    if restart.steps_lost is not None or restart.resumed_step is not None:
+        return f"It {what_was_lost(restart).rstrip('.')}."
+    if is_numbered:
+        return "It has not said where it goes on from, and may have lost steps."
+    return "Lost steps are unknown: pass number= to nvres.step(), or use nvres.Resume."

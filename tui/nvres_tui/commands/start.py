@@ -1,14 +1,18 @@
+"""`nvres demo`, `collector` and `key`: what a user needs to get started."""
+
 import sys
 
 import click
 
+from nvres.wire.address import Address
 from nvres.wire.home import home
-from nvres_tui.commands import options
+from nvres.wire.keys import load_keys
+from nvres_tui.commands import positive_seconds
 
 
 @click.command()
 @click.option("--headless", is_flag=True, help="Print what happens instead of the dashboard.")
-@click.option("--seconds", type=options.seconds, metavar="N", help="Stop after this long.")
+@click.option("--seconds", type=positive_seconds, metavar="N", help="Stop after this long.")
 @click.option(
     "--simulate",
     type=int,
@@ -34,3 +38,25 @@ def demo(
         raise click.UsageError("simulated ranks have no --device or --backend")
     home()  # A bad setting is reported before anything is said to start.
     return run_demo(headless or not sys.stdout.isatty(), seconds, simulate, device, backend)
+
+
+@click.command()
+@click.option(
+    "--bind", required=True, metavar="HOST:PORT", help="Where jobs and operators connect."
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, with no key.")
+def collector(bind: str, metrics: str | None) -> None:
+    """Run a standalone collector, for any number of jobs."""
+    address = Address.parse(bind, "--bind")
+    metrics_address = None if metrics is None else Address.parse(metrics, "--metrics")
+    from nvres_collector.server import serve
+
+    serve(address, metrics_address)
+
+
+@click.command()
+@click.option("--view-only", is_flag=True, help="A key that can watch, and not restart.")
+def key(view_only: bool) -> None:
+    """Print a key, for NVRES_KEY on hosts that share no home."""
+    keys = load_keys()
+    click.echo(keys.view_only_text if view_only else keys.text)

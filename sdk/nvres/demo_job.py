@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import nvres
 from nvres import inprocess
 from nvres.inprocess import rank_assignment
-from nvres.ports import reserved_port
+from nvres.wire.address import reserved_port
 
 _FEATURES, _SAMPLES, _BATCH = 32, 4096, 64
 _CHECKPOINT_EVERY = 20

@@ -4,22 +4,29 @@ It works through the module that torch has for its accelerator, such as `torch.c
 no torch: a process that has not begun to use a GPU is never made to.
 """
 
+import ctypes
+import functools
 import gc
+import os
 import sys
+import uuid
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from nvres.health import cuda_driver
 from nvres.torch_private.nccl import abort_all as abort_collectives
 from nvres.torch_private.nccl import accelerator_type
 from nvres.torch_private.nccl import counts as collective_counts
 from nvres.torch_private.nccl import progress as collective_progress
 
 __all__ = [
+    "CudaDevice",
     "abort_collectives",
     "accelerator_type",
     "collective_counts",
     "collective_progress",
+    "cuda_devices",
+    "cuda_is_loaded",
     "has_graphs",
     "index_for",
     "initialized",
@@ -27,6 +34,10 @@ __all__ = [
     "wait",
     "wait_for_all_streams",
 ]
+
+_LIBCUDA = "libcuda.so.1"
+_dlopen = ctypes.CDLL(None).dlopen
+_dlopen.restype = ctypes.c_void_p
 
 
 def initialized() -> Any:
@@ -43,7 +54,7 @@ def own_index(module: Any) -> int | None:
 
 
 def index_for(tensors: Iterable[Any]) -> int | None:
-    """The device of the first that is on one, else the rank's own. None if it uses none."""
+    """The GPU of the first tensor that is on one, else the rank's own. None if it uses none."""
     kind, module = accelerator_type(), initialized()
     for tensor in tensors:
         if tensor.device.type == kind:
@@ -52,7 +63,7 @@ def index_for(tensors: Iterable[Any]) -> int | None:
 
 
 def wait() -> None:
-    """Until the device has done what this thread queued. An abort of its collectives ends it."""
+    """Waits until the device has done what this thread queued, or its collectives are aborted."""
     if (module := initialized()) is None:
         return
     for index in _memory_held(module):
@@ -74,12 +85,66 @@ def has_graphs() -> bool:
 
 
 def _memory_held(module: Any) -> dict[int, int]:
-    """To touch any other device would make a context there."""
+    """By the index of each device in use. Touching any other would create a context there."""
     try:
         held = {index: module.memory_reserved(index) for index in range(module.device_count())}
     except RuntimeError:
         held = {}
     # Not every allocator keeps count. The driver knows where there is a context.
     return {index: size for index, size in held.items() if size} or {
-        each.index: 1 for each in cuda_driver.devices() or () if each.in_use
+        each.index: 1 for each in cuda_devices() or () if each.in_use
     }
+
+
+@dataclass(frozen=True)
+class CudaDevice:
+    index: int
+    uuid: str
+    """Without the `GPU-` or `MIG-` that NVML puts in front."""
+    in_use: bool
+
+
+def cuda_is_loaded() -> bool:
+    try:
+        _libcuda()
+    except OSError:
+        return False
+    return True
+
+
+def cuda_devices() -> list[CudaDevice] | None:
+    """Asks the driver, in CUDA's order. None until CUDA is initialised, or if it cannot say.
+
+    These calls create no context, release the GIL, and answer the same on every thread. torch's
+    current device would not do: it is per thread, and 0 on ours.
+    """
+    count = ctypes.c_int()
+    try:
+        _call_cuda("cuDeviceGetCount", ctypes.byref(count))
+        return [_describe_device(index) for index in range(count.value)]
+    except (OSError, AttributeError):
+        return None
+
+
+def _describe_device(index: int) -> CudaDevice:
+    device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
+    _call_cuda("cuDeviceGet", ctypes.byref(device), index)
+    _call_cuda(
+        "cuDeviceGetUuid_v2", raw, device
+    )  # Of a MIG slice, the first version names the card.
+    _call_cuda("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
+    return CudaDevice(index, str(uuid.UUID(bytes=raw.raw)), bool(active.value))
+
+
+def _call_cuda(name: str, *arguments: object) -> None:
+    if code := getattr(_libcuda(), name)(*arguments):
+        raise OSError(f"{name} gave CUDA error {code}")
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    # CDLL's own dlopen would hold the GIL while it searches, perhaps a network file system.
+    if not (handle := _dlopen(_LIBCUDA.encode(), os.RTLD_NOLOAD | os.RTLD_NOW)):
+        raise OSError(f"{_LIBCUDA} is not loaded")
+    return ctypes.CDLL(_LIBCUDA, handle=handle)

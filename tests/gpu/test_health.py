@@ -10,13 +10,14 @@ CHECKS = """
     import os, time
     import msgspec, torch
     import nvres
-    from nvres.health import checks, cuda_driver
-    from nvres.health.restart import check_all
+    from nvres.device import cuda_devices
+    from nvres.health import checks
+    from nvres.health.checks import check_all
     from nvres.rank.session import SESSION
     from tests.support.jobs import say
 
     def contexts():
-        return [device.index for device in cuda_driver.devices() or () if device.in_use]
+        return [device.index for device in cuda_devices() or () if device.in_use]
 
     def plain(results):
         return {result.check: [result.status, result.broken] for result in results}
@@ -90,11 +91,11 @@ def run_module(start_job, module):
 
 
 def test_doctor(start_job, gpu_count):
-    report = run_module(start_job, "nvres.doctor")
+    report = run_module(start_job, "nvres.health.doctor")
     assert re.search(r"^(ok|warn) +GPU \d", report, re.MULTILINE)
     assert bool(re.search(r"^\w+ +speed", report, re.MULTILINE)) == (gpu_count > 1)
 
 
 def test_the_doctor_s_product_is_exact(start_job):
-    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.doctor.product"))
+    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.health.doctor.matmul"))
     assert 1e11 < float(rate[1]) < 1e17

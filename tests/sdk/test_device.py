@@ -34,7 +34,7 @@ def test_where_the_allocator_keeps_no_count_the_driver_is_asked(cuda, monkeypatc
 
     cuda.memory_reserved = refuse
     devices = [SimpleNamespace(index=index, in_use=index == 2) for index in range(4)]
-    monkeypatch.setattr("nvres.health.cuda_driver.devices", lambda: devices)
+    monkeypatch.setattr("nvres.device.cuda_devices", lambda: devices)
     device.wait()
     assert cuda.waited == [2]
 

@@ -6,8 +6,8 @@ import pytest
 import torch.distributed as dist
 
 from nvres.launch.ports import MasterPort
-from nvres.ports import reserved_port
 from nvres.training.runner.processes import run_ranks
+from nvres.wire.address import reserved_port
 
 
 def is_held(port):

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from nvres.ports import reserved_port
+from nvres.wire.address import reserved_port
 
 reservations = ExitStack()
 

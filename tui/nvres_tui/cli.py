@@ -23,7 +23,7 @@ _COMMANDS = {
     "report": "nvres_tui.commands.report",
     "jobs": "nvres_tui.commands.history",
     "key": "nvres_tui.commands.start",
-    "doctor": "nvres.doctor",
+    "doctor": "nvres.health.doctor",
     "collector": "nvres_tui.commands.start",
 }
 """The module of each subcommand, in the order of `--help`."""

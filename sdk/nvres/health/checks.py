@@ -1,17 +1,26 @@
-"""The health checks. Each is bounded in time, creates no CUDA context, and gives a `Health`.
+"""The health checks, which run on request, at every restart, and in the background.
 
-`device_index` is CUDA's index. None means the rank's own device.
+Each is bounded in time, creates no CUDA context, and gives a `Health`. `device_index` is CUDA's
+index, and None means the rank's own device.
 """
 
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from nvres.device import initialized
 from nvres.health.hardware import HARDWARE
+from nvres.log import log, warn_once
 from nvres.wire import limits
 from nvres.wire.background import BackgroundCall
-from nvres.wire.telemetry import Health
+from nvres.wire.telemetry import GpuReading, Health
 from nvres.wire.text import clip
+
+GPU_SECONDS = 2.0
+NIC_SECONDS = 10.0
+_LAST_CHECK_SECONDS = 0.15
 
 
 def check_cuda(timeout: float = 30.0) -> Health:
@@ -21,7 +30,7 @@ def check_cuda(timeout: float = 30.0) -> Health:
     try:
         index = _index_to_probe(cuda)
         if index is not None:
-            BackgroundCall(lambda: _synchronise(cuda, index), "CUDA").result(timeout)
+            BackgroundCall(lambda: _synchronize(cuda, index), "CUDA").result(timeout)
     except TimeoutError:
         return Health("cuda", "fail", f"the GPU's work did not end in {timeout:g} s", "process")
     except RuntimeError as error:
@@ -41,7 +50,7 @@ def check_nvlink(device_index: int | None = None) -> Health:
 
 
 def check_nic(device_index: int | None = None) -> Health:
-    """Fails only for a port that has carried traffic since this process began to look."""
+    """Fails only for a port that has carried traffic since this process first checked it."""
     gpu = HARDWARE.own_gpu() if device_index is None else HARDWARE.gpu_at(device_index)
     return HARDWARE.nic(gpu) or Health("nic", "unknown", "no InfiniBand port is up")
 
@@ -53,8 +62,65 @@ def _index_to_probe(cuda: Any) -> int | None:
     return None if HARDWARE.cuda_devices() else int(cuda.current_device())
 
 
-def _synchronise(cuda: Any, index: int) -> None:
-    """An error that passes shows once. Only one that sticks needs a new process."""
+def _synchronize(cuda: Any, index: int) -> None:
+    """Tries twice, because only an error that persists needs a new process."""
     with suppress(RuntimeError):
         cuda.synchronize(index)
     cuda.synchronize(index)
+
+
+def check_all() -> list[Health]:
+    """Runs at every restart, on the training thread. It is instant where there is no hardware.
+
+    Bad hardware comes first in the list, since it also explains a broken process.
+    """
+    # The GPU is read after the wait for it, which may be what brings its fault to light.
+    cuda = check_cuda() if initialized() else None
+    gpu = HARDWARE.own_gpu()
+    results = [*(gpu.results if gpu else ()), cuda, HARDWARE.nic(gpu)]
+    return [result for result in results if result]
+
+
+class HealthMonitor:
+    """Reads the GPU and the network ports again and again, off the training thread."""
+
+    def __init__(
+        self, on_health: Callable[[Health], None], on_gpu: Callable[[GpuReading | None], None]
+    ) -> None:
+        self._on_health, self._on_gpu = on_health, on_gpu
+        self._stopping = threading.Event()
+        self._nic_due = 0.0
+        self._watching: BackgroundCall[None] | None = None
+
+    def start(self) -> None:
+        """Never blocks or raises."""
+        with suppress(RuntimeError):  # The process is exiting, or may have no more threads.
+            self._watching = BackgroundCall(self._run, "health")
+
+    def stop(self) -> None:
+        """Returns within 0.2 s."""
+        self._stopping.set()
+        if self._watching:
+            self._watching.wait(_LAST_CHECK_SECONDS)
+
+    def _run(self) -> None:
+        try:
+            self._check()
+            while not self._stopping.wait(GPU_SECONDS):
+                self._check()
+            self._check()  # The process may be ending because of its GPU.
+        except Exception as error:
+            log.debug("the health monitor failed", exc_info=True)
+            self._on_gpu(None)
+            if not self._stopping.is_set():
+                warn_once("health", f"GPU and network checks are off: {error!r}. Training goes on.")
+
+    def _check(self) -> None:
+        if gpu := HARDWARE.own_gpu():
+            self._on_gpu(gpu.reading)
+            for result in gpu.results:
+                self._on_health(result)
+        if time.monotonic() >= self._nic_due:
+            self._nic_due = time.monotonic() + NIC_SECONDS
+            if nic := HARDWARE.nic(gpu):
+                self._on_health(nic)

@@ -1,12 +1,42 @@
-"""Judges a GPU by what has been seen of it since this process began to look."""
+"""Judges a GPU by all the readings that this process has taken of it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from nvres.health import xids
 from nvres.wire.telemetry import GpuReading, Health
+
+# What the driver's Xid error numbers mean for a job, after NVIDIA's Xid catalog.
+_HARDWARE_XIDS = frozenset({46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158})
+"""The GPU needs a reset, or its host a reboot."""
+
+_CONTAINED_XID = 94
+_PROCESS_XIDS = frozenset({8, 11, 13, 25, 31, 32, 68, 69, _CONTAINED_XID})
+"""Some process on the GPU is broken. Whether it is this one, only the CUDA check can tell."""
+
+_AMBIGUOUS_XIDS = frozenset({74, 109, *range(144, 151), 154})
+"""Fatal or not, as the recovery action says. A program that hangs the GPU causes 109 too."""
+
+_XID_MEANINGS = {
+    13: "exception in a kernel",
+    31: "illegal memory access",
+    43: "a kernel was stopped",
+    45: "clean-up after another error",
+    48: "double-bit ECC error",
+    63: "memory row remapped",
+    64: "memory row remapping failed",
+    79: "fell off the bus",
+    92: "many single-bit ECC errors",
+    94: "contained memory error",
+    95: "uncontained memory error",
+    109: "context switch timed out",
+    119: "GSP firmware timed out",
+    120: "GSP firmware error",
+    140: "unrecovered ECC error",
+    154: "recovery action changed",
+    **dict.fromkeys((74, *range(144, 151)), "NVLink error"),
+}
 
 _FATAL_ACTIONS = ("reset", "reboot", "bus reset", "system reboot")
 _MOST_XIDS = 16
@@ -14,7 +44,7 @@ _MOST_XIDS = 16
 
 @dataclass(frozen=True)
 class Sample:
-    """One look at a GPU."""
+    """What NVML said of a GPU at one time."""
 
     reading: GpuReading
     """Its `xids` are those since the sample before."""
@@ -51,7 +81,7 @@ class GpuRecord:
         self._conclude(self._judge(sample))
         self.nvlink = self._judge_links(sample.links)
 
-    def miss(self, reason: str) -> None:
+    def mark_unreadable(self, reason: str) -> None:
         """The GPU could not be read. Old numbers must not pass for new ones."""
         if last := self.reading:
             self.reading = GpuReading(last.uuid, last.name, last.index, xids=last.xids)
@@ -59,12 +89,12 @@ class GpuRecord:
         if self.nvlink:
             self.nvlink = Health("nvlink", "unknown", reason)
 
-    def lose(self, reason: str) -> None:
+    def mark_lost(self, reason: str) -> None:
         """The driver would not even open the GPU."""
         self._conclude(Health("gpu", "fail", reason, "hardware"))
 
     def _conclude(self, verdict: Health) -> None:
-        if self.gpu.broken is None:  # Hardware does not mend, and the first cause is the best.
+        if self.gpu.broken is None:  # Broken hardware stays broken, and the first cause stands.
             self.gpu = verdict
 
     def _judge(self, sample: Sample) -> Health:
@@ -75,8 +105,8 @@ class GpuRecord:
             return Health("gpu", "fail", f"the driver asks for: {now.recovery_action}")
         if now.remap_failed:
             return Health("gpu", "fail", "a bad memory row could not be remapped")
-        notes = [xids.describe(xid) for xid in self._xids[-3:]]
-        if now.recovery_action is None and xids.ASK_THE_DRIVER.intersection(self._xids):
+        notes = [_describe_xid(xid) for xid in self._xids[-3:]]
+        if now.recovery_action is None and _AMBIGUOUS_XIDS.intersection(self._xids):
             doubt = "this driver does not say whether the GPU needs a reset"
             return Health("gpu", "unknown", "; ".join([*notes, doubt]))
         if (now.temperature_c, now.sm_clock_mhz, now.memory_total) == (None, None, None):
@@ -87,7 +117,7 @@ class GpuRecord:
 
     def _fatal_signs(self, sample: Sample) -> Iterator[str]:
         now = sample.reading
-        yield from (xids.describe(xid) for xid in self._xids if xid in xids.HARDWARE)
+        yield from (_describe_xid(xid) for xid in self._xids if xid in _HARDWARE_XIDS)
         if sample.lost:
             yield sample.lost
         if now.recovery_action in _FATAL_ACTIONS:
@@ -95,8 +125,8 @@ class GpuRecord:
         if now.remap_failed and self._remap_worked:
             yield "a bad memory row could not be remapped"
         # A MIG slice sees the whole card's count, and a contained error costs only a process.
-        spared = now.uuid.startswith("MIG-") or xids.CONTAINED in self._xids
-        if not spared and (now.uncorrected_ecc_errors or 0) > (self._first_errors or 0):
+        is_exempt = now.uuid.startswith("MIG-") or _CONTAINED_XID in self._xids
+        if not is_exempt and (now.uncorrected_ecc_errors or 0) > (self._first_errors or 0):
             yield "a new uncorrectable ECC error"
 
     def _judge_links(self, links: Mapping[int, bool]) -> Health | None:
@@ -108,3 +138,8 @@ class GpuRecord:
         if self._links - links.keys():
             return Health("nvlink", "unknown", "NVML no longer gives the state of every link")
         return Health("nvlink", "pass")
+
+
+def _describe_xid(xid: int) -> str:
+    meaning = _XID_MEANINGS.get(xid) or ("a program's error" if xid in _PROCESS_XIDS else None)
+    return f"Xid {xid} ({meaning})" if meaning else f"Xid {xid}"

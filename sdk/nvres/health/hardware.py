@@ -3,14 +3,15 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nvres.health import cuda_driver, infiniband, placement
+from nvres.device import CudaDevice, cuda_devices, cuda_is_loaded
+from nvres.health import infiniband
 from nvres.health.gpu_record import GpuRecord
-from nvres.health.nic_record import NicRecord, is_allowed
+from nvres.health.infiniband import NicRecord, is_allowed
 from nvres.wire import limits
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
@@ -37,7 +38,7 @@ class GpuReport:
 
 
 @dataclass
-class _Watched:
+class _TrackedGpu:
     record: GpuRecord = field(default_factory=GpuRecord)
     device: "Gpu | None" = None
 
@@ -68,29 +69,29 @@ class _DriverCalls:
 
 
 class Hardware:
-    """Each method returns within a deadline or two, and raises nothing on the hardware's behalf."""
+    """Each method returns within a deadline or two, and reports faults instead of raising."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
         self._cuda, self._nvml, self._sysfs = map(_DriverCalls, ("CUDA", "NVML", "sysfs"))
-        self._devices: list[cuda_driver.CudaDevice] | None = None
-        self._gpus: dict[str | int, _Watched] = {}
+        self._devices: list[CudaDevice] | None = None
+        self._gpus: dict[str | int, _TrackedGpu] = {}
         self._nics = NicRecord()
 
-    def cuda_devices(self) -> list[cuda_driver.CudaDevice] | None:
-        """The last known ones, since a driver that has lost a GPU may refuse to list any."""
-        if cuda_driver.is_loaded():
+    def cuda_devices(self) -> list[CudaDevice] | None:
+        """Falls back on the last known, since a driver that lost a GPU may refuse to list any."""
+        if cuda_is_loaded():
             with suppress(TimeoutError):
-                found = self._cuda.call(cuda_driver.devices)
+                found = self._cuda.call(cuda_devices)
                 self._devices = found or self._devices
         return self._devices
 
-    def own_device(self) -> cuda_driver.CudaDevice | None:
-        """None for a process with no CUDA context: the host's GPUs are not its business."""
+    def own_device(self) -> CudaDevice | None:
+        """None for a process with no CUDA context, which must not be blamed for any GPU."""
         in_use = {device.index: device for device in self.cuda_devices() or () if device.in_use}
-        index = placement.own_index(in_use, placement.local_rank(os.environ))
+        index = choose_own_index(in_use, _local_rank(os.environ))
         return None if index is None else in_use[index]
 
     def own_gpu(self) -> GpuReport | None:
@@ -98,7 +99,7 @@ class Hardware:
         return self.gpu(device.uuid) if device else None
 
     def gpu_at(self, index: int | None) -> GpuReport:
-        """By CUDA's index, else the rank's own or the one it will take. Needs no CUDA context."""
+        """Reads a GPU by CUDA's index, else the one that the rank uses or is going to use."""
         if index is None and (report := self.own_gpu()):
             return report
         try:
@@ -107,20 +108,20 @@ class Hardware:
         except Exception as error:
             return GpuReport(Health("gpu", "unknown", _why_unknown(error)))
         if index is None:
-            index = 0 if len(selectors) == 1 else placement.local_rank(os.environ) or 0
+            index = 0 if len(selectors) == 1 else _local_rank(os.environ) or 0
         if not 0 <= index < len(selectors):
             return GpuReport(Health("gpu", "unknown", f"there is no CUDA device {index}"))
         return self.gpu(selectors[index])
 
     def gpu(self, selector: str | int) -> GpuReport:
-        """By UUID or NVML's index."""
-        key = selector if isinstance(selector, int) else _bare(selector)
-        watched = self._gpus.setdefault(key, _Watched())
+        """Reads a GPU by its UUID or NVML's index."""
+        key = selector if isinstance(selector, int) else _without_prefix(selector)
+        tracked = self._gpus.setdefault(key, _TrackedGpu())
         try:
-            self._nvml.call(lambda: _read(watched, selector))
+            self._nvml.call(lambda: _read(tracked, selector))
         except Exception as error:
-            watched.record.miss(_why_unknown(error))
-        return watched.report()
+            tracked.record.mark_unreadable(_why_unknown(error))
+        return tracked.report()
 
     def nic(self, gpu: GpuReport | None) -> Health | None:
         """None where no port has ever been up."""
@@ -138,15 +139,28 @@ class Hardware:
         return self._nics.judge(infiniband.pci_path(gpu_address), now)
 
 
+def _local_rank(environment: Mapping[str, str]) -> int | None:
+    text = environment.get("LOCAL_RANK") or environment.get("SLURM_LOCALID", "")
+    return int(text) if text.isdecimal() else None
+
+
+def choose_own_index(in_use: Collection[int], local: int | None) -> int | None:
+    """Chooses the rank's own among the CUDA devices on which the process has a context."""
+    if local in in_use:
+        return local
+    # A context on device 0 beside another is usually an accident.
+    return min(in_use, key=lambda index: (index == 0, index), default=None)
+
+
 def _why_unknown(error: Exception) -> str:
-    """A check that raised would end a healthy rank at its next restart."""
+    """Turns any error into words, since a check that raised would end a healthy rank."""
     if isinstance(error, NvresError | TimeoutError):
         return str(error)
     text = f"NVML's bindings failed with {error!r}; install nvidia-ml-py, and no package `pynvml`"
     return clip(text, limits.LINE_CHARS)
 
 
-def _bare(uuid: str) -> str:
+def _without_prefix(uuid: str) -> str:
     return uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
@@ -154,21 +168,21 @@ def _expected_devices() -> list[str | int]:
     from nvres.health import nvml
 
     cards = nvml.cards()
-    if not placement.order_is_known(cards, os.environ):
+    if not nvml.order_is_known(cards, os.environ):
         raise NvresError(
             "CUDA may number these unlike GPUs differently; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         )
-    return placement.visible(cards, os.environ)
+    return nvml.visible_devices(cards, os.environ)
 
 
-def _read(watched: _Watched, selector: str | int) -> None:
+def _read(tracked: _TrackedGpu, selector: str | int) -> None:
     from nvres.health import nvml  # Its bindings are slow to import, and most hosts have no GPU.
 
     try:
-        watched.device = watched.device or nvml.Gpu(selector)
-        watched.record.add(watched.device.sample())
+        tracked.device = tracked.device or nvml.Gpu(selector)
+        tracked.record.add(tracked.device.sample())
     except nvml.LostError as error:
-        watched.record.lose(str(error))
+        tracked.record.mark_lost(str(error))
 
 
 HARDWARE = Hardware()

@@ -1,13 +1,13 @@
 """The one adapter to NVML. Any call here may hang, so callers use a `BackgroundCall`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import pynvml
 
 from nvres.health.gpu_record import Sample
-from nvres.health.placement import Card
 from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading
@@ -64,6 +64,15 @@ class Driver:
     """The newest CUDA that it supports."""
 
 
+@dataclass(frozen=True)
+class Card:
+    """A GPU in NVML's list. One that is lost has only its index."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+
+
 def driver() -> Driver:
     _initialise()
     cuda = _optional("nvmlSystemGetCudaDriverVersion")
@@ -80,6 +89,34 @@ def cards() -> list[Card]:
         name = handle and _optional("nvmlDeviceGetName", handle)
         found.append(Card(index, uuid or None, name or None))
     return found
+
+
+def visible_devices(cards: Sequence[Card], environment: Mapping[str, str]) -> list[str | int]:
+    """What CUDA's devices will be once it is initialised: UUIDs, or NVML's index of a lost card."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    entries = [str(card.index) for card in cards] if listed is None else listed.split(",")
+    found = (_resolve_visible(entry.strip(), cards) for entry in entries)
+    # CUDA ignores everything from the first entry that names no device.
+    return [each for each in takewhile(lambda each: each is not None, found) if each is not None]
+
+
+def order_is_known(cards: Sequence[Card], environment: Mapping[str, str]) -> bool:
+    """CUDA counts the fastest card first, and NVML counts along the bus."""
+    return (
+        environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        or environment.get("CUDA_VISIBLE_DEVICES", "").startswith(("GPU-", "MIG-"))
+        or len({card.name for card in cards if card.name}) <= 1
+    )
+
+
+def _resolve_visible(entry: str, cards: Sequence[Card]) -> str | int | None:
+    if entry.startswith("MIG-"):
+        return entry
+    if entry.startswith("GPU-"):
+        matches = [card for card in cards if card.uuid and card.uuid.startswith(entry)]
+    else:
+        matches = [card for card in cards if str(card.index) == entry]
+    return (matches[0].uuid or matches[0].index) if len(matches) == 1 else None
 
 
 class Gpu:

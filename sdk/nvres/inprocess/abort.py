@@ -4,7 +4,7 @@ import abc
 
 from nvres import device
 from nvres.inprocess.state import FrozenState
-from nvres.torch_private import gloo, group_creation
+from nvres.torch_private import gloo, group_restart
 
 __all__ = ["Abort", "AbortTorchDistributed"]
 
@@ -31,4 +31,4 @@ def abort_communicators() -> None:
     try:
         device.abort_collectives(_NCCL_SECONDS)
     finally:
-        group_creation.cut_store_connections()
+        group_restart.cut_store_connections()

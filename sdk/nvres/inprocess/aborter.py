@@ -15,7 +15,7 @@ from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.state import FrozenState
 from nvres.log import log
 from nvres.rank.session import SESSION
-from nvres.torch_private import gloo, group_creation
+from nvres.torch_private import gloo, group_restart
 from nvres.wire.restarts import GateClosed, Order
 
 _REPEAT_SECONDS = 0.05
@@ -67,7 +67,7 @@ class Aborter:
             if self._cuts:
                 # The function may have connected anew before the interrupt could land.
                 gloo.cut_connections()
-                group_creation.cut_store_connections()
+                group_restart.cut_store_connections()
         hook.join()
         self._done.set()
 

@@ -27,7 +27,7 @@ from nvres.inprocess.state import Mode, State
 from nvres.log import log
 from nvres.rank import faults
 from nvres.rank.session import SESSION
-from nvres.torch_private import gloo, group_creation
+from nvres.torch_private import gloo, group_restart
 from nvres.wire.dial import Dial
 from nvres.wire.restarts import Fault, Order, Placement, Policy, RankStatus
 
@@ -145,7 +145,7 @@ class Call:
         self._on_order(SESSION.order)
         self._link.pulse_within(_FIRST_PULSE_SECONDS)
         excepthook = sys.excepthook
-        with group_creation.redirected(
+        with group_restart.redirected(
             stores.locate_store(order.store, self._collector),
             placement.active_rank or 0,
             placement.active_world_size,

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from nvres.health.restart import check_all
+from nvres.health.checks import check_all
 from nvres.inprocess.compose import Hook, call_hook, leaves
 from nvres.inprocess.exception import HealthCheckError
 from nvres.inprocess.health_check import HardwareCheck

@@ -24,9 +24,9 @@ from nvres.link.connection import Link
 from nvres.log import warn_once
 from nvres.rank import identity
 from nvres.rank.session import SESSION
-from nvres.torch_private import gloo, group_creation, groups, nccl, nccl_environment, teardown
+from nvres.torch_private import gloo, group_restart, groups, nccl, nccl_environment
 from nvres.torch_private.dynamo import may_have_cuda_graphs
-from nvres.torch_private.lazy_imports import import_what_optimizers_will
+from nvres.torch_private.startup import import_what_optimizers_will
 from nvres.wire.address import Address
 from nvres.wire.restarts import Placement, Timeouts
 
@@ -53,14 +53,14 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
         stack.enter_context(guarding_kept_models())
         stack.enter_context(_frozen_heap())
         stack.enter_context(_noting_random_start())
-        if teardown.is_possible():
+        if group_restart.is_possible():
             stack.callback(nccl_environment.prepare_environment())
             stack.enter_context(nccl.shutdowns_only_if(_all_is_well))
         stack.callback(GATE.reset)
         if SESSION.identity.local_rank == 0 and not gloo.waits_are_shown():
             warn_once("gloo", gloo.UNSEEN)
         stack.callback(gloo.let_go)
-        stack.callback(group_creation.release_groups)
+        stack.callback(group_restart.release_groups)
         stack.callback(gc.collect)
         os.environ.setdefault("LOCAL_RANK", str(SESSION.identity.local_rank))
         master_port = os.environ.get("MASTER_PORT", "")
@@ -116,15 +116,15 @@ def clear_torch() -> None:
         abort_communicators()  # Again, for a group that was still being created.
     except Exception as error:
         checks.fail_process("abort", error)
-    teardown.forget_groups()
+    group_restart.forget_groups()
     nccl.finish_shutdowns()
 
 
 def collect_garbage() -> None:
     """The next run needs the memory, the threads and the sockets of the last."""
     gc.collect()
-    teardown.detach_surviving_wrappers()
-    group_creation.release_groups()
+    group_restart.detach_surviving_wrappers()
+    group_restart.release_groups()
     if gpu := device.initialized():
         with suppress(RuntimeError):  # A sticky error is for the health check to report.
             gpu.empty_cache()  # NCCL allocates outside torch's cache.
@@ -167,7 +167,7 @@ def _noting_random_start() -> Iterator[None]:
 def _require_no_group() -> None:
     group = groups.default_group()
     if group is not None and group in _left_by_last_call:
-        teardown.forget_groups()
+        group_restart.forget_groups()
     elif group is not None:
         raise ValueError(
             "a process group exists already; call init_process_group inside the wrapped function"

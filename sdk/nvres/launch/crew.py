@@ -17,7 +17,7 @@ from nvres.launch.worker import last_words
 from nvres.log import log
 from nvres.rank.identity import Ticket
 from nvres.rank.step_numbers import SharedStepNumbers
-from nvres.torch_private.numa import cpus_near_gpu
+from nvres.torch_private.startup import cpus_near_gpu
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, NodeHello, Worker
 from nvres.wire.text import clip

@@ -5,7 +5,7 @@ import os
 from nvres.launch.meeting import endpoint_host, means_here
 from nvres.launch.options import Options
 from nvres.rank.identity import CHECKPOINT_VARIABLE
-from nvres.torch_private import nccl_tracking
+from nvres.torch_private import nccl
 from nvres.wire.nodes import Worker
 
 
@@ -22,7 +22,7 @@ def of_node(options: Options) -> dict[str, str]:
         # Rank 0 hosts a new store for each launch, which so holds no stale keys.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
-        **nccl_tracking.missing_variables(),
+        **nccl.missing_variables(),
     }
 
 

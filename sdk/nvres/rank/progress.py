@@ -9,7 +9,7 @@ _COLLECTIVE_PATHS = (
     "/torch/distributed/",
     "/torch/nn/parallel/",
     "/torch/autograd/graph.py",
-    "/nvres/torch_private/group_creation.py",
+    "/nvres/torch_private/group_restart.py",
     "/nvres/torch_private/gloo_setup.py",
     "/nvres/training/peers.py",
     "/nvres/training/mirror.py",

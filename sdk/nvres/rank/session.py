@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from nvres.agent.sentinel import ensure_sentinel
-from nvres.health.monitor import HealthMonitor
+from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
 from nvres.rank.activity import Activity
 from nvres.rank.identity import Identity, Ticket
-from nvres.torch_private import groups, nccl_tracking
+from nvres.torch_private import groups, nccl
 from nvres.wire import discovery, limits
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
@@ -87,7 +87,7 @@ class Session:
             self._job_name = job or self._job_name
             if self.link is None:
                 identity.claim_rank()
-                nccl_tracking.ask_for_progress()
+                nccl.ask_for_progress()
                 if ticket := Ticket.find():
                     self.activity.numbers.share(ticket.step_numbers, ticket.generation)
                 self._collector = collector

@@ -82,6 +82,18 @@ class Feature:
         return decorate
 
 
+@contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute that exists, until the block ends."""
+    # From a class, `getattr` would give a method without the descriptor that binds it.
+    original = getattr(owner, "__dict__", {}).get(name, getattr(owner, name))
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 def nothing(*args: object, **kwargs: object) -> None:
     return None
 

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from nvres.torch_private.fallback import Feature
+from nvres.torch_private.fallback import Feature, patched
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
@@ -77,7 +76,7 @@ def new_group(is_aborting: Callable[[], bool]) -> Any:
                 return
         raise roll.give_up(str(problem))
 
-    with patch.object(dist.ProcessGroupGloo, "__init__", build_in_time):
+    with patched(dist.ProcessGroupGloo, "__init__", build_in_time):
         return dist.new_group(backend="gloo")
 
 

@@ -4,21 +4,30 @@ It imports no torch, because the link's thread reads the progress in any process
 """
 
 import json
+import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from nvres.torch_private import groups
-from nvres.torch_private.fallback import Feature, nothing
+from nvres.torch_private.fallback import Feature, nothing, patched
 from nvres.wire.background import BackgroundCall
 
 FOLLOWING = Feature(
     "following the GPU's collectives", instead="A hang may name all ranks", needs=groups.READING
 )
+
+# Each variable has two names, of which torch prefers the first and warns of the second.
+TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
+BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+TRACKING_DEFAULTS = {TIMING: "1", BUFFER_SIZE: "2000"}
+
+_TIMING_SPARES_CAPTURE = (2, 9)
+"""In older releases, the watchdog queries start events and so breaks a CUDA graph's capture."""
 
 
 class Progress(NamedTuple):
@@ -97,7 +106,7 @@ def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
         else:
             _put_off[group] = partial(shutdown, group, *more, **named)
 
-    with patch.object(kind, "shutdown", shut_down_or_put_off):
+    with patched(kind, "shutdown", shut_down_or_put_off):
         try:
             yield
         finally:
@@ -160,3 +169,32 @@ def _progress(queued: int | None, status: dict[str, str] | None) -> Progress:
     if started < 0 or started > enqueued or enqueued > queued:
         return Progress(enqueued, None, completed)
     return Progress(enqueued, max(started, completed), completed)
+
+
+def ask_for_progress() -> None:
+    """Has torch's watchdog track which collectives the device has started and completed.
+
+    Call before any group is created, because torch reads the variables only then.
+    """
+    os.environ.update(missing_variables())
+
+
+def missing_variables() -> dict[str, str]:
+    """The defaults for which the user has set no value, under either name."""
+    unset = [names for names in TRACKING_DEFAULTS if not any(name in os.environ for name in names)]
+    if TIMING in unset and _torch_version() < _TIMING_SPARES_CAPTURE:
+        unset.remove(TIMING)
+    return {names[0]: TRACKING_DEFAULTS[names] for names in unset}
+
+
+def _torch_version() -> tuple[int, ...]:
+    """Empty if torch is not installed."""
+    text = getattr(sys.modules.get("torch"), "__version__", None)
+    if text is None:
+        from importlib import metadata  # Slow to import, and seldom needed.
+
+        try:
+            text = metadata.version("torch")
+        except metadata.PackageNotFoundError:
+            return ()
+    return tuple(map(int, re.findall(r"\d+", str(text))[:2]))

@@ -1,15 +1,16 @@
-"""What NCCL must be, and how it must be set, for a process to outlive an abort."""
+"""The NCCL version and the settings that a process needs to outlive an abort."""
 
 import ctypes
+import importlib
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
 
 from nvres.log import warn_once
-from nvres.torch_private import static_launcher
+from nvres.torch_private.fallback import Feature, patched
 
 REQUIRED = {
     # Any other value lets torch's watchdog end the process, and torchrun sets it to 1.
@@ -24,15 +25,22 @@ PREFERRED = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
     "NCCL_NVLS_ENABLE": "0",
 }
-"""Left alone where the user has set them."""
+"""These are left alone where the user has set them."""
 
 Version = tuple[int, ...]
+
+TRITON_LAUNCHER = Feature(
+    "avoiding Inductor's static launcher",
+    instead="On a GPU, a rank in compiled code may have to be replaced to restart",
+)
+STATIC_LAUNCHER_VARIABLE = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
+_STATIC_LAUNCHER_SETTING = "use_static_cuda_launcher"
 
 
 def prepare_environment() -> Callable[[], None]:
     """Call before any group is created. Returns what undoes the changes."""
     with ExitStack() as stack:
-        stack.enter_context(static_launcher.turned_off())
+        stack.enter_context(_without_static_launcher())
         stack.callback(_set_variables())
         return stack.pop_all().close
 
@@ -87,3 +95,23 @@ def version_problem(found: Version) -> str | None:
     if (2, 28, 3) <= found <= (2, 28, 8):
         return f"{name} can crash when a restart aborts it; install a torch with 2.28.9 or newer"
     return None
+
+
+@contextmanager
+def _without_static_launcher() -> Iterator[None]:
+    """Has Inductor launch kernels through Triton, unless the user has chosen with the variable.
+
+    Inductor's own launcher holds the GIL. Behind a collective that never ends, the launch queue
+    fills and a launch blocks, so no Python thread could abort that collective.
+    """
+    with ExitStack() as stack:
+        with TRITON_LAUNCHER.guard():
+            # Torch reads the variable only on this import, so setting it could not be undone.
+            config = importlib.import_module("torch._inductor.config")
+            if STATIC_LAUNCHER_VARIABLE not in os.environ:
+                stack.enter_context(config.patch(_STATIC_LAUNCHER_SETTING, False))
+                # That may hold for one thread, and autograd's threads compile the backward pass.
+                stack.enter_context(
+                    patched(config._config[_STATIC_LAUNCHER_SETTING], "default", False)
+                )
+        yield

@@ -4,7 +4,8 @@ import ipaddress
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -91,3 +92,19 @@ class Address:
             backlog=8192,
             dualstack_ipv6=numeric.host == "::" and socket.has_dualstack_ipv6(),
         )
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Holds a port for a server that is yet to start, such as rank 0's store.
+
+    It is bound but not listening, so the kernel gives it to nobody else. The server can bind it
+    all the same, because both sockets allow their address's reuse.
+    """
+    both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as held:
+        if both:
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        held.bind(("", 0))
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield held.getsockname()[1]

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nvres.health import checks, cuda_driver, restart
-from nvres.health.cuda_driver import CudaDevice
+from nvres.device import CudaDevice
+from nvres.health import checks, hardware
 from nvres.health.hardware import GpuReport, Hardware
 from nvres.wire.telemetry import Health
 
@@ -35,10 +35,9 @@ def cuda(monkeypatch):
     )
     double.free.set()
     monkeypatch.setitem(sys.modules, "torch.cuda", double)
-    monkeypatch.setattr(cuda_driver, "is_loaded", lambda: True)
-    monkeypatch.setattr(cuda_driver, "devices", lambda: double.devices)
+    monkeypatch.setattr(hardware, "cuda_is_loaded", lambda: True)
+    monkeypatch.setattr(hardware, "cuda_devices", lambda: double.devices)
     monkeypatch.setattr(checks, "HARDWARE", double.hardware)
-    monkeypatch.setattr(restart, "HARDWARE", double.hardware)
     monkeypatch.setenv("LOCAL_RANK", "1")
     yield double
     double.free.set()
@@ -77,4 +76,4 @@ def test_a_kernel_that_never_ends_needs_a_new_process(cuda):
 def test_bad_hardware_is_named_before_the_process_that_it_broke(cuda):
     cuda.errors = [ASSERT, ASSERT]
     cuda.hardware.gpu = lambda _: GpuReport(Health("gpu", "fail", "Xid 79", "hardware"))
-    assert [result.broken for result in restart.check_all()][:2] == ["hardware", "process"]
+    assert [result.broken for result in checks.check_all()][:2] == ["hardware", "process"]

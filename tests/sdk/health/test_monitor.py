@@ -17,12 +17,12 @@ from tests.support.on_fake_gpus import evaluate, start_cuda, uuid_of
 ON_THE_HOST = """
     import os, pathlib, time
     import nvres
-    from nvres.health import monitor
+    from nvres.health import checks
     from tests.support import on_fake_gpus
     from tests.support.jobs import say
 
     rank = int(os.environ["LOCAL_RANK"])
-    monitor.GPU_SECONDS = monitor.NIC_SECONDS = float(os.environ.get("LOOK_SECONDS", 0.2))
+    checks.GPU_SECONDS = checks.NIC_SECONDS = float(os.environ.get("LOOK_SECONDS", 0.2))
     on_fake_gpus.install()
     on_fake_gpus.start_cuda([3, 1, 0, 2], rank)
 """
@@ -95,7 +95,7 @@ def test_a_rank_that_dies_of_its_gpu_says_so_first(make_host, start_job, ask):
     script = f"""{ON_THE_HOST}
     from nvres.rank.session import SESSION
 
-    monitor._LAST_LOOK_SECONDS = 60
+    checks._LAST_CHECK_SECONDS = 60
     nvres.init()
     while not (SESSION.activity.gpu and SESSION.link.connected):
         time.sleep(0.02)
@@ -110,7 +110,7 @@ def test_a_rank_that_dies_of_its_gpu_says_so_first(make_host, start_job, ask):
 
 def test_without_hardware_the_monitor_says_and_loads_nothing(make_host):
     look = textwrap.dedent("""
-        from nvres.health.monitor import HealthMonitor
+        from nvres.health.checks import HealthMonitor
         HARDWARE.said = []
         monitor = HealthMonitor(HARDWARE.said.append, HARDWARE.said.append)
         monitor.start()
@@ -127,7 +127,7 @@ def test_a_restart_ends_the_rank_whose_gpu_is_bad_and_no_other(make_host, start_
     script = f"""{ON_THE_HOST}
     import torch, torch.distributed as dist
     from nvres import inprocess
-    from nvres.health.restart import check_all
+    from nvres.health.checks import check_all
 
     @inprocess.Wrapper()
     def train(call: inprocess.CallWrapper):

@@ -3,8 +3,7 @@
 import msgspec
 import pytest
 
-from nvres.health.checks import check_gpu, check_nic, check_nvlink
-from nvres.health.restart import check_all
+from nvres.health.checks import check_all, check_gpu, check_nic, check_nvlink
 from nvres.wire.telemetry import GpuReading, Health
 from tests.support.fake_gpus import H100, LOST, MIB, OVERHEATED, RTX_4080
 from tests.support.on_fake_gpus import break_cuda, evaluate, start_cuda, tune, uuid_of

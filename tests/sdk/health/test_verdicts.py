@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from nvres.health import placement
 from nvres.health.gpu_record import GpuRecord, Sample
-from nvres.health.nic_record import REMEMBER_SECONDS, NicRecord, Port, is_allowed
-from nvres.health.placement import Card
+from nvres.health.hardware import choose_own_index
+from nvres.health.infiniband import REMEMBER_SECONDS, NicRecord, Port, is_allowed
+from nvres.health.nvml import Card, visible_devices
 from nvres.wire.telemetry import GpuReading, Health
 
 WELL = GpuReading(
@@ -51,7 +51,7 @@ def test_gpu_verdicts(changes, status, broken):
 def test_bad_hardware_stays_bad_with_its_first_cause():
     record = judged({"xids": (48,)}, {"xids": tuple(range(200, 240))})
     assert len(record.reading.xids) == 16
-    record.miss("NVML does not answer")
+    record.mark_unreadable("NVML does not answer")
     assert record.gpu == Health("gpu", "fail", "Xid 48 (double-bit ECC error)", "hardware")
 
 
@@ -110,7 +110,7 @@ def test_nccl_s_choice_of_ports_is_followed(environment, allowed):
     [([], 0, None), ([0], 3, 0), ([0, 3], 3, 3), ([0, 3], 0, 0), ([0, 5], None, 5), ([2, 3], 1, 2)],
 )
 def test_own_device(in_use, local, own):
-    assert placement.own_index(in_use, local) == own
+    assert choose_own_index(in_use, local) == own
 
 
 @pytest.mark.parametrize(
@@ -128,4 +128,4 @@ def test_own_device(in_use, local, own):
 def test_visible_devices(listed, devices):
     cards = [Card(0, "GPU-aa"), Card(1, "GPU-ab"), Card(2)]
     environment = {} if listed is None else {"CUDA_VISIBLE_DEVICES": listed}
-    assert placement.visible(cards, environment) == devices
+    assert visible_devices(cards, environment) == devices

@@ -218,7 +218,9 @@ dist.destroy_process_group()
 
 def test_workers_are_not_bound_if_torch_cannot_say_where(start_job):
     pytest.importorskip("torch.numa.binding", reason="torch 2.8 has no --numa-binding")
-    script = "from nvres.torch_private import numa\nassert numa.cpus_near_gpu(0, True) is None"
+    script = (
+        "from nvres.torch_private import startup\nassert startup.cpus_near_gpu(0, True) is None"
+    )
     env = {"CHANGE": "takes torch.numa.binding._get_logical_cpus_to_bind_to"}
     job = start_job(CHANGE + script, ranks=1, env=env)
     assert (job.wait(), turned_off(job.output)) == ([0], ["--numa-binding"])

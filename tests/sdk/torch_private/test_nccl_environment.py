@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch._inductor import config
 
-from nvres.torch_private import nccl_environment, nccl_tracking, static_launcher
+from nvres.torch_private import nccl, nccl_environment
 from tests.sdk.torch_private.headers import c10d_headers
 
 TORCH = Path(torch.__file__).parent
-TRACKING = {name for names in nccl_tracking.DEFAULTS for name in names}
+TRACKING = {name for names in nccl.TRACKING_DEFAULTS for name in names}
 NCCL = "int ncclGetVersion(int *code) { *code = %d; return 0; }"
 TORCH_CUDA = "int ncclGetVersion(int *); int ask(int *code) { return ncclGetVersion(code); }"
 ASK = """
@@ -66,14 +66,14 @@ def test_the_version_is_that_of_the_nccl_which_torch_calls(start_job, tmp_path, 
 def test_tracking_respects_the_user_and_graph_capture(monkeypatch, version, given, added):
     monkeypatch.setattr(torch, "__version__", version)
     with patch.dict(os.environ, given, clear=True):
-        nccl_tracking.ask_for_progress()
+        nccl.ask_for_progress()
         assert dict(os.environ) == given | added
 
 
 def test_tracking_imports_no_torch():
     script = """
 import os, sys
-from nvres.torch_private.nccl_tracking import ask_for_progress
+from nvres.torch_private.nccl import ask_for_progress
 ask_for_progress()
 print("torch" in sys.modules, "TORCH_NCCL_ENABLE_TIMING" in os.environ)
 """
@@ -84,9 +84,9 @@ print("torch" in sys.modules, "TORCH_NCCL_ENABLE_TIMING" in os.environ)
 
 def test_torch_still_reads_what_is_set():
     text = c10d_headers("*NCCL*") + c10d_headers("FlightRecorder*")
-    for preferred, old in nccl_tracking.DEFAULTS:
+    for preferred, old in nccl.TRACKING_DEFAULTS:
         assert f'{{"{preferred}","{old}"}}' in "".join(text.split())
-    assert static_launcher.VARIABLE in (TORCH / "_inductor/config.py").read_text()
+    assert nccl_environment.STATIC_LAUNCHER_VARIABLE in (TORCH / "_inductor/config.py").read_text()
     heuristics = (TORCH / "_inductor/runtime/triton_heuristics.py").read_text()
     assert any(f"if not torch._inductor.config.{name}:" in heuristics for name in launcher_names())
 
@@ -109,7 +109,7 @@ def launcher_settings():
 @pytest.mark.parametrize("chosen", [False, True])
 def test_the_static_launcher_is_off_on_every_thread_unless_chosen(monkeypatch, chosen):
     if chosen:
-        monkeypatch.setenv(static_launcher.VARIABLE, "1")
+        monkeypatch.setenv(nccl_environment.STATIC_LAUNCHER_VARIABLE, "1")
     restore = nccl_environment.prepare_environment()
     during = launcher_settings()
     restore()
@@ -132,6 +132,6 @@ assert config.use_static_cuda_launcher
 
 def test_the_docs_name_every_variable():
     page = (Path(__file__).parents[3] / "docs/gpus.md").read_text()
-    assert static_launcher.VARIABLE in page
-    for (name, _), value in nccl_tracking.DEFAULTS.items():
+    assert nccl_environment.STATIC_LAUNCHER_VARIABLE in page
+    for (name, _), value in nccl.TRACKING_DEFAULTS.items():
         assert f"| `{name}` | `{value}` |" in page

@@ -18,7 +18,7 @@ def test_counts_cuts_and_teardown_on_real_groups(start_job):
         import threading, time, torch, torch.distributed.tensor
         import torch.distributed as dist
         from torch.distributed import distributed_c10d as c10d
-        from nvres.torch_private import gloo, groups, teardown
+        from nvres.torch_private import gloo, group_restart, groups
         from tests.support.jobs import say
 
         unused = any(gloo._loops())
@@ -34,10 +34,10 @@ def test_counts_cuts_and_teardown_on_real_groups(start_job):
         try:
             dist.recv(torch.ones(1), src=1 - dist.get_rank())
         except RuntimeError:
-            teardown.forget_groups()
+            group_restart.forget_groups()
             left = [name for name, value in vars(c10d._world).items() if value]
             say(unused=unused, counted=counted, host=served[0], left=left)
-            assert teardown.is_possible()
+            assert group_restart.is_possible()
         """,
         ranks=2,
     )

@@ -100,7 +100,7 @@ def test_run_and_doctor_get_their_arguments_untouched(nvres, monkeypatch):
     nvres("doctor", "--json")
     assert calls == [
         ["-m", "nvres.launch", "--help", "--", "train.py", "-h"],
-        ["-m", "nvres.doctor", "--json"],
+        ["-m", "nvres.health.doctor", "--json"],
     ]
 
 

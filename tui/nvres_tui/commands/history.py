@@ -18,17 +18,9 @@ from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import job_argument, json_option
 from nvres_tui.commands.runs import RunReader, find_run
 from nvres_tui.live_jobs import survey
-from nvres_tui.output import (
-    indented,
-    local_time,
-    print_json,
-    print_lines,
-    print_note,
-    table,
-)
+from nvres_tui.output import indented, local_time, print_json, print_lines, print_note, table
 
 _MOST_ENDED = 20
-
 _POLL_SECONDS = 0.25
 _RECONNECT_SECONDS = 20.0
 """How long to wait for a collector that died to be started again."""

@@ -25,13 +25,7 @@ from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import job_argument, json_option
 from nvres_tui.commands.runs import RunReader
 from nvres_tui.live_jobs import LiveJob, pick_job
-from nvres_tui.output import (
-    cost_in_steps,
-    print_json,
-    print_lines,
-    print_note,
-    restart_outcome,
-)
+from nvres_tui.output import cost_in_steps, print_json, print_lines, print_note, restart_outcome
 from nvres_tui.sources.live import operator_name
 
 _POLL_SECONDS = 0.1

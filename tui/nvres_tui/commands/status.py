@@ -16,12 +16,7 @@ from nvres_tui.client import Client
 from nvres_tui.commands import job_argument, json_option, positive_seconds
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob, pick_job
-from nvres_tui.output import (
-    indented,
-    print_json,
-    print_lines,
-    snapshot_lines,
-)
+from nvres_tui.output import indented, print_json, print_lines, snapshot_lines
 
 _POLL_SECONDS = 0.1
 

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 
 from nvres.launch.worker.program import Program, set_search_path
 from nvres.log import log
-from nvres.torch_private.ddp_release import free_reducers_before_groups
-from nvres.torch_private.lazy_imports import import_what_training_will
-from nvres.torch_private.store_dial import await_listener_before_connecting
+from nvres.torch_private.startup import (
+    await_listener_before_connecting,
+    free_reducers_before_groups,
+    import_what_training_will,
+)
 
 _EVERY_WORKER_NEEDS = (
     "encodings.idna",

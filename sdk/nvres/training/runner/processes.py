@@ -14,8 +14,7 @@ import torch
 import torch.multiprocessing as mp
 
 import nvres
-from nvres.ports import reserved_port
-from nvres.wire.address import Address
+from nvres.wire.address import Address, reserved_port
 from nvres.wire.errors import NvresError
 
 

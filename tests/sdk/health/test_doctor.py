@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from nvres.doctor import collectors, host, product, software, speed
+from nvres.health.doctor import gpus, host, matmul
 from nvres.wire import discovery
 from nvres.wire.keys import load_keys, parse_key
 from nvres.wire.telemetry import GpuReading
@@ -17,7 +17,7 @@ from tests.support.waiting import until
 
 DOCTOR = """
     import os, runpy, torch
-    from nvres.doctor import gpus, speed
+    from nvres.health.doctor import gpus
     from tests.support.on_fake_gpus import install
 
     if "FAKE_GPUS" in os.environ:
@@ -25,8 +25,8 @@ DOCTOR = """
         gpus.START_SECONDS = float(os.environ.get("START_SECONDS", 120))
         torch.version.cuda = os.environ.get("TORCH_CUDA")
         torch.cuda.is_available = lambda: "NO_CUDA" not in os.environ
-        speed.COMMAND = ("sh", "-c", '. "$FAKE_GPUS/products/$CUDA_VISIBLE_DEVICES"')
-    runpy.run_module("nvres.doctor", run_name="__main__")
+        gpus.MATMUL_COMMAND = ("sh", "-c", '. "$FAKE_GPUS/products/$CUDA_VISIBLE_DEVICES"')
+    runpy.run_module("nvres.health.doctor", run_name="__main__")
 """
 SPARE = H100 | IDLE
 
@@ -91,14 +91,14 @@ def test_a_power_cap_is_shown_and_is_no_warning(doctor, make_host):
 def test_gloo_must_be_able_to_leave_a_gpu_host(monkeypatch, interface, has_gpus, status, words):
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
-    [result] = [found for found in software.check(has_gpus=has_gpus) if found.topic == "gloo"]
+    [result] = [found for found in host.check_torch(has_gpus=has_gpus) if found.topic == "gloo"]
     assert result.status == status and words in result.text
     assert ("GLOO_SOCKET_IFNAME" in result.fix) == (status != "ok")
 
 
 def test_a_proc_that_hides_what_gloo_waits_on_is_a_warning(monkeypatch):
     def about_restarts():
-        return [found for found in software.check(has_gpus=False) if found.topic == "restarts"]
+        return [found for found in host.check_torch(has_gpus=False) if found.topic == "restarts"]
 
     assert not about_restarts()
     monkeypatch.setattr("pathlib.Path.read_text", lambda *_, **__: "flags: 02")
@@ -160,22 +160,22 @@ def test_gpus_that_are_all_hidden_are_no_failure(doctor, make_host):
 
 
 def test_a_product_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(speed, "COMMAND", ("sleep", "1000"))
-    monkeypatch.setattr(speed, "PATIENCE_SECONDS", 0.1)
-    gpus = [GpuReading(f"GPU-{n}", index=n, utilization=0, memory_used=0) for n in (0, 1)]
-    assert [result.text for result in speed.check(gpus)] == [
+    monkeypatch.setattr(gpus, "MATMUL_COMMAND", ("sleep", "1000"))
+    monkeypatch.setattr(gpus, "MATMUL_SECONDS", 0.1)
+    idle = [GpuReading(f"GPU-{n}", index=n, utilization=0, memory_used=0) for n in (0, 1)]
+    assert [result.text for result in gpus.check_speed(idle)] == [
         f"GPU {n} did not finish a matrix product in 0.1 s" for n in (0, 1)
     ]
 
 
 def test_the_product_is_timed_and_one_wrong_element_is_noticed():
-    rate, is_right = product.measure(torch.device("cpu"), size=32, seconds=0)
+    rate, is_right = matmul.measure(torch.device("cpu"), size=32, seconds=0)
     assert rate > 0
     assert is_right
     left, right = torch.randint(-1, 2, (2, 32, 32), dtype=torch.float16)
     spoilt = left @ right
     spoilt[5, 7] += 1
-    assert not product.is_product(left, right, spoilt)
+    assert not matmul.is_product(left, right, spoilt)
 
 
 def test_the_key(home, monkeypatch):
@@ -207,27 +207,27 @@ def test_reaching_a_real_collector(monkeypatch):
     collector = subprocess.Popen([sys.executable, "-c", command, "collector", "--bind", address])
     try:
         until(discovery.announced)
-        monkeypatch.setattr(collectors, "ANSWER_SECONDS", 120)
-        [found] = collectors.check(keys)
+        monkeypatch.setattr(host, "ANSWER_SECONDS", 120)
+        [found] = host.check_collectors(keys)
         assert (found.status, found.text) == ("ok", f"{address} answers, with 0 jobs")
         monkeypatch.setenv("NVRES_COLLECTOR", address)
-        [refused] = collectors.check(parse_key(f"nvres1-secret-{'0' * 64}", "the test"))
+        [refused] = host.check_collectors(parse_key(f"nvres1-secret-{'0' * 64}", "the test"))
         assert refused.status == "fail"
         assert "NVRES_KEY" in refused.fix
     finally:
         collector.kill()
         collector.wait()
-    [absent] = collectors.check(keys)
+    [absent] = host.check_collectors(keys)
     assert (absent.status, absent.text) == ("fail", f"nothing listens at {address}")
 
 
 def test_an_address_that_is_malformed_or_mute(monkeypatch):
-    monkeypatch.setattr(collectors, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(host, "ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         port = mute.getsockname()[1]
         for address, words in {"x": "is not HOST:PORT", f"127.0.0.1:{port}": "no answer"}.items():
             monkeypatch.setenv("NVRES_COLLECTOR", address)
-            [result] = collectors.check(load_keys())
+            [result] = host.check_collectors(load_keys())
             assert result.status == "fail"
             assert words in result.text
             assert result.fix

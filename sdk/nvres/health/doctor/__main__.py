@@ -4,24 +4,23 @@ from collections.abc import Iterator
 
 import click
 
-from nvres.doctor import collectors, gpus, host, software, speed
-from nvres.doctor.result import Result, closing_line
+from nvres.health.doctor import Result, closing_line, gpus, host
 
 
-def examine() -> Iterator[Result]:
+def run_checks() -> Iterator[Result]:
     driver, cards = gpus.check_driver()
-    reports = gpus.read(cards)
-    yield from software.check(has_gpus=bool(reports))
+    reports = gpus.read_gpus(cards)
+    yield from host.check_torch(has_gpus=bool(reports))
     yield driver
-    yield from gpus.check(cards, reports)
-    if software.has_cuda():
-        yield from speed.check([report.reading for report in reports if report.reading])
+    yield from gpus.check_gpus(cards, reports)
+    if host.has_cuda():
+        yield from gpus.check_speed([report.reading for report in reports if report.reading])
     yield from host.check_infiniband()
     yield host.check_home()
     key, keys = host.check_key()
     yield key
     yield host.check_descriptors()
-    yield from collectors.check(keys)
+    yield from host.check_collectors(keys)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +32,7 @@ def main() -> None:
     Exits 1 if a check fails; a warning, or having no GPU, is no failure.
     """
     counts: Counter[str] = Counter()
-    for result in examine():
+    for result in run_checks():
         counts[result.status] += 1
         click.echo(result.render())
     click.echo(f"\n{closing_line(counts)}")

@@ -1,23 +1,27 @@
-"""Makes `init_process_group` safe to repeat and to interrupt, while a Wrapper runs.
+"""Lets one process create its process groups again after a restart, and tears down the old ones.
 
-Any init method leads to the generation's own store. A store that the application passes is used
-through a second connection, so that cutting that one frees a wait and harms nothing else.
+While a Wrapper runs, `init_process_group` is safe to repeat and to interrupt. Any init method leads
+to the generation's own store. A store that the application passes is used through a second
+connection, so that cutting that one frees a wait and harms nothing else.
 """
 
+import gc
 import inspect
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
 
 from nvres import descriptors
 from nvres.torch_private import gloo, groups
-from nvres.torch_private.fallback import expect
+from nvres.torch_private.fallback import expect, expect_attributes, patched
 from nvres.wire.address import Address
 from nvres.wire.background import BackgroundCall
 
@@ -25,6 +29,16 @@ _CONNECT_SECONDS = 30
 _RELEASE_SECONDS = 5
 _connections: set[tuple[int, int]] = set()
 _groups: list[Any] = []
+
+_REGISTRIES = (
+    "pg_map",
+    "pg_names",
+    "pg_group_ranks",
+    "pg_backend_config",
+    "pg_to_tag",
+    "tags_to_pg",
+    "pg_coalesce_state",
+)
 
 
 def release_groups() -> None:
@@ -81,12 +95,10 @@ def redirected(
     with ExitStack() as stack:
         with groups.IN_PLACE.guard():
             expect(c10d.rendezvous, "url", "rank", "world_size")
-            stack.enter_context(patch.object(c10d, "rendezvous", rendezvous))
+            stack.enter_context(patched(c10d, "rendezvous", rendezvous))
             helper = _with_store(c10d._new_process_group_helper, fresh_part_of)
-            stack.enter_context(patch.object(c10d, "_new_process_group_helper", helper))
-        stack.enter_context(
-            patch.object(dist.ProcessGroupGloo, "__init__", build_gloo_interruptibly)
-        )
+            stack.enter_context(patched(c10d, "_new_process_group_helper", helper))
+        stack.enter_context(patched(dist.ProcessGroupGloo, "__init__", build_gloo_interruptibly))
         yield
 
 
@@ -127,3 +139,45 @@ def _own_connection(store: Address, connect: Callable[[], dist.Store]) -> dist.S
     connection = BackgroundCall(connect, "connect").result()
     _connections.update(descriptors.connections_to(store.port) - before)
     return connection
+
+
+def is_possible() -> bool:
+    """Finds out now, and not at the first fault, whether torch has what a restart in place uses."""
+    with groups.READING.guard():
+        expect_attributes(c10d._world, "pg_map", "pg_names")
+        expect_attributes(c10d.ProcessGroup, "_get_backend")
+    with groups.IN_PLACE.guard():
+        expect_attributes(c10d._world, "group_count", *_REGISTRIES)
+        expect_attributes(c10d, "_update_default_pg", "_unregister_all_process_groups")
+        expect_attributes(c10d, "ProcessGroup.shutdown", "PrefixStore.underlying_store")
+        expect(DistributedDataParallel._remove_autograd_hooks, "self")
+    return groups.IN_PLACE.is_on
+
+
+@groups.IN_PLACE.guard()
+def forget_groups() -> None:
+    """Clears what torch remembers of groups, however far their creation or use had got.
+
+    Their communicators must have been aborted.
+    """
+    with suppress(Exception):  # It refuses if creation or an earlier destruction was cut short.
+        c10d.destroy_process_group()
+    c10d._update_default_pg(None)
+    for name in _REGISTRIES:
+        getattr(c10d._world, name).clear()
+    c10d._unregister_all_process_groups()
+    c10d._world.group_count = 0
+    # Meshes of different generations compare equal, so cached shardings would outlive theirs.
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+        if torch.__version__ >= "2.10.0a0":
+            torch._C._clear_DTensor_sharding_propagator_cache()
+
+
+@groups.IN_PLACE.guard()
+def detach_surviving_wrappers() -> None:
+    """A DDP wrapper that is still referenced would go on reducing over its old group."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), DistributedDataParallel):
+            with suppress(AttributeError):  # Its constructor was interrupted.
+                thing._remove_autograd_hooks()

@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""`nvres doctor` checks this machine, and says how to fix what it finds."""
 
 import os
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _STATUS_WIDTH, _TOPIC_WIDTH = 9, 13
 
 @dataclass(frozen=True)
 class Result:
+    """One line of the report."""
+
     status: Status
     topic: str
     text: str

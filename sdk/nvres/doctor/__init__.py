@@ -1,1 +1,0 @@
-"""`nvres doctor`: checks this machine, and says how to fix what it finds."""

@@ -1,13 +1,13 @@
 """Instrumenting a training script."""
 
+import copyreg
 import functools
 import operator
 from numbers import Integral
 from typing import Any, SupportsFloat, SupportsIndex
 
 from nvres.log import warn_once
-from nvres.rank.timing import process
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 from nvres.rank.timing.sections import Section, untimed
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.torch_private.fallback import nothing
@@ -17,7 +17,9 @@ from nvres.wire.text import clip
 
 __all__ = ["init", "section", "shutdown", "step", "watch"]
 
-_sections = RECORDER.sections
+_runtime = get_runtime()
+_recorder = _runtime.recorder
+_sections = _recorder.sections
 
 
 def init(job: str | None = None, group: str | int | None = None) -> None:
@@ -33,8 +35,8 @@ def init(job: str | None = None, group: str | int | None = None) -> None:
                 f"group is a name or a number that peers share, not a {type(group).__name__}; "
                 "for a process group, pass min(torch.distributed.get_process_group_ranks(group))"
             )
-        RECORDER.group = clip(str(group), limits.NAME_CHARS)
-    process.start(None if job is None else str(job))
+        _recorder.group = clip(str(group), limits.NAME_CHARS)
+    _runtime.start_monitoring(None if job is None else str(job))
 
 
 def watch() -> None:
@@ -42,7 +44,7 @@ def watch() -> None:
 
     Call it once or many times, before or after the model is built. It changes no result.
     """
-    if process.start():
+    if _runtime.start_monitoring():
         _watch_once()
 
 
@@ -50,7 +52,7 @@ def watch() -> None:
 def _watch_once() -> None:
     from nvres.rank.timing.watcher import Watcher
 
-    Watcher(RECORDER).install()
+    Watcher(_recorder).install()
 
 
 @traced_as(untimed)
@@ -65,7 +67,11 @@ def section(name: str, kind: SectionKind = "work") -> Section:
             return found
     except KeyError:
         pass
-    return RECORDER.section(name, kind)
+    return _recorder.section(name, kind)
+
+
+# A section that is copied or pickled, say as a model's attribute, is looked up again by its name.
+copyreg.pickle(Section, lambda kept: (section, (kept.name, kept.kind)))
 
 
 @traced_as(nothing)
@@ -78,14 +84,14 @@ def step(
     `work` is its tokens or samples, and `number` the job's own step count. `loss` is a number or
     a tensor, which is never synchronised for.
     """
-    RECORDER.end_step(
+    _recorder.end_step(
         None if work is None else _amount(work), None if number is None else _count(number), loss
     )
 
 
 def shutdown() -> None:
     """Send what is left and disconnect, within about a second. Optional."""
-    process.stop()
+    _runtime.stop_monitoring()
 
 
 def _amount(work: SupportsFloat) -> float | None:

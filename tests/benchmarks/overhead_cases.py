@@ -26,12 +26,12 @@ def per_section(section, step=lambda: None):
 
 def connected():
     import nvres
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
     from tests.support.waiting import until
 
     nvres.init()
     with nvres.section("work"):
-        until(lambda: SESSION.link.connected)
+        until(lambda: get_runtime().link.connected)
     return nvres
 
 

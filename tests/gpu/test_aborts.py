@@ -6,14 +6,14 @@ from tests.gpu.scenarios import IMPATIENT, causes, processes, script, weights
 from tests.support.collectors import start_collector
 
 HEARS_LATE = """
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
     from nvres.wire.restarts import Order
 
     def dawdle(order):
         time.sleep(0.7 * (order.action != "run" and order.generation == 1))
 
     if os.environ["RANK"] == "0":
-        SESSION.subscribe(Order, dawdle)
+        get_runtime().subscribe(Order, dawdle)
 """
 KEEPERS = {
     "waits before each update": {"resume": {}},

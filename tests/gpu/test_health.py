@@ -12,7 +12,7 @@ CHECKS = """
     import nvres
     from nvres.health import checks, cuda_driver
     from nvres.health.restart import check_all
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
     from tests.support.jobs import say
 
     def contexts():
@@ -29,21 +29,21 @@ CHECKS = """
     torch.cuda.set_device(last)
     held = torch.ones(2**28, dtype=torch.uint8, device="cuda")
     results = plain(check_all())
-    while not (SESSION.activity.gpu and SESSION.activity.gpu.memory_used >= len(held)):
+    while not (get_runtime().progress.gpu and get_runtime().progress.gpu.memory_used >= len(held)):
         time.sleep(0.05)
     card = torch.cuda.get_device_properties(last)
-    gpu = msgspec.to_builtins(SESSION.activity.gpu)
+    gpu = msgspec.to_builtins(get_runtime().progress.gpu)
     say(gpu=gpu, uuid=str(card.uuid), memory=card.total_memory, results=results)
     say(used=contexts(), last=last)
 
     held.add_(1)
-    graph, looked_at = torch.cuda.CUDAGraph(), SESSION.activity.gpu
+    graph, looked_at = torch.cuda.CUDAGraph(), get_runtime().progress.gpu
     with torch.cuda.graph(graph):
         held.add_(1)
         for _ in range(2):  # One whole look falls inside the capture.
-            while SESSION.activity.gpu is looked_at:
+            while get_runtime().progress.gpu is looked_at:
                 time.sleep(0.05)
-            looked_at = SESSION.activity.gpu
+            looked_at = get_runtime().progress.gpu
     graph.replay()
     say(replayed=held[0].item())
 

@@ -8,7 +8,7 @@ PRELUDE = """
 import contextlib, os, statistics, time
 import torch, torch.distributed as dist
 import nvres
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 from tests.gpu import ON_STAND_IN
 from tests.gpu.device import NAME, Graph, gpu, work_for
 from tests.support.jobs import say
@@ -28,7 +28,7 @@ def seconds_of_kernel():
 
 def finish():
     gpu.synchronize()
-    RECORDER.ledger.gpu.read()
+    get_runtime().recorder.ledger.gpu.read()
 
 def on_synchronising(mode):
     if not ON_STAND_IN:
@@ -61,7 +61,7 @@ def test_event_times_match_a_known_kernel_and_nothing_synchronises(start_job):
         ahead = not gpu.current_stream().query()
         on_synchronising("default")
         finish()
-        batch = RECORDER.drain()
+        batch = get_runtime().recorder.drain()
         timed, cpu = steps_of(batch, "gpu_seconds")[1:], steps_of(batch)[-1]
         usual = {name: statistics.median(step[name] for step in timed) for name in cpu}
         whole = statistics.median(step.gpu_wall for step in batch.steps[1:])
@@ -176,7 +176,7 @@ def test_of_gloo_ranks_that_share_the_gpu_the_one_with_extra_work_stands_out(sta
 def test_no_context_is_made_on_another_ranks_device(start_job, two_gpus):
     script = """
         import torch, nvres
-        from nvres.rank.timing.process import RECORDER
+        from nvres.rank.runtime import get_runtime
         from tests.support.timings import keep_timings, medians
 
         keep_timings()
@@ -189,7 +189,7 @@ def test_no_context_is_made_on_another_ranks_device(start_job, two_gpus):
                 x.add_(1)
             nvres.step(loss=x[0])
         torch.cuda.synchronize(1)
-        RECORDER.ledger.gpu.read()
+        get_runtime().recorder.ledger.gpu.read()
         assert "work" in medians(3, "gpu_seconds")
         assert not torch._C._cuda_hasPrimaryContext(0)
     """

@@ -2,13 +2,12 @@
 
 import statistics
 
-from nvres.rank.session import SESSION
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 
 
 def keep_timings():
     """Start no link, so that nothing takes the batches away."""
-    SESSION.start = lambda *args: True
+    get_runtime().connect = lambda *args: True
 
 
 def steps_of(batch, clock="seconds"):
@@ -25,6 +24,6 @@ def steps_of(batch, clock="seconds"):
 
 def medians(skip=0, clock="seconds"):
     """By section, over the steps since the last call."""
-    steps = steps_of(RECORDER.drain(), clock)[skip:]
+    steps = steps_of(get_runtime().recorder.drain(), clock)[skip:]
     names = {name for step in steps for name in step}
     return {name: statistics.median(step.get(name, 0) for step in steps) for name in names}

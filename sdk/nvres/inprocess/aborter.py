@@ -11,10 +11,9 @@ from nvres import device
 from nvres.inprocess import protocol
 from nvres.inprocess.compose import Hook, call_hook, leaves
 from nvres.inprocess.gate import GATE
-from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.state import FrozenState
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private import gloo, group_creation
 from nvres.wire.restarts import GateClosed, Order
 
@@ -40,7 +39,7 @@ class Aborter:
     def begin(self, state: FrozenState | None = None) -> None:
         if self._once.acquire(blocking=False):
             self.began_at, self._state = time.monotonic(), state or self._state
-            INTERRUPT.begin_abort()
+            get_runtime().interrupt.begin_abort()
             threading.Thread(target=self._insist, name="nvres-interrupt", daemon=True).start()
 
     def hear(self, order: Order | None) -> None:
@@ -61,9 +60,9 @@ class Aborter:
     def _insist(self) -> None:
         hook = threading.Thread(target=self._abort, name="nvres-abort", daemon=True)
         hook.start()
-        INTERRUPT.send()
+        get_runtime().interrupt.send()
         while not self._is_out.wait(_REPEAT_SECONDS):
-            INTERRUPT.send()
+            get_runtime().interrupt.send()
             if self._cuts:
                 # The function may have connected anew before the interrupt could land.
                 gloo.cut_connections()
@@ -77,7 +76,7 @@ class Aborter:
             self._await_other_gates()
         else:
             # A save that uses collectives would never end once a peer has died.
-            while _is_held() and not protocol.peer_died(SESSION.order):
+            while _is_held() and not protocol.peer_died(get_runtime().order):
                 time.sleep(_HELD_POLL_SECONDS)
             self._may_cut.set()
         for part in leaves(self._hook):
@@ -95,13 +94,13 @@ class Aborter:
             GATE.is_closed = True
             GATE.is_closed = not _is_held()  # A block may have been entered just then.
         steps = [step for work in GATE.queued if (step := work.completed_step()) is not None]
-        SESSION.report_gate(GateClosed(self._generation, max(steps, default=None)))
+        get_runtime().report_gate(GateClosed(self._generation, max(steps, default=None)))
 
     def _await_other_gates(self) -> None:
         while not self._may_cut.wait(_REPEAT_SECONDS):
-            if protocol.peer_is_out(SESSION.order):
+            if protocol.peer_is_out(get_runtime().order):
                 gloo.cut_connections()  # That gives errors and no garbage, and frees a peer's save.
-            if (link := SESSION.link) and link.seconds_alone() >= self._patience:
+            if (link := get_runtime().link) and link.seconds_alone() >= self._patience:
                 log.error(
                     "this process ends, since the collector has been away for %.0f s (%s), and to "
                     "abort without it could spoil another rank's checkpoint",
@@ -112,7 +111,7 @@ class Aborter:
 
 
 def _is_held() -> bool:
-    return INTERRUPT.is_held and INTERRUPT.armed
+    return get_runtime().interrupt.is_held and get_runtime().interrupt.armed
 
 
 def _await_release() -> None:
@@ -120,10 +119,10 @@ def _await_release() -> None:
     seen, seen_at, next_look = None, 0.0, 0.0
     while _is_held():
         time.sleep(_HELD_POLL_SECONDS)
-        if not protocol.peer_is_out(SESSION.order) or (now := time.monotonic()) < next_look:
+        if not protocol.peer_is_out(get_runtime().order) or (now := time.monotonic()) < next_look:
             continue
         next_look = now + _REPEAT_SECONDS
-        if protocol.peer_died(SESSION.order):
+        if protocol.peer_died(get_runtime().order):
             gloo.cut_connections()
         progress = device.collective_progress()
         pending = any(
@@ -134,4 +133,4 @@ def _await_release() -> None:
             seen, seen_at = progress, now
         elif now - seen_at >= _STUCK_SAVE_SECONDS:
             log.warning("an atomic() block is broken off, since a peer will never join it")
-            INTERRUPT.break_holds()
+            get_runtime().interrupt.break_holds()

@@ -16,7 +16,6 @@ from nvres.inprocess.aborter import Aborter
 from nvres.inprocess.call_wrapper import CallWrapper
 from nvres.inprocess.compose import call_hook
 from nvres.inprocess.gate import GATE, PeerIsOut
-from nvres.inprocess.interrupt import INTERRUPT, interruptibly
 from nvres.inprocess.leaving import Dismissed
 from nvres.inprocess.monitor_thread import RankShouldRestart
 from nvres.inprocess.observers import BEFORE_RERUN
@@ -26,7 +25,7 @@ from nvres.inprocess.rank_assignment import is_builtin, keys_of, place
 from nvres.inprocess.state import Mode, State
 from nvres.log import log
 from nvres.rank import faults
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private import gloo, group_creation
 from nvres.wire.dial import Dial
 from nvres.wire.restarts import Fault, Order, Placement, Policy, RankStatus
@@ -40,10 +39,11 @@ _GRAPH_SECONDS = 10.0
 
 class Call:
     def __init__(self, body: Callable[[CallWrapper], Any], hooks: Hooks, policy: Policy) -> None:
-        assert SESSION.identity and SESSION.link and SESSION.link.dial
+        runtime = get_runtime()
+        assert runtime.identity and runtime.link and runtime.link.dial
         self._body, self._hooks, self._policy = body, hooks, policy
-        self._link = SESSION.link
-        self._state = State(SESSION.identity.rank, SESSION.identity.world_size)
+        self._link = runtime.link
+        self._state = State(runtime.identity.rank, runtime.identity.world_size)
         self._placement: Placement | None = None
         self._aborter: Aborter | None = None
         self._news = threading.Event()
@@ -57,17 +57,19 @@ class Call:
 
     def run(self) -> Any:
         with ExitStack() as stack:
-            stack.callback(SESSION.subscribe(Order, self._on_order))
+            stack.callback(get_runtime().subscribe(Order, self._on_order))
             self._link.while_alone = self._end_own_hang
             stack.callback(setattr, self._link, "while_alone", None)
             try:
                 self._get_ready(
-                    protocol.entered(SESSION.standing, SESSION.activity.generation, self._policy)
+                    protocol.entered(
+                        get_runtime().standing, get_runtime().progress.generation, self._policy
+                    )
                 )
                 self._follow_orders()
             except BaseException as error:
                 return self._leave(error)
-        SESSION.stand(protocol.outside(SESSION.standing, SESSION.order))
+        get_runtime().stand(protocol.outside(get_runtime().standing, get_runtime().order))
         call_hook(self._hooks.completion, self._state.freeze())
         return self._result
 
@@ -91,10 +93,10 @@ class Call:
     def _await_move(self) -> tuple[Move, Order | None]:
         while True:
             self._news.clear()
-            order = SESSION.order
-            if (move := protocol.next_move(SESSION.standing, order)) is not Move.WAIT:
+            order = get_runtime().order
+            if (move := protocol.next_move(get_runtime().standing, order)) is not Move.WAIT:
                 return move, order
-            alone, stage = self._link.seconds_alone(), SESSION.standing.stage
+            alone, stage = self._link.seconds_alone(), get_runtime().standing.stage
             if stage == "returned" and alone >= _FINISH_ALONE_SECONDS:
                 return Move.FINISH, None
             if alone >= self._policy.timeouts.barrier:
@@ -111,20 +113,20 @@ class Call:
         standing = replace(standing, keys=keys_of(self._hooks.rank_assignment, self._state))
         if protocol.must_offer_store(standing):
             standing = protocol.offering(standing, stores.host_store(self._collector))
-        SESSION.stand(standing)
+        get_runtime().stand(standing)
 
     def _next_standing(self) -> RankStatus:
         reusable = is_builtin(self._hooks.rank_assignment)
-        return protocol.ready(SESSION.standing, SESSION.order, keeps_placement=reusable)
+        return protocol.ready(get_runtime().standing, get_runtime().order, keeps_placement=reusable)
 
     def _assign(self, order: Order) -> None:
         assert order.roster is not None and order.rank is not None
         self._state.iteration = order.generation - order.call_began
         placement = place(self._hooks.rank_assignment, self._state, order.roster, order.rank)
-        self._get_ready(protocol.placed(SESSION.standing, order, placement))
+        self._get_ready(protocol.placed(get_runtime().standing, order, placement))
 
     def _run(self, order: Order) -> None:
-        state, placement = self._state, SESSION.standing.placement
+        state, placement = self._state, get_runtime().standing.placement
         assert placement is not None and order.store is not None and self._link.welcome
         state.rank, state.world_size = placement.rank, placement.world_size
         state.active_rank = placement.active_rank
@@ -135,14 +137,14 @@ class Call:
         self._placement, self._result = placement, None
 
         gloo.let_go()
-        INTERRUPT.reset()
+        get_runtime().interrupt.reset()
         GATE.reset()
-        SESSION.activity.begin_generation(order.generation)
-        SESSION.stand(protocol.running(SESSION.standing, order), tell=False)
+        get_runtime().progress.begin_generation(order.generation)
+        get_runtime().stand(protocol.running(get_runtime().standing, order), tell=False)
         self._aborter = Aborter(
             self._hooks.abort, state.freeze(), order.generation, self._policy.timeouts.barrier
         )
-        self._on_order(SESSION.order)
+        self._on_order(get_runtime().order)
         self._link.pulse_within(_FIRST_PULSE_SECONDS)
         excepthook = sys.excepthook
         with group_creation.redirected(
@@ -150,16 +152,16 @@ class Call:
             placement.active_rank or 0,
             placement.active_world_size,
             prefix=f"nvres/{self._link.welcome.run}/{order.generation}",
-            on_hosting=lambda: SESSION.declare(hosts_store=True),
+            on_hosting=lambda: get_runtime().reports.declare(hosts_store=True),
         ):
             process.declare_how_it_restarts()
-            error = interruptibly(self._start_and_train)
+            error = get_runtime().interrupt.run_armed(self._start_and_train)
         sys.excepthook = excepthook  # Each init_process_group wraps it once more.
         if error is not None:
             self._fail(error)
         elif state.mode is Mode.ACTIVE:
             self._link.pulse_now()
-            SESSION.stand(protocol.returned(SESSION.standing))
+            get_runtime().stand(protocol.returned(get_runtime().standing))
 
     def _start_and_train(self) -> None:
         state = self._state.freeze()
@@ -172,13 +174,16 @@ class Call:
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, Exception | RankShouldRestart):
             raise error
-        interrupted, generation = INTERRUPT.aborting, SESSION.standing.generation
+        interrupted, generation = (
+            get_runtime().interrupt.aborting,
+            get_runtime().standing.generation,
+        )
         if isinstance(error, RankShouldRestart):
             if not interrupted:
-                SESSION.report_fault(_request_for_restart(error, generation))
+                get_runtime().report_fault(_request_for_restart(error, generation))
         elif not (interrupted and faults.is_collective_error(error)):
-            fault = faults.describe(error, generation, point=SESSION.activity.point())
-            SESSION.report_fault(fault)
+            fault = faults.describe(error, generation, point=get_runtime().progress.point())
+            get_runtime().report_fault(fault)
             if not interrupted and not fault.secondary:
                 self._state.fn_exception = error
                 log.warning("rank %s: %s; restarting", self._state.active_rank, fault.summary)
@@ -188,7 +193,10 @@ class Call:
     def _recover(self, error: BaseException | None = None) -> None:
         began = self._abort(error)
         aborted = time.monotonic()
-        if protocol.next_move(SESSION.standing, SESSION.order) in (Move.LEAVE, Move.STOP):
+        if protocol.next_move(get_runtime().standing, get_runtime().order) in (
+            Move.LEAVE,
+            Move.STOP,
+        ):
             return
         for callback in list(BEFORE_RERUN):
             callback()
@@ -202,8 +210,8 @@ class Call:
             process.leave_unless_cleared()
         standing = replace(
             self._next_standing(),
-            checkpointed=SESSION.activity.checkpointed,
-            steps=SESSION.steps_completed(),
+            checkpointed=get_runtime().progress.checkpointed,
+            steps=get_runtime().steps_completed(),
             abort_seconds=aborted - began,
             checks_seconds=time.monotonic() - aborted,
         )
@@ -213,7 +221,7 @@ class Call:
         """Returns when the abort began."""
         if (aborter := self._aborter) is None:
             return time.monotonic()
-        SESSION.activity.recovering = True
+        get_runtime().progress.recovering = True
         aborter.begin(self._state.freeze())
         if not aborter.finish(_USUAL_ABORT_SECONDS) and device.has_graphs():
             self._destroy_graphs(aborter, error)
@@ -241,15 +249,15 @@ class Call:
         self._aborter = None
 
     def _leave(self, error: BaseException) -> None:
-        if fault := leaving.last_words(error, SESSION.standing.generation):
-            SESSION.report_fault(fault)
+        if fault := leaving.last_words(error, get_runtime().standing.generation):
+            get_runtime().report_fault(fault)
         elif not isinstance(error, Dismissed):
-            SESSION.stand(protocol.left(SESSION.standing))
+            get_runtime().stand(protocol.left(get_runtime().standing))
         try:
             self._abort(None)
         except Exception:
             log.exception("the abort failed on a rank that is leaving")
-        SESSION.stand(protocol.left(SESSION.standing))  # Until then, a deadline holds.
+        get_runtime().stand(protocol.left(get_runtime().standing))  # Until then, a deadline holds.
         self._state.mode = Mode.TERMINATED
         call_hook(self._hooks.terminate, self._state.freeze())
         if not (leaving.must_park(error) and self._park(error)):
@@ -263,8 +271,8 @@ class Call:
         process.collect_garbage()
         while self._link.seconds_alone() < self._policy.timeouts.barrier:
             self._news.clear()
-            if order := SESSION.order:
-                if protocol.has_finished(SESSION.standing, order):
+            if order := get_runtime().order:
+                if protocol.has_finished(get_runtime().standing, order):
                     return True
                 if order.action == "stop":
                     break
@@ -274,16 +282,21 @@ class Call:
     def _on_order(self, order: Order | None) -> None:
         if aborter := self._aborter:
             aborter.hear(order)
-            if protocol.next_move(SESSION.standing, order) not in (Move.WAIT, Move.FINISH):
+            if protocol.next_move(get_runtime().standing, order) not in (Move.WAIT, Move.FINISH):
                 aborter.begin()
         self._news.set()
 
     def _end_own_hang(self) -> None:
         """With no collector to notice a hang, a rank that waits for nobody has to."""
         timeouts, aborter = self._policy.timeouts, self._aborter
-        pulse = SESSION.activity.pulse(with_timings=False)
+        pulse = get_runtime().progress.pulse(with_timings=False)
         overdue = min(pulse.idle, self._link.seconds_alone()) >= timeouts.hard + timeouts.barrier
-        if aborter and INTERRUPT.armed and overdue and not (pulse.protected or pulse.in_collective):
+        if (
+            aborter
+            and get_runtime().interrupt.armed
+            and overdue
+            and not (pulse.protected or pulse.in_collective)
+        ):
             aborter.begin()
 
 

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nvres.inprocess.gate import GATE
-from nvres.inprocess.interrupt import INTERRUPT
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.signatures import signature_of
 
 __all__ = ["CallWrapper"]
@@ -30,7 +29,7 @@ class CallWrapper:
 
     def ping(self) -> None:
         """Report progress. From the first ping on, running bytecode alone is no progress."""
-        SESSION.activity.pings += 1
+        get_runtime().progress.pings += 1
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
@@ -38,39 +37,42 @@ class CallWrapper:
 
         Entering waits for the GPU, so that what the block saves holds no aborted collective.
         """
-        activity = SESSION.activity
+        runtime = get_runtime()
+        progress = runtime.progress
         GATE.wait()
-        with INTERRUPT.held():
+        with runtime.interrupt.held():
             GATE.check()
-            outermost, activity.atomic = not activity.atomic, True
+            outermost, progress.atomic = not progress.atomic, True
             try:
                 yield
             finally:
-                activity.atomic = not outermost
-            activity.note_checkpoint()
-        if outermost and SESSION.save_wanted and not SESSION.saves_on_request:
+                progress.atomic = not outermost
+            progress.note_checkpoint()
+        if outermost and runtime.save_wanted and not runtime.reports.capabilities.saves_on_request:
             _await_restart()
 
     @contextmanager
     def disable_hang_protection(self) -> Iterator[None]:
         """No rank is taken for hung while any rank is in such a block."""
-        activity = SESSION.activity
-        activity.protections += 1
+        runtime = get_runtime()
+        progress = runtime.progress
+        progress.protections += 1
         try:
-            if activity.protections == 1 and SESSION.link:
+            if progress.protections == 1 and runtime.link:
                 # The block may take the GIL at once and keep it, and the link's thread needs it.
-                SESSION.link.pulse_now(wait=_ANNOUNCE_SECONDS)
+                runtime.link.pulse_now(wait=_ANNOUNCE_SECONDS)
             yield
         finally:
-            activity.protections = max(0, activity.protections - 1)
-            if activity.protections == 0 and SESSION.link:
-                SESSION.link.pulse_now()
+            progress.protections = max(0, progress.protections - 1)
+            if progress.protections == 0 and runtime.link:
+                runtime.link.pulse_now()
 
 
 def _await_restart() -> None:
     """Whatever is trained from here on would be thrown away."""
-    SESSION.report_saved()
-    while SESSION.save_wanted and SESSION.link and SESSION.link.connected:
+    runtime = get_runtime()
+    runtime.report_saved()
+    while runtime.save_wanted and runtime.link and runtime.link.connected:
         time.sleep(0.05)
 
 

@@ -8,7 +8,7 @@ from nvres.inprocess.exception import HealthCheckError
 from nvres.inprocess.health_check import HardwareCheck
 from nvres.inprocess.state import FrozenState
 from nvres.rank.faults import summarize
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.wire import limits
 from nvres.wire.telemetry import Health
 from nvres.wire.text import clip
@@ -23,22 +23,22 @@ def run_user_checks(hook: Hook | None, state: FrozenState) -> None:
         try:
             call_hook(part, state)
         except Exception as error:
-            SESSION.report_health(Health(name, "fail", summarize(error)))
+            get_runtime().reports.health(Health(name, "fail", summarize(error)))
             raise
-        SESSION.report_health(Health(name, "pass"))
+        get_runtime().reports.health(Health(name, "pass"))
 
 
 def fail_process(check: str, error: Exception) -> NoReturn:
     """Bad hardware may be what is behind it, and is then the better answer."""
     _check_hardware()
-    SESSION.report_health(Health(check, "fail", summarize(error), "process"))
+    get_runtime().reports.health(Health(check, "fail", summarize(error), "process"))
     raise HealthCheckError(f"the {check} failed: {summarize(error)}") from error
 
 
 def _check_hardware() -> None:
     results = check_all()
     for result in results:
-        SESSION.report_health(result)
+        get_runtime().reports.health(result)
     if broken := next((r for r in results if r.status == "fail" and r.broken), None):
         raise HealthCheckError(f"the {broken.check} check failed: {broken.detail}")
 

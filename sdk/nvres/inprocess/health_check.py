@@ -7,7 +7,7 @@ from nvres.health import checks
 from nvres.inprocess.arguments import Duration, optional_count, seconds
 from nvres.inprocess.exception import HealthCheckError, RestartError
 from nvres.inprocess.state import FrozenState
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.wire.telemetry import Health
 
 __all__ = [
@@ -61,7 +61,7 @@ class HardwareCheck(HealthCheck):
 
     def __call__(self, state: FrozenState) -> FrozenState:
         result = self._examine()
-        SESSION.report_health(result)
+        get_runtime().reports.health(result)
         if result.status == "fail":
             raise HealthCheckError(f"the {result.check} check failed: {result.detail}")
         return state

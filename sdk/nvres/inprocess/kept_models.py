@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nvres import device
 from nvres.inprocess.gate import GATE
 from nvres.log import warn_once
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 
 RESUMED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 """The optimizers that a `Resume` looks after."""
@@ -37,7 +37,7 @@ def guarding_kept_models() -> Iterator[None]:
         if torch.compiler.is_compiling() or optimizer in RESUMED or not device.initialized():
             return
         samples = [each for group in optimizer.param_groups for each in group["params"][:1]]
-        generation = SESSION.activity.generation
+        generation = get_runtime().progress.generation
         is_kept = any(id(each) in kept for each in samples)
         if not is_kept and first_run.setdefault(optimizer, generation) != generation:
             is_kept = True

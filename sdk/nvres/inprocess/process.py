@@ -16,14 +16,13 @@ from nvres.inprocess import checks
 from nvres.inprocess.abort import abort_communicators
 from nvres.inprocess.exception import RestartError
 from nvres.inprocess.gate import GATE
-from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.kept_models import guarding_kept_models
 from nvres.inprocess.leaving import NeedsNewProcess
 from nvres.inprocess.observers import AFTER_CALL, BEFORE_RERUN
 from nvres.link.connection import Link
 from nvres.log import warn_once
 from nvres.rank import identity
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private import gloo, group_creation, groups, nccl, nccl_environment, teardown
 from nvres.torch_private.dynamo import may_have_cuda_graphs
 from nvres.torch_private.lazy_imports import import_what_optimizers_will
@@ -41,14 +40,15 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
     if _in_call:
         raise RuntimeError("a Wrapper cannot be called from within a wrapped function")
     _require_no_group()
-    SESSION.identity = SESSION.identity or identity.identify(last_resort=identity.may_stand_alone())
-    if SESSION.identity is None:
+    runtime = get_runtime()
+    runtime.identity = runtime.identity or identity.identify(last_resort=identity.may_stand_alone())
+    if runtime.identity is None:
         raise ValueError(
             "Wrapper runs before any process group, so in a multiprocessing child it needs "
             "RANK and WORLD_SIZE; set them in os.environ before calling it"
         )
     with ExitStack() as stack:
-        stack.enter_context(INTERRUPT.installed())
+        stack.enter_context(runtime.interrupt.installed())
         stack.enter_context(_linked(collector, timeouts))
         stack.enter_context(guarding_kept_models())
         stack.enter_context(_frozen_heap())
@@ -57,15 +57,15 @@ def prepared_process(collector: Address | None, timeouts: Timeouts) -> Iterator[
             stack.callback(nccl_environment.prepare_environment())
             stack.enter_context(nccl.shutdowns_only_if(_all_is_well))
         stack.callback(GATE.reset)
-        if SESSION.identity.local_rank == 0 and not gloo.waits_are_shown():
+        if runtime.identity.local_rank == 0 and not gloo.waits_are_shown():
             warn_once("gloo", gloo.UNSEEN)
         stack.callback(gloo.let_go)
         stack.callback(group_creation.release_groups)
         stack.callback(gc.collect)
-        os.environ.setdefault("LOCAL_RANK", str(SESSION.identity.local_rank))
+        os.environ.setdefault("LOCAL_RANK", str(runtime.identity.local_rank))
         master_port = os.environ.get("MASTER_PORT", "")
         if master_port.isdecimal() and descriptors.listens_on(int(master_port)):
-            SESSION.declare(hosts_store=True)
+            runtime.reports.declare(hosts_store=True)
         _in_call = True
         try:
             yield
@@ -82,7 +82,7 @@ def take_place(placement: Placement, before: Placement | None) -> None:
     os.environ["RANK"] = str(placement.rank if spare else placement.active_rank)
     os.environ["WORLD_SIZE"] = str(placement.world_size if spare else placement.active_world_size)
     identity.claim_rank()
-    SESSION.renumber(placement)
+    get_runtime().renumber(placement)
     # Compiled code may have the rank and size built in, and a CUDA graph the old communicator.
     if before and (_compiles_graphs() or _as_seen(before) != _as_seen(placement)):
         torch.compiler.reset()
@@ -100,7 +100,7 @@ def _compiles_graphs() -> bool:
 
 def _all_is_well() -> bool:
     """False in `finally: destroy_process_group()` on a rank that has raised and not yet said so."""
-    if INTERRUPT.aborting or sys.exc_info()[1] is not None:
+    if get_runtime().interrupt.aborting or sys.exc_info()[1] is not None:
         return False
     GATE.wait()
     return True
@@ -131,7 +131,7 @@ def collect_garbage() -> None:
 
 
 def declare_how_it_restarts() -> None:
-    SESSION.declare(needs_new_process=not groups.IN_PLACE.is_on)
+    get_runtime().reports.declare(needs_new_process=not groups.IN_PLACE.is_on)
 
 
 def leave_unless_cleared() -> None:
@@ -176,22 +176,23 @@ def _require_no_group() -> None:
 
 @contextmanager
 def _linked(collector: Address | None, timeouts: Timeouts) -> Iterator[None]:
-    borrowed = SESSION.link is not None or identity.Ticket.find() is not None
-    if not SESSION.start(collector=collector) or SESSION.link is None:
+    runtime = get_runtime()
+    borrowed = runtime.link is not None or identity.Ticket.find() is not None
+    if not runtime.connect(collector=collector) or runtime.link is None:
         raise RuntimeError("a Wrapper must be called by the rank itself, not by its child process")
-    usual, SESSION.pulse_seconds = SESSION.pulse_seconds, timeouts.heartbeat_interval
-    SESSION.is_needed, code = True, 1
+    usual, runtime.pulse_seconds = runtime.pulse_seconds, timeouts.heartbeat_interval
+    runtime.is_needed, code = True, 1
     try:
-        _await_collector(SESSION.link, timeouts.barrier)
+        _await_collector(runtime.link, timeouts.barrier)
         yield
         code = 0
     except SystemExit as leaving:
         code = int(leaving.code not in (None, 0))
         raise
     finally:
-        SESSION.pulse_seconds, SESSION.is_needed = usual, False
+        runtime.pulse_seconds, runtime.is_needed = usual, False
         if not borrowed:
-            SESSION.stop(code)
+            runtime.disconnect(code)
 
 
 def _await_collector(link: Link, seconds: float) -> None:

@@ -12,7 +12,7 @@ from nvres.inprocess.call_wrapper import CallWrapper, bind
 from nvres.inprocess.compose import Hook
 from nvres.inprocess.options import Hooks, collector_of, policy_of, timeouts_of
 from nvres.inprocess.process import prepared_process
-from nvres.rank.session import is_disabled
+from nvres.rank.identity import is_disabled
 
 __all__ = ["Wrapper"]
 

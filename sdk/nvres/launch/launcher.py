@@ -17,7 +17,7 @@ from nvres.launch.options import Options, script_arguments
 from nvres.launch.worker import last_words
 from nvres.log import log
 from nvres.rank import identity
-from nvres.rank.session import is_disabled
+from nvres.rank.identity import is_disabled
 from nvres.torch_private.fallback import Feature
 from nvres.wire import limits
 from nvres.wire.errors import NvresError

@@ -1,15 +1,22 @@
-"""Describes an exception as text. The exception itself is never copied, pickled or trusted."""
+"""Describes exceptions and stacks as text. An exception is never copied, pickled or trusted."""
 
 import re
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Literal
 
-from nvres.rank.progress import is_plumbing
 from nvres.wire import limits
 from nvres.wire.restarts import Fault
 from nvres.wire.text import clip
 
+_PLUMBING_PATHS = (
+    "/nvres/launch/",
+    "/nvres/inprocess/",
+    "/nvres/rank/interrupt.py",
+    "<frozen runpy>",
+    "/runpy.py",
+)
+"""These files only start the script or its function, so tracebacks and stacks leave them out."""
 _COLLECTIVE_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
 _COLLECTIVE_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|connectFullMesh|Application timeout caused"
@@ -43,6 +50,18 @@ def describe(
         secondary=is_collective_error(error),
         ends=ends,
     )
+
+
+def format_stack(frame: FrameType | None) -> str:
+    if frame is None:
+        return "The training thread has ended.\n"
+    frames = traceback.extract_stack(frame)
+    own = [each for each in frames[:-1] if not is_plumbing(each.filename)]
+    return clip("".join(traceback.format_list([*own, frames[-1]])), limits.TEXT_CHARS)
+
+
+def is_plumbing(path: str) -> bool:
+    return any(part in path for part in _PLUMBING_PATHS)
 
 
 def _own_part(error: BaseException) -> TracebackType | None:

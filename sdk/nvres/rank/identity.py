@@ -56,6 +56,10 @@ class Identity:
     single_node: bool
 
 
+def is_disabled() -> bool:
+    return os.environ.get("NVRES_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
 def claim_rank() -> None:
     """Mark the environment, so that no child takes its inherited RANK for its own."""
     if not _inherits_rank():

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from nvres.rank import identity
-from nvres.rank.timing import process
+from nvres.rank.runtime import get_runtime
 from nvres.rank.timing.sections import untimed
 from nvres.signatures import signature_of
 from nvres.straggler.callables import CallableId, Replacements
@@ -60,11 +60,11 @@ class Detector:
             raise ValueError(f"profiling_interval is 1 or more, not {profiling_interval!r}")
         if not report_time_interval >= 0:
             raise ValueError(f"report_time_interval is 0 or more, not {report_time_interval!r}")
-        process.start()
+        get_runtime().start_monitoring()
         if cls._reporter:
             cls._reporter.exchange.close()
         cls._reporter = Reporter(
-            Samples(process.RECORDER, profiling_interval),
+            Samples(get_runtime().recorder, profiling_interval),
             cls._counts,
             wanted={RELATIVE, INDIVIDUAL} if "all" in wanted else wanted,
             gather=bool(gather_on_rank0),

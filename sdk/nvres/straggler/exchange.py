@@ -3,7 +3,7 @@
 import queue
 import time
 
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.wire.straggler import GATHER_SECONDS, DetectorScores, DetectorSummary
 
 START_SECONDS = 10.0
@@ -16,11 +16,11 @@ class Exchange:
         self._answers: queue.SimpleQueue[DetectorScores] = queue.SimpleQueue()
         self._started_by = time.monotonic() + START_SECONDS
         self._answering = True
-        self.close = SESSION.subscribe(DetectorScores, self._receive)
+        self.close = get_runtime().subscribe(DetectorScores, self._receive)
 
     def connected(self, *, patient: bool) -> bool:
         """Only a collector that may still be starting is waited for."""
-        while (link := SESSION.link) and not link.connected:
+        while (link := get_runtime().link) and not link.connected:
             if not patient or link.welcome or link.hopeless or time.monotonic() > self._started_by:
                 return False
             time.sleep(0.01)
@@ -31,7 +31,7 @@ class Exchange:
         while not self._answers.empty():
             self._answers.get()
         deadline = time.monotonic() + (ANSWER_SECONDS if self._answering else 0)
-        SESSION.offer(question)
+        get_runtime().offer(question)
         asked = question.report, question.generation, question.proposal is None
         try:
             while True:

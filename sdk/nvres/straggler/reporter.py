@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from nvres.rank import identity
-from nvres.rank.session import SESSION
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 from nvres.straggler.exchange import Exchange
 from nvres.straggler.reporting import OwnBest, Report, score
 from nvres.straggler.samples import Samples
@@ -57,7 +56,7 @@ class Reporter:
         return self._report(2 * counts.calls + 1) if self.interval_elapsed else None
 
     def _current_counts(self) -> Counts:
-        counts, generation = self._counts, RECORDER.generations
+        counts, generation = self._counts, get_runtime().recorder.generations
         if counts.generation != generation:
             counts.generation, counts.reports, counts.calls = generation, 0, 0
             self._schedule = Schedule(self._interval, self._agree, monotonic)
@@ -66,7 +65,7 @@ class Reporter:
     def _agree(self, call: int, proposal: Meeting) -> Meeting:
         if _place()[1] == 1 or not self.exchange.connected(patient=True):
             return proposal
-        question = DetectorSummary(call, SESSION.activity.generation, proposal=proposal)
+        question = DetectorSummary(call, get_runtime().progress.generation, proposal=proposal)
         answer = self.exchange.ask(question)
         return answer.meeting if answer and answer.meeting else proposal
 
@@ -77,11 +76,13 @@ class Reporter:
         own = self._best.summarize(self._node, cpu, gpu)
         answer, gets_report = None, rank == 0 or not self._gather
         if self.exchange.connected(patient=size > 1):
-            part = DetectorSummary(number, SESSION.activity.generation, own, gather=self._gather)
+            part = DetectorSummary(
+                number, get_runtime().progress.generation, own, gather=self._gather
+            )
             if gets_report:
                 answer = self.exchange.ask(part)
             else:
-                SESSION.offer(part)
+                get_runtime().offer(part)
         if not gets_report:
             return None
         # With nobody else heard from, this rank is the fastest that is known.

@@ -56,6 +56,9 @@ class Run:
         self.name = name
         self.on_gpu = on_gpu
 
+    def __reduce__(self) -> tuple[type, tuple[str, bool]]:
+        return type(self), (self.name, self.on_gpu)
+
     @never_compiled(nor_callees=True)
     def __enter__(self) -> None:
         if (samples := self.samples) is None:

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nvres.generators import Generators, States, generators_in, parts_of, set_state, state_of
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private.loaders import end_workers, has_workers_left
 from nvres.training import loaders
 from nvres.training.loaders import Condition, Skipping, glimpse
@@ -289,16 +289,16 @@ class Reader:
 
     def _fetch_again(self, batches: Iterator[Any], epoch: int, number: int) -> Any:
         self._generators.restore(self._get(f"{epoch}/{number}") or {})
-        SESSION.activity.copied += 1  # However long this goes on, it is no hang.
+        get_runtime().progress.copied += 1  # However long this goes on, it is no hang.
         return next(batches, _END)
 
     def _know(self, loader: Any) -> _Known:
         is_followed = hasattr(loader, "__weakref__")
         known: _Known | None = _known.get(loader) if is_followed else None
         if known is None or known.owner != self._owner:
-            known = _Known(self._owner, SESSION.generation, Condition(loader))
-        elif known.generation != SESSION.generation:
-            known.generation = SESSION.generation
+            known = _Known(self._owner, get_runtime().generation, Condition(loader))
+        elif known.generation != get_runtime().generation:
+            known.generation = get_runtime().generation
             if self._get("last") is None:
                 epochs = loaders.epochs_of(loader)
                 known.as_new.put_back(loader)

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 import nvres
 from nvres import device
 from nvres.inprocess.gate import GATE, PeerIsOut
-from nvres.inprocess.interrupt import INTERRUPT
 from nvres.inprocess.kept_models import RESUMED
 from nvres.log import warn_once
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private import nccl
 from nvres.training.boundary import Boundary, Point
 from nvres.training.mirror import History, Mirror
@@ -138,13 +138,13 @@ class Guard:
 
     def _hold(self) -> None:
         if not self._holding:
-            INTERRUPT.hold(_PATIENCE_SECONDS, self._is_worth_holding)
+            get_runtime().interrupt.hold(_PATIENCE_SECONDS, self._is_worth_holding)
             self._holding = True
 
     def _release(self, *, deliver: bool = True) -> None:
         if self._holding:
             self._holding = False
-            INTERRUPT.release(deliver=deliver)
+            get_runtime().interrupt.release(deliver=deliver)
 
 
 class GpuGuard(Guard):
@@ -233,7 +233,7 @@ class GpuGuard(Guard):
         passes = votes.cast()
         if skipping and skipping.is_possible and not has_closure:
             # Cut short, it would have counted the step and not yet taken that back.
-            INTERRUPT.is_deferred = True
+            get_runtime().interrupt.is_deferred = True
             skipping.begin(passes)
         else:
             votes.wait()
@@ -244,13 +244,13 @@ class GpuGuard(Guard):
         if self._skipping and not self._votes.is_capturing:
             self._skipping.end()
             self._skipping.note_update()
-        INTERRUPT.is_deferred = False
+        get_runtime().interrupt.is_deferred = False
 
     def _end_failed_update(self) -> None:
         """Torch calls no hook after an update that raised."""
         if self._skipping and self._skipping.is_on:
             self._skipping.end()
-        INTERRUPT.is_deferred = False
+        get_runtime().interrupt.is_deferred = False
 
     def _is_worth_holding(self) -> bool:
         return self._votes.may_pass

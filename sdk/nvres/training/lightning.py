@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import nvres
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.trainers import Companion, SaveWatch, is_finite
 
 try:
@@ -41,12 +41,14 @@ class Callback(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # A restart runs the script from its top, so only the first fit is sure to be the same one.
-        self._is_first_fit = stage == "fit" and Callback._trained_in != SESSION.generation
-        if self._is_first_fit and SESSION.generation > 0:
-            _offer_checkpoint(trainer, trainer.strategy.broadcast(SESSION.last_checkpoint))
+        self._is_first_fit = stage == "fit" and Callback._trained_in != get_runtime().generation
+        if self._is_first_fit and get_runtime().generation > 0:
+            _offer_checkpoint(
+                trainer, trainer.strategy.broadcast(get_runtime().reports.last_checkpoint)
+            )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        Callback._trained_in, self._step = SESSION.generation, trainer.global_step
+        Callback._trained_in, self._step = get_runtime().generation, trainer.global_step
         self._companion = Companion(self._step, _NOT_LOADED)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -56,8 +58,8 @@ class Callback(pl.Callback):
         if self._trainer_saved and trainer.is_global_zero:
             paths = _model_checkpoints(trainer)
             if is_finite(trainer.lightning_module):
-                self._remember(max([SESSION.last_checkpoint, *paths], key=_modified))
-            elif SESSION.last_checkpoint in paths:
+                self._remember(max([get_runtime().reports.last_checkpoint, *paths], key=_modified))
+            elif get_runtime().reports.last_checkpoint in paths:
                 self._remember("")  # It may have been overwritten.
         self._trainer_saved = False
 
@@ -90,7 +92,7 @@ class Callback(pl.Callback):
 
     def _remember(self, path: str) -> None:
         if self._is_first_fit:
-            SESSION.report_checkpoint(path)
+            get_runtime().reports.checkpoint(path)
 
     def _log_findings(self, trainer: pl.Trainer, companion: Companion) -> None:
         news, every = companion.news(), getattr(trainer, "log_every_n_steps", 0)

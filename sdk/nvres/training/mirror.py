@@ -19,10 +19,9 @@ from contextlib import suppress
 
 from nvres.inprocess import stores
 from nvres.inprocess.gate import PeerIsOut
-from nvres.inprocess.interrupt import INTERRUPT
 from nvres.log import warn_once
 from nvres.rank import identity
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.peers import Peers
 from nvres.training.progress import Age
 from nvres.training.snapshots import Snapshot
@@ -64,8 +63,8 @@ class Mirror:
 
     def connect(self, peers: Peers) -> None:
         """Every rank calls it."""
-        assert SESSION.link and SESSION.link.dial
-        collector, token = SESSION.link.dial, secrets.token_bytes(16)
+        assert get_runtime().link and get_runtime().link.dial
+        collector, token = get_runtime().link.dial, secrets.token_bytes(16)
         listener, address = stores.open_port(collector)
         with listener:
             hosts, addresses, tokens = zip(
@@ -156,11 +155,14 @@ class Mirror:
 
     def _exchange(self) -> None:
         # An interrupt could lose a message that has been read, and the next says only what changed.
-        was_deferred, INTERRUPT.is_deferred = INTERRUPT.is_deferred, True
+        was_deferred, get_runtime().interrupt.is_deferred = (
+            get_runtime().interrupt.is_deferred,
+            True,
+        )
         try:
             self._send_and_receive()
         finally:
-            INTERRUPT.is_deferred = was_deferred
+            get_runtime().interrupt.is_deferred = was_deferred
 
     def _send_and_receive(self) -> None:
         for link, outbox in self._outboxes.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nvres import device
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private.model_state import forget_unfinished_step, local
 from nvres.training.fingerprint import Fingerprint
 from nvres.training.progress import Progress
@@ -109,7 +109,7 @@ def to_host(tensor: Tensor) -> Tensor:
     """Counts as progress, since a large model's copy takes longer than the limits on hangs."""
     dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
     copied = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    SESSION.activity.copied += copied.numel() * copied.element_size()
+    get_runtime().progress.copied += copied.numel() * copied.element_size()
     return copied
 
 

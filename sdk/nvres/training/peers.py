@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nvres.inprocess.interrupt import INTERRUPT
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private import gloo_setup, groups
 from nvres.wire.background import BackgroundCall
 
@@ -37,7 +37,7 @@ class Peers:
         if "cpu:gloo" in dist.get_backend_config():
             self.group = dist.new_group(backend="gloo") if apart else world
         else:
-            self.group = gloo_setup.new_group(lambda: INTERRUPT.aborting)
+            self.group = gloo_setup.new_group(lambda: get_runtime().interrupt.aborting)
 
     def gather(self, mine: _T) -> list[_T]:
         """Every rank's value, on every rank."""

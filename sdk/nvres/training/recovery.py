@@ -11,7 +11,7 @@ from nvres.generators import Generators
 from nvres.inprocess.exception import RestartAbort
 from nvres.log import log
 from nvres.rank.identity import Ticket, digest
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.boundary import NotWhole
 from nvres.training.choice import Choice, Offer, choices, ranks_without_own_state
 from nvres.training.disk.folder import Folder
@@ -222,7 +222,7 @@ class Recovery:
         return "the ranks had no step in common"
 
     def _tell(self, found: Recovered) -> None:
-        SESSION.declare(reports_resume=True)
+        get_runtime().reports.declare(reports_resume=True)
         if self._peers.rank != 0:
             return
         known = [report.reached for report in self._reports if report.reached]
@@ -235,8 +235,12 @@ class Recovery:
             reason += (
                 ", and there is no checkpoint" if self._folder else ", and Resume has no folder"
             )
-        SESSION.report_resumed(
-            step, source, None if reached is None else max(step, reached), reason
+        get_runtime().reports.resumed(
+            get_runtime().generation,
+            step,
+            source,
+            None if reached is None else max(step, reached),
+            reason,
         )
         log.info("going on from step %d (%s)", step, found.source)
 

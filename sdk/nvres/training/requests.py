@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.peers import Peers
 
 _SHARE_OF_TIME = 0.005
@@ -46,11 +46,11 @@ class Vote:
 @contextmanager
 def not_a_hang() -> Iterator[None]:
     """For work whose length the storage decides."""
-    SESSION.activity.protections += 1
+    get_runtime().progress.protections += 1
     try:
         yield
     finally:
-        SESSION.activity.protections = max(0, SESSION.activity.protections - 1)
+        get_runtime().progress.protections = max(0, get_runtime().progress.protections - 1)
 
 
 def await_restart(is_ending: Callable[[], bool] = bool) -> None:
@@ -58,14 +58,14 @@ def await_restart(is_ending: Callable[[], bool] = bool) -> None:
 
     Without a Wrapper the restart comes as SIGTERM. `is_ending` is for those who only note that.
     """
-    SESSION.report_saved()
+    get_runtime().report_saved()
     deadline, heard = time.monotonic() + _RESTART_WAIT_SECONDS, False
     with not_a_hang():
         while time.monotonic() < deadline:
-            order = SESSION.order
+            order = get_runtime().order
             withdrawn = heard and order is not None and order.action in ("run", "carry_on")
-            if is_ending() or (withdrawn and not SESSION.save_wanted):
+            if is_ending() or (withdrawn and not get_runtime().save_wanted):
                 return
-            heard |= SESSION.save_wanted
+            heard |= get_runtime().save_wanted
             time.sleep(0.02)
     log.warning("the restart that this checkpoint was saved for never came, so training goes on")

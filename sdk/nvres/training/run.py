@@ -8,9 +8,7 @@ from typing import Any
 
 from nvres.inprocess import process
 from nvres.inprocess.gate import GATE
-from nvres.inprocess.interrupt import INTERRUPT
-from nvres.rank.session import SESSION
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private.loaders import wrap_start_of_workers
 from nvres.training import format_1, memory
 from nvres.training.boundary import Boundary, NotWhole
@@ -36,7 +34,7 @@ Loop = tuple[str, int]
 
 class Run:
     def __init__(self, settings: Settings, given: dict[str, Any]) -> None:
-        if INTERRUPT.armed:
+        if get_runtime().interrupt.armed:
             process.keep_random_start()
         self._group = default_group()
         self._ended = self._open = self._has_looped = False
@@ -67,10 +65,14 @@ class Run:
         self._saving: Saving | None = None
         if folder:
             self._saving = Saving(folder, settings, objects, peers, found.saved)
-        self._generation, self._loops, self._completed = SESSION.generation, 0, self.progress.step
+        self._generation, self._loops, self._completed = (
+            get_runtime().generation,
+            0,
+            self.progress.step,
+        )
         self._unfinished: Progress | None = None
         self._guard: Guard | None = None
-        if INTERRUPT.armed:
+        if get_runtime().interrupt.armed:
             boundary = Boundary(objects, settings.undo, kept.early if kept else set())
             self._keep_in_memory(key, boundary, found, is_sharded=recovery.is_sharded)
 
@@ -134,7 +136,7 @@ class Run:
             self.progress, self._unfinished = self._unfinished, None
             self._mark(ends_step=True)
             self._completed = self.progress.step
-            RECORDER.number_step(self.progress.step)
+            get_runtime().recorder.number_step(self.progress.step)
             if self._saving:
                 self._saving.after_step(self.progress.step, self._stage)
 

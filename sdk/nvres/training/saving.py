@@ -6,7 +6,7 @@ from collections.abc import Callable
 import nvres
 from nvres.inprocess.gate import GATE
 from nvres.log import log, warn_once
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.disk.contents import Staged
 from nvres.training.disk.folder import Folder
 from nvres.training.disk.writer import Failure, Writer
@@ -48,7 +48,7 @@ class Saving:
         return self._writer.saved
 
     def open(self) -> None:
-        SESSION.declare(saves_on_request=True)
+        get_runtime().reports.declare(saves_on_request=True)
         self._sigterm = Sigterm(self._settings.grace)
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class Saving:
         every, failure = self._settings.every, None
         # Stays due until it has begun, so one that a restart abandoned is made up for.
         due = every is not None and step // every > (self._begun or 0) // every
-        asked = SESSION.save_wanted and time.monotonic() >= self._deaf_until
+        asked = get_runtime().save_wanted and time.monotonic() >= self._deaf_until
         ending = self._is_ending()
         with nvres.section("checkpoint", kind="wait"):
             asked, ending, not_now = self._vote.any(
@@ -78,7 +78,7 @@ class Saving:
             self._peers.highest(0)  # A peer's exit would interrupt rank 0 before it has told.
         if asked and (failure is None or failure.is_spoilt):
             if failure and self._peers.rank == 0:
-                SESSION.report_saved(f"step {step} was not saved, since {failure.why}")
+                get_runtime().report_saved(f"step {step} was not saved, since {failure.why}")
             await_restart(self._is_ending)
         elif asked:
             self._deaf_until = time.monotonic() + _ASK_AGAIN_SECONDS

@@ -11,7 +11,7 @@ import torch
 
 import nvres
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.finite import bad_numbers_in
 from nvres.training.peers import Peers
 from nvres.training.requests import Vote, await_restart, not_a_hang
@@ -35,18 +35,24 @@ class Companion:
         self._vote = Vote(self._peers)
         self._known: set[tuple[str, tuple[int, ...]]] | None = None
         nvres.watch()
-        SESSION.declare(saves_on_request=True, reports_resume=True)
+        get_runtime().reports.declare(saves_on_request=True, reports_resume=True)
         if self._peers.rank == 0 and step:
             reason = "the trainer loaded no later checkpoint"
-            SESSION.report_resumed(step, "checkpoint", None, reason)
+            get_runtime().reports.resumed(
+                get_runtime().generation, step, "checkpoint", None, reason
+            )
         elif self._peers.rank == 0:
-            SESSION.report_resumed(step, "fresh", None, why_not_loaded)
+            get_runtime().reports.resumed(
+                get_runtime().generation, step, "fresh", None, why_not_loaded
+            )
 
     def end_step(self, number: int, loss: Any = None) -> bool:
         """Whether all ranks are to save now."""
-        SESSION.activity.numbers.note(number)  # It is complete, even if the vote now fails.
+        get_runtime().recorder.step_numbers.note(
+            number
+        )  # It is complete, even if the vote now fails.
         with nvres.section("checkpoint", kind="wait"):
-            [wanted] = self._vote.any(SESSION.save_wanted)
+            [wanted] = self._vote.any(get_runtime().save_wanted)
         nvres.step(number=number, loss=loss)
         return wanted
 
@@ -56,7 +62,7 @@ class Companion:
         if is_spoilt and self._peers.rank == 0:
             problem = f"the weights of step {step} held NaN or infinity, and were not saved"
             log.warning("%s", problem)
-            SESSION.report_saved(problem)
+            get_runtime().report_saved(problem)
         return not is_spoilt
 
     def saved(self, is_ending: Callable[[], bool] = bool) -> None:
@@ -67,12 +73,12 @@ class Companion:
 
     @staticmethod
     def has_findings() -> bool:
-        return bool(SESSION.findings)
+        return bool(get_runtime().findings)
 
     def findings(self) -> dict[str, float]:
         """For a logger: how many hold now, and for each kind its cost and its first culprit."""
-        figures = {"nvres/findings": float(len(SESSION.findings))}
-        for finding in reversed(SESSION.findings):
+        figures = {"nvres/findings": float(len(get_runtime().findings))}
+        for finding in reversed(get_runtime().findings):
             if finding.cost is not None:
                 figures[f"nvres/{finding.kind}/cost"] = finding.cost
             if finding.ranks:
@@ -81,7 +87,7 @@ class Companion:
 
     def news(self) -> list[str] | None:
         """The findings that began since the last call, in words. None if nothing has changed."""
-        now = {(finding.kind, finding.ranks): finding for finding in SESSION.findings}
+        now = {(finding.kind, finding.ranks): finding for finding in get_runtime().findings}
         known, self._known = self._known, set(now)
         if known == self._known:
             return None
@@ -103,7 +109,7 @@ class SaveWatch:
 
     def __init__(self) -> None:
         self._closed = threading.Event()
-        self._generation = SESSION.generation
+        self._generation = get_runtime().generation
         self._counts = _written_and_held()
         threading.Thread(target=self._watch, name="nvres-save-watch", daemon=True).start()
 
@@ -124,7 +130,7 @@ class SaveWatch:
                     return
 
     def _has_ended(self) -> bool:
-        return self._closed.wait(_LOOK_SECONDS) or SESSION.generation != self._generation
+        return self._closed.wait(_LOOK_SECONDS) or get_runtime().generation != self._generation
 
     def _has_moved(self) -> bool:
         before, self._counts = self._counts, _written_and_held()

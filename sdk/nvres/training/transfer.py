@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.boundary import NotWhole
 from nvres.training.choice import Choice, plan
 from nvres.training.fingerprint import digest_of
@@ -88,7 +88,7 @@ class Transfer:
             else:
                 tensor = tensors[path] = torch.empty_like(tensors[path], device="cpu")
             peers.relay(tensor, route.source, route.targets)
-            SESSION.activity.copied += tensor.nbytes
+            get_runtime().progress.copied += tensor.nbytes
         peers.highest(0)  # So that a rank which hangs from here on is seen to be the late one.
         return own or state
 

@@ -70,14 +70,14 @@ def test_a_launcher_starts_its_collector_although_look_ups_fail(nvres_run, env, 
 def test_a_collector_that_is_paused_with_full_queues_is_missed_and_goes_on(start_job):
     impatient = """
     from nvres.rank import connection
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
     from tests.support.jobs import say
     connection._QUIET_SECONDS, connection._ANSWER_SECONDS = 0.1, 1.5
-    SESSION.pulse_seconds = 0.005
-    SESSION.start()
-    while not SESSION.link.connected:
+    get_runtime().pulse_seconds = 0.005
+    get_runtime().connect()
+    while not get_runtime().link.connected:
         connection.time.sleep(0.01)
-    say(heartbeats=SESSION.link.dial.socket.heartbeat_ivl)
+    say(heartbeats=get_runtime().link.dial.socket.heartbeat_ivl)
     """
     collector = start_collector()
     job = start_job(impatient + COUNTING, ranks=1, env={"NVRES_COLLECTOR": str(collector.address)})

@@ -107,12 +107,12 @@ def test_second_faults_leave_all_ranks_in_one_generation(start_job):
 
 def test_atomic_is_never_torn_and_cannot_be_entered_once_an_abort_has_begun(start_job):
     fault = """
-        from nvres.inprocess.interrupt import INTERRUPT
+        from nvres.rank.runtime import get_runtime
         if at.is_(0):
             try:
                 with at.handle.atomic():
                     Path("saving").touch()
-                    while not INTERRUPT.aborting:
+                    while not get_runtime().interrupt.aborting:
                         time.sleep(0.01)
                     with at.handle.atomic():
                         time.sleep(0.3)
@@ -190,7 +190,7 @@ def test_no_rank_stays_blocked_when_restarts_come_in_the_middle_of_traffic(start
         import os, random, threading, torch
         import torch.distributed as dist
         from nvres import inprocess
-        from nvres.rank.session import SESSION
+        from nvres.rank.runtime import get_runtime
         from nvres.wire.restarts import Fault
         from tests.support.jobs import say
 
@@ -205,7 +205,8 @@ def test_no_rank_stays_blocked_when_restarts_come_in_the_middle_of_traffic(start
             dist.barrier()
             if dist.get_rank() == 0:  # From aside, so that this rank is caught unawares too.
                 fault = Fault(run, "exception", "injected")
-                threading.Timer(random.Random(run).random() / 20, SESSION.post, [fault]).start()
+                delay = random.Random(run).random() / 20
+                threading.Timer(delay, get_runtime().post, [fault]).start()
             while True:
                 dist.all_reduce(tensors[run % 3])
                 dist.broadcast(tensors[run % 3], 1)

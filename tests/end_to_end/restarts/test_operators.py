@@ -34,12 +34,12 @@ def test_now_then_without_a_rank_and_refusals_interrupt_nothing(start_job):
 def test_after_the_next_checkpoint(start_job):
     fault = """
         if at.place == "step" and at.iteration == 0:
-            from nvres.rank.session import SESSION
+            from nvres.rank.runtime import get_runtime
             say(trained=at.step)
-            if at.rank == 0 and SESSION.save_wanted and Path("save").exists():
+            if at.rank == 0 and get_runtime().save_wanted and Path("save").exists():
                 with at.handle.atomic():
                     say(saved=at.step)
-            if at.rank == 0 and SESSION.save_wanted:
+            if at.rank == 0 and get_runtime().save_wanted:
                 Path("save").touch()
     """
     job = start_job(script(fault, "until_file='stop'"), ranks=2)

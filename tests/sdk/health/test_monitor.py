@@ -93,11 +93,11 @@ async def test_what_the_gpus_say_reaches_status_findings_and_dashboard(make_host
 
 def test_a_rank_that_dies_of_its_gpu_says_so_first(make_host, start_job, ask):
     script = f"""{ON_THE_HOST}
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
 
     monitor._LAST_LOOK_SECONDS = 60
     nvres.init()
-    while not (SESSION.activity.gpu and SESSION.link.connected):
+    while not (get_runtime().progress.gpu and get_runtime().link.connected):
         time.sleep(0.02)
     pathlib.Path(os.environ["FAKE_GPUS"], "3", "xids").write_text("48 0")
     raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
@@ -159,14 +159,14 @@ def test_a_restart_ends_the_rank_whose_gpu_is_bad_and_no_other(make_host, start_
 
 def test_the_launcher_starts_nothing_more_on_a_bad_gpu(make_host, nvres_run):
     script = f"""{ON_THE_HOST}
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
 
     say(started=rank)
     nvres.init()
-    while rank == 0 or not (SESSION.activity.gpu and SESSION.link.connected):
+    while rank == 0 or not (get_runtime().progress.gpu and get_runtime().link.connected):
         time.sleep(0.02)
     pathlib.Path(os.environ["FAKE_GPUS"], "1", "xids").write_text("79 0")
-    while not SESSION.activity.gpu.xids:
+    while not get_runtime().progress.gpu.xids:
         time.sleep(0.02)
     raise RuntimeError("CUDA error: unspecified launch failure")
     """

@@ -126,7 +126,7 @@ def test_hardware_checks_report_every_result_and_raise_only_on_failure(
 ):
     results = [Health("device", status, "Xid 79") for status in ("pass", "unknown", "fail")]
     reported = []
-    monkeypatch.setattr(health_check.SESSION, "report_health", reported.append)
+    monkeypatch.setattr(health_check.get_runtime().reports, "health", reported.append)
     monkeypatch.setattr(
         health_check.checks, function, lambda x: {argument: results}[x][len(reported)]
     )

@@ -20,7 +20,7 @@ change(*os.environ["CHANGE"].split())
 TRAIN = """
 import os, pathlib, signal, sys
 import nvres, torch, torch.distributed as dist
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from tests.support.jobs import say
 
 def train(steps):
@@ -53,7 +53,7 @@ def steps(**objects):
             fail_once(step)
         with nvres.section("step"):
             yield step
-    SESSION.activity.pulse()  # Else the job may end before the link's thread has looked.
+    get_runtime().progress.pulse()  # Else the job may end before the link's thread has looked.
 
 nvres.watch()
 nvres.inprocess.Wrapper()(train)(steps)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from nvres.inprocess.interrupt import INTERRUPT
+from nvres.rank.runtime import get_runtime
 from nvres.training import boundary as boundary_module
 from nvres.training.boundary import Boundary, NotWhole
 from nvres.training.guard import Guard
@@ -20,7 +20,7 @@ from tests.sdk.training.helpers import assert_same, small_training, take_step
 def large_models(monkeypatch):
     monkeypatch.setattr(boundary_module, "_SMALL_MODEL_BYTES", 0)
     yield
-    INTERRUPT.reset()
+    get_runtime().interrupt.reset()
 
 
 class Guarded:
@@ -152,11 +152,11 @@ def test_a_gradient_that_comes_back_as_the_same_tensor_was_dropped_all_the_same(
 
 def test_the_interrupt_is_held_from_the_update_to_the_boundary():
     run = Guarded(undo=False)
-    assert not INTERRUPT.is_held
+    assert not get_runtime().interrupt.is_held
     take_step(**run.given)
-    assert INTERRUPT.is_held
+    assert get_runtime().interrupt.is_held
     run.mark()
-    assert not INTERRUPT.is_held
+    assert not get_runtime().interrupt.is_held
 
 
 def test_of_several_marks_the_one_that_the_device_stopped_at_is_salvaged():

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training import trainers
 from nvres.wire.operator import GetSnapshot, SnapshotAnswer
 from nvres_tui.client import Client
@@ -81,13 +81,13 @@ def test_a_save_is_no_hang_for_as_long_as_it_writes(monkeypatch, tmp_path):
 
     def is_protected_while_writing():
         (tmp_path / "checkpoint").write_bytes(bytes(4096))
-        return SESSION.activity.protections > 0
+        return get_runtime().progress.protections > 0
 
     with closing(trainers.SaveWatch()):
         until(is_protected_while_writing)
         deadline = time.monotonic() + 3 * trainers.STALLED_SAVE_SECONDS
         while time.monotonic() < deadline:
             assert is_protected_while_writing()
-        until(lambda: SESSION.activity.protections == 0)
+        until(lambda: get_runtime().progress.protections == 0)
         until(is_protected_while_writing)
-    until(lambda: SESSION.activity.protections == 0)
+    until(lambda: get_runtime().progress.protections == 0)

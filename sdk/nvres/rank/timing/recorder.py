@@ -21,11 +21,10 @@ from nvres.wire.telemetry import SectionKind, Timings
 from nvres.wire.text import clip
 
 _UNTIMED = Section("(untimed)", "work", Ledger(claim=lambda: False))
-_inherited: list[GpuClock | None] = []
 
 
 class Recorder:
-    """The process's `TimingSource`. `start` says whether it is a rank, at the first thing timed."""
+    """`start` is called at the first thing timed, and says whether this process is a rank."""
 
     def __init__(self, start: Callable[[], bool]) -> None:
         self.sections: dict[str, Section] = {}
@@ -33,19 +32,28 @@ class Recorder:
         self.group: str | None = None
         self.stage: str | None = None
         """The group that the device mesh implies."""
-        self.numbers = StepNumbers()
+        self.step_numbers = StepNumbers()
         self.generations = self._steps_ever = 0
         self._start = start
         self._gc = GcClock()
         self._backlog = Backlog()
+        self._parent_clocks: list[GpuClock | None] = []
         self.count = 0
         """The steps of this generation."""
         self.forget_thread()
 
     def after_fork(self) -> None:
         # Freeing an event calls CUDA, which a forked child must never do.
-        _inherited.append(self.ledger.gpu)
+        self._parent_clocks.append(self.ledger.gpu)
+        self.step_numbers.after_fork()
         self.forget_thread()
+
+    def flush(self) -> None:
+        """Publish the steps that wait for the GPU, with its times where it has finished them."""
+        if gpu := self.ledger.gpu:
+            if self.ledger.thread == threading.get_ident():
+                gpu.read()
+            gpu.abandon()
 
     def forget_thread(self) -> None:
         """Be as new, but for the sections' names."""
@@ -107,7 +115,7 @@ class Recorder:
         if number is not None:
             self.step, self.numbered = number, True
             if self._last_numbered is None:  # A loop of ours may count in other units.
-                self.numbers.note(number)
+                self.step_numbers.note(number)
         if loss is not None:
             self._read_loss(loss, sample)
         if counted is None:
@@ -129,7 +137,7 @@ class Recorder:
             sample = self._last
             sample.number = number
         self._last_numbered, self.step, self.numbered = sample, number, True
-        self.numbers.note(number)
+        self.step_numbers.note(number)
 
     def end_watched_step(self) -> None:
         """Straight after the optimizer's section."""

@@ -164,11 +164,6 @@ class Section:
 
         return timed
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from nvres.api import section
-
-        return section, (self.name, self.kind)
-
 
 def untimed(*args: object, **kwargs: object) -> AbstractContextManager[None]:
     """Dynamo can resume after a graph break inside this context manager, and in few others."""

@@ -21,7 +21,7 @@ import msgspec
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.torch_private.model_state import local
 from nvres.training.objects import AsBuilt, Objects
 from nvres.training.parts import (
@@ -184,13 +184,13 @@ class _SavePlanner(dcp.DefaultSavePlanner):
     """Counts each item as progress, so that a slow disk is not taken for a hang."""
 
     def resolve_data(self, write_item: Any) -> Any:
-        SESSION.activity.copied += 1
+        get_runtime().progress.copied += 1
         return super().resolve_data(write_item)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
-        SESSION.activity.copied += tensor.nbytes
+        get_runtime().progress.copied += tensor.nbytes
 
 
 def _foreign(path: Path, why: str) -> NvresError:

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from nvres.log import log
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.wire.errors import NvresError
 
 FORMAT = 2
@@ -46,7 +46,7 @@ class Folder:
 
     def prepare(self) -> None:
         """Until it has worked once in the job. Later, a restart must not depend on the disk."""
-        if SESSION.generation and self.path not in _refused:
+        if get_runtime().generation and self.path not in _refused:
             return
         _refused.add(self.path)
         try:
@@ -154,7 +154,7 @@ def checksum(path: Path) -> int:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-            SESSION.activity.copied += len(block)
+            get_runtime().progress.copied += len(block)
     return crc
 
 

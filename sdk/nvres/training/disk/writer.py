@@ -7,10 +7,9 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from nvres.inprocess.interrupt import INTERRUPT
 from nvres.log import log
 from nvres.rank.faults import is_collective_error
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.disk import contents
 from nvres.training.disk.contents import Staged
 from nvres.training.disk.folder import FORMAT, Folder, Manifest, checksum
@@ -41,7 +40,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._failure: Failure | None = None
         self._bytes = 0
-        self._is_wrapped = INTERRUPT.armed
+        self._is_wrapped = get_runtime().interrupt.armed
         self._abandoned = threading.Event()
 
     @property
@@ -62,7 +61,7 @@ class Writer:
     def wait(self) -> Failure | None:
         """How the last save failed, if it did. One that stands still counts as a hang."""
         if self._thread:
-            with SESSION.activity.waiting_for(self._thread):
+            with get_runtime().progress.waiting_for(self._thread):
                 with not_a_hang():  # Nothing shows how far an fsync has got.
                     self._thread.join(self._bytes / _SLOWEST_BYTES_A_SECOND)
                 self._thread.join()
@@ -95,7 +94,7 @@ class Writer:
         """A peer's death is felt here before the restart that it causes begins."""
         if self._is_wrapped:
             self._abandoned.wait(1)
-        return self._abandoned.is_set() or INTERRUPT.aborting
+        return self._abandoned.is_set() or get_runtime().interrupt.aborting
 
     def _save(self, step: int, staged: Staged, peers: Peers) -> Failure | None:
         """Every rank makes the same collectives, whichever of them fails."""

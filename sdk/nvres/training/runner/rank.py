@@ -11,7 +11,7 @@ import torch.distributed as dist
 import nvres
 from nvres.inprocess.exception import JobAbort, RestartAbort
 from nvres.inprocess.wrapper import Wrapper
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training.parts import Part, to_host
 from nvres.training.runner.display import Display
 from nvres.training.runner.hooks import Context
@@ -68,9 +68,9 @@ def run_rank(
 def _join_group(recipe: Recipe, device: torch.device) -> Context:
     rank, size, _ = launched_as() or (0, 1, 0)
     method = recipe.init_method
-    if method.startswith("file://") and SESSION.activity.generation:
+    if method.startswith("file://") and get_runtime().progress.generation:
         # An aborted group leaves its keys in the file.
-        method += f".{SESSION.activity.generation}"
+        method += f".{get_runtime().progress.generation}"
     backend = recipe.backend or ("nccl" if device.type == "cuda" else "gloo")
     dist.init_process_group(backend, method, rank=rank, world_size=size)
     # The world may have shrunk.

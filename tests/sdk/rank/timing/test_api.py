@@ -29,30 +29,29 @@ def test_an_object_is_refused_as_a_peer_group_since_no_two_ranks_would_share_its
 def test_bad_arguments_cost_a_warning_and_a_stopped_link_stays_stopped(start_job):
     script = """
         import numpy, torch, nvres
-        from nvres.rank.session import SESSION
-        from nvres.rank.timing.process import RECORDER
+        from nvres.rank.runtime import get_runtime
 
-        SESSION.activity.timings = None
-        SESSION.introduce = lambda: None
-        assert SESSION.link is None
+        recorder = get_runtime().recorder
+        get_runtime().introduce = lambda: None
+        assert get_runtime().link is None
         loss = torch.tensor([2.0], requires_grad=True)
         nvres.step(work=torch.tensor(8), number=numpy.int64(3), loss=loss)
-        assert SESSION.link is not None
+        assert get_runtime().link is not None
         for _ in range(2):
             nvres.step(work="many", number=-1, loss=torch.ones(2))
         nvres.step(work=torch.ones((), device="meta"), loss=torch.ones((), device="meta"))
-        steps = [(step.work, step.number, step.loss) for step in RECORDER.drain().steps]
+        steps = [(step.work, step.number, step.loss) for step in recorder.drain().steps]
         assert steps == [(8, 3, 2)] + [(None, None, None)] * 3
 
         nvres.shutdown()
         nvres.shutdown()
         with nvres.section("late"):
             nvres.step()
-        assert SESSION.link is None
+        assert get_runtime().link is None
         nvres.init()
         nvres.step()
-        assert SESSION.link is not None
-        assert [step.index for step in RECORDER.drain().steps] == [0]
+        assert get_runtime().link is not None
+        assert [step.index for step in recorder.drain().steps] == [0]
     """
     job = start_job(script, ranks=1)
     assert job.wait() == [0]
@@ -63,7 +62,7 @@ def test_data_loader_workers_neither_pose_as_the_rank_nor_hide_its_death(start_j
     script = """
         import time
         import torch, nvres
-        from nvres.rank.session import SESSION
+        from nvres.rank.runtime import get_runtime
         from tests.support.jobs import say
 
         nvres.watch()
@@ -79,7 +78,7 @@ def test_data_loader_workers_neither_pose_as_the_rank_nor_hide_its_death(start_j
                 with nvres.section("decode", kind="input"), self.kept:
                     nvres.init()
                     nvres.step()
-                    return SESSION.link is None
+                    return get_runtime().link is None
 
         if __name__ == "__main__":
             model = torch.nn.Linear(1, 1)

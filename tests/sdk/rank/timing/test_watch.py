@@ -8,12 +8,12 @@ import copy, gc, time
 import torch, torch.distributed as dist
 from torch import nn
 import nvres
-from nvres.rank.session import SESSION
-from nvres.rank.timing.process import RECORDER
+from nvres.rank.runtime import get_runtime
 from tests.support.jobs import say
 from tests.support.timings import keep_timings, medians, steps_of
 
 keep_timings()
+recorder = get_runtime().recorder
 slow = set()
 
 def delay(where):
@@ -87,7 +87,7 @@ def test_ddp_work_is_told_from_waiting_through_accumulation_compilation_and_a_re
         nvres.watch()
         store, rank, _ = next(dist.rendezvous("env://"))
         for generation, where in enumerate(["data", "forward", "backward", "compiled"]):
-            SESSION.activity.begin_generation(generation)
+            get_runtime().progress.begin_generation(generation)
             prefixed = dist.PrefixStore(where, store)
             dist.init_process_group("gloo", store=prefixed, rank=rank, world_size=2)
             model = ddp = nn.parallel.DistributedDataParallel(build())
@@ -96,9 +96,9 @@ def test_ddp_work_is_told_from_waiting_through_accumulation_compilation_and_a_re
             if where == "compiled":
                 model, slow = torch.compile(ddp, backend="eager"), {"backward"} if rank else set()
                 epoch(model, optimizer)
-                RECORDER.drain()
+                recorder.drain()
             epoch(model, optimizer)
-            say(**{where: medians()}, steps=RECORDER.step, explicit=RECORDER.stepped_explicitly)
+            say(**{where: medians()}, steps=recorder.step, explicit=recorder.stepped_explicitly)
             del model, ddp
             torch._dynamo.reset()
             gc.collect()
@@ -123,9 +123,9 @@ def test_fsdp_zero_and_plain_collectives_wait_and_the_mesh_gives_the_peers(start
         rank = dist.get_rank()
         early = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
         nvres.watch()
-        say(stage=RECORDER.stage)
+        say(stage=recorder.stage)
         init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))["dp"]
-        say(stage=RECORDER.stage)
+        say(stage=recorder.stage)
 
         model = build()
         for module in (model[0], model[4], model):
@@ -149,18 +149,18 @@ def test_fsdp_zero_and_plain_collectives_wait_and_the_mesh_gives_the_peers(start
 
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        SESSION.activity.begin_generation(1)
+        get_runtime().progress.begin_generation(1)
         model = build()
         train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01), 5)
         # Its inner optimizer ends the step, so each broadcast falls in the next one.
-        say(steps=RECORDER.step, zero=medians(skip=2))
+        say(steps=recorder.step, zero=medians(skip=2))
 
         init_device_mesh("cpu", (2,), mesh_dim_names=("pp",))
         for group in (None, "mine"):
             nvres.init(group=group)
             nvres.step()
             nvres.step()
-            say(group=RECORDER.drain().group)
+            say(group=recorder.drain().group)
     """
     job = run(start_job, script, ranks=2)
     assert_blamed(job, "forward", "forward")
@@ -197,7 +197,7 @@ def test_it_changes_no_result_and_leaves_models_as_they_were(start_job):
         nvres.watch()
         nvres.watch()
         assert result() == before
-        assert RECORDER.step == 3
+        assert recorder.step == 3
 
         model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(2, 4)
         train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
@@ -210,13 +210,13 @@ def test_it_changes_no_result_and_leaves_models_as_they_were(start_job):
         try:
             model(torch.ones(3))
         except RuntimeError:
-            assert RECORDER.open_section is None
+            assert recorder.open_section is None
         else:
             raise AssertionError
         side = threading.Thread(target=model, args=(x,))
-        marks = RECORDER.marks
+        marks = recorder.marks
         side.start(), side.join()
-        assert RECORDER.marks == marks
+        assert recorder.marks == marks
     """
     assert "nvres:" not in run(start_job, script).output
 
@@ -229,10 +229,10 @@ def test_each_step_counts_once(start_job):
         nvres.watch()
 
         def case(name, step):
-            SESSION.activity.begin_generation(0)
+            get_runtime().progress.begin_generation(0)
             for n in range(4):
                 step(n)
-            batch = RECORDER.drain()
+            batch = recorder.drain()
             say(case=name, steps=[[step.index, step.number] for step in batch.steps])
             assert "optimizer" in steps_of(batch)[0]
 
@@ -268,13 +268,13 @@ def test_a_failing_hook_turns_itself_off_with_one_warning(start_job):
 
         training_calls.hook_data_loading = broken
         nvres.watch()
-        RECORDER.claims_thread = broken
+        recorder.claims_thread = broken
         model = build()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         model(torch.randn(8, 4)).sum().backward()
-        del RECORDER.claims_thread
+        del recorder.claims_thread
         train(model, optimizer, 3)
-        say(sections=sorted(medians()), steps=RECORDER.step)
+        say(sections=sorted(medians()), steps=recorder.step)
     """
     job = run(start_job, script)
     assert job.said("steps") == [{"sections": ["forward", "optimizer"], "steps": 3, "process": 0}]
@@ -352,7 +352,7 @@ def test_compilation_and_the_profiler_see_no_difference(start_job):
         nvres.watch()
         say(without=without, watched=exercise(nvres.section, nvres.step))
 
-        SESSION.activity.begin_generation(1)
+        get_runtime().progress.begin_generation(1)
         model = nn.Linear(4, 1)
         compiled = torch.compile(model, backend="eager", fullgraph=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -360,7 +360,7 @@ def test_compilation_and_the_profiler_see_no_difference(start_job):
         with torch.profiler.profile() as profile, nvres.section("profiled"):
             train(compiled, optimizer, 3)
         names = {event.key for event in profile.key_averages()}
-        say(steps=RECORDER.step, sections=sorted(medians()), profiled="aten::addmm" in names)
+        say(steps=recorder.step, sections=sorted(medians()), profiled="aten::addmm" in names)
     """
     job = run(start_job, script)
     (graphs,), (rest,) = job.said("without"), job.said("steps")

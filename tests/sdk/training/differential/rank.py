@@ -104,18 +104,18 @@ class Faults:
 
 def run_with_nvres(it):
     import nvres
-    from nvres.rank.session import SESSION
+    from nvres.rank.runtime import get_runtime
     from nvres.training import boundary
 
     def make_resume(**objects):
         resume = nvres.Resume(f"saved{it.seed}", it.every, undo=it.undo, **objects)
         source = resume.restore()
         now["faults"].may_strike = True
-        record(it.seed, "nvres", source=source, start=resume.step, run=SESSION.generation)
+        record(it.seed, "nvres", source=source, start=resume.step, run=get_runtime().generation)
         return resume
 
     def note(step, batch):
-        record(it.seed, "nvres", step=step, batch=batch, run=SESSION.generation)
+        record(it.seed, "nvres", step=step, batch=batch, run=get_runtime().generation)
 
     @nvres.inprocess.Wrapper(soft_timeout=100, hard_timeout=200)
     def train():

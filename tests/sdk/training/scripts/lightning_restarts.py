@@ -8,7 +8,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from nvres.training import trainers
 from nvres.training.lightning import Callback
 from tests.support.jobs import idle, say
@@ -38,8 +38,8 @@ class Model(lightning.LightningModule):
             raise ValueError("a passing fault")
         if GENERATION in (1, 2, 3) and self.global_step == self.first:
             say(awaits_order=GENERATION)
-            while not SESSION.save_wanted:
-                SESSION.activity.pings += 1
+            while not get_runtime().save_wanted:
+                get_runtime().progress.pings += 1
                 time.sleep(0.02)
             if GENERATION == 2:
                 self.layer.weight.data.fill_(float("nan"))

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import nvres
 from nvres.inprocess import CallWrapper, Wrapper
-from nvres.inprocess.interrupt import INTERRUPT
+from nvres.rank.runtime import get_runtime
 from tests.sdk.training.helpers import ask_for_restart, first_time
 from tests.support.jobs import say
 
@@ -65,7 +65,7 @@ def fail(kind, place):
         now["raise"] = True
     else:
         ask_for_restart()
-    while not INTERRUPT.aborting and now["generation"] == generation:
+    while not get_runtime().interrupt.aborting and now["generation"] == generation:
         time.sleep(0.002)
 
 

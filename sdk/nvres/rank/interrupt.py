@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NamedTuple
 
-from nvres.inprocess.monitor_thread import RankShouldRestart
+from nvres.rank.errors import RankShouldRestart
 
 _SIGNAL = signal.SIGRTMIN + 6
 
@@ -53,6 +53,20 @@ class Interrupt:
             # Ignoring it first discards one that is still pending, which would else be fatal.
             signal.signal(_SIGNAL, signal.SIG_IGN)
             signal.signal(_SIGNAL, before or signal.SIG_DFL)
+
+    def run_armed(self, work: Callable[[], None]) -> BaseException | None:
+        """Run it so that it can be interrupted, and return what it raised."""
+        try:
+            try:
+                self.armed = True
+                self._deliver()
+                work()
+            finally:
+                self.armed = False
+        except BaseException as error:
+            self.armed = False
+            return error
+        return None
 
     def reset(self) -> None:
         self.armed, self.is_deferred, self._aborted_at, self._holds = False, False, None, []
@@ -129,28 +143,10 @@ def _is_bad_moment(frame: FrameType | None) -> bool:
 
     A loader that is being freed would print the interrupt, and leave its workers running.
     """
-    while frame is not None and frame.f_code is not interruptibly.__code__:
+    while frame is not None and frame.f_code is not Interrupt.run_armed.__code__:
         code = frame.f_code
         is_ending_workers = code.co_name == "__del__" and code.co_filename.endswith("dataloader.py")
         if is_ending_workers or code.co_filename.startswith("<frozen importlib"):
             return True
         frame = frame.f_back
     return False
-
-
-def interruptibly(work: Callable[[], None]) -> BaseException | None:
-    """Run it armed, and return what it raised."""
-    try:
-        try:
-            INTERRUPT.armed = True
-            INTERRUPT._deliver()
-            work()
-        finally:
-            INTERRUPT.armed = False
-    except BaseException as error:
-        INTERRUPT.armed = False
-        return error
-    return None
-
-
-INTERRUPT = Interrupt()

@@ -25,7 +25,7 @@ _COLLECTIVE_PATHS = (
     "/nvres/training/mirror.py",
 )
 """A thread that stands still in one of these files is waiting for other ranks."""
-_THREAD_WAIT_PATHS = ("/threading.py", "/nvres/aside.py")
+_THREAD_WAIT_PATHS = ("/threading.py", "/nvres/wire/background.py")
 """These files only wait for another thread, so their caller says what the wait is for."""
 
 

@@ -63,8 +63,9 @@ class Mirror:
 
     def connect(self, peers: Peers) -> None:
         """Every rank calls it."""
-        assert get_runtime().link and get_runtime().link.dial
-        collector, token = get_runtime().link.dial, secrets.token_bytes(16)
+        link = get_runtime().link
+        assert link and get_runtime().link.dial
+        collector, token = link.dial, secrets.token_bytes(16)
         listener, address = stores.open_port(collector)
         with listener:
             hosts, addresses, tokens = zip(

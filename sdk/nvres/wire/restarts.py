@@ -86,6 +86,8 @@ class RankStatus(Message, frozen=True, tag="Standing"):  # The tag is stored in 
     checks_seconds: Seconds = 0
     steps: StepRange | None = None
     """Of the last run that it aborted."""
+    forced_out: bool = False
+    """It has left because of a fault or an order, and not by `sys.exit(0)`."""
 
 
 class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in journals.

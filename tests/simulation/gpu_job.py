@@ -10,12 +10,15 @@ class GpuJob(Job):
     def __init__(self, world, *shape, save_share=0, calls=1, **options):
         """`save_share` is the chance that a rank saves after a step."""
         self.save_share, self.calls = save_share, calls
-        self.cut_generations = set()
         self.excused = set()
         """Ranks that took in garbage, by the one exception to the rule."""
         self._first_call_ended, self._ended = None, set()
         super().__init__(world, *shape, **options)
         world.on_save = self._check_who_is_ended
+
+    @property
+    def cut_generations(self):
+        return {generation for generation, group in self.groups.items() if group.is_cut}
 
     def is_whole(self, generation):
         """Whether all ranks would join a save's collective."""
@@ -29,9 +32,9 @@ class GpuJob(Job):
         return self.calls > 1 and finished == self._first_call_ended
 
     def cut(self, generation):
-        if generation not in self.cut_generations:
-            self.cut_generations.add(generation)
-            for rank in self.runners[generation].values():
+        if not (group := self.groups[generation]).is_cut:
+            group.is_cut = True
+            for rank in group.ranks.values():
                 self.world.after(0, rank.think)
 
     def take_garbage(self, rank, what):

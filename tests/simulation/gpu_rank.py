@@ -1,4 +1,4 @@
-"""A rank on a GPU, which aborts in two phases as `nvres.inprocess.aborter` does.
+"""The effects of a rank on a GPU: saves, a device that may hang, and collectives that end badly.
 
 Once any rank has cut its communicator, that generation's collectives end at once, with garbage.
 A death only makes them wait. `Resume`'s votes are left out, so the gate has to be enough.
@@ -8,13 +8,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nvres.inprocess import protocol
-from nvres.inprocess.protocol import Move
-from nvres.wire.restarts import Fault, GateClosed
-from tests.simulation.job import TIMEOUTS
+from nvres.rank.restart.protocol import AbortStep
+from nvres.wire.restarts import Fault
 from tests.simulation.rank import Rank
 
-_STUCK_SAVE_SECONDS = 1.0
 _SAVES = ((0.2, None), (2, None), (14, "copying"), (14, "protected"))
 """The long ones outlast hard_timeout."""
 
@@ -31,26 +28,23 @@ class Save:
 
 
 class GpuRank(Rank):
+    on_gpu = True
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.gpu_hangs = self.has_run = self.aborting = self.leaving = self.has_failed = False
-        self.is_terminated = False
-        self.save = self.gate = None
-        self.copied = 0
-        self._is_out = False
-        """Its main thread is out of the function, and does not wait for the device there."""
+        self.gpu_hangs = self.has_failed = self.is_terminated = False
+        self.save, self.copied = None, 0
+        self._waits_for_device = False
+        """Its main thread is in a call to the device, which no interrupt ends before the cut."""
 
     @property
     def trains(self):
-        return super().trains and not (self.aborting or self.save or self.gpu_hangs)
+        return super().trains and not (self.protocol.is_aborting or self.save or self.gpu_hangs)
 
     @property
     def awaits_cut(self):
-        return self.alive and self.aborting and self._is_closed
-
-    @property
-    def _is_closed(self):
-        return self.gate is not None and self.gate.generation == self.generation
+        protocol = self.protocol
+        return self.alive and protocol.is_aborting and protocol.is_gate_closed
 
     def pulse(self):
         pulse, shows = super().pulse(), self.save and self.save.shows
@@ -60,22 +54,19 @@ class GpuRank(Rank):
         if self.gpu_hangs:
             device = "working"
         elif self.in_function:
-            device = "idle" if self.hung or self.save else "waiting"
+            device = "waiting" if pulse.in_collective and not self.save else "idle"
         return replace(
             pulse,
             device=device,
-            collectives=device and {"0": int(device == "waiting")},
+            collectives=device and {"0": self.collectives},
             in_collective=device == "waiting",
             atomic=self.save is not None,
             protected=pulse.protected or shows == "protected",
-            recovering=pulse.recovering or (self._is_closed and self._is_out),
+            recovering=pulse.recovering or (self.protocol.is_aborting and not self.in_function),
             copied=self.copied,
         )
 
-    def welcomed(self):
-        super().welcomed()
-        if self.gate:
-            self.post(self.gate)
+    # What a schedule does to it.
 
     def begin_save(self, seconds, shows=None, *, has_collective=False):
         self.save = Save(self.world.now + seconds, shows, has_collective)
@@ -85,13 +76,8 @@ class GpuRank(Rank):
         seconds, shows = self.world.random.choice(_SAVES)
         self.begin_save(seconds, shows, has_collective=self.world.flip())
 
-    def raise_(self, *, secondary=False):
-        if not self.aborting:
-            self.save = None
-            super().raise_(secondary=secondary)
-
     def hang_gpu(self):
-        self.gpu_hangs |= self.in_function and not (self.save or self.exits_with_0)
+        self.gpu_hangs |= self.in_function and not self.save
 
     def leave(self, ends=None):
         """By sys.exit(0), or by an error that ends the "rank" or the "job". A spare may too.
@@ -101,16 +87,15 @@ class GpuRank(Rank):
         """
         if ends is None and self.gpu_hangs:
             return
-        runs = self.has_run and self.standing.stage == "running"
+        runs = self.status.stage == "running" and not self.protocol.is_aborting
         if self.acts and runs and not (self.busy or self.save):
             self.has_failed, self.exits_with_0 = True, ends is None
-            if ends:
-                cause = "unhealthy" if ends == "rank" else "membership"
-                self.post(Fault(self.generation, cause, "it was given up", ends=ends))
-            else:
-                self.stand(protocol.left(self.standing))
-            self.leaving = True
-            self._abort()
+            cause = "unhealthy" if ends == "rank" else "membership"
+            self._leave_function()
+            self.protocol.leaving(
+                ends and Fault(self.generation, cause, "it was given up", ends=ends)
+            )
+            self.think()
 
     def terminate(self, grace):
         """TERM and CONT, then KILL. A script that handles TERM lives on in between."""
@@ -122,83 +107,80 @@ class GpuRank(Rank):
                 self.frozen = False
                 self.world.after(grace, self.exit, -9)
 
-    def echo(self, generation):
-        """NCCL gives no error."""
-
     def finish(self):
-        self.has_run = False
-        if self.job.is_called_again(self.order.finished):
-            self.stand(protocol.outside(self.standing, self.order))
+        if self.order.finished is not None and self.job.is_called_again(self.order.finished):
+            self.protocol.finished()
             self.call_again(self.world.random.random())
         else:
             super().finish()
 
+    # The effects.
+
     def think(self):
-        if self.acts and self.aborting:
+        if self.save and self.acts:
             self._go_on_saving()
-            self._go_on_aborting()
-        elif not self.aborting:
-            super().think()
-
-    def _run(self):
-        self.has_run = True
-        super()._run()
-
-    def _train(self):
-        self._go_on_saving()
-        if self.in_function and self.trains and self.generation in self.job.cut_generations:
-            if protocol.next_move(self.standing, self.order) is Move.WAIT:
-                self.job.take_garbage(self, "an update")
-            return
-        steps, chance = self.steps, self.world.random
-        super()._train()
-        if self.steps > steps and self.trains and chance.random() < self.job.save_share:
-            self.begin_any_save()
+        super().think()
 
     def _go_on_saving(self):
-        save, now = self.save, self.world.now
-        if save is None or now < save.ends:
+        save = self.save
+        if self.world.now < save.ends:
             return
-        if save.has_collective and self.generation in self.job.cut_generations:
+        if save.has_collective and self.group.is_cut:
             self.job.take_garbage(self, "a save")
         elif save.has_collective and not self.job.is_whole(self.generation):
-            if not self.aborting:
+            if not self.protocol.is_aborting:
                 save.shows = None  # Else no hang would be looked for, as the script has asked.
-            is_stuck = now >= save.ends + _STUCK_SAVE_SECONDS
-            if not (self.aborting and is_stuck and protocol.peer_is_out(self.order)):
-                return
+            return
         self.save = None
 
-    def _make(self, move):
-        if move in (Move.LEAVE, Move.STOP) and self.has_run:
-            self.leaving = True
-            self._abort()
+    def _begin(self, *place):
+        super()._begin(*place)
+        self._waits_for_device = self.world.flip()
+
+    def _train(self):
+        if self.trains and self.group.is_cut:
+            self.job.take_garbage(self, "an update")
         else:
-            super()._make(move)
+            super()._train()
 
-    def _abort(self):
-        self.aborting, self.busy, self._is_out = True, True, self.world.flip()
-        self._go_on_aborting()
+    def _end_step(self):
+        super()._end_step()
+        if self.trains and self.world.random.random() < self.job.save_share:
+            self.begin_any_save()
 
-    def _go_on_aborting(self):
-        if self.save:
-            return
-        if not self._is_closed:
-            self.gate = GateClosed(self.generation, self.steps)
-            self.post(self.gate)
-        if protocol.may_cut(self.generation, self.order):
-            self._cut()
-        elif not self.connected and self.world.now - self.alone_since >= TIMEOUTS.barrier:
+    @property
+    def _is_interruptible(self):
+        return not (self.save or self._waits_for_device)
+
+    @property
+    def _is_saving(self):
+        return self.save is not None
+
+    @property
+    def _seconds_stuck(self):
+        return self.world.now - self.save.ends if self.save else 0
+
+    @property
+    def _is_abort_over(self):
+        return super()._is_abort_over and not self.gpu_hangs  # An abort waits for the kernel.
+
+    def _take_abort_step(self, step):
+        if step is AbortStep.BREAK_SAVE:
+            self.save = None
+        elif step is AbortStep.CLOSE_GATE:
+            self.protocol.gate_closed(self.steps)
+        elif step is AbortStep.EXIT:
             self.exit(1)
-
-    def _cut(self):
-        if self.standing.placement.active_rank is not None:
-            self.job.cut(self.generation)
-        if self.gpu_hangs:
-            return  # An abort waits for the kernel.
-        self.aborting = self.has_run = False
-        if self.leaving or protocol.next_move(self.standing, self.order) in (Move.LEAVE, Move.STOP):
-            self.stand(protocol.left(self.standing))
-            self._quit(int(not self.exits_with_0))
         else:
-            super()._abort()
+            self.has_cut = True
+            if self.group:
+                self.job.cut(self.generation)
+            if self.in_function and not self.gpu_hangs:
+                self._interrupt()
+
+    def _leave_function(self):
+        super()._leave_function()
+        self.save = None
+
+    def _close_sockets(self):
+        """NCCL gives the peers no error."""

@@ -6,6 +6,7 @@ from nvres.wire.nodes import Launcher
 from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Policy, Timeouts
 from nvres.wire.session import JobRef
+from tests.simulation.collectives import ProcessGroup
 from tests.simulation.nodes import Node
 from tests.simulation.rank import Rank
 
@@ -23,9 +24,9 @@ class Job:
         self.policy = Policy(TIMEOUTS, may_shrink=assignment is not None, **limits)
         self.is_done = False
         self.ranks, self.nodes, self.returned = [], [], set()
-        self.runners = {}
-        """Generation to active rank to process."""
-        self._sizes, self._stores, self._banned = {}, [], {}
+        self.groups, self.runners = {}, {}
+        """By generation: its process group, and the process of each active rank."""
+        self._stores, self._served, self._banned = [], {}, {}
         self.has_journal = True
         for host in range(hosts):
             self._add_node(host, each, hosts, launcher)
@@ -44,31 +45,36 @@ class Job:
             self.nodes.append(Node(self, f"host{host}", asked))
 
     def new_store(self, rank):
-        self._stores.append((rank, rank.standing))
+        self._stores.append(rank)
         return len(self._stores)
 
     def is_stepping(self, generation):
-        runners = self.runners.get(generation, {})
-        return len(runners) == self._sizes.get(generation) and all(
+        runners = self.runners.get(generation)
+        is_full = runners is not None and len(runners) == self.groups[generation].size
+        return is_full and all(
             (rank, generation) in self.returned or (rank.generation == generation and rank.trains)
             for rank in runners.values()
         )
 
     def began(self, process, rank, size, store=None):
-        generation, runners = process.generation, self.runners.setdefault(process.generation, {})
+        """Returns the process group that it has joined."""
+        generation = process.generation
+        group = self.groups.setdefault(generation, ProcessGroup(size))
+        runners = self.runners[generation] = group.ranks
         assert runners.setdefault(rank, process) is process, f"two ranks {rank} in {generation}"
-        assert self._sizes.setdefault(generation, size) == size, f"two sizes in {generation}"
+        assert group.size == size, f"two sizes in {generation}"
         assert rank < size
         assert generation > getattr(process, "last_began", -1), "a generation went back"
         process.last_began = generation
         for key in (process, process.hello.host):
             assert generation < self._banned.get(key, generation + 1), "an excluded rank returned"
         if store:
-            host = self._stores[store.port - 1][0]
+            host = self._stores[store.port - 1]
             assert rank != 0 or host is process, "the store is not rank 0's"
-            assert self._sizes.setdefault(("store", store.port), generation) == generation, (
+            assert self._served.setdefault(store.port, generation) == generation, (
                 "a store served two generations"
             )
+        return group
 
     def ban(self, request, generation):
         if not self.has_journal:
@@ -105,7 +111,7 @@ class Job:
     def check_journal(self):
         told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}
         for rank in self.ranks:
-            acked = rank.outbox.wrap(rank.standing).acked
+            acked = rank.outbox.wrap(rank.status).acked
             lost = [name for number, name in rank.alarms if number <= acked and name not in told]
             assert not lost, f"acknowledged, but not in the journal: {lost}"
 

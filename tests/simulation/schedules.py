@@ -135,7 +135,7 @@ def _restart_during_a_save(job, rank):
     if job.world.flip():
         chance.choice(job.living()).raise_()
     else:
-        left_out = chance.choice([rank, *job.living()]).standing.placement
+        left_out = chance.choice([rank, *job.living()]).status.placement
         ranks = () if not left_out or left_out.active_rank is None else (left_out.active_rank,)
         job.order_restart(exclude_ranks=ranks, generation=rank.generation)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nvres.inprocess import protocol
+from nvres.rank.restart.protocol import AbortStep, Assign, RankProtocol, Run
 from nvres_collector.control import barrier, deadlines, gates, ranks, restarts
 from tests.simulation.schedules import is_on_gpus, play
 
@@ -24,14 +24,15 @@ def test_a_schedule_that_once_broke_a_rule(seed):
 
 
 def run_without_waiting_for_go(monkeypatch):
-    honest = protocol.next_move
+    honest = RankProtocol.next_action
 
-    def hasty(standing, order):
-        move = honest(standing, order)
-        placed = standing.stage == "ready" and standing.placement and order and order.roster
-        return protocol.Move.RUN if placed and move is protocol.Move.ASSIGN else move
+    def hasty(protocol, seconds_alone):
+        action, status = honest(protocol, seconds_alone), protocol.status
+        if isinstance(action, Assign) and status.placement:
+            return Run(status.generation, action.iteration, status.placement, None)
+        return action
 
-    monkeypatch.setattr(protocol, "next_move", hasty)
+    monkeypatch.setattr(RankProtocol, "next_action", hasty)
 
 
 def ignore_exclusions(monkeypatch):
@@ -63,7 +64,16 @@ def acknowledge_without_journalling(monkeypatch):
 
 
 def cut_without_waiting(monkeypatch):
-    monkeypatch.setattr(protocol, "may_cut", lambda *_: True)
+    monkeypatch.setattr(RankProtocol, "next_abort_step", lambda *_, **__: AbortStep.CUT)
+
+
+def close_the_gate_during_a_save(monkeypatch):
+    honest = RankProtocol.next_abort_step
+    monkeypatch.setattr(
+        RankProtocol,
+        "next_abort_step",
+        lambda protocol, **facts: honest(protocol, **facts | {"is_saving": False}),
+    )
 
 
 def cut_after_the_first_gate(monkeypatch):
@@ -94,13 +104,14 @@ def forget_who_waits_at_the_gate(monkeypatch):
 
 
 def never_free_a_stuck_save(monkeypatch):
-    monkeypatch.setattr(protocol, "peer_is_out", lambda _: False)
+    monkeypatch.setattr(RankProtocol, "peer_is_out", False)
 
 
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
         (cut_without_waiting, "took in garbage"),
+        (close_the_gate_during_a_save, "a save took in garbage"),
         (cut_after_the_first_gate, "took in garbage"),
         (pass_over_silent_ranks, "took in garbage"),
         (pass_over_ranks_that_save, "a save took in garbage"),

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from nvres.inprocess import Compose, protocol
+from nvres.inprocess import Compose
 from nvres.inprocess import rank_assignment as policies
 from tests.simulation.gpu_job import GpuJob
 from tests.simulation.job import TIMEOUTS
@@ -99,7 +99,7 @@ def test_a_save_that_an_excluded_rank_may_yet_join_is_left_alone(world):
         rank.begin_save(5, has_collective=True)
     job.order_restart(exclude_ranks=(1,))
     world.run(4)
-    assert not any(protocol.peer_is_out(rank.order) for rank in job.ranks)
+    assert not any(rank.protocol.peer_is_out for rank in job.ranks)
 
 
 def test_the_step_of_a_restart_is_the_devices_and_not_the_cpus(world):
@@ -247,7 +247,7 @@ def test_a_closed_gate_restarts_a_job_whose_fault_went_with_the_journal(world):
 
 def test_a_placement_that_was_never_agreed_on_is_not_adopted(world):
     job = GpuJob(world)
-    assert world.run(5, until=lambda: job.ranks[0].standing.placement)
+    assert world.run(5, until=lambda: job.ranks[0].status.placement)
     for rank in job.ranks[1:]:
         rank.cut = True
     world.run(2)

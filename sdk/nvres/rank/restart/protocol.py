@@ -152,7 +152,9 @@ class RankProtocol:
             return Leave(order)
         if self._due or stage == "outside":
             return self._due
-        if order and (action := self._after_leaving(order) if stage == "left" else self._obey(order)):
+        if order and (
+            action := self._after_leaving(order) if stage == "left" else self._obey(order)
+        ):
             return action
         if stage == "returned" and seconds_alone >= _FINISH_ALONE_SECONDS:
             return Finish()

@@ -5,12 +5,11 @@ import itertools
 import msgspec
 from msgspec.structs import replace
 
-from nvres.inprocess import protocol
-from nvres.inprocess.protocol import Move
+from nvres.rank.restart import protocol
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
 from nvres.wire.operator import RestartRequest
-from nvres.wire.restarts import Hello, Order, Placement, RankStatus, StoreAddress
+from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
 from nvres.wire.session import HelloWanted, JobRef, Welcome
 from nvres.wire.telemetry import Pulse
 from nvres_collector.control.actions import Send
@@ -43,38 +42,49 @@ class Process(Party):
         place = {"initial_rank": worker.rank, "world_size": worker.world_size}
         who = {"job": JOB, "host": node.host, "node": node.id, "incarnation": worker.incarnation}
         super().__init__(node.site, Hello(**who, **place, pid=1, launched=True))
-        self.standing = RankStatus()
+        self.protocol = protocol.RankProtocol()
         if self.site.policy and not self.site.imports_forever:
-            self._stand(protocol.entered(self.standing, worker.generation, self.site.policy))
+            self.protocol.entered(self.site.policy, worker.generation, keeps_placement=False)
+            self.obey()
 
     def obey(self):
-        standing, order = self.standing, self.order
-        match protocol.next_move(standing, order) if standing.stage != "outside" else None:
-            case Move.ABORT | Move.GET_READY:
-                self._stand(protocol.ready(standing, order, keeps_placement=False))
-            case Move.ASSIGN:
-                gaps = order.roster.terminated
-                rank = order.rank - sum(gap < order.rank for gap in gaps)
-                size = order.roster.world_size - len(gaps)
-                placed = protocol.placed(standing, order, Placement(rank, size, rank, size))
-                self._stand(protocol.offering(placed, StoreAddress("", 1)))
-            case Move.RUN:
-                self._stand(protocol.running(standing, order))
-            case Move.FINISH:
-                self._stand(protocol.outside(standing, order))
-                self.exit(0)
-            case Move.LEAVE | Move.STOP:
-                self.exit(1)
+        rank = self.protocol
+        if self.order:
+            rank.receive(self.order)
+        while action := rank.next_action():
+            match action:
+                case protocol.GetReady():
+                    rank.ready(action, (), StoreAddress("", 1) if action.needs_store else None)
+                case protocol.Assign():
+                    gaps = action.roster.terminated
+                    number = action.rank - sum(gap < action.rank for gap in gaps)
+                    size = action.roster.world_size - len(gaps)
+                    rank.placed(action, Placement(number, size, number, size))
+                case protocol.Run():
+                    rank.started(action)
+                case protocol.Abort():
+                    rank.aborted()
+                case protocol.Recover():
+                    rank.recovered()
+                case protocol.Finish():
+                    rank.finished()
+                case protocol.Leave():
+                    break
+        while rank.outgoing:
+            self.say(rank.outgoing.pop(0))
+        if action or (rank.status.policy and rank.status.stage == "outside"):
+            self.exit(1 if action else 0)
 
     def pulse(self):
         stalled = self.site.stalled_since
         still = 0 if stalled is None else self.site.now - stalled
-        generation = max(self.standing.generation, self.worker.generation)
+        generation = max(self.protocol.status.generation, self.worker.generation)
         self.say(Pulse(generation, 1, still=still, idle=still, in_collective=still > 0))
 
     def finish(self):
         if self.site.policy:
-            self._stand(protocol.returned(self.standing))
+            self.protocol.returned()
+            self.obey()
         else:
             self.exit(0)
 
@@ -82,10 +92,6 @@ class Process(Party):
         self.cut = True
         del self.node.processes[self.worker.incarnation]
         self.node.say(Exited(self.worker.incarnation, code, **last_words))
-
-    def _stand(self, standing):
-        self.standing = standing
-        self.say(standing)
 
 
 class Node(Party):

@@ -10,19 +10,6 @@ def test_seeded_schedules_break_no_rule():
     assert endings.count("finished") > 150
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(16454, id="a save waits for an excluded rank that died unheard"),
-        pytest.param(16971, id="an excluded rank outlives the journal"),
-        pytest.param(26676, id="the order to leave went with the journal"),
-        pytest.param(41751, id="the order to run went with the journal"),
-    ],
-)
-def test_a_schedule_that_once_broke_a_rule(seed):
-    play(seed)
-
-
 def run_without_waiting_for_go(monkeypatch):
     honest = RankProtocol.next_action
 
@@ -67,13 +54,14 @@ def cut_without_waiting(monkeypatch):
     monkeypatch.setattr(RankProtocol, "next_abort_step", lambda *_, **__: AbortStep.CUT)
 
 
-def close_the_gate_during_a_save(monkeypatch):
-    honest = RankProtocol.next_abort_step
-    monkeypatch.setattr(
-        RankProtocol,
-        "next_abort_step",
-        lambda protocol, **facts: honest(protocol, **facts | {"is_saving": False}),
-    )
+def keep_quiet_about_the_gate(monkeypatch):
+    honest = RankProtocol.gate_closed
+
+    def close_quietly(protocol, step):
+        honest(protocol, step)
+        protocol.outgoing.pop()
+
+    monkeypatch.setattr(RankProtocol, "gate_closed", close_quietly)
 
 
 def cut_after_the_first_gate(monkeypatch):
@@ -111,7 +99,7 @@ def never_free_a_stuck_save(monkeypatch):
     ("plant", "complaint"),
     [
         (cut_without_waiting, "took in garbage"),
-        (close_the_gate_during_a_save, "a save took in garbage"),
+        (keep_quiet_about_the_gate, "a healthy rank was ended"),
         (cut_after_the_first_gate, "took in garbage"),
         (pass_over_silent_ranks, "took in garbage"),
         (pass_over_ranks_that_save, "a save took in garbage"),

@@ -195,8 +195,8 @@ class Party:
         match message:
             case Ack():
                 self.outbox.acknowledge(message.seen)
-            case HelloWanted():
-                self.connected = False
+            case HelloWanted() if self.connected:
+                self.connected, self.alone_since = False, self.world.now
             case Welcome():
                 self.hello = msgspec.structs.replace(self.hello, run=message.run)
                 self.connected = True
@@ -207,7 +207,7 @@ class Party:
                 if self.outbox.is_news(message):
                     self.order = message
                     self.think()
-            case Refused():
+            case Refused() | HelloWanted():
                 pass
             case _:
                 self.answered(message)

@@ -131,12 +131,12 @@ def on_health(job: Job, member: Member, health: Health) -> None:
 
 
 def _leave(job: Job, member: Member) -> None:
-    """It left the Wrapper with no fault, as by sys.exit(0)."""
+    """It left the Wrapper, and no fault of its own is known."""
     state = job.state
     was_running = state.phase == "running" and member.active_rank is not None
     # Its fault, or the order that sent it away, may have gone with the journal.
-    is_in_doubt = bool(state.succeeds) and state.store is None and state.phase != "running"
-    restarts.remove(job, member, "lost" if is_in_doubt else "done", "left the job")
+    is_lost = member.standing.forced_out and not job.over
+    restarts.remove(job, member, "lost" if is_lost else "done", "left the job")
     if was_running:
         restarts.restart(job, Trouble("membership", "left the job", [member]))
 

@@ -292,6 +292,18 @@ def test_a_rank_whose_order_to_run_went_with_the_journal_restarts_the_job(world,
     assert world.run(5, until=lambda: job.is_stepping(2))
 
 
+@pytest.mark.parametrize(("fault_ends", "counts_as"), [("rank", "lost"), (None, "done")])
+def test_how_a_rank_left_is_known_when_the_journal_is_lost(world, fault_ends, counts_as):
+    job = running(world, 2, 1)
+    leaver, other = job.ranks
+    other.begin_save(5)
+    leaver.leave(fault_ends)
+    world.run(1)
+    job.lose_journal(0.1)
+    assert world.run(LONG, until=lambda: not leaver.alive)
+    assert world.state.members[0].out == counts_as
+
+
 def test_the_cut_of_one_call_does_not_serve_for_the_next(world):
     job = running(world, calls=2)
     job.ranks[0].raise_()

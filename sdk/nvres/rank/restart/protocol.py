@@ -12,7 +12,7 @@ A driver asks `next_action`, carries the action out, and says how it went:
     Leave       the rank or the whole job is over    leaving
 
 The main thread may be stuck in the function when a restart begins, so a second thread follows
-`next_abort_step` as soon as `is_aborting` is true. Messages for the collector pile up in `outgoing`.
+`next_abort_step` as soon as `is_aborting` is true. Messages for the collector wait in `outgoing`.
 """
 
 from dataclasses import dataclass
@@ -183,7 +183,7 @@ class RankProtocol:
         return None
 
     def _after_leaving(self, order: Order) -> Action | None:
-        """For a rank that stays alive until the job ends, so that its launcher spares the others."""
+        """For a rank that stays alive until the job ends, or torchrun would end the others."""
         if self._has_finished(order):
             return Finish()
         return Leave(order) if order.action == "stop" else None
@@ -340,7 +340,7 @@ class RankProtocol:
 
     @property
     def may_cut_gloo(self) -> bool:
-        """Gloo's cut gives errors and no garbage, so it can free a stuck save ahead of the GPU's."""
+        """Gloo's cut gives errors and no garbage, so it may come early, to free a stuck save."""
         return self.peer_is_out if self.is_gate_closed else self._peer_died
 
     @property

@@ -1,79 +1,82 @@
-"""The collector's socket. It lets in the two keys, and says which one sent each message."""
+"""The collector's socket. It lets in the two keys, and turns connections into peers.
+
+A peer is one process. A command has a connection to itself, while the ranks of a host share their
+agent's. Nothing outside this file knows the difference.
+"""
 
 import socket
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import zmq
-from zmq.utils import z85
 
-from nvres.wire import limits
+from nvres.wire import batches, limits
+from nvres.wire.codec import WireError
+from nvres.wire.dial import ServerSocket
 from nvres.wire.errors import UsageError
 from nvres.wire.keys import Keys
 
 _CONTROL, _VIEWER = "control", "viewer"
-_QUEUED_MESSAGES = 64
-_MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK)
 
 
 class Gate:
     def __init__(self, listener: socket.socket, keys: Keys) -> None:
         if keys.server is None or keys.control is None:
             raise UsageError("a collector needs the secret; NVRES_KEY holds a view-only key")
-        self.wrong_keys = 0
-        self._roles = {keys.control.public: _CONTROL, keys.viewer.public: _VIEWER}
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        # CURVE alone lets in anyone who knows the server's public key, so this comes first.
-        self._zap = self._context.socket(zmq.REP)
-        self._zap.bind("inproc://zeromq.zap.01")
-        self._router = router = self._context.socket(zmq.ROUTER)
-        router.curve_server = True
-        router.curve_secretkey = keys.server.private
-        router.zap_domain = b"nvres"
-        router.maxmsgsize = limits.MESSAGE_BYTES
-        router.rcvhwm = router.sndhwm = _QUEUED_MESSAGES
-        router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
-        router.ipv6 = listener.family == socket.AF_INET6
-        host, port = listener.getsockname()[:2]
-        listener.setblocking(False)
-        router.use_fd = listener.detach()
-        router.bind(f"tcp://[{host}]:{port}" if router.ipv6 else f"tcp://{host}:{port}")
+        roles = {keys.control.public: _CONTROL, keys.viewer.public: _VIEWER}
+        self._server = ServerSocket(listener, keys, roles, limits.MESSAGE_BYTES)
         self._poller = zmq.Poller()
-        self._poller.register(router, zmq.POLLIN)
-        self._poller.register(self._zap, zmq.POLLIN)
+        self._poller.register(self._server.socket, zmq.POLLIN)
+        self._poller.register(self._server.zap, zmq.POLLIN)
+        self._routes: dict[bytes, bytes] = {}
+        """For each peer that sends batches, the connection on which it was last heard."""
+        self._unsent: dict[bytes, list[tuple[list[bytes], bytes]]] = defaultdict(list)
+        """By connection."""
+
+    @property
+    def wrong_keys(self) -> int:
+        return self._server.wrong_keys
 
     def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes, bool]]:
-        """Peer, frame and whether it may control. Peers take turns, so none can starve another."""
-        if self._zap in dict(self._poller.poll(int(seconds * 1000) + 1)):
-            self._authorise(most)
-        receive = self._router.recv
-        for _ in range(most):
-            try:
-                peer = receive(_NO_WAIT)
-            except zmq.Again:
-                return
-            frame = receive(copy=False)
-            content = frame.bytes
-            while frame.more:
-                frame, content = receive(copy=False), b""
-            yield peer, content, frame.get("User-Id") == _CONTROL
+        """Yields about `most` frames at most, each with its peer and whether that may control."""
+        if self._server.zap in dict(self._poller.poll(int(seconds * 1000) + 1)):
+            self._server.authorise(most)
+        if len(self._routes) > 2 * limits.PROCESSES:
+            self._routes.clear()  # Most are of processes long gone. The others' pulses add theirs.
+        while most > 0 and (received := self._server.receive()):
+            connection, frame, role = received
+            batch = self._unpack(frame) if role == _CONTROL else ()
+            most -= len(batch) or 1
+            if not batch:
+                yield connection, frame, role == _CONTROL
+            for peer, inner in batch:
+                self._routes[peer] = connection
+                yield peer, inner, True
 
     def send(self, peers: Sequence[bytes], frame: bytes) -> None:
-        """A peer that is gone or does not read loses the message, and is told again later."""
-        send = self._router.send
+        """Follow it with `flush`. A peer that is gone or does not read is told again later."""
+        receivers: dict[bytes, list[bytes]] = defaultdict(list)
         for peer in peers:
-            send(peer, _MORE)
-            send(frame, _NO_WAIT)
+            if connection := self._routes.get(peer):
+                receivers[connection].append(peer)
+            else:
+                self._server.send(peer, frame)
+        for connection, on_host in receivers.items():
+            self._unsent[connection].append((on_host, frame))
+
+    def flush(self) -> None:
+        """Sends each host all that its processes are due, as one message."""
+        for connection, deliveries in self._unsent.items():
+            self._server.send(connection, batches.pack(deliveries))
+        self._unsent.clear()
 
     def close(self) -> None:
-        self._context.destroy(linger=200)
+        self._server.close()
 
-    def _authorise(self, most: int) -> None:
-        for _ in range(most):
-            try:
-                version, request, *rest = self._zap.recv_multipart(_NO_WAIT)
-            except zmq.Again:
-                return
-            role = self._roles.get(z85.encode(rest[-1]), "")
-            self.wrong_keys += not role
-            status = b"200" if role else b"400"
-            self._zap.send_multipart([version, request, status, b"", role.encode(), b""])
+    @staticmethod
+    def _unpack(frame: bytes) -> batches.Batch:
+        """Empty for a single message, and for a damaged batch, which is then refused as one."""
+        try:
+            return batches.unpack_batch(frame) if frame.startswith(batches.PREFIX) else ()
+        except WireError:
+            return ()

@@ -1,1 +1,1 @@
-"""`nvres-run` on one node: the launcher, its keeper, and what runs round each worker."""
+"""`nvres-run` on one node: its arguments, its rendezvous, and the starting of its workers."""

@@ -5,17 +5,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nvres.launch import keeper, signals
-from nvres.launch.worker.program import run_program
+from nvres.agent import signals
+from nvres.launch.fork_server import ForkServer, start_fork_server
+from nvres.launch.program import run_program
 
 __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a job as torchrun would. This forks, so call it only in a process without threads."""
-    # The keeper is forked first, so that it inherits no thread, socket or CUDA state.
-    forked = keeper.fork()
-    if not isinstance(forked, keeper.Keeper):
+    # The fork server is forked first, so that it inherits no thread, socket or CUDA state.
+    forked = start_fork_server()
+    if not isinstance(forked, ForkServer):
         run_program(forked)
         sys.exit(0)
 

@@ -2,8 +2,8 @@
 
 import os
 
-from nvres.launch.meeting import endpoint_host, means_here
 from nvres.launch.options import Options
+from nvres.launch.rendezvous import endpoint_host, is_local_name
 from nvres.rank.identity import CHECKPOINT_VARIABLE
 from nvres.torch_private import nccl
 from nvres.wire.nodes import Worker
@@ -51,7 +51,7 @@ def of_worker(options: Options, worker: Worker) -> dict[str, str]:
 
 
 def local_rank_of(worker: Worker) -> int:
-    """As the worker's program sees it."""
+    """The local rank that the worker's program sees."""
     if not worker.slots:
         return worker.local_rank
     return sum(slot < worker.local_rank for slot in worker.slots)
@@ -64,7 +64,7 @@ def check(options: Options) -> None:
 
 def _master_address(options: Options, worker: Worker) -> str:
     """The first node of a static job may call itself localhost. The others know its name."""
-    if means_here(worker.master_addr) and options.elastic.rdzv_backend == "static":
+    if is_local_name(worker.master_addr) and options.elastic.rdzv_backend == "static":
         return endpoint_host(options.elastic)
     return worker.master_addr
 
@@ -74,7 +74,7 @@ def _is_virtual(options: Options) -> bool:
 
 
 def _device(slot: int) -> str:
-    """Empty if there is none."""
+    """The GPU of a local rank, as CUDA_VISIBLE_DEVICES names it. Empty if there is none."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return str(slot)
     return "".join(visible.split(",")[slot : slot + 1]).strip()

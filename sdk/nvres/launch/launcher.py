@@ -1,28 +1,39 @@
-"""One node's `nvres-run`, from its arguments to its exit code."""
+"""One node's `nvres-run`, from its arguments to its exit code.
+
+The launcher decides nothing. It tells the agent of signals and exits, and starts the workers that
+the agent asks for. It also keeps the agent's state, so that it can replace a lost agent.
+"""
 
 import argparse
 import secrets
+import signal
+import socket
+import struct
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
 
 from torch.distributed.run import get_args_parser
 from torch.distributed.run import run as torchrun
 
-from nvres.launch import arguments, signals
-from nvres.launch.keeper import Keeper
-from nvres.launch.keeper.messages import Prepare, Will
-from nvres.launch.options import Options, script_arguments
-from nvres.launch.worker import last_words
+from nvres.agent import signals
+from nvres.agent.supervisor import AgentUpdate, LauncherEvent, LauncherSignalled, WorkerSupervisor
+from nvres.launch import error_file
+from nvres.launch.fork_server import ForkServer, PreloadRequest
+from nvres.launch.options import Options, parse, script_arguments
+from nvres.link import locator, relay
 from nvres.log import log
 from nvres.rank import identity
-from nvres.rank.identity import is_disabled
 from nvres.torch_private.fallback import Feature
 from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import lend_keys
-from nvres.wire.nodes import Launcher, NodeHello, Outcome
+from nvres.wire.nodes import Launcher, NodeHello, Outcome, Worker
+from nvres.wire.processes import ProcessHandle
 from nvres.wire.text import clip, plain_lines
 
 SUPERVISING = Feature(
@@ -30,29 +41,31 @@ SUPERVISING = Feature(
 )
 with SUPERVISING.guard():  # These import torchelastic's inner parts.
     from nvres.launch import environment
-    from nvres.launch.crew import Crew
-    from nvres.launch.meeting import Meeting, meet
-    from nvres.launch.node import Node
+    from nvres.launch.rendezvous import Rendezvous, join_rendezvous
+    from nvres.launch.workers import WorkerGroup
     from nvres.torch_private import elastic
 
     elastic.check()
 
 _SECONDS_FOR_LATECOMERS = 3.0
 """torchelastic's waiting nodes look at the store once a second."""
+_TICK_SECONDS = 0.25
+_PIPE_SECONDS = 5
+_MOST_AGENT_CRASHES = 5
 
 
-def launch(words: Sequence[str], keeper: Keeper) -> int:
+def launch(words: Sequence[str], server: ForkServer) -> int:
     """Like torchrun, 2 for what its parser refuses and 1 for every other failure."""
     try:
-        given = arguments.parse(words)
-        is_plain = is_disabled() or not SUPERVISING.is_on
-        outcome = _plain_torchrun(given) if is_plain else _run(_checked(given), keeper)
+        given = parse(words)
+        is_plain = identity.is_disabled() or not SUPERVISING.is_on
+        outcome = _plain_torchrun(given) if is_plain else _run(_checked(given), server)
     except SystemExit as parser_exit:
         return int(parser_exit.code or 0)
     except NvresError as error:
         outcome = Outcome(False, str(error))
     finally:
-        keeper.close()
+        server.close()
     if not outcome.ok:
         _report(outcome)
     return 0 if outcome.ok else 1
@@ -76,37 +89,169 @@ def _checked(given: argparse.Namespace) -> Options:
     return options
 
 
-def _run(options: Options, keeper: Keeper) -> Outcome:
+def _run(options: Options, server: ForkServer) -> Outcome:
     signals.exit_on(options.stopping)
     common = environment.of_node(options) | lend_keys()
-    keeper.ask(Prepare(common, options.program, options.preload, options.stopping))
-    meeting = meet(options)
-    hello = _hello(options, meeting)
-    common |= meeting.agent.start_watchdog()
-    common |= {"NVRES_COLLECTOR": str(meeting.collector), "NVRES_JOB": hello.job.name}
-    crew = Crew(options, keeper, hello, common)
-    node = Node(options, hello, meeting, keeper, crew)
-    keeper.ask(Will(hello, meeting.collector))
-    if meeting.first:
+    server.send(PreloadRequest(common, options.program, options.preload, options.stopping))
+    rendezvous = join_rendezvous(options)
+    hello = _hello(options, rendezvous)
+    common |= rendezvous.elastic_agent.start_watchdog()
+    common |= {"NVRES_COLLECTOR": str(rendezvous.collector), "NVRES_JOB": hello.job.name}
+    workers = WorkerGroup(options, server, hello, common)
+    queue = signals.SignalQueue([*options.stopping, *signals.FORWARDED])
+    agent = AgentProcess(hello, rendezvous, options)
+    if rendezvous.is_first:
         log.warning("watch this job with: nvres-top")
-    outcome = meeting.agent.run_around(node.run)
-    crew.close()
-    if meeting.first and _others_may_come(options):
-        time.sleep(max(0.0, meeting.ended_at + _SECONDS_FOR_LATECOMERS - time.monotonic()))
+    outcome = rendezvous.elastic_agent.run_around(lambda: _serve(agent, workers, server, queue))
+    workers.close()
+    if rendezvous.is_first and _others_may_come(options):
+        time.sleep(max(0.0, rendezvous.ended_at + _SECONDS_FOR_LATECOMERS - time.monotonic()))
     return outcome
 
 
-def _hello(options: Options, meeting: "Meeting") -> NodeHello:
-    config, joined = options.elastic, meeting.round
+def _serve(
+    agent: "AgentProcess", workers: "WorkerGroup", server: ForkServer, queue: signals.SignalQueue
+) -> Outcome:
+    while agent.outcome is None:
+        failures = [event for worker in agent.read() for event in workers.start(worker)]
+        events = workers.events()
+        # Signals go first: a worker that the same signal has ended did not fail.
+        agent.tell([*map(LauncherSignalled, queue.take()), *failures, *events])
+        agent.keep_running(is_training=bool(workers.running))
+        if agent.outcome is None:
+            sources = [queue.fileno(), *agent.descriptors(), *server.descriptors()]
+            wait(sources, _TICK_SECONDS)
+    return agent.outcome
+
+
+class AgentProcess:
+    """The launcher's end of its agent. It starts a new agent when one dies or freezes."""
+
+    def __init__(self, hello: NodeHello, rendezvous: "Rendezvous", options: Options) -> None:
+        assert hello.launcher is not None
+        self.outcome: Outcome | None = None
+        """Set when the agent has finished."""
+        # Each agent inherits this socket, so workers can connect to it at any time.
+        self._listener = socket.socket(socket.AF_UNIX)
+        relay.listen_for_ranks(self._listener, hello)
+        self._settings = relay.AgentSettings(
+            hello,
+            rendezvous.collector,
+            self._listener.fileno(),
+            collector_backup=locator.backups.get(hello.job.key),
+            rendezvous_store=rendezvous.store_if_late,
+        )
+        self._saved = AgentUpdate(
+            WorkerSupervisor(hello.host, hello.launcher, options.stopping), ""
+        )
+        self._unhandled: list[LauncherEvent] = []
+        """The events that the saved state does not yet include."""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pipe: Connection | None = None
+        self._has_answered = False
+        self._told_at = self._heard_at = self._start_at = 0.0
+        self._crashes = 0
+        self._start()
+
+    def descriptors(self) -> list[int]:
+        return [self._pipe.fileno()] if self._pipe else []
+
+    def read(self) -> list[Worker]:
+        """The workers that the agent wants started."""
+        workers: list[Worker] = []
+        try:
+            while self._pipe and self._pipe.poll():
+                self._saved = self._pipe.recv()
+                del self._unhandled[: self._saved.events_handled]
+                workers += self._saved.start
+                self._heard_at, self._has_answered = time.monotonic(), True
+        except (EOFError, OSError):
+            self._discard(seconds_to_exit=1)
+        return workers
+
+    def tell(self, events: list[LauncherEvent]) -> None:
+        """An empty list goes now and then too, so that each side knows that the other works."""
+        self._unhandled += events
+        if events or time.monotonic() - self._told_at >= _TICK_SECONDS:
+            self._send(events)
+
+    def keep_running(self, *, is_training: bool) -> None:
+        now = time.monotonic()
+        if self._process:
+            # The imports of a new agent may take any time on a slow file system.
+            silence = now - self._heard_at if self._has_answered else 1.0
+            if relay.is_frozen(ProcessHandle(self._process.pid, None), silence):
+                self._discard()
+        if self._process or self.outcome:
+            return
+        if self._crashes >= _MOST_AGENT_CRASHES and (not is_training or self._was_told_to_stop()):
+            self.outcome = Outcome(False, "nvres-run cannot keep its agent running")
+        elif now >= self._start_at:
+            self._start()
+
+    def _was_told_to_stop(self) -> bool:
+        stopping = map(LauncherSignalled, self._saved.supervisor.stopping)
+        return any(event in self._unhandled for event in stopping)
+
+    def _start(self) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                # An agent that freezes in the middle of a message must not hold up the launcher.
+                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                    ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _PIPE_SECONDS, 0))
+                settings = replace(self._settings, launcher_pipe=theirs.fileno())
+                self._process = relay.start_agent(settings)
+                self._pipe, self._has_answered = Connection(ours.detach()), False
+        except OSError as error:
+            self._note_crash(str(error))
+        self._send(self._saved)
+        self._send(self._unhandled)
+
+    def _send(self, message: AgentUpdate | list[LauncherEvent]) -> None:
+        self._told_at = time.monotonic()
+        try:
+            if self._pipe:
+                self._pipe.send(message)
+        except BlockingIOError:
+            self._discard()
+        except OSError:
+            pass  # It has exited, and `read` has yet to get its last updates.
+
+    def _discard(self, seconds_to_exit: float = 0) -> None:
+        assert self._process and self._pipe
+        try:
+            code = self._process.wait(seconds_to_exit)
+        except subprocess.TimeoutExpired:
+            # It is killed first, or it would take the closed pipe for the launcher's death.
+            self._process.kill()
+            code = -signal.SIGKILL
+        self._pipe.close()
+        self._process = self._pipe = None
+        if code == 0 and self._saved.supervisor.is_done:
+            self.outcome = self._saved.supervisor.outcome
+        elif code >= 0:
+            self._note_crash(f"exit code {code}")
+        else:
+            log.warning("this node's agent was killed or frozen, so a new one takes its place")
+
+    def _note_crash(self, problem: str) -> None:
+        log.warning("this node's agent failed (%s)", problem)
+        self._start_at = time.monotonic() + min(0.1 * 2**self._crashes, 30)
+        self._crashes = min(self._crashes + 1, 10)
+
+
+def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
+    config, joined = options.elastic, rendezvous.round
     return NodeHello(
-        job=identity.job_ref(meeting.job_key, None, options.program.job_name),
+        job=identity.job_ref(rendezvous.job_key, None, options.program.job_name),
         host=identity.host_name(),
         node=secrets.token_hex(10),
         launcher=Launcher(
             workers=config.nproc_per_node,
             min_nodes=config.min_nodes,
             max_nodes=config.max_nodes,
-            address=meeting.address,
+            address=rendezvous.address,
             role=clip(config.role, limits.NAME_CHARS),
             max_restarts=config.max_restarts,
             hang_timeout=options.hang_timeout,
@@ -124,7 +269,7 @@ def _others_may_come(options: Options) -> bool:
 
 
 def _report(outcome: Outcome) -> None:
-    last_words.record(outcome.summary, outcome.traceback)
+    error_file.record(outcome.summary, outcome.traceback)
     with suppress(OSError):  # The terminal may be what has gone.
         print(plain_lines(f"nvres: {outcome.summary}"), file=sys.stderr)
         if outcome.traceback:

@@ -1,4 +1,8 @@
-"""The background thread that owns the socket. Ranks, sentinels and launchers each have one."""
+"""`Link`: the background thread that connects a rank or an agent to the collector.
+
+A rank's link goes through its host's agent whenever that works, and else dials the collector.
+An agent's link always dials, and carries its ranks' frames too.
+"""
 
 import os
 import select
@@ -7,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import zmq
@@ -15,11 +20,12 @@ from msgspec.structs import replace
 from nvres import descriptors
 from nvres.link.locator import Locator
 from nvres.link.outbox import Outbox
+from nvres.link.relay import AgentClient, Relay
 from nvres.log import log
-from nvres.wire import codec
+from nvres.wire import batches, codec
 from nvres.wire.address import Address, Unresolved
 from nvres.wire.codec import FromCollector, Packet, ToCollector
-from nvres.wire.dial import Dial
+from nvres.wire.dial import Context, Dial, Endpoint
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import NodeHello, NodeOrder
@@ -30,6 +36,8 @@ _RETRY_SECONDS = 0.1
 _HELLO_SECONDS = 1.0
 _PATIENCE_SECONDS = 15.0
 _LOOK_UP_SECONDS = 1.0
+_OVERLAP_SECONDS = 0.5
+"""A rank that moves to its agent keeps its own connection this long, for what is on its way."""
 _QUIET_SECONDS = 10.0
 """A collector that has said nothing for this long is asked for an answer."""
 _ANSWER_SECONDS = 20.0
@@ -42,44 +50,52 @@ class LinkOwner(Protocol):
     pulse_seconds: float
 
     def introduce(self) -> tuple[Hello | NodeHello, Locator] | None:
-        """Asked until the process knows who it is."""
+        """The link asks again for as long as this returns None."""
 
-    def pulse(self) -> ToCollector: ...
+    def pulse(self) -> ToCollector | None:
+        """None skips a pulse."""
 
     def receive(self, message: FromCollector) -> None:
-        """Every welcome, each order that is newer than the last, and all other answers."""
+        """Gets every welcome, each order that is newer than the last, and all other answers."""
 
     def complain(self, problem: str, lasting: bool) -> None:
-        """`lasting` problems, such as a wrong key, need the user."""
+        """A `lasting` problem, such as a wrong key, needs the user."""
 
 
 class Link:
-    def __init__(self, owner: LinkOwner) -> None:
+    def __init__(self, owner: LinkOwner, relay: Relay | None = None) -> None:
         self.welcome: Welcome | None = None
-        """The last one, kept while disconnected."""
+        """The last welcome, which is kept while disconnected."""
+        self.collector: Endpoint | None = None
         self.connected = False
+        """The collector knows this process. A change of route does not interrupt this."""
         self.problem = "no collector has answered yet"
         self.hopeless = False
-        """Waiting will not mend `problem`."""
-        self.dial: Dial | None = None
+        """Waiting will not solve `problem`."""
         self.while_alone: Callable[[], None] | None = None
         """Called about once a second while there is no collector."""
-        self._owner = owner
-        self._outbox = Outbox()
+        self.outbox = Outbox()
+        self._owner, self._relay = owner, relay
+        self._id = batches.new_link_id()
+        self._dial: Dial | None = None
+        self._agent: AgentClient | None = None
+        self._via_agent = False
         self._posted: deque[tuple[ToCollector | None, bool]] = deque()
+        """Messages from other threads, each with whether it must arrive. None means a pulse."""
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._open = False
         self._pace = 0.0
         self._pulse_at = self._hello_at = self._search_at = self._look_up_at = 0.0
-        self._heard_at = 0.0
+        self._heard_at = self._hang_up_at = 0.0
         self._asked_at: float | None = None
-        """Since when an answer is due."""
+        """Since when the collector has owed an answer."""
         self._alone_since = time.monotonic()
         self._close_by: float | None = None
         self._thread = threading.Thread(target=self._run, name="nvres-link", daemon=True)
 
     def __del__(self, close: object = os.close) -> None:
         close(self._wakeup)  # type: ignore[operator]
+
+    # For any thread.
 
     def start(self) -> None:
         self._thread.start()
@@ -95,7 +111,7 @@ class Link:
         os.eventfd_write(self._wakeup, 1)
 
     def pulse_now(self, wait: float = 0) -> None:
-        """Ahead of what is posted next."""
+        """Send a pulse ahead of whatever is posted next."""
         self._posted.append((None, False))
         os.eventfd_write(self._wakeup, 1)
         deadline = time.monotonic() + wait
@@ -117,11 +133,15 @@ class Link:
 
     def disown(self) -> None:
         """In a forked child: let go of the connection, which would else outlive the parent."""
-        if self.dial and self.dial.descriptor is not None:
-            descriptors.let_go(self.dial.descriptor, self.dial.address.port)
+        if self._dial and self._dial.descriptor is not None:
+            descriptors.let_go(self._dial.descriptor, self._dial.address.port)
+        if self._agent:
+            self._agent.disown()
+
+    # The link's own thread.
 
     def _run(self) -> None:
-        context: zmq.Context[zmq.Socket[bytes]] | None = None
+        context: Context | None = None
         try:
             while (introduction := self._owner.introduce()) is None:
                 if self._close_by is not None:
@@ -130,65 +150,123 @@ class Link:
             self._hello, self._locator = introduction
             self._keys = job_keys()
             self._alone_since = time.monotonic()
-            context = zmq.Context()
-            self._serve(context)
+            self._context = context = zmq.Context()
+            self._serve()
         except Exception as error:
             log.debug("the link failed", exc_info=True)
             self._trouble(str(error) if isinstance(error, NvresError) else repr(error))
         finally:
             self.connected = False
-            if self.dial:
-                self.dial.close()
+            self._replace_dial(None)
+            if self._agent:
+                self._agent.channel.close()
             if context:
                 context.destroy(linger=0)
 
-    def _serve(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+    def _serve(self) -> None:
         while not self._done():
             now = time.monotonic()
+            self._choose_route(now)
             if not self.connected:
-                self._seek(context, now)
+                self._seek(now)
             self._transmit(now)
-            wait = self._pulse_at - time.monotonic() if self.connected else _RETRY_SECONDS
-            if self._close_by is not None:
-                wait = min(wait, 0.02)
-            self._listen(max(wait, 0))
-            if self.connected and self.dial and self._is_unanswered():
-                self._lose(f"the collector at {self.dial.address} does not answer")
-
-    def _is_unanswered(self) -> bool:
-        if self._asked_at is None or time.monotonic() - self._asked_at < _ANSWER_SECONDS:
-            return False
-        return not (self.dial and self.dial.socket.poll(0))  # This thread may have been held up.
+            if self._relay:
+                self._relay.set_collector(self.collector if self.connected else None)
+            self._listen(self._seconds_to_wait(time.monotonic()))
+            if self.connected and self.collector and self._is_unanswered():
+                self._lose(f"the collector at {self.collector.address} does not answer")
 
     def _done(self) -> bool:
         if self._close_by is None:
             return False
         if self.connected:
             self._pulse_at = 0  # A pulse is what gets an acknowledgement.
-        delivered = not self._outbox and not self._posted
+        delivered = not self.outbox and not self._posted
         return delivered or self.hopeless or time.monotonic() >= self._close_by
 
-    def _seek(self, context: "zmq.Context[zmq.Socket[bytes]]", now: float) -> None:
+    def _seconds_to_wait(self, now: float) -> float:
+        waits = [self._pulse_at - now if self.connected and self._is_open else _RETRY_SECONDS]
+        if self._agent:
+            waits.append(self._agent.seconds_to_check(now))
+        if self._close_by is not None:
+            waits.append(0.02)
+        return max(min(waits), 0)
+
+    def _sleep(self, seconds: float) -> None:
+        waiter = select.poll()
+        waiter.register(self._wakeup, select.POLLIN)
+        if waiter.poll(seconds * 1000):
+            os.eventfd_read(self._wakeup)
+
+    # Choosing between the agent and a connection of our own.
+
+    @property
+    def _is_open(self) -> bool:
+        return self._via_agent or bool(self._dial and self._dial.is_open)
+
+    def _choose_route(self, now: float) -> None:
+        agent = self._agent = self._agent or self._find_agent()
+        if agent is None:
+            return
+        agent.check(now, may_start=self.connected and self._close_by is None)
+        if agent.collector:
+            self.collector = agent.collector
+            if not self._via_agent:
+                self._via_agent, self._hang_up_at = True, now + _OVERLAP_SECONDS
+                self._start_over()
+            elif self._dial and now >= self._hang_up_at:
+                self._replace_dial(None)
+        elif self._via_agent and (last := self.collector):
+            self._via_agent = False
+            if self._dial is None:
+                self._replace_dial(Dial(self._context, last.address, self._keys, last.numeric))
+            self._asked_at = now
+            self._start_over()
+
+    def _find_agent(self) -> AgentClient | None:
+        """A launcher's agent is there before its ranks. Any other belongs to one run."""
+        hello = self._hello
+        if not isinstance(hello, Hello) or self._close_by is not None:
+            return None
+        if hello.launched:
+            run, address = "", self._locator.fixed
+        elif self.welcome and self.collector:
+            run, address = self.welcome.run, self.collector.address
+        else:
+            return None
+        of_agent = NodeHello(job=hello.job, host=hello.host, node=hello.node, run=run)
+        return address and AgentClient(self._context, self._keys, self._id, of_agent, address)
+
+    def _start_over(self) -> None:
+        """On a new route. The pulse shows the collector the way, and fetches any missed order."""
+        self._hello_at = self._pulse_at = 0
+        self.outbox.rewind()
+
+    # Finding the collector.
+
+    def _seek(self, now: float) -> None:
         self._asked_at = self._asked_at or now
-        if now >= self._search_at:
+        awaits_agent = self._agent and self._agent.is_expected(now - self._alone_since)
+        if now >= self._search_at and (self._dial or not awaits_agent):
             self._search_at = now + max(_RETRY_SECONDS, min(1.0, (now - self._alone_since) / 4))
-            self._redial(context)
+            if not self._via_agent:
+                self._redial()
             if watchdog := self.while_alone:
                 watchdog()
-        if self._open and now >= self._hello_at:
+        if self._is_open and now >= self._hello_at:
             self._hello_at = now + _HELLO_SECONDS
             run = self.welcome.run if self.welcome else self._hello.run
-            self._send(self._outbox.wrap(replace(self._hello, run=run)))
+            self._send(self.outbox.wrap(replace(self._hello, run=run)))
         if now - self._alone_since > _PATIENCE_SECONDS and not self.hopeless:
             self._owner.complain(self.problem, False)
 
-    def _redial(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+    def _redial(self) -> None:
         try:
-            address = self._locator.find(self.dial, self.welcome, self.seconds_alone())
+            address = self._locator.find(self._dial, self.welcome, self.seconds_alone())
             if address is None:
                 self.problem = self._locator.why_not_found()
-            elif (dial := self.dial) is None or dial.address != address:
-                self._switch_to(Dial(context, address, self._keys))
+            elif (dial := self._dial) is None or dial.address != address:
+                self._replace_dial(Dial(self._context, address, self._keys))
                 self.problem = (
                     f"no collector answers at {address}; start one there with "
                     "`nvres collector`, or correct NVRES_COLLECTOR"
@@ -196,7 +274,7 @@ class Link:
             elif (is_unanswered := self._is_unanswered()) or dial.descriptor is None:
                 numeric = self._look_up_again(dial)
                 if is_unanswered or numeric != dial.numeric:
-                    self._switch_to(Dial(context, address, self._keys, numeric))
+                    self._replace_dial(Dial(self._context, address, self._keys, numeric))
         except Unresolved as error:
             self.problem = str(error)
         except NvresError as error:
@@ -210,66 +288,107 @@ class Link:
                 return dial.address.resolved()
         return dial.numeric
 
-    def _switch_to(self, dial: Dial) -> None:
-        old, self.dial, self._open, self._asked_at = self.dial, dial, False, None
+    def _replace_dial(self, dial: Dial | None) -> None:
+        old, self._dial, self._asked_at = self._dial, dial, None
+        if dial:
+            self.collector = Endpoint(dial.address, dial.numeric)
         if old:
             old.close()
 
+    def _is_unanswered(self) -> bool:
+        if self._asked_at is None or time.monotonic() - self._asked_at < _ANSWER_SECONDS:
+            return False
+        # The answer may be waiting, if this thread was held up.
+        route = self._agent.channel if self._agent and self._via_agent else self._dial
+        return not (route and route.socket.poll(0))
+
+    # Sending.
+
     def _transmit(self, now: float) -> None:
+        if self.connected and not self._is_open:
+            return  # The new route is about to open, or the link will count as lost.
+        if self._relay and not self.welcome:
+            # A new agent speaks for the same node as the last. Only a hello with an empty outbox
+            # makes the collector count the node's events from the start again.
+            return
         while self._posted:
             message, reliable = self._posted[0]
             if message and reliable:
-                self._outbox.add(message)
-            elif self.connected:
-                self._send(self._outbox.wrap(message or self._owner.pulse()))
+                self.outbox.add(message)
+            elif self.connected and (message := message or self._owner.pulse()):
+                self._send(self.outbox.wrap(message))
             self._posted.popleft()
         if self.connected:
-            for packet in self._outbox.due():
+            for packet in self.outbox.due():
                 self._send(packet)
             if now >= self._pulse_at:
                 self._pulse(now)
 
     def _pulse(self, now: float) -> None:
         self._pulse_at = now + min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS)
+        if (pulse := self._owner.pulse()) is None:
+            return
         if now - self._heard_at < _QUIET_SECONDS:
-            self._send(self._outbox.wrap(self._owner.pulse()))
+            self._send(self.outbox.wrap(pulse))
         else:
-            self._send(self._outbox.wrap_as_question(self._owner.pulse()))
+            self._send(self.outbox.wrap_as_question(pulse))
             self._asked_at = self._asked_at or time.monotonic()
 
     def _send(self, packet: Packet) -> None:
-        if self.dial:
-            self.dial.send(codec.encode(packet))
+        if self._agent and self._via_agent:
+            self._agent.channel.send(codec.encode(packet))
+        elif self._dial:
+            self._dial.send(batches.pack([(self._id, codec.encode(packet))]))
 
-    def _sleep(self, seconds: float) -> None:
-        waiter = select.poll()
-        waiter.register(self._wakeup, select.POLLIN)
-        if waiter.poll(seconds * 1000):
-            os.eventfd_read(self._wakeup)
+    # Receiving.
 
     def _listen(self, seconds: float) -> None:
-        if (dial := self.dial) is None:
-            self._sleep(seconds)
-            return
-        sources: list[Any] = [dial.socket, dial.monitor, self._wakeup]
-        polled = zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], int(seconds * 1000) + 1)
-        ready: list[Any] = [source for source, _ in polled]
-        if self._wakeup in ready:
-            os.eventfd_read(self._wakeup)
-        if dial.socket in ready:
-            self._heard_at, self._asked_at = time.monotonic(), None
-            with suppress(zmq.Again):
-                while True:
-                    self._read(dial.socket.recv(zmq.NOBLOCK))
-        if dial.monitor in ready:
-            self._follow(dial)
+        handlers: dict[Any, Callable[[], object]] = {self._wakeup: self._clear_wakeup}
+        if agent := self._agent:
+            handlers[agent.channel.socket] = partial(self._read_agent, agent)
+            handlers[agent.channel.monitor] = lambda: agent.follow_news(time.monotonic())
+        if dial := self._dial:
+            handlers[dial.socket] = partial(self._read_dial, dial)
+            handlers[dial.monitor] = partial(self._follow_news, dial)
+        if relay := self._relay:
+            handlers[relay.server.zap] = partial(relay.server.authorise, batches.MOST_FRAMES)
+            handlers[relay.server.socket] = partial(self._forward, relay)
+        sources = [(source, zmq.POLLIN) for source in handlers]
+        for source, _ in zmq.zmq_poll(sources, int(seconds * 1000) + 1):
+            handlers[source]()
 
-    def _follow(self, dial: Dial) -> None:
-        for news in dial.news():
+    def _clear_wakeup(self) -> None:
+        os.eventfd_read(self._wakeup)
+
+    def _forward(self, relay: Relay) -> None:
+        for batch in relay.collect():
+            if self._dial:
+                self._dial.send(batch)
+
+    def _read_agent(self, agent: AgentClient) -> None:
+        for frame in agent.received():
+            self._read(frame)
+
+    def _read_dial(self, dial: Dial) -> None:
+        for frame in dial.received():
+            if not frame.startswith(batches.PREFIX):
+                self._read(frame)  # The collector could not open a batch, and says why.
+                continue
+            for receivers, inner in batches.unpack_deliveries(frame):
+                for receiver in receivers:
+                    if receiver == self._id:
+                        self._read(inner)
+                    elif self._relay:
+                        self._relay.deliver(receiver, inner)
+
+    def _follow_news(self, dial: Dial) -> None:
+        happened = dial.news()
+        if self._via_agent:
+            return
+        for news in happened:
             if news == "open":
-                self._open, self._hello_at = True, 0
-            elif news == "closed":
-                self._open = False
+                self._start_over()
+            elif news in ("closed", "absent"):
                 self._lose(f"lost the collector at {dial.address}")
         if dial.key_is_wrong:
             self.problem = dial.wrong_key_advice()
@@ -283,6 +402,7 @@ class Link:
                 self._owner.complain(problem, False)
 
     def _read(self, frame: bytes) -> None:
+        self._heard_at, self._asked_at = time.monotonic(), None
         try:
             message = codec.decode_answer(frame)
         except codec.Unreadable as error:
@@ -293,7 +413,7 @@ class Link:
             return
         match message:
             case Ack():
-                self._outbox.acknowledge(message.seen)
+                self.outbox.acknowledge(message.seen)
                 self._pace = message.pace
             case HelloWanted() if self.connected:
                 self._alone_since, self.connected = time.monotonic(), False
@@ -305,9 +425,9 @@ class Link:
             case Welcome():
                 self.welcome, self.connected, self.hopeless = message, True, False
                 self._pulse_at = 0
-                self._outbox.rewind()
+                self.outbox.rewind()
                 self._owner.receive(message)
-            case Order() | NodeOrder() if not self._outbox.is_news(message):
+            case Order() | NodeOrder() if not self.outbox.is_news(message):
                 pass
             case _:
                 self._owner.receive(message)

@@ -1,4 +1,4 @@
-"""Finds the collector, and starts one where that falls to this process."""
+"""Finds the collector, and starts one if that is this process's job."""
 
 import os
 import socket
@@ -20,20 +20,22 @@ from nvres.wire.session import Welcome
 
 _LEAST_SECONDS_BETWEEN_STARTS = 2.0
 _HEAD_START_SECONDS = 1.0
-"""In starting a collector again, for the process that holds its backup."""
-_backups: dict[str, int] = {}
+"""The process that holds a dead collector's backup gets this long to start it again first."""
+backups: dict[str, int] = {}
 """By job key: the file in which the collectors that this process starts keep their decisions."""
 
 
-def start_helper(module: str, *arguments: str, keep: Sequence[int]) -> "subprocess.Popen[bytes]":
-    """Start one of our processes so that it outlives this one and holds none of its output."""
+def start_helper(
+    module: str, *arguments: str, keep: Sequence[int], quiet: bool = True
+) -> "subprocess.Popen[bytes]":
+    """Starts one of our processes so that it outlives this one, with the descriptors in `keep`."""
     variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "NVRES_KEY": job_keys().text}
     return subprocess.Popen(
         [sys.executable, "-m", module, *arguments],
         pass_fds=keep,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL if quiet else None,
         start_new_session=True,
         env=os.environ | variables,
     )
@@ -45,7 +47,7 @@ class Locator:
     fixed: Address | None = None
     """Where the user says that the collector is, or is to be."""
     host: str | None = None
-    """Given to the one process that starts the collector: by which name others reach it."""
+    """The name by which others reach this host. Only the process to start the collector has it."""
     single_node: bool = False
     revives: bool = True
     """Start the job's own collector again if it dies on this host."""
@@ -61,7 +63,7 @@ class Locator:
         self, last: Dial | None = None, welcome: Welcome | None = None, seconds_alone: float = 0
     ) -> Address | None:
         if last and welcome:
-            is_due = self.job_key in _backups or seconds_alone >= _HEAD_START_SECONDS
+            is_due = self.job_key in backups or seconds_alone >= _HEAD_START_SECONDS
             if self.revives and is_due and not welcome.standalone:
                 self._start_at(last.address)
             return last.address
@@ -118,9 +120,9 @@ class Locator:
         return address
 
     def _start_on(self, listener: socket.socket, address: Address) -> "subprocess.Popen[bytes]":
-        if self.job_key not in _backups:
-            _backups[self.job_key] = memory_file()
-        backup = _backups[self.job_key]
+        if self.job_key not in backups:
+            backups[self.job_key] = memory_file()
+        backup = backups[self.job_key]
         return start_helper(
             "nvres_collector",
             f"--descriptor={listener.fileno()}",

@@ -38,7 +38,7 @@ class Round:
     """Shared by the nodes of this round."""
 
 
-class Agent(LocalElasticAgent):
+class ElasticAgent(LocalElasticAgent):
     def __init__(self, config: LaunchConfig, entrypoint: str) -> None:
         """Connects to the rendezvous back end, which may take long."""
         parameters = RendezvousParameters(

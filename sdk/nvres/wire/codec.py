@@ -122,6 +122,11 @@ def sequence_of(frame: bytes) -> int:
         return 0
 
 
+def parse(body: bytes, kind: type[_T]) -> _T:
+    """Reads msgpack that has no version byte."""
+    return _check(_unpack(_HEADER + body), kind)
+
+
 def _unpack(frame: bytes) -> object:
     if frame[:1] != _HEADER:
         found = frame[0] if frame else "none"

@@ -1,11 +1,76 @@
-"""What /proc says of a process, and how our own outlast the signals that a job gets."""
+"""Looks at and signals processes on this host, which need not be our children."""
 
 import os
 import signal
+import time
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-_STATE, _START_TIME = 0, 19
+from nvres.wire.termination import Termination
+
+_STATE, _START_TIME, _EXIT_STATUS = 0, 19, 49
+
+
+@dataclass(frozen=True)
+class ProcessHandle:
+    pid: int
+    born: int | None
+    """Tells the process from a later one with the same id. None where /proc cannot say."""
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessHandle":
+        return cls(pid, birth_of(pid))
+
+    @property
+    def is_alive(self) -> bool:
+        return self.born is not None and birth_of(self.pid) == self.born
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stat_in("T") is not None
+
+    @property
+    def exit_code(self) -> int | None:
+        """Known from its exit until its parent reaps it."""
+        stat = self._stat_in("Z")
+        return os.waitstatus_to_exitcode(int(stat[_EXIT_STATUS])) if stat else None
+
+    def send_signal(self, number: int, *, to_group: bool = False) -> None:
+        if self.born is not None and not self.is_alive:
+            return
+        with suppress(OSError):
+            leads_group = to_group and os.getpgid(self.pid) == self.pid
+            (os.killpg if leads_group else os.kill)(self.pid, number)
+
+    def _stat_in(self, state: str) -> list[str] | None:
+        stat = _stat_of(self.pid)
+        return stat if stat and stat[_STATE] == state else None
+
+
+def end_processes(processes: Iterable[ProcessHandle], grace: float) -> None:
+    """Returns when all of them have exited or have been sent SIGKILL."""
+    termination, living = Termination(time.monotonic() + grace), list(processes)
+    while termination.killed_at is None and (living := [p for p in living if p.is_alive]):
+        for number in termination.signals_due(time.monotonic()):
+            for process in living:
+                process.send_signal(number)
+        time.sleep(0.01)
+
+
+def birth_of(pid: int) -> int | None:
+    """When a living process started, in the kernel's ticks."""
+    stat = _stat_of(pid)
+    return int(stat[_START_TIME]) if stat and stat[_STATE] != "Z" else None
+
+
+def _stat_of(pid: int) -> list[str] | None:
+    """The fields of /proc/PID/stat that follow the command's name."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return None
 
 
 def namespace(*kinds: str) -> str:
@@ -17,24 +82,6 @@ def namespace(*kinds: str) -> str:
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             return " ".join([boot, *(str(link.readlink()) for link in links if link.exists())])
     return ""
-
-
-def birth_of(pid: int) -> int | None:
-    """When a living process started, in the kernel's ticks."""
-    stat = stat_of(pid)
-    return int(stat[_START_TIME]) if stat and not is_zombie(stat) else None
-
-
-def is_zombie(stat: list[str]) -> bool:
-    return stat[_STATE] == "Z"
-
-
-def stat_of(pid: int) -> list[str] | None:
-    """The fields of /proc/PID/stat that follow the command's name."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return None
 
 
 def ignore_job_signals() -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from nvres.rank import faults
 
-ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+VARIABLE = "TORCHELASTIC_ERROR_FILE"
 
 
 def record_crashes() -> None:
     """Have a fatal signal, such as SIGSEGV, leave the Python stack."""
-    if (path := os.environ.get(ERROR_FILE)) and not faulthandler.is_enabled():
+    if (path := os.environ.get(VARIABLE)) and not faulthandler.is_enabled():
         with suppress(OSError):
             crash = os.open(_crash_file(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             faulthandler.enable(crash, all_threads=False)
@@ -29,8 +29,8 @@ def record_exception(error: BaseException) -> None:
 
 
 def record(summary: str, traceback: str = "", secondary: bool = False) -> None:
-    """In the form that torch's `@record` writes."""
-    if path := os.environ.get(ERROR_FILE):
+    """Writes the file in the form that torch's `@record` does."""
+    if path := os.environ.get(VARIABLE):
         details = {"py_callstack": traceback, "timestamp": str(int(time.time())), "echo": secondary}
         with suppress(OSError):
             Path(path).write_text(
@@ -38,7 +38,7 @@ def record(summary: str, traceback: str = "", secondary: bool = False) -> None:
             )
 
 
-def forget(path: str) -> None:
+def set_aside(path: str) -> None:
     """What an earlier worker left must not be taken for its replacement's."""
     with suppress(OSError):
         if Path(path).is_file():
@@ -58,14 +58,14 @@ def read(path: str) -> tuple[str, str, bool]:
         summary = message if isinstance(message, str) else str(message["message"])
         traceback = str(message["extraInfo"]["py_callstack"])
         secondary = message["extraInfo"]["echo"] is True
-    return summary.strip().partition("\n")[0], traceback or _theirs(crash), secondary
+    return summary.strip().partition("\n")[0], traceback or _without_our_frames(crash), secondary
 
 
 def _crash_file(error_file: str) -> Path:
     return Path(error_file).with_name("crash.txt")
 
 
-def _theirs(crash: str) -> str:
+def _without_our_frames(crash: str) -> str:
     """The innermost frame comes first, so the launcher's own are the last."""
     ours = crash.find(f'  File "{Path(__file__).with_name("program.py")}"')
     return crash[:ours] if ours >= 0 else crash

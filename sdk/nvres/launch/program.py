@@ -5,14 +5,17 @@ import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 from typing import Literal, cast
 
-from nvres.launch.worker import last_words, monitoring
+import nvres
+from nvres.launch import error_file
+from nvres.log import log
 from nvres.wire.errors import NvresError
 
 Kind = Literal["script", "module", "executable"]
@@ -30,11 +33,11 @@ class Program:
 
     @property
     def job_name(self) -> str:
-        """A file name, for want of a better one."""
+        """The file name that the job is named after, unless the user names it."""
         return f"{self.target}.py" if self.kind == "module" else self.target
 
     def check(self) -> None:
-        """A misspelt script is no fault that a restart could mend."""
+        """A misspelt script is no fault that a restart could fix."""
         if self.kind == "script" and not (Path(self.target).exists() or _is_package(self)):
             raise NvresError(
                 f"can't open file {self.target!r}: there is no {Path(self.target).absolute()}; "
@@ -42,20 +45,12 @@ class Program:
             )
 
     def command(self) -> list[str]:
-        """What runs it in a new process."""
+        """The command that runs the program in a new interpreter."""
         if self.kind == "executable":
             return [self.target, *self.arguments]
         watch = "watch" if self.watch else "no-watch"
-        return [
-            self.python,
-            "-u",
-            "-m",
-            __package__,
-            self.kind,
-            watch,
-            self.target,
-            *self.arguments,
-        ]
+        words = [self.kind, watch, self.target, *self.arguments]
+        return [self.python, "-u", "-m", "nvres.launch.program", *words]
 
     @classmethod
     def from_arguments(cls, words: Sequence[str]) -> "Program":
@@ -77,8 +72,8 @@ def set_search_path(program: Program) -> None:
 def run_program(program: Program) -> None:
     set_search_path(program)
     sys.argv = [program.target if program.kind == "script" else "-m", *program.arguments]
-    last_words.record_crashes()
-    monitoring.start(program.watch)
+    error_file.record_crashes()
+    _start_monitoring(program.watch)
     main = _new_main()
     worker = os.getpid()
     try:
@@ -90,10 +85,10 @@ def run_program(program: Program) -> None:
             exec(_load(program.target, main), vars(main))
     except BaseException as error:
         # The interpreter still does the exiting, with its codes, `atexit` and joined threads.
-        theirs = _without_our_frames(error.__traceback__)
+        user_frames = _without_our_frames(error.__traceback__)
         if os.getpid() == worker:
-            last_words.record_exception(error.with_traceback(theirs))
-        _print_only(theirs)
+            error_file.record_exception(error.with_traceback(user_frames))
+        _print_only(user_frames)
         raise
 
 
@@ -126,7 +121,7 @@ def _load(script: str, main: ModuleType) -> CodeType:
     except OSError as error:
         problem = f"can't open file {path!r}: [Errno {error.errno}] {error.strerror}"
         print(f"{sys.executable}: {problem}", file=sys.stderr)
-        last_words.record(problem)
+        error_file.record(problem)
         sys.exit(_CANNOT_OPEN)
     return compile(source, path, "exec", dont_inherit=True)
 
@@ -145,3 +140,57 @@ def _print_only(frames: TracebackType | None) -> None:
         hook(kind, error.with_traceback(frames), frames)
 
     sys.excepthook = show
+
+
+def _start_monitoring(watch: bool) -> None:
+    """Does not import torch, since the program may first set variables that torch reads."""
+    _warn_on_error(lambda: nvres.init())
+    if watch and "torch" in sys.modules:
+        _watch()
+    elif watch:
+        sys.meta_path.insert(0, _WatchAfterTorch())
+
+
+def _watch() -> None:
+    _warn_on_error(lambda: nvres.watch())
+
+
+def _warn_on_error(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except Exception as error:
+        log.warning("this worker is not monitored: %r. Training goes on.", error)
+
+
+class _WatchAfterTorch:
+    """An import hook that calls `nvres.watch()` once the program has imported torch."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        # Finding is not yet importing: libraries look for torch to see whether it is there.
+        if spec and (loader := spec.loader):
+            execute = loader.exec_module
+
+            def execute_and_watch(module: ModuleType) -> None:
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _watch()
+
+            loader.exec_module = execute_and_watch  # type: ignore[method-assign]
+        return spec
+
+
+if __name__ == "__main__":
+    run_program(Program.from_arguments(sys.argv[1:]))

@@ -1,7 +1,7 @@
 """The one rendezvous, at which every node learns where the collector is.
 
 The first node closes it afterwards. That turns away late and spare nodes, which then read the
-same invitation from the back end's store.
+same address from the back end's store.
 """
 
 import secrets
@@ -24,16 +24,18 @@ from nvres.launch.options import Options
 from nvres.link.locator import Locator
 from nvres.log import log
 from nvres.rank.faults import summarize
-from nvres.torch_private.elastic import Agent, Round
+from nvres.torch_private.elastic import ElasticAgent, Round
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
-_INVITATION = "nvres/invitation"
+_JOB_ADDRESS = "nvres/job-address"
 _HOSTED = "nvres/hosted"
 
 
-class Invitation(msgspec.Struct, frozen=True):
+class JobAddress(msgspec.Struct, frozen=True):
+    """What the first node leaves in the store for the others."""
+
     job_key: str
     collector: str
     at_endpoint: bool = False
@@ -41,36 +43,36 @@ class Invitation(msgspec.Struct, frozen=True):
 
     def collector_for(self, config: LaunchConfig) -> Address:
         address, host = Address.parse(self.collector), endpoint_host(config)
-        return Address(host, address.port) if self.at_endpoint and not means_here(host) else address
+        return (
+            Address(host, address.port) if self.at_endpoint and not is_local_name(host) else address
+        )
 
 
 @dataclass(frozen=True)
-class Meeting:
-    agent: Agent
+class Rendezvous:
+    elastic_agent: ElasticAgent
     job_key: str
     collector: Address
     address: str
-    """By which other nodes reach this one."""
+    """The name by which other nodes reach this one."""
     round: Round | None
     """None for a node that came late."""
-    first: bool
+    is_first: bool
+    """This node has started the collector."""
     ended_at: float
 
-    def came_too_late(self) -> bool:
-        """The first node's store is gone, so its launcher has exited."""
-        store = self.agent.lasting_store
-        if self.round is not None or not hasattr(store, "port"):
-            return False
-        try:
-            socket.create_connection((store.host, store.port), timeout=1).close()
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-        return False
+    @property
+    def store_if_late(self) -> Address | None:
+        """The first node's store, by which a late node can tell whether the job is still there."""
+        store = self.elastic_agent.lasting_store
+        return (
+            Address(store.host, store.port) if not self.round and hasattr(store, "port") else None
+        )
 
 
-def meet(options: Options) -> Meeting:
+def join_rendezvous(options: Options) -> Rendezvous:
     """Waits on a thread, because torch's stores hold up signal handlers."""
-    result = BackgroundCall(lambda: _meet(options), "rendezvous")
+    result = BackgroundCall(lambda: _join(options), "rendezvous")
     while not result.wait(0.1):  # A signal that reaches another thread does not end a wait.
         pass
     try:
@@ -86,10 +88,10 @@ def meet(options: Options) -> Meeting:
         ) from None
 
 
-def _meet(options: Options) -> Meeting:
+def _join(options: Options) -> Rendezvous:
     config = options.elastic
-    agent = Agent(config, options.program.target)
-    lasting_key = f"{_INVITATION}/{config.run_id}"
+    agent = ElasticAgent(config, options.program.target)
+    lasting_key = f"{_JOB_ADDRESS}/{config.run_id}"
     try:
         joined: Round | None = agent.join_round()
     except (RendezvousClosedError, RendezvousGracefulExitError):
@@ -100,26 +102,26 @@ def _meet(options: Options) -> Meeting:
         joined, text, first = None, agent.lasting_store.get(lasting_key), False
     else:
         assert joined is not None
-        returning = joined.store.check([_INVITATION])  # A static rendezvous never closes.
+        returning = joined.store.check([_JOB_ADDRESS])  # A static rendezvous never closes.
         hosts_store = _hosts(agent.lasting_store)
         first = not returning and _is_first(joined, hosts_store)
         if first:
             text = msgspec.json.encode(_start_collector(options, hosts_store))
             if agent.lasting_store is not None:
                 agent.lasting_store.set(lasting_key, text)
-            joined.store.set(_INVITATION, text)
-        text = joined.store.get(_INVITATION)
+            joined.store.set(_JOB_ADDRESS, text)
+        text = joined.store.get(_JOB_ADDRESS)
         agent.handler.shutdown()
         joined = None if returning else joined
-    invitation = msgspec.json.decode(text, type=Invitation)
+    job = msgspec.json.decode(text, type=JobAddress)
     static_master = config.rdzv_backend == "static" and config.rdzv_configs["rank"] == 0
-    return Meeting(
-        agent=agent,
-        job_key=invitation.job_key,
-        collector=options.collector or invitation.collector_for(config),
+    return Rendezvous(
+        elastic_agent=agent,
+        job_key=job.job_key,
+        collector=options.collector or job.collector_for(config),
         address=endpoint_host(config) if static_master else _own_address(config),
         round=joined,
-        first=first,
+        is_first=first,
         ended_at=time.monotonic(),
     )
 
@@ -137,27 +139,27 @@ def _hosts(store: object) -> bool:
     return port is not None and descriptors.listens_on(port)
 
 
-def _start_collector(options: Options, hosts_store: bool) -> Invitation:
+def _start_collector(options: Options, hosts_store: bool) -> JobAddress:
     config, job_key = options.elastic, secrets.token_hex(10)
     host = endpoint_host(config) if hosts_store else _own_address(config)
-    is_nameless = hosts_store and means_here(host) and config.max_nodes > 1
+    is_nameless = hosts_store and is_local_name(host) and config.max_nodes > 1
     if is_nameless:
         host = config.local_addr or _all_addresses()
     static_and_alone = config.rdzv_backend == "static" and config.max_nodes == 1
     single_node = static_and_alone or Address(host, 0).is_loopback
     locator = Locator(job_key, options.collector, host, single_node)
     if options.collector:
-        return Invitation(job_key, str(until_resolved(locator.find, options.node_timeout)))
+        return JobAddress(job_key, str(until_resolved(locator.find, options.node_timeout)))
     address = until_resolved(locator.start, options.node_timeout)
-    return Invitation(job_key, str(address), is_nameless and not config.local_addr)
+    return JobAddress(job_key, str(address), is_nameless and not config.local_addr)
 
 
 def endpoint_host(config: LaunchConfig) -> str:
     return parse_rendezvous_endpoint(config.rdzv_endpoint, default_port=0)[0]
 
 
-def means_here(host: str) -> bool:
-    """Whether it names a different machine on each node."""
+def is_local_name(host: str) -> bool:
+    """Whether the name stands for a different machine on each node, as localhost does."""
     return Address(host, 0).is_loopback or host in ("0.0.0.0", "::")
 
 
@@ -168,7 +170,7 @@ def _all_addresses() -> str:
         Address(name, 0).listen().close()
     except (OSError, NvresError):
         return "0.0.0.0"
-    return "0.0.0.0" if means_here(name) else name
+    return "0.0.0.0" if is_local_name(name) else name
 
 
 def _own_address(config: LaunchConfig) -> str:

@@ -1,4 +1,4 @@
-"""Imports once what every worker would, and nothing that a fork cannot carry."""
+"""Imports into the fork server what every worker would, and checks that it can still fork."""
 
 import atexit
 import ctypes
@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from nvres.launch.worker.program import Program, set_search_path
+from nvres.launch.program import Program, set_search_path
 from nvres.log import log
 from nvres.torch_private.startup import (
     await_listener_before_connecting,
@@ -27,7 +27,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CUDA_NOT_INITIALIZED = 3
 
 
-def warm_up(program: Program, preload: Sequence[str]) -> bool:
+def preload(program: Program, modules: Sequence[str]) -> bool:
     """False, after a warning, if this process has become unfit to fork workers from."""
     _unbuffer()
     set_search_path(program)
@@ -36,7 +36,7 @@ def warm_up(program: Program, preload: Sequence[str]) -> bool:
     os.environ.setdefault(_NVML_CHECK, "1")
     try:
         import_what_training_will()
-        for name in (*_EVERY_WORKER_NEEDS, *preload):
+        for name in (*_EVERY_WORKER_NEEDS, *modules):
             importlib.import_module(name)
     except Exception as error:
         log.warning("workers start cold, because an import failed: %r", error)

@@ -1,4 +1,4 @@
-"""What the launcher does with signals: before it has workers, and afterwards."""
+"""How the agent, the launcher and the fork server handle the signals that a job gets."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ FORWARDED = (Signals.SIGUSR1, Signals.SIGUSR2)
 
 
 def exit_on(stopping: Iterable[Signals]) -> None:
-    """Until there are workers, there is nothing to wait for and nobody to forward to."""
+    """For a launcher that has no workers yet, and so has nothing to wait for or to forward to."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         with suppress(OSError):
@@ -35,7 +35,7 @@ def stop_ignoring(stopping: Iterable[Signals]) -> None:
             signal.signal(number, usual)
 
 
-class Inbox:
+class SignalQueue:
     """Queues signals for a loop that waits on `fileno()`, and lets threads wake that loop."""
 
     def __init__(self, numbers: Iterable[Signals]) -> None:

@@ -1,0 +1,331 @@
+"""The agent's decisions. Orders, exits, signals and the time go in, and actions come out."""
+
+from dataclasses import dataclass
+from signal import Signals
+
+from msgspec.structs import replace
+
+from nvres.wire import limits
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
+from nvres.wire.termination import Termination
+from nvres.wire.text import clip, name_ranks
+
+ORPHANED_GRACE_SECONDS = 5.0
+"""From TERM to KILL, for the workers of a launcher that was killed."""
+_UNKILLABLE_SECONDS = 20.0
+_BROADCAST_SECONDS = 1.0
+_IDLE_SECONDS = 10.0
+_SECONDS_TO_REPORT_SUCCESS = 3.0
+_LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
+
+
+# Events. Besides these, a `Watch` says that a worker has started, and `Exited` that one has exited.
+
+
+@dataclass(frozen=True)
+class ForkServerReady:
+    pass
+
+
+@dataclass(frozen=True)
+class LauncherSignalled:
+    signal: Signals
+
+
+@dataclass(frozen=True)
+class LauncherFailed:
+    """The launcher can run no further worker on this host."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class LauncherKilled:
+    pass
+
+
+@dataclass(frozen=True)
+class SchedulerSignalled:
+    """Slurm has sent this signal to every process of the step, so the workers have it already."""
+
+    signal: Signals
+
+
+@dataclass(frozen=True)
+class Outage:
+    """The agent has no collector."""
+
+    seconds: float
+    problem: str
+    job_has_ended: bool = False
+    """This node came late, and the others have left."""
+
+
+# Actions. Besides these, `Exited` and `Leaving` are to be sent to the collector.
+
+
+@dataclass(frozen=True)
+class StartWorker:
+    worker: Worker
+
+
+@dataclass(frozen=True)
+class SendSignal:
+    process: Watch
+    signal: Signals
+    to_group: bool = False
+
+
+@dataclass(frozen=True)
+class OfferPort:
+    launch: int
+
+
+@dataclass(frozen=True)
+class Warn:
+    text: str
+
+
+LauncherEvent = ForkServerReady | Watch | Exited | LauncherSignalled | LauncherFailed
+Event = NodeOrder | LauncherEvent | LauncherKilled | SchedulerSignalled
+Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
+
+
+class Supervisor:
+    """`handle` takes what has happened, and `advance` returns what to do about it."""
+
+    def __init__(self) -> None:
+        self.order = NodeOrder(serial=0)
+        self.processes: dict[int, Watch] = {}
+        """The living processes, by incarnation."""
+        self.terminations: dict[int, Termination] = {}
+        self.is_done = False
+        self._gone: set[int] = set()
+        self._actions: list[Action] = []
+
+    def handle(self, event: Event, now: float) -> None:
+        raise NotImplementedError
+
+    def advance(self, now: float, outage: Outage | None = None) -> list[Action]:
+        self._decide(now, outage)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _decide(self, now: float, outage: Outage | None) -> None:
+        raise NotImplementedError
+
+    def _send_signals_due(self, now: float, *, to_group: bool) -> None:
+        for incarnation, termination in self.terminations.items():
+            if process := self.processes.get(incarnation):
+                due = termination.signals_due(now)
+                self._actions += [SendSignal(process, number, to_group) for number in due]
+
+    def _report_exit(self, exited: Exited) -> None:
+        self.processes.pop(exited.incarnation, None)
+        self.terminations.pop(exited.incarnation, None)
+        self._gone.add(exited.incarnation)
+        self._actions.append(exited)
+
+
+class RankSupervisor(Supervisor):
+    """For ranks that something other than `nvres-run` started. The order lists their processes."""
+
+    def __init__(self, now: float) -> None:
+        super().__init__()
+        self._needed_at = now
+
+    def handle(self, event: Event, now: float) -> None:
+        if isinstance(event, Exited):
+            self._report_exit(event)
+        elif isinstance(event, NodeOrder):
+            self.order = event
+            for watch in event.watch:
+                if watch.incarnation not in self._gone:
+                    self.processes[watch.incarnation] = watch
+                    if watch.end:
+                        termination = Termination(now + event.grace)
+                        self.terminations.setdefault(watch.incarnation, termination)
+
+    def _decide(self, now: float, outage: Outage | None) -> None:
+        self._send_signals_due(now, to_group=False)
+        if self.processes:
+            self._needed_at = now
+        elif self.order.outcome or (self._gone and outage):
+            self.is_done = True
+        else:
+            self.is_done = now - self._needed_at >= _IDLE_SECONDS
+
+
+class WorkerSupervisor(Supervisor):
+    """Under `nvres-run`. It makes the node's workers match the list in the order.
+
+    The launcher keeps a copy of this object, from which a new agent carries on.
+    """
+
+    def __init__(self, host: str, launcher: Launcher, stopping: tuple[Signals, ...]) -> None:
+        super().__init__()
+        self.stopping = stopping
+        """The signals that stop the job. The launcher's other signals are passed on."""
+        self.outcome: Outcome | None = None
+        """Once this is set, the workers are being ended and no other is started."""
+        self._host, self._launcher = host, launcher
+        self._running: dict[int, Worker] = {}
+        self._exits: dict[int, Exited] = {}
+        """In their order, until an order shows that the collector has heard of them."""
+        self._leaving: Leaving | None = None
+        self._can_start = False
+        self._offered_for: NodeOrder | None = None
+        self._notice = ""
+        self._broadcast_at: dict[Signals, float] = {}
+
+    def resume(self) -> None:
+        """In a new agent. The last one may have died before its reports arrived."""
+        self._actions += [*([self._leaving] if self._leaving else []), *self._exits.values()]
+        self._offered_for, self.is_done = None, False
+
+    def handle(self, event: Event, now: float) -> None:
+        match event:
+            case NodeOrder():
+                self.order = event
+                listed = {*event.ending, *(worker.incarnation for worker in event.workers)}
+                self._exits = {n: exited for n, exited in self._exits.items() if n in listed}
+            case ForkServerReady():
+                self._can_start = True
+            case Watch():
+                self.processes[event.incarnation] = event
+            case Exited() if event.incarnation in self._running:
+                self._report_exit(event)
+            case SchedulerSignalled():
+                self._broadcast_at[event.signal] = now
+            case LauncherSignalled():
+                self._pass_on(event.signal, now)
+            case LauncherFailed():
+                self._fail(event.reason, now)
+            case LauncherKilled():
+                self._leave("nvres-run was killed", now + ORPHANED_GRACE_SECONDS)
+                for unborn in self._running.keys() - self.processes.keys():
+                    self._report_exit(Exited(unborn))
+
+    def _decide(self, now: float, outage: Outage | None) -> None:
+        if self.outcome is None:
+            self.outcome = self.order.outcome or (outage and self._conclude_alone(outage))
+            if self.outcome:
+                self._end_all_but((), now + self._launcher.shutdown_timeout)
+            else:
+                self._obey(self.order, now)
+        self._send_signals_due(now, to_group=True)
+        self._give_up_on_unkillable(now)
+        if self.outcome and not self._running and not self.is_done:
+            self.is_done = True
+            if self._leaving:
+                self._actions.append(replace(self._leaving, done=True))
+
+    def _obey(self, order: NodeOrder, now: float) -> None:
+        if order.notice and order.notice != self._notice:
+            self._actions.append(Warn(order.notice))
+        self._notice = order.notice
+        self._end_all_but(order.workers, now + order.grace)
+        for incarnation in order.ending:
+            if incarnation not in self._running and incarnation not in self._gone:
+                self._report_exit(Exited(incarnation))  # It was never started, and never will be.
+        if order.offer_port is not None and order is not self._offered_for:
+            self._offered_for = order
+            self._actions.append(OfferPort(order.offer_port))
+        # Whoever had a local rank holds its GPU's memory until it has exited.
+        taken = {worker.local_rank for worker in self._running.values()}
+        for worker in order.workers if self._can_start else ():
+            if worker.local_rank not in taken and worker.incarnation not in self._gone:
+                self._running[worker.incarnation] = worker
+                self._actions.append(StartWorker(worker))
+
+    def _end_all_but(self, wanted: tuple[Worker, ...], kill_at: float) -> None:
+        for incarnation in self._running.keys() - {worker.incarnation for worker in wanted}:
+            self.terminations.setdefault(incarnation, Termination(kill_at))
+
+    def _report_exit(self, exited: Exited) -> None:
+        self._running.pop(exited.incarnation, None)
+        self._exits[exited.incarnation] = exited
+        super()._report_exit(exited)
+
+    def _pass_on(self, number: Signals, now: float) -> None:
+        they_have_it = now - self._broadcast_at.get(number, float("-inf")) < _BROADCAST_SECONDS
+        if number not in self.stopping:
+            if not they_have_it:
+                self._actions += [SendSignal(each, number) for each in self.processes.values()]
+        elif self.outcome is None:
+            reason = f"nvres-run was stopped by {number.name}"
+            kill_at = now + self._launcher.shutdown_timeout
+            self._leave(reason, kill_at, None if they_have_it else number, fault=False)
+        elif number is Signals.SIGINT:  # A second Ctrl-C does not wait.
+            for termination in self.terminations.values():
+                termination.kill_at = now
+
+    def _fail(self, reason: str, now: float) -> None:
+        if self.outcome is None:
+            self._leave(reason, now + self._launcher.shutdown_timeout)
+        elif reason != self.outcome.summary:
+            self._actions.append(Warn(reason))
+
+    def _leave(
+        self,
+        reason: str,
+        kill_at: float,
+        signal: Signals | None = Signals.SIGTERM,
+        *,
+        fault: bool = True,
+    ) -> None:
+        """Takes the node out of the job. Workers that are being ended get the new deadline too."""
+        self.outcome = Outcome(False, reason)
+        self._leaving = Leaving(clip(reason, limits.LINE_CHARS), fault)
+        self._actions.append(self._leaving)
+        for incarnation in self._running:
+            termination = self.terminations.setdefault(incarnation, Termination(kill_at, signal))
+            termination.kill_at = kill_at
+
+    def _give_up_on_unkillable(self, now: float) -> None:
+        for incarnation, termination in list(self.terminations.items()):
+            if termination.seconds_since_kill(now) > _UNKILLABLE_SECONDS:
+                pid = self.processes[incarnation].pid
+                problem = f"worker process {pid} is stuck in the kernel and survives SIGKILL"
+                self._fail(problem, now)
+                self._report_exit(Exited(incarnation, summary=problem))
+
+    def _conclude_alone(self, outage: Outage) -> Outcome | None:
+        """None while training goes on, or while the collector may yet return."""
+        patience = self._launcher.node_timeout
+        if outage.job_has_ended:
+            self._actions.append(Warn("the job ended before this node could join it"))
+            return Outcome(True)
+        ranks = {worker.incarnation: worker.rank for worker in self.order.workers}
+        if not ranks:
+            waited = outage.seconds >= max(patience, _LEAST_SECONDS_TO_FIND_COLLECTOR)
+            return Outcome(False, outage.problem) if waited else None
+        ended = [exited for exited in self._exits.values() if exited.incarnation in ranks]
+        failed = [exited for exited in ended if exited.code != 0]
+        if not failed:
+            waited = outage.seconds >= min(patience, _SECONDS_TO_REPORT_SUCCESS)
+            return Outcome(True) if waited and len(ended) == len(ranks) else None
+        if outage.seconds < patience:
+            return None
+        first = min(failed, key=lambda exited: exited.secondary)
+        alike = [ranks[e.incarnation] for e in failed if e.in_words() == first.in_words()]
+        return Outcome(
+            False,
+            f"{name_ranks(alike)} on {self._host}: {first.in_words()}\n"
+            f"The job stopped because a restart needs the collector: {outage.problem}.",
+            first.traceback,
+        )
+
+
+@dataclass(frozen=True)
+class AgentUpdate:
+    """What an agent sends its launcher after each turn.
+
+    The workers to start come in one piece with the state that counts them as started, so none is
+    started twice or left out, whenever the agent dies.
+    """
+
+    supervisor: WorkerSupervisor
+    run: str
+    events_handled: int = 0
+    start: tuple[Worker, ...] = ()

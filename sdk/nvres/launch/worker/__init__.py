@@ -1,1 +1,0 @@
-"""What runs inside a Python worker, before and around the user's program."""

@@ -1,0 +1,176 @@
+"""This node's workers as torchrun would start them: environment, log files and last errors."""
+
+import socket
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import msgspec
+from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+from torch.distributed.elastic.utils import macros
+from torch.distributed.launcher.api import LaunchConfig
+
+from nvres.agent.supervisor import LauncherEvent, LauncherFailed
+from nvres.launch import environment, error_file
+from nvres.launch.fork_server import ForkRequest, ForkServer
+from nvres.launch.options import Options
+from nvres.log import log
+from nvres.rank.identity import Ticket
+from nvres.rank.step_numbers import SharedStepNumbers
+from nvres.torch_private.startup import cpus_near_gpu
+from nvres.wire import limits
+from nvres.wire.nodes import Exited, NodeHello, Worker
+from nvres.wire.text import clip
+
+
+@dataclass(frozen=True)
+class _RunningWorker:
+    rank: int
+    error_file: str
+    step_numbers: SharedStepNumbers
+
+
+class WorkerGroup:
+    """Starts the workers that the agent asks for, and returns the events that it needs to know."""
+
+    def __init__(
+        self, options: Options, server: ForkServer, hello: NodeHello, common: dict[str, str]
+    ) -> None:
+        """`common` is the part of the environment that all workers share."""
+        self.running: dict[int, _RunningWorker] = {}
+        self._options, self._server, self._hello, self._common = options, server, hello, common
+        self._logs: tuple[int, _LogFiles] | None = None
+        """With the restart count that they are for."""
+        self._closing: list[threading.Thread] = []
+
+    def start(self, worker: Worker) -> list[LauncherEvent]:
+        log.info("starting rank %d of %d", worker.rank, worker.world_size)
+        try:
+            self._server.send(self._fork_request(worker))
+        except OSError as error:
+            failure = LauncherFailed(f"nvres-run cannot start workers: {error}")
+            return [failure, Exited(worker.incarnation)]
+        return []
+
+    def events(self) -> list[LauncherEvent]:
+        """What has happened since the last call."""
+        events = self._server.events()
+        if not self._server.is_alive:
+            reported = {event.incarnation for event in events if isinstance(event, Exited)}
+            events += [Exited(incarnation) for incarnation in self.running.keys() - reported]
+        return [self._explain(event) if isinstance(event, Exited) else event for event in events]
+
+    def close(self) -> None:
+        self._close_logs()
+        for thread in self._closing:
+            thread.join()
+
+    def _explain(self, exited: Exited) -> Exited:
+        worker = self.running.pop(exited.incarnation)
+        summary, traceback, secondary = error_file.read(worker.error_file)
+        log.info("rank %d exited with %s", worker.rank, exited.code)
+        return msgspec.structs.replace(
+            exited,
+            summary=clip(summary, limits.LINE_CHARS),
+            traceback=clip(traceback, limits.TEXT_CHARS),
+            secondary=secondary,
+            steps=worker.step_numbers.close(),
+        )
+
+    def _fork_request(self, worker: Worker) -> ForkRequest:
+        hello, program, local = self._hello, self._options.program, worker.local_rank
+        logs, cpus, numbers = self._logs_of(worker), self._cpus(local), SharedStepNumbers()
+        ticket = Ticket(
+            hello.job.key, hello.node, worker.incarnation, worker.generation, numbers.path
+        )
+        variables = logs.environments[local] | environment.of_worker(self._options, worker)
+        errors = variables.get(error_file.VARIABLE, "")
+        error_file.set_aside(errors)
+        self.running[worker.incarnation] = _RunningWorker(worker.rank, errors, numbers)
+        arguments = macros.substitute(
+            list(program.arguments), str(environment.local_rank_of(worker))
+        )
+        return ForkRequest(
+            incarnation=worker.incarnation,
+            program=replace(program, arguments=tuple(arguments)),
+            environment=variables | ticket.environment(),
+            stdout=logs.files.stdouts[local],
+            stderr=logs.files.stderrs[local],
+            cpus=cpus,
+        )
+
+    def _logs_of(self, worker: Worker) -> "_LogFiles":
+        if self._logs is None or self._logs[0] != worker.restart_count:
+            self._close_logs()
+            first_rank = max(0, worker.rank - worker.local_rank)
+            environments = {}
+            for local in range(self._options.elastic.nproc_per_node):
+                sibling = msgspec.structs.replace(worker, local_rank=local, rank=first_rank + local)
+                environments[local] = self._common | environment.of_worker(self._options, sibling)
+            self._logs = worker.restart_count, _LogFiles(self._options.elastic, environments)
+        return self._logs[1]
+
+    def _close_logs(self) -> None:
+        self._closing = [thread for thread in self._closing if thread.is_alive()]
+        if self._logs:
+            self._closing.append(self._logs[1].close())
+            self._logs = None
+
+    def _cpus(self, local_rank: int) -> frozenset[int] | None:
+        numa = getattr(self._options.elastic, "numa_options", None)
+        try:
+            return cpus_near_gpu(local_rank, numa) if numa else None
+        except Exception as error:
+            if not getattr(numa, "should_fall_back_if_binding_fails", False):
+                raise OSError(f"--numa-binding failed: {error}") from error
+            log.info("no NUMA binding for local rank %d: %s", local_rank, error)
+            return None
+
+
+class _LogFiles:
+    """--redirects and --tee for one launch of a node's workers, and for their replacements."""
+
+    def __init__(self, config: LaunchConfig, environments: dict[int, dict[str, str]]) -> None:
+        """`environments` are by local rank. The log specs add to them."""
+        assert config.logs_specs is not None
+        self.environments = environments
+        self.files = files = config.logs_specs.reify(environments)
+        self._role = config.role
+        self._prefixes = _prefixes(config, environments)
+        self._open = ExitStack()
+        self._closing = threading.Thread(target=self._open.close, name="nvres-logs")
+        for stream, tee in (("stdout", files.tee_stdouts), ("stderr", files.tee_stderrs)):
+            self._follow(tee, getattr(sys, stream))
+            if wanted := getattr(config, f"duplicate_{stream}_filters", None):
+                self._duplicate(tee, getattr(files, f"filtered_{stream}"), wanted)
+
+    def close(self) -> threading.Thread:
+        """Returns the thread that copies the last lines, so that no restart waits for it."""
+        self._closing.start()
+        return self._closing
+
+    def _duplicate(self, files: dict[int, str], path: str, wanted: Sequence[str]) -> None:
+        copy = self._open.enter_context(Path(path).open("w", 1, errors="replace"))  # noqa: SIM115
+        self._follow(files, copy, log_line_filter=lambda line: any(w in line for w in wanted))
+
+    def _follow(self, files: dict[int, str], destination: Any, **more: Any) -> None:
+        tail = TailLog(self._role, files, destination, self._prefixes, **more)
+        self._open.callback(tail.start().stop)
+
+
+def _prefixes(
+    config: LaunchConfig, environments: Mapping[int, Mapping[str, str]]
+) -> dict[int, str] | None:
+    if not config.log_line_prefix_template:
+        return None
+    template = Template(config.log_line_prefix_template)
+    of_node = {"role_name": config.role, "hostname": socket.gethostname()}
+    return {
+        local: template.safe_substitute(of_node, rank=env["RANK"], local_rank=local)
+        for local, env in environments.items()
+    }

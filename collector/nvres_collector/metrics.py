@@ -20,7 +20,8 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.text import plain
-from nvres.wire.views import Cause, FindingKind, JobState, RankState, Snapshot
+from nvres.wire.views import Cause, JobState, RankState, Snapshot
+from nvres_collector.analysis.detectors import DETECTORS
 
 RANKS_PER_JOB = 32
 """Only the lowest scores get a series of their own."""
@@ -37,16 +38,16 @@ def _single(value: Callable[[Snapshot], float | None]) -> Reading:
     return lambda snapshot: [((), value(snapshot))]
 
 
-def _tally(words: object, found: Callable[[Snapshot], Iterable[str]]) -> Reading:
+def _tally(words: Iterable[str], found: Callable[[Snapshot], Iterable[str]]) -> Reading:
     def read(snapshot: Snapshot) -> Samples:
         counts = Counter(found(snapshot))
-        return [((word,), counts[word]) for word in get_args(words)]
+        return [((word,), counts[word]) for word in words]
 
     return read
 
 
 def _costs(snapshot: Snapshot) -> Samples:
-    for kind in get_args(FindingKind):
+    for kind in DETECTORS:
         costs = [each.cost for each in snapshot.findings if each.kind == kind and each.cost]
         yield (kind,), max(costs, default=None)
 
@@ -65,7 +66,7 @@ _GAUGES: dict[str, tuple[str, tuple[str, ...], Reading]] = {
     "nvres_job_state": (
         "1 for the state that the job is in.",
         ("state",),
-        _tally(JobState, lambda job: [job.state]),
+        _tally(get_args(JobState), lambda job: [job.state]),
     ),
     "nvres_job_generation": ("Each restart adds one.", (), _single(lambda job: job.generation)),
     "nvres_job_world_size": ("Active ranks expected.", (), _single(lambda job: job.world_size)),
@@ -85,7 +86,7 @@ _GAUGES: dict[str, tuple[str, tuple[str, ...], Reading]] = {
     "nvres_ranks": (
         "Ranks in each state.",
         ("state",),
-        _tally(RankState, lambda job: (rank.state for rank in job.ranks)),
+        _tally(get_args(RankState), lambda job: (rank.state for rank in job.ranks)),
     ),
     "nvres_rank_score": (
         f"Peers' working time over this rank's, for the {RANKS_PER_JOB} lowest.",
@@ -95,7 +96,7 @@ _GAUGES: dict[str, tuple[str, tuple[str, ...], Reading]] = {
     "nvres_findings": (
         "Findings that hold now.",
         ("kind",),
-        _tally(FindingKind, lambda job: (finding.kind for finding in job.findings)),
+        _tally(DETECTORS, lambda job: (finding.kind for finding in job.findings)),
     ),
     "nvres_finding_cost_ratio": (
         "The share of step time that fixing the costliest finding of a kind would win back.",

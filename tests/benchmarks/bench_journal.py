@@ -17,8 +17,9 @@ import time
 from contextlib import closing
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.state import Member
+from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Archive, Journal, layout
 from tests.benchmarks.targets import Targets
 from tests.support.journals import ADDRESS, event, record, snapshot, state
@@ -52,9 +53,9 @@ def load(apply):
     began, cpu = time.monotonic(), time.process_time()
     for turn, first in enumerate(range(0, RANKS * SECONDS, BATCH)):
         ranks = range(first % RANKS, first % RANKS + BATCH)
-        apply([SaveTimings("large", 0, rank, batches[rank]) for rank in ranks])
+        apply([RankTimings("large", 0, rank, batches[rank]) for rank in ranks])
         if first % (10 * RANKS) == 0:
-            apply([SaveSnapshot(picture)])
+            apply([SaveSnapshot(picture, b"")])
         commits.append(commit_ms(apply, small, turn + 1))
         time.sleep(max(0, began + (first + BATCH) / RANKS - time.monotonic()))
     return time.process_time() - cpu, commits

@@ -22,7 +22,9 @@ from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
 from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive, Journal
+from nvres_collector.monitor import Monitor
 from nvres_collector.server.startup import tune_garbage_collection
 from nvres_tui.demo.simulation import Cluster, Swarm
 from nvres_tui.demo.simulation.rank import SimulatedRank
@@ -149,7 +151,7 @@ def without_sockets(size):
     core, archive = Collector("c", 0, standalone=True), Archive(Address("127.0.0.1", size))
     memory = psutil.Process().memory_info().rss
     spent = longest = 0.0
-    answers = []
+    monitor, answers = Monitor(), []
     for tenth in range(10 * (15 + STEADY_SECONDS)):
         now = tenth / 10
         packets = [(n, p) for n in range(tenth % 10, size, 10) for p in ranks[n].tick(now)]
@@ -162,11 +164,17 @@ def without_sockets(size):
         ticked = time.thread_time()
         core.tick(now)
         actions = core.flush()
+        decided = time.thread_time()
+        for result in monitor.apply(actions, now):
+            if isinstance(result, Conclusions):
+                core.conclude(result, now)
+            else:
+                actions.append(result)
         archive.apply(actions)
         if tenth == 150:
             spent, background = 0.0, others
         elif tenth > 150:
-            longest = max(longest, time.thread_time() - ticked)
+            longest = max(longest, decided - ticked)
         spent += time.thread_time() - began
         answers = [
             (int(peer), a.message) for a in actions if isinstance(a, Send) for peer in a.peers
@@ -174,7 +182,9 @@ def without_sockets(size):
     archive.close()
     spent += time.process_time() - time.thread_time() - background
     (run,) = core.runs.values()
-    named = [f.ranks for f in run.job.findings if f.kind == "slow_rank"] == [(cluster.straggler,)]
+    named = [f.ranks for f in run.job.state.open_findings.findings if f.kind == "slow_rank"] == [
+        (cluster.straggler,)
+    ]
     grown = psutil.Process().memory_info().rss - memory
     print(json.dumps([spent / STEADY_SECONDS, grown / 1e6, named, longest]))
 
@@ -189,7 +199,7 @@ def main():
         )
         targets.at_most("16,384 ranks without sockets, CPU", large[0], 1, " cores")
         targets.at_least("  the slow rank is named, and nobody else", int(large[2]), 1)
-        targets.note("  memory", f"{large[1]:.0f} MB; longest pause for scoring {large[3]:.2f} s")
+        targets.note("  memory", f"{large[1]:.0f} MB; longest tick of control {large[3]:.2f} s")
         targets.at_most("  CPU ÷ that of 1,638 ranks", large[0] / small[0], 12, "×")
         targets.at_most("  memory ÷ that of 1,638 ranks", large[1] / small[1], 12, "×")
 

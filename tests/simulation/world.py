@@ -13,12 +13,16 @@ from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
 from nvres_collector.control.actions import SaveEvent, SaveState, Send
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState
+from nvres_collector.control.status import Conclusions
+from nvres_collector.monitor import Monitor
 
 TICK_SECONDS = 1.0
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, monitored=False):
+        """`monitored` runs analysis and views too, in step with the core."""
+        self.monitored = monitored
         self.random = random.Random(seed)
         self.now = 1000.0
         self.loss = self.repeats = self.delay = 0.0
@@ -74,6 +78,7 @@ class World:
         if self.collector is None:
             self._listens_since = self.now
             self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
+            self.monitor = Monitor()
             for run, blob in self.states.items():
                 state = msgspec.msgpack.decode(blob, type=JobState)
                 self.collector.recover(state, [e for r, e in self.events if r == run])
@@ -119,6 +124,12 @@ class World:
 
     def _act(self):
         actions = self.collector.flush()
+        if self.monitored:
+            results = self.monitor.apply(actions, self.now)
+            for result in results:
+                if type(result) is Conclusions:
+                    self.collector.conclude(result, self.now)
+            actions += self.collector.flush() + results
         # A crash may come before the journal, after it, or half way through the sending.
         crashing = self.crash_at_next_decision and any(type(a) is SaveState for a in actions)
         if not crashing or self.random.random() < 0.7:

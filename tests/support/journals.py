@@ -7,9 +7,10 @@ from nvres.wire.nodes import Outcome
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.views import Event, RankView, Snapshot
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.state import JobState
-from nvres_collector.journal import Archive, layout
+from nvres_collector.journal import Archive, Journal, layout
 
 ADDRESS = Address("127.0.0.1", 1)
 START = 1_700_000_000.0
@@ -55,10 +56,17 @@ def timings(first, count=1, number=None, slowdown=1.0):
 
 def record(job_state, snapshots=(), events=(), more=()):
     """Returns the path of the closed journal."""
-    for first in range(0, max(len(snapshots), 1), 8):
+    path, ledger, saves = layout.path_of(job_state.run), Ledger(), []
+    if path.exists():
+        with Journal(path) as journal:
+            ledger = journal.ledger()
+    for each in snapshots:
+        ledger.add(each)
+        saves.append(SaveSnapshot(each, layout.encode(ledger)))
+    for first in range(0, max(len(saves), 1), 8):
         archive = Archive(ADDRESS)
-        archive.apply([SaveState(job_state), *map(SaveSnapshot, snapshots[first : first + 8])])
+        archive.apply([SaveState(job_state), *saves[first : first + 8]])
         if first == 0:
             archive.apply([*(SaveEvent(job_state.run, each) for each in events), *more])
         archive.close()
-    return layout.path_of(job_state.run)
+    return path

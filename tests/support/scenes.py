@@ -11,11 +11,14 @@ from nvres.wire.restarts import Policy, RankStatus
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
 from nvres.wire.views import Finding, Phases, Restart
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.results import RankScore, Scores, SectionTime
-from nvres_collector.control.job import Hang, Job
+from nvres_collector.control import reporting
+from nvres_collector.control.job import Job
 from nvres_collector.control.operators import request_restart
 from nvres_collector.control.state import JobState, Member
-from nvres_collector.views import Board
+from nvres_collector.control.status import Hang, ViewRequest
+from nvres_collector.views.job import JobView
 from nvres_tui.sources.base import Source
 
 START = 1_800_000_000.0
@@ -55,12 +58,34 @@ class Scene:
                 rank + 1, rank, host, host, 4000 + rank, rank=rank, standing=RankStatus("running")
             )
         self.job = job = Job(state, START, [])
-        job.scorer.breakdown = self._breakdown
-        self.board = Board(job)
+        self.ledger = Ledger()
+        self.view = JobView(self.ledger, lambda rank: self.breakdown(rank))
+        self.analysis, self.findings, self.steps_lost = Scores(), (), None
         self.gpus, self.per_host, self.numbered = gpus, per_host, True
         self.scores = dict.fromkeys(range(ranks), 1.0)
         self.step = self.resumed_from = 0
         job.record("job", "started")
+        self.ledger.follow_steps(self.status(), None)
+
+    def status(self):
+        return reporting.status(self.job)
+
+    def analyse(self):
+        """Show `analysis` and `findings` as they are now."""
+        self.job.step_seconds = self.analysis.step_seconds
+        status = replace(self.status(), steps_lost=self.steps_lost)
+        self.view.update(status, self.analysis, self.findings)
+
+    def summary(self):
+        return reporting.summary(self.job)
+
+    def snapshot(self):
+        return self.view.snapshot(self.status())
+
+    def answer(self, request):
+        asks = isinstance(request, GetFrame) and request.wanted.refusals
+        refusals = reporting.refusals(self.job, request.wanted) if asks else None
+        return self.view.answer(ViewRequest(b"viewer", request, self.status(), refusals))
 
     def presence(self, initial_rank):
         return self.job.presence(self.job.state.members[initial_rank])
@@ -76,13 +101,13 @@ class Scene:
                 presence.peer, presence.heard, presence.pulsed = b"peer", job.now, job.now
                 presence.pulse = pulse
                 presence.gpu = self._gpu(member.initial_rank) if self.gpus else None
-            job.scores = Scores(
+            self.analysis = Scores(
                 {rank: self._scored(rank, score) for rank, score in self.scores.items()},
-                notes=job.scores.notes,
+                notes=self.analysis.notes,
                 step_seconds=STEP_SECONDS,
                 loss=8 / (1 + self.step / 50),
             )
-            self.board.observe()
+            self.analyse()
         return self
 
     def slow(self, rank, score=0.62):
@@ -102,7 +127,7 @@ class Scene:
 
     def find(self, finding):
         job = self.job
-        job.findings = tuple(sorted((*job.findings, finding), key=lambda f: -(f.cost or 0)))
+        self.findings = tuple(sorted((*self.findings, finding), key=lambda f: -(f.cost or 0)))
         job.record("finding", finding.summary, finding.ranks)
         return self.run()
 
@@ -118,7 +143,7 @@ class Scene:
             restart_helps=True,
         )
         others = frozenset(job.state.members) - {rank}
-        job.hang = Hang(finding, frozenset({rank}), others, job.now)
+        job.hang = Hang((rank,), others, 5.0, "stuck in data")
         for each in job.state.members:
             self.presence(each).stack = STUCK if each == rank else WAITING
         return self.find(finding)
@@ -149,6 +174,8 @@ class Scene:
         state.restarts[-1] = replace(state.restarts[-1], state="done", seconds=0.31, phases=phases)
         state.phase, state.recovery = "running", None
         job.record("resumed", "restarted in place in 0.31 s")
+        if self.numbered:
+            self.steps_lost = (self.steps_lost or 0) + self.step - step
         self.step = self.resumed_from = step
         return self.run()
 
@@ -158,7 +185,7 @@ class Scene:
 
     def end(self, why=""):
         self.job.state.outcome, self.job.state.phase = Outcome(not why, why), "ended"
-        self.board.observe()
+        self.analyse()
         return self
 
     def _pulse(self):
@@ -178,7 +205,7 @@ class Scene:
             wait_share=0.02 if score < 1 else 0.36,
         )
 
-    def _breakdown(self, rank):
+    def breakdown(self, rank):
         extra = 0.16 / (self.scores.get(rank) or 1) - 0.16
         return (
             SectionTime("data", "input", 0.008, 0.008),
@@ -219,7 +246,7 @@ class SceneSource(Source):
         with self.lock:
             if self.error:
                 raise self.error
-            frame = self.scene.board.answer(GetFrame("run-1", wanted)).frame
+            frame = self.scene.answer(GetFrame("run-1", wanted)).frame
         self.frames.append(msgspec.msgpack.decode(msgspec.msgpack.encode(frame), type=Frame))
         return self.frames[-1]
 

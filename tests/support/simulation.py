@@ -4,11 +4,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.analysis import Scorer
 from nvres_collector.analysis.alignment import Block
 from nvres_collector.analysis.judge import Judge
 from nvres_collector.analysis.roster import Roster
-from nvres_collector.analysis.scorer import findings
+from nvres_collector.analysis.scorer import Scorer, findings
 
 WATCHED = (("data", "input"), ("forward", "work"), ("backward", "work"), ("collectives", "wait"))
 QUIET, NOISY = 0.01, 0.15

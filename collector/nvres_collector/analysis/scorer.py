@@ -1,6 +1,6 @@
 """The scorer of one job."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from nvres_collector.analysis.inbox import Inbox
 from nvres_collector.analysis.judge import Judge
 from nvres_collector.analysis.results import Scores, SectionTime
 from nvres_collector.analysis.roster import Roster
+from nvres_collector.control.status import RankStatus
 
 
 class Scorer:
@@ -39,6 +40,20 @@ class Scorer:
     def enroll(self, rank: int, initial_rank: int, host: str) -> None:
         """Give an active rank its place. Its own history follows `initial_rank` and `host`."""
         self._roster.seat(rank, initial_rank, host)
+
+    def enroll_all(self, ranks: Iterable[RankStatus]) -> None:
+        """Enroll the active ranks that are new, or that another process has taken over."""
+        for each in ranks:
+            if each.rank is None:
+                continue
+            seat = self._roster.by_rank.get(each.rank)
+            is_new = seat is None or (seat.initial_rank, seat.host) != (
+                each.initial_rank,
+                each.host,
+            )
+            # One that has left counts only if it sent timings before it could be enrolled.
+            if is_new and (each.out is None or (seat and not seat.host)):
+                self.enroll(each.rank, each.initial_rank, each.host)
 
     def add(self, rank: int, timings: Timings) -> None:
         """Take a batch, whatever its numbers. This is the collector's hottest path."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from nvres.wire.codec import FromCollector
-from nvres.wire.telemetry import Timings
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.state import JobState
+from nvres_collector.control.status import Observation
 
 
 class Send(Struct, gc=False):
@@ -24,17 +24,12 @@ class SaveEvent(Struct, gc=False):
     event: Event
 
 
-class SaveTimings(Struct, gc=False):
-    run: str
-    generation: int
-    rank: int
-    timings: Timings
-
-
 class SaveSnapshot(Struct, gc=False):
-    """With all ranks. About once a second, less often for a large job, and when it ends."""
+    """The monitor makes one about once a second, less often for a large job, and when it ends."""
 
     snapshot: Snapshot
+    ledger: bytes
+    """The run's `Ledger` at that moment, encoded."""
 
 
-Action = Send | SaveState | SaveEvent | SaveTimings | SaveSnapshot
+Action = Send | SaveState | SaveEvent | SaveSnapshot | Observation

@@ -93,7 +93,5 @@ def _seat_rank(job: Job, hello: Hello) -> Member | None:
         and not any(m.out == "lost" for m in state.members.values())
     ):
         state.recovery = None  # With no Wrapper, there is no more to recovering than this.
-    if member.active_rank is not None:
-        job.scorer.enroll(member.active_rank, member.initial_rank, member.host)
     job.tell_node(member.node)
     return member

@@ -12,11 +12,12 @@ from nvres.wire.nodes import NodeHello
 from nvres.wire.restarts import Hello, Order
 from nvres.wire.session import HelloWanted, Refused, Welcome
 from nvres.wire.views import Event
-from nvres_collector.control import admission, gates, operators, restarts, takeover
+from nvres_collector.control import admission, gates, operators, reporting, restarts, takeover
 from nvres_collector.control.actions import Action, SaveState, Send
 from nvres_collector.control.job import Job
 from nvres_collector.control.run import Run
 from nvres_collector.control.state import Epoch, JobState, Member, Node
+from nvres_collector.control.status import Conclusions, RunForgotten
 
 ENDED_RUNS_KEPT_SECONDS = 60.0
 _DEAF_SECONDS = 2.0
@@ -97,6 +98,12 @@ class Collector:
             self._send(peer, HelloWanted())
         return 1
 
+    def conclude(self, conclusions: Conclusions, now: float) -> None:
+        self._now = now
+        if run := self.runs.get(conclusions.run):
+            run.job.set_time(now)
+            reporting.conclude(run.job, conclusions)
+
     def skip(self, peer: bytes, sequence: int) -> bool:
         """Pass over an event that cannot be read. False if it is none of a known sender."""
         known = self._senders.get(peer)
@@ -137,17 +144,18 @@ class Collector:
 
     def _answer(self, peer: bytes, request: FromOperator, may_control: bool) -> int:
         if isinstance(request, operator.ListJobs):
-            jobs = tuple(run.board.summary() for run in self.runs.values())
+            jobs = tuple(reporting.summary(run.job) for run in self.runs.values())
             self._send(peer, operator.Jobs(jobs, may_control))
             return 1 + len(jobs) // 10
         if (run := self.runs.get(request.run)) is None:
             self.refuse(peer, "unknown_run", "the collector has no such job; see `nvres jobs`")
             return 1
         run.job.set_time(self._now)
-        if not isinstance(request, operator.RestartRequest):
-            if isinstance(request, operator.GetStacks) and request.refresh:
-                run.ask_for_stacks(request)
-            self._send(peer, run.board.answer(request))
+        if isinstance(request, operator.GetEvents):
+            events = (event for event in run.job.events if event.number > request.after)
+            self._send(peer, operator.Events(tuple(events)))
+        elif not isinstance(request, operator.RestartRequest):
+            self._actions.append(run.view_request(peer, request))
         elif may_control:
             self._send(peer, operators.request_restart(run.job, request))
         else:
@@ -286,8 +294,6 @@ class Collector:
         job.events.extend(events)
         state.events = max([state.events, *(event.number for event in job.events)])
         state.serial += _SERIAL_LEAP
-        for member in job.active():
-            job.scorer.enroll(member.label, member.initial_rank, member.host)
         job.record("job", news)
         job.decided()
 
@@ -305,6 +311,7 @@ class Collector:
     def _forget(self, run: Run) -> None:
         state = run.job.state
         del self.runs[state.run]
+        self._actions.append(RunForgotten(state.run))
         self._gap_checks.pop(state.run, None)
         if self._latest.get(state.ref.key) is run:
             del self._latest[state.ref.key]

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
-from nvres.wire.views import Event, EventKind, Finding, Restart
-from nvres_collector.analysis import Scorer, Scores
+from nvres.wire.views import Event, EventKind, Restart
 from nvres_collector.control.actions import Action, SaveEvent
 from nvres_collector.control.state import JobState, Member, Node, Phase
+from nvres_collector.control.status import Hang
 
 RECENT_EVENTS = 500
 _DEFAULT_TIMEOUTS = Timeouts()
@@ -54,15 +54,6 @@ class Presence(Struct, gc=False):
     health_events: int = 0
 
 
-class Hang(Struct, frozen=True):
-    """A job that stands still. Both sets hold initial ranks."""
-
-    finding: Finding
-    culprits: frozenset[int]
-    waiting: frozenset[int]
-    since: float
-
-
 class Closing(Struct):
     """Some ranks have closed their gates on a generation, and wait for the others to."""
 
@@ -82,11 +73,9 @@ class Job:
         self.presences: dict[int | str, Presence] = {}
         """By a member's incarnation or a node's id."""
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
-        self.scorer = Scorer()
-        self.scores = Scores()
+        self.step_seconds: float | None = None
+        """The usual length of a step, as analysis last gave it."""
         self.hang: Hang | None = None
-        self.findings: tuple[Finding, ...] = ()
-        """All that hold now, the most urgent first."""
         self.pace = 0.0
         self.protected_at = now
         """When a rank was last seen inside `disable_hang_protection()`."""
@@ -223,6 +212,7 @@ class Job:
         ranks: Iterable[int] = (),
         detail: str = "",
         restart: Restart | None = None,
+        finding: str | None = None,
     ) -> None:
         state = self.state
         state.events += 1
@@ -234,6 +224,7 @@ class Job:
             text=text,
             ranks=tuple(ranks),
             detail=detail,
+            finding=finding,
         )
         if restart:
             event = replace(

@@ -5,10 +5,10 @@ from nvres.wire.nodes import Exited
 from nvres.wire.restarts import Fault, GateClosed, Goodbye, RankStatus
 from nvres.wire.telemetry import Health, Pulse
 from nvres_collector.control import gates, restarts
-from nvres_collector.control.actions import SaveTimings
 from nvres_collector.control.blame import Trouble, blame
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.state import Member, Recovery
+from nvres_collector.control.status import RankTimings
 
 _MOST_HEALTH_EVENTS = 500
 """For one process. A check that flaps beyond this still shows, but no longer on the timeline."""
@@ -30,8 +30,7 @@ def on_pulse(job: Job, member: Member, presence: Presence, pulse: Pulse) -> None
     if pulse.protected:
         job.protected_at = job.now
     if pulse.timings is not None and (rank := member.active_rank) is not None:
-        job.scorer.add(rank, pulse.timings)
-        job.actions.append(SaveTimings(state.run, state.generation, rank, pulse.timings))
+        job.actions.append(RankTimings(state.run, state.generation, rank, pulse.timings))
 
 
 def on_standing(job: Job, member: Member, standing: RankStatus) -> None:
@@ -167,8 +166,6 @@ def _adopt(job: Job, member: Member, standing: RankStatus) -> None:
         ran = standing.generation - (standing.stage == "ready")
         state.generation, state.call_began = ran, standing.call_began
         job.enter("running")
-    if placement.active_rank is not None:
-        job.scorer.enroll(placement.active_rank, member.initial_rank, member.host)
 
 
 def _is_left_behind(job: Job, member: Member) -> bool:

@@ -11,6 +11,7 @@ from nvres_collector.control import gates
 from nvres_collector.control.blame import Trouble, amend, blame, in_words
 from nvres_collector.control.job import Job
 from nvres_collector.control.state import Member, Recovery
+from nvres_collector.control.status import NewGeneration
 
 KEPT_RESTARTS = 200
 _RESUMED = {
@@ -129,9 +130,8 @@ def end_lingerers(job: Job, patience: float) -> None:
 def resume(job: Job) -> None:
     """The new generation is under way."""
     state = job.state
-    job.scorer.begin_generation()
+    job.actions.append(NewGeneration(state.run))
     for member in job.active():
-        job.scorer.enroll(member.label, member.initial_rank, member.host)
         job.presence(member).saved = False
     if (recovery := state.recovery) and recovery.begun:
         phases = recovery.record.phases

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Leaving, PortOffer
-from nvres.wire.operator import GetStacks
+from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks
 from nvres.wire.restarts import (
     Capabilities,
     Fault,
@@ -15,30 +15,29 @@ from nvres.wire.restarts import (
     Resumed,
     Saved,
 )
-from nvres.wire.session import Ack, Findings, Notice
-from nvres.wire.straggler import DetectorScores, DetectorSummary
+from nvres.wire.session import Ack, Notice
+from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import Health, Pulse, Stack, StackWanted
 from nvres_collector.control import (
     deadlines,
-    findings,
     gates,
     launchers,
     lost_steps,
     nodes,
     orders,
     ranks,
+    reporting,
     restarts,
 )
-from nvres_collector.control.actions import SaveSnapshot, SaveState, Send
-from nvres_collector.control.detector import DetectorRounds
+from nvres_collector.control.actions import SaveState, Send
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.settle import settle
 from nvres_collector.control.state import Member, Node
-from nvres_collector.views import Board
+from nvres_collector.control.status import DetectorRequest, JobStatus, ViewRequest
 
 _RANKS_INSPECTED_PER_SECOND = 4_000
 _RANKS_SCORED_PER_SECOND = 8_000
-_RANKS_PICTURED_PER_SECOND = 400
+_FRAME_FRESH_SECONDS = 1.5
 _RANKS_REACHED_PER_SECOND = {"gathering": 1_000, "running": 8_000}
 _MOST_SECONDS_IN_FLIGHT = 2.0
 _NEED_NO_SAVE = frozenset((RankStatus, Capabilities, Health, Fault, GateClosed))
@@ -48,11 +47,11 @@ _NEED_NO_SAVE = frozenset((RankStatus, Capabilities, Health, Fault, GateClosed))
 class Run:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.board = Board(job)
-        self._rounds, self._rounds_generation = DetectorRounds(), job.state.generation
         self._behind: list[Member] = []
-        self._inspect_at = self._score_at = self._picture_at = 0.0
-        self._observed_serial = 0
+        self._inspect_at = self._score_at = 0.0
+        self._reported_hang = False
+        self._latest: tuple[object, JobStatus] | None = None
+        """The last status and the version that it was of. Viewers share it while it is fresh."""
 
     def hear(self, sender: Member | Node, packet: Packet) -> None:
         job, body = self.job, packet.body
@@ -87,9 +86,18 @@ class Run:
             else:
                 self._behind.append(sender)
 
-    def ask_for_stacks(self, request: GetStacks) -> None:
-        members = (m for m in self.job.live() if request.initial_rank in (None, m.initial_rank))
-        self._ask_for_stacks(members, forget=True)
+    def view_request(self, peer: bytes, request: GetSnapshot | GetFrame | GetStacks) -> ViewRequest:
+        job = self.job
+        if isinstance(request, GetStacks) and request.refresh:
+            members = (m for m in job.live() if request.initial_rank in (None, m.initial_rank))
+            self._ask_for_stacks(members, forget=True)
+        if not isinstance(request, GetFrame):
+            return ViewRequest(peer, request, self._status())
+        version, status = self._latest or (None, self._status())
+        if version != self._version() or job.now - status.time > _FRAME_FRESH_SECONDS:
+            status = self._status()
+        refusals = reporting.refusals(job, request.wanted) if request.wanted.refusals else None
+        return ViewRequest(peer, request, status, refusals)
 
     def tick(self) -> None:
         job, state = self.job, self.job.state
@@ -98,21 +106,16 @@ class Run:
             return
         size = len(state.members)
         job.unsettled |= state.phase != "running" or state.pending is not None
-        restarting = state.phase == "gathering"
         if self._restart_in_flight():
             return
         if job.now >= self._inspect_at:
             self._inspect_at = job.now + max(0.2, size / _RANKS_INSPECTED_PER_SECOND)
             self._inspect()
-        if job.now >= self._score_at and not restarting:
+        is_due = job.now >= self._score_at and state.phase != "gathering"
+        if (is_due or self._reported_hang != bool(job.hang)) and not self._restart_in_flight():
             self._score_at = job.now + max(1.0, size / _RANKS_SCORED_PER_SECOND)
-            self._score()
-        elif self._observed_serial != state.serial:
-            self._observe()
-        if job.now >= self._picture_at and not restarting:
-            self._picture_at = job.now + max(1.0, size / _RANKS_PICTURED_PER_SECOND)
-            job.actions.append(SaveSnapshot(self.board.snapshot()))
-        self._send_scores(self._rounds.tick(job.findings, job.now))
+            self._reported_hang = bool(job.hang)
+            job.actions.append(self._status())
 
     def flush(self) -> None:
         """Draw the consequences of what was heard, and say them."""
@@ -124,8 +127,7 @@ class Run:
         if job.changed:
             job.actions.append(SaveState(state))
             if state.phase == "ended":
-                self._score(final=True)
-                job.actions.append(SaveSnapshot(self.board.snapshot()))
+                job.actions.append(self._status())
         if job.reordered or self._behind:
             orders.send_to_ranks(job, state.members.values() if job.reordered else self._behind)
         if job.reordered or job.nodes_to_tell:
@@ -161,9 +163,11 @@ class Run:
             case Goodbye():
                 ranks.on_goodbye(job, member, body)
             case Stack():
-                presence.stack = body.text
+                presence.stack, self._latest = body.text, None
             case DetectorSummary() if body.generation == job.state.generation:
-                self._summarize(member, body)
+                if presence.peer and (rank := member.active_rank) is not None:
+                    run, size = job.state.run, job.state.active_world_size
+                    job.actions.append(DetectorRequest(run, presence.peer, rank, size, body))
             case _:
                 self._hear_of_checkpoints(member, presence, body)
 
@@ -219,25 +223,14 @@ class Run:
             restarts.note_first_steps(job)
         if job.hang and not was_hung:
             self._ask_for_stacks(job.live(), forget=False)
-        if job.hang or was_hung:
-            self._refresh_findings()
 
-    def _score(self, *, final: bool = False) -> None:
-        job = self.job
-        gpus = {m.label: gpu for m in job.active() if (gpu := job.presence(m).gpu)}
-        job.scores = job.scorer.evaluate(gpus, final=final)
-        self._refresh_findings()
-        self._observe()
+    def _status(self) -> JobStatus:
+        self._latest = self._version(), reporting.status(self.job)
+        return self._latest[1]
 
-    def _refresh_findings(self) -> None:
-        job = self.job
-        if findings.refresh(job):
-            peers = self._peers(member for member in job.live() if member.active_rank == 0)
-            job.actions.append(Send(peers, Findings(job.findings)))
-
-    def _observe(self) -> None:
-        self._observed_serial = self.job.state.serial
-        self.board.observe()
+    def _version(self) -> object:
+        state = self.job.state
+        return state.serial, state.events, lost_steps.is_pending(state)
 
     def _ask_for_stacks(self, members: Iterable[Member], *, forget: bool) -> None:
         asked = list(members)
@@ -246,20 +239,6 @@ class Run:
             if forget:
                 presence.stack = None
         self.job.actions.append(Send(self._peers(asked), StackWanted()))
-
-    def _summarize(self, member: Member, summary: DetectorSummary) -> None:
-        job, state = self.job, self.job.state
-        if (rank := member.active_rank) is None:
-            return
-        if self._rounds_generation != state.generation:
-            self._rounds, self._rounds_generation = DetectorRounds(), state.generation
-        self._send_scores(self._rounds.add(rank, summary, state.active_world_size, job.now))
-
-    def _send_scores(self, answers: list[tuple[list[int], DetectorScores]]) -> None:
-        by_rank = {member.active_rank: member for member in self.job.live()} if answers else {}
-        for receivers, scores in answers:
-            members = (by_rank[rank] for rank in receivers if rank in by_rank)
-            self.job.actions.append(Send(self._peers(members), scores))
 
     def _peers(self, members: Iterable[Member]) -> list[bytes]:
         return [peer for member in members if (peer := self.job.presence(member).peer)]

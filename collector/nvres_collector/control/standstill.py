@@ -3,10 +3,9 @@
 from msgspec import Struct
 
 from nvres.wire.telemetry import Pulse
-from nvres.wire.text import name_ranks
-from nvres.wire.views import Finding
-from nvres_collector.control.job import Hang, Job
+from nvres_collector.control.job import Job
 from nvres_collector.control.state import Member
+from nvres_collector.control.status import Hang
 
 LEAST_SECONDS = 5.0
 _USUAL_STEPS = 5
@@ -116,7 +115,7 @@ def late_for_collective(job: Job) -> list[Member]:
 def find_hang(job: Job, sightings: list[Sighting]) -> Hang | None:
     if job.state.recovery is not None and job.state.launcher is None:
         return None  # A rank is gone, and the others only wait for it.
-    usual = job.scores.step_seconds
+    usual = job.step_seconds
     limit = max(LEAST_SECONDS, _USUAL_STEPS * (usual or 0))
     still = min((s.still for s in sightings), default=0.0)
     if min(still, job.since(job.protected_at)) < limit or not is_heard(job, sightings):
@@ -128,9 +127,9 @@ def find_hang(job: Job, sightings: list[Sighting]) -> Hang | None:
         patience = limit if awaited or stepping else _LEAST_SECONDS_UNAWAITED
         if idle < patience:
             return None
-    guilty = frozenset(s.member.initial_rank for s in stuck)
-    waiting = frozenset(s.member.initial_rank for s in sightings) - guilty
-    return Hang(_finding(job, stuck, len(waiting), still), guilty, waiting, job.now - still)
+    guilty = tuple(s.member.initial_rank for s in stuck)
+    waiting = frozenset(s.member.initial_rank for s in sightings).difference(guilty)
+    return Hang(guilty, waiting, still, where(stuck[0]), stuck[0].behind)
 
 
 def where(sighting: Sighting) -> str:
@@ -143,29 +142,3 @@ def where(sighting: Sighting) -> str:
         queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
         return f"stuck in a GPU kernel{queued}"
     return f"{'unresponsive' if sighting.silent else 'stuck'}{section}{step}"
-
-
-def _finding(job: Job, stuck: list[Sighting], waiting: int, still: float) -> Finding:
-    first = stuck[0]
-    ranks = tuple(sorted(s.member.label for s in stuck))
-    subject = name_ranks(ranks) if len(ranks) == 1 else f"each of {name_ranks(ranks)}"
-    others = {0: "", 1: "; 1 rank waits"}.get(waiting, f"; {waiting} ranks wait")
-    evidence = [f"the job has stood still for {still:.0f} s"]
-    if any(s.pulse.device == "waiting" for s in stuck):
-        evidence.append("no GPU is known to be short of the collective, so none is singled out")
-    elif first.behind:
-        evidence.append(
-            f"rank {first.member.label} never reached the collective that others are in"
-        )
-    if stack := job.presence(first.member).stack:
-        evidence.append(stack)
-    return Finding(
-        kind="hang",
-        ranks=ranks,
-        section=first.pulse.section,
-        cost=1.0,
-        summary=f"{subject} is {where(first)}{others}",
-        advice="See `nvres stacks`, then restart; leave out the rank if it hangs again.",
-        evidence=tuple(evidence),
-        restart_helps=True,
-    )

@@ -20,6 +20,7 @@ from nvres.wire.restarts import (
 )
 from nvres.wire.session import JobRef
 from nvres.wire.views import Restart
+from nvres_collector.control.status import OpenFindings
 
 Phase = Literal["launching", "open", "gathering", "running", "stopping", "ended"]
 """
@@ -205,3 +206,4 @@ class JobState(Struct, omit_defaults=True):
     before_silence: bytes = b""
     """This state as it was until then, to carry on from if the job was only suspended."""
     epoch: Epoch = Epoch()
+    open_findings: OpenFindings = OpenFindings()

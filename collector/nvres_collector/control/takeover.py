@@ -52,6 +52,7 @@ def history_of(state: JobState, now: float) -> JobState:
         excluded_hosts=state.excluded_hosts,
         events=state.events,
         epoch=state.epoch,
+        open_findings=state.open_findings,
     )
 
 

@@ -14,9 +14,10 @@ import msgspec
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.home import refresh
-from nvres.wire.views import Event
-from nvres_collector.control.actions import Action, SaveEvent, SaveSnapshot, SaveState, SaveTimings
+from nvres.wire.views import ENDED_STATES, Event
+from nvres_collector.control.actions import Action, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.state import JobState
+from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import layout
 from nvres_collector.journal.reader import Journal, recorded_runs
 from nvres_collector.journal.recorder import Recorder
@@ -58,9 +59,10 @@ class Archive:
     def apply(self, actions: Iterable[Action]) -> None:
         """On return, states and events are in the file; the rest follows within a second."""
         states: dict[Recorder, JobState | None] = {}
+        has_ended = False
         with self._failures(), self._registering:
             for action in actions:
-                if isinstance(action, SaveTimings):
+                if isinstance(action, RankTimings):
                     batch = (action.generation, action.rank, action.timings)
                     self._recorder(action.run).batches.append(batch)
                 elif isinstance(action, SaveState):
@@ -69,13 +71,14 @@ class Archive:
                     states.setdefault(recorder := self._recorder(action.run))
                     recorder.add_event(action.event)
                 elif isinstance(action, SaveSnapshot):
-                    self._recorder(action.snapshot.run).add_snapshot(action.snapshot)
+                    self._recorder(action.snapshot.run).add_snapshot(action.snapshot, action.ledger)
+                    has_ended |= action.snapshot.state in ENDED_STATES
             for recorder, state in states.items():
                 if state:
                     recorder.add_state(state)
         if urgent := [recorder for recorder in states if recorder not in self._troubled]:
             self._wait_for(lambda: self._commit(urgent), _COMMIT_PATIENCE)
-        if any(state and state.phase == "ended" for state in states.values()):
+        if has_ended:
             self._flush_now.set()  # A script may ask for the report next.
 
     def recover(self) -> list[tuple[JobState, list[Event]]]:

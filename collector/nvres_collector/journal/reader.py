@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from nvres.wire.views import Event, Snapshot
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
 from nvres_collector.journal.access import Access, KeepsChanging, NoRoom, Purpose
 from nvres_collector.journal.layout import Batch, Decisions, JournalError, RunRecord
-from nvres_collector.journal.ledger import Ledger
 
 _BUSY_SECONDS = 3.0
 _BLOBS_AT_ONCE = 32

@@ -11,7 +11,6 @@ from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
 from nvres_collector.journal.layout import Batch, RunRecord
-from nvres_collector.journal.ledger import Ledger
 from nvres_collector.journal.thinning import thin
 from nvres_collector.journal.writer import Writer
 
@@ -35,10 +34,10 @@ class Recorder:
         self._record: RunRecord | None = None
         self._state: bytes | None = None
         self._events: deque[Event] = deque(maxlen=_WAITING_EVENTS)
-        self._snapshots: deque[Snapshot] = deque(maxlen=_WAITING_SNAPSHOTS)
+        self._snapshots: deque[tuple[Snapshot, bytes]] = deque(maxlen=_WAITING_SNAPSHOTS)
         self._adding = threading.Lock()
         self._saving = threading.Lock()
-        self._ledger: Ledger | None = None
+        self._knows_blocks = False
         self._snapshot_block = self._timing_block = -1
         self._block_began, self._block_bytes = 0.0, 0
         self._has_room = True
@@ -80,11 +79,11 @@ class Recorder:
         with self._adding:
             self._events.append(event)
 
-    def add_snapshot(self, snapshot: Snapshot) -> None:
+    def add_snapshot(self, snapshot: Snapshot, ledger: bytes) -> None:
         if last := self._record:
             word = last.state if last.ended else snapshot.state
             self._record = replace(last, state=word, updated=max(last.updated, snapshot.time))
-        self._snapshots.append(snapshot)
+        self._snapshots.append((snapshot, ledger))
 
     def write_decisions(self) -> None:
         """The state and the events, together or not at all. After a failure they still wait."""
@@ -102,33 +101,31 @@ class Recorder:
     def write_observations(self) -> None:
         if not (self._snapshots or self.batches):
             return
-        ledger = self._ledger = self._ledger or self._carry_on()
+        if not self._knows_blocks:
+            self._carry_on()
         for _ in range(0, len(self.batches), _BATCHES_PER_BLOB):
             batches = [
                 self.batches.popleft() for _ in range(min(len(self.batches), _BATCHES_PER_BLOB))
             ]
-            ledger.repeats.add(batches)
             self._write_batches(batches)
         for _ in range(len(self._snapshots)):
-            self._write_snapshot(self._snapshots.popleft(), ledger)
+            self._write_snapshot(*self._snapshots.popleft())
         self._has_room = thin(self.writer, self._cap)
 
-    def _carry_on(self) -> Ledger:
+    def _carry_on(self) -> None:
         """From where an earlier collector stopped, if there was one."""
         self._snapshot_block = self.writer.last_block("snapshots")
         self._timing_block = self.writer.last_block("timings")
-        body = self.writer.document("ledger")
-        return layout.decode(body, Ledger) if body else Ledger()
+        self._knows_blocks = True
 
-    def _write_snapshot(self, snapshot: Snapshot, ledger: Ledger) -> None:
-        ledger.add(snapshot)
+    def _write_snapshot(self, snapshot: Snapshot, ledger: bytes) -> None:
         self.writer.append(
             "snapshots", self._snapshot_block + 1, snapshot.time, layout.pack(snapshot)
         )
         self._snapshot_block += 1
         with self._saving:  # Or an older record could overwrite a newer one.
             record = None if self._state else self._record
-            self.writer.save(record, {"ledger": layout.encode(ledger)})
+            self.writer.save(record, {"ledger": ledger})
 
     def _write_batches(self, batches: list[Batch]) -> None:
         if not self._has_room:

@@ -1,6 +1,6 @@
 """A whole run in figures. As JSON this is a public format: add fields, never change them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from nvres.wire.views import ENDED_STATES, Finding, JobState, Restart, Snapshot, View
+from nvres_collector.analysis.ledger import STRAGGLERS, Episode, Ledger, is_slowdown
 from nvres_collector.journal.layout import JournalError
-from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS, Episode, Ledger
 from nvres_collector.journal.reader import Journal
 
 _SHORT_RUN_SECONDS = 60
@@ -60,6 +60,10 @@ class Report(View, frozen=True, kw_only=True):
     step: int | None
     outcome: str | None
     time_spent: TimeSpent
+    goodput: float | None
+    """As in the run's last status."""
+    paused_seconds: float | None
+    """The part of `time_spent.training` in which no step ran, as for an evaluation."""
     repeated_steps: int | None
     findings: tuple[RunFinding, ...]
     restart_count: int
@@ -76,7 +80,6 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report
     last, ledger = _final(journal)
     if last.time - last.started < _SHORT_RUN_SECONDS:
         _score_again(journal, last, ledger)
-    knows_repeats = not last.restarts or ledger.repeats.generation is not None
     return Report(
         job=last.job,
         run=last.run,
@@ -88,8 +91,10 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report
         world_size=last.world_size,
         step=last.step,
         outcome=last.outcome or None,
-        time_spent=time_spent(ledger, max(ledger.seen - last.started, 0), knows_repeats),
-        repeated_steps=ledger.repeats.steps if knows_repeats else None,
+        time_spent=time_spent(ledger, max(ledger.seen - last.started, 0)),
+        goodput=ledger.goodput(),
+        paused_seconds=ledger.pauses(),
+        repeated_steps=ledger.repeats.steps if ledger.knows_repeats else None,
         findings=tuple(map(_run_finding, ledger.episodes)),
         restart_count=last.restart_count,
         restarts=last.restarts,
@@ -99,7 +104,7 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report
     )
 
 
-def time_spent(ledger: Ledger, total: float, knows_repeats: bool) -> TimeSpent:
+def time_spent(ledger: Ledger, total: float) -> TimeSpent:
     total = max(total, sum(ledger.seconds.values()))
     rest = total - sum(ledger.seconds.values())
     repeated = min(ledger.repeats.seconds, rest)
@@ -111,7 +116,7 @@ def time_spent(ledger: Ledger, total: float, knows_repeats: bool) -> TimeSpent:
         other_slowdowns=ledger.seconds.get("other_slowdowns", 0.0),
         hangs=ledger.seconds.get("hangs", 0.0),
         restarts=ledger.seconds.get("restarts", 0.0),
-        repeated_steps=repeated if knows_repeats else None,
+        repeated_steps=repeated if ledger.knows_repeats else None,
     )
 
 
@@ -126,10 +131,10 @@ def _final(journal: Journal) -> tuple[Snapshot, Ledger]:
 
 def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
     """A run can be over before the live scorer has made up its mind."""
-    has_slowdown = any(each.finding.kind in STRAGGLERS + SLOWDOWNS for each in ledger.episodes)
+    has_slowdown = any(is_slowdown(each.finding) for each in ledger.episodes)
     if has_slowdown or journal.path.stat().st_size > _SMALL_FILE_BYTES:
         return
-    from nvres_collector.analysis import score_recording
+    from nvres_collector.analysis.recording import score_recording
 
     hosts = {view.rank: view.host for view in last.ranks if view.rank is not None}
     scores = score_recording(journal.batches(), hosts)
@@ -153,14 +158,16 @@ def _run_finding(episode: Episode) -> RunFinding:
 
 
 def _hosts(ledger: Ledger, others: Iterable[Path]) -> tuple[HostRecord, ...]:
-    slow: dict[str, float] = {}
-    unhealthy: set[str] = set()
+    held: dict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
+    """By host, kind and ranks, since a finding that comes back has a new episode."""
     for episode in ledger.episodes:
         for host in episode.hosts:
-            if episode.finding.kind in STRAGGLERS:
-                slow[host] = max(slow.get(host, 0), episode.seconds)
-            elif episode.finding.kind == "unhealthy":
-                unhealthy.add(host)
+            held[host, episode.finding.kind, episode.finding.ranks] += episode.seconds
+    unhealthy = {host for host, kind, _ in held if kind == "unhealthy"}
+    slow: dict[str, float] = {}
+    for (host, kind, _), seconds in held.items():
+        if kind in STRAGGLERS:
+            slow[host] = max(slow.get(host, 0), seconds)
     suspects = sorted({*ledger.faults, *slow, *unhealthy})
     elsewhere = Counter(_faulty_hosts(others)) if suspects else Counter()
     records = (

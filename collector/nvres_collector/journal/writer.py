@@ -59,11 +59,6 @@ class Writer:
             connection.executemany("REPLACE INTO documents VALUES (?,?)", documents.items())
             connection.executemany("REPLACE INTO events VALUES (?,?,?)", rows)
 
-    def document(self, name: str) -> bytes | None:
-        with self.transaction() as connection:
-            row = connection.execute("SELECT body FROM documents WHERE name=?", [name]).fetchone()
-        return row[0] if row else None
-
     def append(self, series: Series, block: int, time: float, body: bytes) -> None:
         with self.transaction() as connection:
             connection.execute(f"INSERT INTO {series} VALUES (NULL,?,?,?)", (block, time, body))

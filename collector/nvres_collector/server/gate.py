@@ -41,6 +41,10 @@ class Gate:
         self._poller.register(router, zmq.POLLIN)
         self._poller.register(self._zap, zmq.POLLIN)
 
+    def wake_on(self, other: socket.socket) -> None:
+        """Makes `receive` return early while that socket is readable."""
+        self._poller.register(other, zmq.POLLIN)
+
     def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes, bool]]:
         """Peer, frame and whether it may control. Peers take turns, so none can starve another."""
         if self._zap in dict(self._poller.poll(int(seconds * 1000) + 1)):

@@ -14,9 +14,11 @@ from nvres.wire.restarts import Hello
 from nvres_collector.control.actions import Action, SaveSnapshot, Send
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import Epoch
+from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.gate import Gate
+from nvres_collector.server.monitor_thread import MonitorThread
 
 if TYPE_CHECKING:
     from nvres_collector.metrics import Metrics
@@ -50,12 +52,13 @@ class Loop:
         self,
         gate: Gate,
         core: Collector,
+        monitor: MonitorThread,
         archive: Archive,
         backup: Backup | None,
         metrics: "Metrics | None",
     ) -> None:
         self._gate, self._core, self._archive, self._metrics = gate, core, archive, metrics
-        self._backup = backup
+        self._backup, self._monitor = backup, monitor
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were read or looked for. What the core has dropped stays out."""
         self._spent: dict[bytes, int] = defaultdict(int)
@@ -63,17 +66,33 @@ class Loop:
         self._cpu = time.thread_time()
         self._last_batch = 0
         core.guard = self._guard
+        gate.wake_on(monitor.has_results)
 
     def turn(self) -> None:
         with self._guard():
             self._read()
         with self._guard():
             self._act(self._core.flush())
+            self._take_results()
             if (now := clock()) >= self._tick_at:
                 self._tick_at = now + _TICK_SECONDS
                 self._keep_accounts(now)
                 self._core.tick(now)
                 self._act(self._core.flush())
+
+    def finish(self) -> None:
+        """Journal what the monitor has yet to conclude."""
+        self._monitor.finish()
+        with self._guard():
+            self._take_results()
+
+    def _take_results(self) -> None:
+        """Control decides on conclusions first, so that no finding's id is shown unjournalled."""
+        if results := self._monitor.take():
+            for result in results:
+                if isinstance(result, Conclusions):
+                    self._core.conclude(result, clock())
+            self._act(self._core.flush() + [r for r in results if not isinstance(r, Conclusions)])
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -130,6 +149,7 @@ class Loop:
                 self._gate.send(action.peers, codec.encode(action.message))
             elif self._metrics and isinstance(action, SaveSnapshot):
                 self._metrics.publish(action.snapshot)
+        self._monitor.submit(actions)
 
     def _keep_accounts(self, now: float) -> None:
         if now - self._second_at >= 1:
@@ -137,9 +157,9 @@ class Loop:
             self._spent.clear()
             self._core.refusals["wrong_key"] = self._gate.wrong_keys
             if self._metrics:
-                self._metrics.count_refusals(self._core.refusals)
+                self._metrics.count_refusals(self._core.refusals | +self._monitor.problems)
         if now - self._paced_at >= 5:
-            cpu = time.thread_time()
+            cpu = time.thread_time() + self._monitor.cpu_seconds  # They share the GIL.
             # Only many ranks can be the load; a flood from a few must not slow down the rest.
             many = self._core.connections >= _MANY
             busy = (cpu - self._cpu) / (now - self._paced_at) if many else 0.0

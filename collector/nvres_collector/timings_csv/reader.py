@@ -11,7 +11,8 @@ from nvres.wire import limits
 from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import SectionKind, Step, Timings
 from nvres.wire.text import plain
-from nvres_collector.analysis import UNMEASURED, Batch
+from nvres_collector.analysis.inbox import UNMEASURED
+from nvres_collector.analysis.recording import Batch
 from nvres_collector.timings_csv.names import as_seen, kind_by_name, unguard
 from nvres_collector.timings_csv.numbers import Decimals, whole_number
 from nvres_collector.timings_csv.table import COLUMNS, BadLine, find_table, quote, read_text

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nvres.wire.telemetry import SectionKind, Step
-from nvres_collector.analysis import Batch
+from nvres_collector.analysis.recording import Batch
 
 
 class Row(NamedTuple):

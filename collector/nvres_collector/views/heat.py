@@ -13,6 +13,7 @@ _STATES = {
     "unreachable": Cell.UNREACHABLE,
     "lost": Cell.LOST,
     "excluded": Cell.EXCLUDED,
+    "starting": Cell.STARTING,
     "spare": Cell.SPARE,
     "waiting": Cell.WAITING,
 }

@@ -24,13 +24,13 @@ class History:
         self.loss: deque[float | None] = deque(maxlen=SAMPLES)
         self._samples: deque[NDArray[np.float16]] = deque(maxlen=SAMPLES)
         """Each by figure and initial rank, with NaN for unknown."""
+        self._was_hung = False
 
     def add(self, snapshot: Snapshot) -> None:
         """For replay: the journalled snapshots that lead up to a moment, oldest first."""
         ranks = snapshot.ranks
         self.sample(
-            snapshot.step_seconds,
-            snapshot.loss,
+            snapshot,
             [view.initial_rank for view in ranks],
             [view.score for view in ranks],
             [view.wait_share for view in ranks],
@@ -39,15 +39,18 @@ class History:
 
     def sample(
         self,
-        step_seconds: float | None,
-        loss: float | None,
+        job: Snapshot,
         initial_ranks: Sequence[int],
         scores: Sequence[float | None],
         wait_shares: Sequence[float | None],
         gpus: Sequence[GpuReading | None],
     ) -> None:
-        self.step_seconds.append(step_seconds)
-        self.loss.append(loss)
+        # A hang leaves one gap however long it lasts, so that the trends before it stay in view.
+        is_hung = job.state == "hung"
+        if not (is_hung and self._was_hung):
+            self.step_seconds.append(None if is_hung else job.step_seconds)
+            self.loss.append(None if is_hung else job.loss)
+        self._was_hung = is_hung
         figures = [scores, wait_shares]
         if any(gpus):
             figures += [[getattr(gpu, name, None) for gpu in gpus] for name in _GPU_FIGURES]

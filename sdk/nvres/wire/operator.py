@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.base import Count, Line, Message, Name, Rank, Record
@@ -74,6 +75,7 @@ class Cell(IntEnum):
     UNREACHABLE = 107
     UNHEALTHY = 108
     HUNG = 109
+    STARTING = 110
 
 
 class HeatMap(View, frozen=True, kw_only=True):
@@ -182,6 +184,21 @@ class RestartRequest(Message, frozen=True):
     generation: Count | None = None
     """What the operator was looking at. The order is refused if the job has moved on, and ranks
     change their numbers only with the generation."""
+
+
+def orders_for(
+    plain: RestartRequest, rank: int | None = None, host: str | None = None
+) -> dict[Choice, RestartRequest]:
+    """The restarts that the dashboard offers. `plain` restarts now, with all ranks."""
+    orders: dict[Choice, RestartRequest] = {
+        "now": plain,
+        "checkpoint": replace(plain, when="checkpoint"),
+    }
+    if rank is not None:
+        orders["without_rank"] = replace(plain, exclude_ranks=(rank,))
+    if host is not None:
+        orders["without_host"] = replace(plain, exclude_hosts=(host,))
+    return orders
 
 
 class Verdict(Message, frozen=True):

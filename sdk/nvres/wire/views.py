@@ -8,9 +8,8 @@ from nvres.wire.telemetry import GpuReading, Health
 
 JobState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
 ENDED_STATES: tuple[JobState, ...] = ("finished", "failed")
-RankState = Literal["active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"]
-FindingKind = Literal[
-    "slow_rank", "slow_input", "stage_imbalance", "uneven_work", "job_slowdown", "hang", "unhealthy"
+RankState = Literal[
+    "starting", "active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"
 ]
 Cause = Literal["exception", "died", "hang", "unhealthy", "operator", "membership"]
 EventKind = Literal[
@@ -24,7 +23,10 @@ class View(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Finding(View, frozen=True, kw_only=True):
-    kind: FindingKind
+    id: str | None = None
+    """Lasts while the finding holds, and is never used again in its run."""
+    kind: str
+    """Its detector's name. A reader must expect kinds that it does not know."""
     ranks: tuple[int, ...] = ()
     """Culprits only."""
     section: str | None = None
@@ -89,6 +91,8 @@ class Event(View, frozen=True, kw_only=True):
     resumed_step: int | None = None
     why_lost: str = ""
     """These three are its restart's, in an event of the kind "lost"."""
+    finding: str | None = None
+    """The finding's id, in an event of the kind "finding" or "cleared"."""
 
 
 class SectionView(View, frozen=True, kw_only=True):
@@ -111,8 +115,8 @@ class RankView(View, frozen=True, kw_only=True):
     score: float | None = None
     gpu: GpuReading | None = None
     health: tuple[Health, ...] = ()
-    finding: FindingKind | None = None
-    """The most urgent one that names it as a culprit."""
+    finding: str | None = None
+    """The kind of the most urgent one that names it as a culprit."""
     why: str | None = None
     """Why it is lost, or else why it has no score."""
     clock: Literal["cpu", "gpu"] | None = None
@@ -162,6 +166,8 @@ class Snapshot(View, frozen=True, kw_only=True):
     alive: int = 0
     """Of `world_size`, which does not count spares."""
     spares: int = 0
+    starting: int = 0
+    """How many ranks have been launched, and have not been heard yet."""
     scored: int = 0
     """How many ranks have a score. With none, the lack of findings means nothing."""
     step: int | None = None

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.analysis import Scorer
+from nvres_collector.analysis.scorer import Scorer
 from tests.support.simulation import WATCHED, SimulatedJob, named, with_step
 
 RANK_2 = {("slow_rank", (2,))}

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.analysis import Scorer
+from nvres_collector.analysis.scorer import Scorer
 from tests.support.simulation import SimulatedJob, named
 
 

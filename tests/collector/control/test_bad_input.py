@@ -63,7 +63,7 @@ class Fuzzer:
 
 
 def fuzz(seed):
-    world = World(seed)
+    world = World(seed, monitored=True)
     job = Job(world, 2, 1)
     world.run(3)
     (bystander,) = world.collector.runs

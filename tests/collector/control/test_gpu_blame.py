@@ -17,7 +17,7 @@ SILENT = None
 
 def standstill(pulses):
     """The finding, and the restart that follows it."""
-    world = World(seed=0)
+    world = World(seed=0, monitored=True)
     job = GpuJob(world)
     assert world.run(10, until=lambda: job.is_stepping(0))
     world.run(2)
@@ -25,8 +25,8 @@ def standstill(pulses):
         rank.hung, rank.frozen = True, fields is SILENT
         rank.pulse = lambda pulse=rank.pulse, fields=fields: replace(pulse(), **fields)
     (run,) = world.collector.runs.values()
-    assert world.run(2 * TIMEOUTS.soft, until=lambda: run.job.hang)
-    finding = run.job.hang.finding
+    assert world.run(2 * TIMEOUTS.soft, until=lambda: world.state.open_findings.findings)
+    (finding,) = world.state.open_findings.findings
     assert world.run(TIMEOUTS.soft, until=lambda: run.job.state.restarts)
     return finding, run.job.state.restarts[0]
 

@@ -89,6 +89,7 @@ def test_a_host_out_of_reach_triggers_nothing_until_the_job_fails(world):
 
 
 def test_nobody_is_hung_for_the_time_that_the_collector_was_away(world):
+    world.monitored = True
     job = running(world)
     world.crash_collector(10 * TIMEOUTS.hard)
     world.run(11 * TIMEOUTS.hard)

@@ -10,7 +10,8 @@ from contextlib import closing
 import pytest
 
 from nvres.wire.address import Address
-from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, SaveTimings, Send
+from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, Send
+from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Archive, Journal, layout, recorded_runs, writer
 from nvres_collector.journal.retention import Retention
 from nvres_collector.journal.thinning import is_kept
@@ -87,8 +88,8 @@ def test_recovery_takes_only_unfinished_runs_of_this_port_and_host(archive):
 def test_everything_reads_back_and_an_ended_run_is_one_private_file(archive, home):
     batches = [(0, rank, timings(0, 3)) for rank in range(1500)]
     archive.apply([SaveState(state()), Send([b"peer"], None), SaveEvent("llama-1", event(1))])
-    archive.apply([SaveTimings("llama-1", *batch) for batch in batches])
-    archive.apply([SaveSnapshot(snapshot(1)), SaveSnapshot(snapshot(2, step=7))])
+    archive.apply([RankTimings("llama-1", *batch) for batch in batches])
+    archive.apply([SaveSnapshot(snapshot(1), b""), SaveSnapshot(snapshot(2, step=7), b"")])
     archive.apply([SaveState(state(ended=True))])
     path = layout.path_of("llama-1")
     until(lambda: list((home / "journals").iterdir()) == [path])
@@ -146,7 +147,7 @@ def test_a_journal_that_cannot_be_written_costs_one_warning(trouble, home, caplo
         for number in range(1, 4):
             archive.apply([SaveState(state()), SaveEvent("llama-1", event(number))])
             archive.apply(
-                [SaveSnapshot(snapshot(number)), SaveTimings("llama-1", 0, 0, timings(0))]
+                [SaveSnapshot(snapshot(number), b""), RankTimings("llama-1", 0, 0, timings(0))]
             )
     assert ["cannot keep the journal" in each.message for each in caplog.records] == [True]
     assert path.read_bytes() == before
@@ -176,7 +177,7 @@ def test_a_run_id_is_never_a_path(archive, home, caplog):
 def test_the_cap_thins_old_timings_and_snapshots_and_keeps_events(monkeypatch):
     monkeypatch.setenv("NVRES_JOURNAL_MB", "0.25")
     for second in range(60):
-        batches = [SaveTimings("llama-1", 0, 0, timings(second * 400 + n)) for n in range(400)]
+        batches = [RankTimings("llama-1", 0, 0, timings(second * 400 + n)) for n in range(400)]
         path = record(state(), [snapshot(second, ranks=600)], [event(second + 1)], batches)
     assert path.stat().st_size < 0.25 * 2**20 * 1.2
     with Journal(path) as journal:

@@ -10,10 +10,10 @@ import msgspec
 
 from nvres.wire.operator import Selection, Wanted
 from nvres.wire.views import Event, Snapshot
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import JobState, Recovery
 from nvres_collector.journal import Journal
 from nvres_collector.journal.layout import Batch, Decisions, Mending
-from nvres_collector.journal.ledger import Ledger
 from nvres_collector.journal.report import report_on
 from nvres_tui.sources.replay import Replay
 

@@ -2,9 +2,9 @@ import pytest
 from msgspec.structs import astuple
 
 from nvres.wire.views import Finding, Phases, Restart
-from nvres_collector.control.actions import SaveTimings
+from nvres_collector.analysis.ledger import Ledger
+from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Journal
-from nvres_collector.journal.ledger import Ledger
 from nvres_collector.journal.report import report_on
 from tests.support.journals import START, record, snapshot, state, timings
 
@@ -42,9 +42,9 @@ def test_a_whole_run_adds_up():
     ]
     batches = [(0, 0, timings(499, number=500)), (1, 0, timings(0, 5, number=401))]
     job = state(ended=True, generation=1, restarts=[died])
-    record(job, snapshots[:3], more=[SaveTimings(job.run, *batches[0])])
+    record(job, snapshots[:3], more=[RankTimings(job.run, *batches[0])])
     # A second collector carries the totals on.
-    path = record(job, snapshots[3:], more=[SaveTimings(job.run, *batches[1])])
+    path = record(job, snapshots[3:], more=[RankTimings(job.run, *batches[1])])
     earlier = record(state("earlier", restarts=[died]), [snapshot(70, "earlier", restarts=(died,))])
 
     found = report(path, [earlier])
@@ -109,7 +109,7 @@ def test_findings_that_come_and_go_take_bounded_room():
 
 def test_a_run_too_short_for_live_findings_is_scored_from_its_timings():
     batches = [
-        SaveTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
+        RankTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
         for rank in range(4)
     ]
     found = report(record(state(ended=True), [snapshot(6, step=60)], more=batches))

@@ -11,7 +11,7 @@ def ranks():
     scene.scores |= {0: 0.97, 1: 0.96, 2: None, 3: 0.9}
     scene.slow(7, 0.8).slow(9, 0.5).fail_check(10)
     scene.job.state.members[5].out = "lost"
-    return scene.board.snapshot().ranks
+    return scene.snapshot().ranks
 
 
 @pytest.mark.parametrize(

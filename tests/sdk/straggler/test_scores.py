@@ -11,7 +11,7 @@ from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, OwnBest, score
 from nvres.straggler.schedule import Schedule
 from nvres.straggler.statistics import summarize
 from nvres.wire.straggler import DetectorSummary
-from nvres_collector.control.detector import DetectorRounds
+from nvres_collector.analysis.straggler_reports import StragglerReports
 
 
 def summaries(**seconds):
@@ -19,7 +19,7 @@ def summaries(**seconds):
 
 
 def report_of(ranks, size, wanted=(RELATIVE, INDIVIDUAL)):
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
     for rank, summary in ranks.items():
         rounds.add(rank, DetectorSummary(0, 0, summary), size + 1, 0)
     ((_, answer),) = rounds.tick((), 100)
@@ -74,7 +74,7 @@ def test_only_the_scores_asked_for_are_given():
 
 @pytest.mark.parametrize("pace", [0.002, 1, 25, 200])
 def test_ranks_whose_clocks_differ_report_in_the_same_step_about_once_an_interval(pace):
-    rounds, asked = DetectorRounds(), []
+    rounds, asked = StragglerReports(), []
     time = SimpleNamespace(now=0.0)
 
     def agree(call, proposal):

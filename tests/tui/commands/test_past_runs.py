@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.views import Finding, Restart
-from nvres_collector.control.actions import SaveTimings
+from nvres_collector.control.status import RankTimings
 from tests.support.journals import START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 
@@ -21,7 +21,7 @@ NASTY = "[bold]\x1b[2J\x9b\u202e\r"
 
 def slow_run():
     batches = [
-        SaveTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
+        RankTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
         for rank in range(4)
     ]
     return record(state(ended=True), [snapshot(6, step=60)], [event(1)], batches)

@@ -76,7 +76,7 @@ async def test_a_hang_and_its_restart():
         await viewer.press("R", "y")
         await viewer.sees("Restarting for")
         with source.lock:
-            source.scene.job.findings = ()
+            source.scene.findings = ()
             source.scene.resume(step=20)
         await shows(viewer, "restarted")
 
@@ -93,14 +93,14 @@ async def test_ascii():
 
 async def test_the_picker():
     scenes = (Scene().run(), Scene(16, name="mixtral").run().hang(1))
-    jobs = [LiveJob(Address("node000", 7411), s.board.summary(), True) for s in scenes]
+    jobs = [LiveJob(Address("node000", 7411), s.summary(), True) for s in scenes]
     async with viewing(None, directory=Directory(jobs, lambda: jobs, None)) as viewer:
         await shows(viewer, "picker")
 
 
 async def test_a_replay():
     scene = troubled()
-    snapshots = [scene.run().board.snapshot() for _ in range(20)]
+    snapshots = [scene.run().snapshot() for _ in range(20)]
     path = record(scene.job.state, snapshots, scene.job.events)
     async with viewing(Replay(Journal(path), still), clock=still) as viewer:
         await viewer.sees("REPLAY")

@@ -29,13 +29,13 @@ async def test_brackets_escapes_and_newlines_stay_plain_text_everywhere():
     scene = Scene(name=ODD)
     for member in scene.job.state.members.values():
         member.host = ODD
-    scene.job.scorer.breakdown = lambda rank: (SectionTime(ODD, "work", 1, 1),)
-    scene.job.scores = replace(scene.job.scores, notes=(ODD,))
+    scene.breakdown = lambda rank: (SectionTime(ODD, "work", 1, 1),)
+    scene.analysis = replace(scene.analysis, notes=(ODD,))
     scene.run().hang(1).fail_check(1, ODD, ODD).crash(1, 0, ODD)
     scene.find(Finding(kind="hang", section=ODD, cost=2, summary=ODD, advice=ODD, evidence=(ODD,)))
     scene.presence(1).stack = ODD
     source = SceneSource(scene)
-    jobs = [LiveJob(Address("node000", 7411), scene.board.summary(), True)]
+    jobs = [LiveJob(Address("node000", 7411), scene.summary(), True)]
 
     async def plain(*keys, then):
         await viewer.press(*keys)

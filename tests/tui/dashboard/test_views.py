@@ -78,7 +78,7 @@ async def test_the_timeline_keeps_its_event_as_others_come():
 async def test_the_headline_claims_health_only_when_every_rank_was_judged():
     scene = Scene()
     scene.scores = dict.fromkeys(range(4))
-    scene.job.scores = replace(scene.job.scores, notes=("no peers: each group has one rank",))
+    scene.analysis = replace(scene.analysis, notes=("no peers: each group has one rank",))
     source = SceneSource(scene.run())
     async with viewing(source) as viewer:
         await viewer.sees("No scores: no peers: each group", "active no peers")
@@ -90,7 +90,7 @@ async def test_the_headline_claims_health_only_when_every_rank_was_judged():
         await viewer.sees("not judged no peers")
         with source.lock:
             scene.presence(1).peer = None
-            scene.board.observe()
+            scene.analyse()
         await viewer.sees("1 of 4 ranks are not reporting")
         with source.lock:
             scene.end("rank 1 was killed")
@@ -124,7 +124,7 @@ async def test_help_themes_resizing_and_quitting():
 async def test_picking_a_job_and_then_another():
     sources = {name: SceneSource(Scene(name=name).run()) for name in ("llama", "mixtral")}
     jobs = [
-        LiveJob(Address("node000", 7411), replace(each.scene.board.summary(), run=name), True)
+        LiveJob(Address("node000", 7411), replace(each.scene.summary(), run=name), True)
         for name, each in sources.items()
     ]
     directory = Directory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
@@ -139,7 +139,7 @@ async def test_picking_a_job_and_then_another():
 
 async def test_the_controls_of_a_replay():
     scene, now = Scene(), [0]
-    snapshots = [scene.run().board.snapshot() for _ in range(101)]
+    snapshots = [scene.run().snapshot() for _ in range(101)]
     path = record(scene.job.state, snapshots, scene.job.events)
     async with viewing(Replay(Journal(path), lambda: now[0])) as viewer:
         await viewer.sees("REPLAY 08:00:01")
@@ -178,7 +178,7 @@ async def test_stacks_from_before_a_restart_give_way_to_fresh_ones_that_stay():
         await viewer.sees("The job is restarting")
         assert "data.py" not in viewer.words and not source.stacks_wanted
         with source.lock:
-            scene.job.hang, scene.job.findings = None, ()
+            scene.job.hang, scene.findings = None, ()
             answer(None)
             scene.resume(step=0)
         await viewer.sees("Asking…")
@@ -195,7 +195,7 @@ async def test_stacks_from_before_a_restart_give_way_to_fresh_ones_that_stay():
 async def test_a_new_run_is_followed_unless_the_old_one_is_being_read(monkeypatch):
     monkeypatch.setattr("nvres_tui.dashboard.app._LOOK_SECONDS", 0.1)
     old, new, jobs = Scene().run().end("interrupted"), Scene().run(), []
-    summary = replace(new.board.summary(), run="run-2", started=new.job.now)
+    summary = replace(new.summary(), run="run-2", started=new.job.now)
     directory = Directory([], lambda: jobs, lambda job: SceneSource(new))
     async with viewing(SceneSource(old), directory=directory) as viewer:
         await viewer.press("5")
@@ -215,9 +215,9 @@ async def test_a_rank_that_was_left_out_comes_last():
 
 async def test_trends_give_way_to_long_figures():
     scene = Scene().run(30)
-    scene.job.scores = replace(scene.job.scores, loss=0.0001234)
+    scene.analysis = replace(scene.analysis, loss=0.0001234)
     scene.job.state.restart_count = 1234
-    scene.board.observe()
+    scene.analyse()
     async with viewing(SceneSource(scene)) as viewer:
         await viewer.sees("loss 0.0001234", "restarts 1234 goodput 100%")
 

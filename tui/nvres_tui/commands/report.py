@@ -9,8 +9,8 @@ import click
 
 from nvres.wire.errors import UsageError
 from nvres.wire.text import counted
+from nvres_collector.analysis.ledger import is_slowdown
 from nvres_collector.journal import Journal, layout
-from nvres_collector.journal.ledger import SLOWDOWNS, STRAGGLERS
 from nvres_collector.journal.reader import journal_paths
 from nvres_collector.journal.report import HostRecord, Report, TimeSpent, report_on
 from nvres_tui.commands import json_option
@@ -31,7 +31,7 @@ from nvres_tui.output import (
 )
 
 if TYPE_CHECKING:
-    from nvres_collector.analysis import Scores
+    from nvres_collector.analysis.results import Scores
 
 _MOST_RESTARTS = 20
 _MOST_ROWS = 16
@@ -124,7 +124,7 @@ def _report_lines(found: Report) -> list[str]:
     ]
     if more := found.findings[_MOST_ROWS:]:
         findings.append(f"  --json has {len(more)} more.")
-    if sum(finding.kind in STRAGGLERS + SLOWDOWNS for finding in found.findings) > 1:
+    if sum(map(is_slowdown, found.findings)) > 1:
         findings.append("  Where slowdowns overlap, only the costliest counts in the times above.")
     lines += findings_section(findings, found.scored, found.notes)
     if found.restarts:
@@ -161,7 +161,7 @@ def _host_row(host: HostRecord) -> tuple[object, ...]:
 
 
 def _print_file_report(name: str, as_json: bool) -> None:
-    from nvres_collector.analysis import score_recording
+    from nvres_collector.analysis.recording import score_recording
     from nvres_collector.timings_csv import read_timings
 
     scores = score_recording(read_timings(Path(name)))

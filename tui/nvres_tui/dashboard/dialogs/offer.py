@@ -3,9 +3,8 @@
 import uuid
 from typing import get_args
 
-from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest
+from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest, orders_for
 from nvres.wire.text import counted, name_ranks
-from nvres_collector.views.choices import orders_for
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.spans import Line, Span, fit, paragraph, shorten, toned
 from nvres_tui.dashboard.situation import Situation
@@ -69,7 +68,8 @@ class Offer:
         return [*lines, [], *explanation, buttons]
 
     def _orders(self) -> dict[Choice, RestartRequest]:
-        return orders_for(self._plain, self._rank.rank if self._rank else None)
+        view = self._rank.rank if self._rank else None
+        return orders_for(self._plain, view.rank, view.host) if view else orders_for(self._plain)
 
     def _why_not(self, choice: Choice) -> str | None:
         now = self._situation.frame.job if self._situation.frame else self._job

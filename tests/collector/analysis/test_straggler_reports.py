@@ -1,6 +1,6 @@
 from nvres.wire.straggler import GATHER_SECONDS, DetectorSummary, Meeting, RankSummary
 from nvres.wire.views import Finding
-from nvres_collector.control.detector import DetectorRounds
+from nvres_collector.analysis.straggler_reports import StragglerReports
 
 FINDING = Finding(kind="slow_rank", ranks=(1,), summary="slow", advice="look")
 
@@ -10,7 +10,7 @@ def part(median, report=0, gather=True):
 
 
 def test_rank_0_is_answered_as_soon_as_all_have_spoken():
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
     assert rounds.tick((FINDING,), 0) == []
     assert rounds.add(1, part(4.0), 3, 0) == []
     assert rounds.add(1, part(0.1), 3, 0) == []
@@ -23,7 +23,7 @@ def test_rank_0_is_answered_as_soon_as_all_have_spoken():
 
 
 def test_the_wait_for_late_ranks_starts_when_rank_0_asks():
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
     rounds.add(1, part(4.0), 3, 0)
     assert rounds.tick((), 50) == []
     rounds.add(0, part(2.0), 3, 50)
@@ -34,7 +34,7 @@ def test_the_wait_for_late_ranks_starts_when_rank_0_asks():
 
 
 def test_without_gathering_each_rank_gets_the_best_medians_however_late():
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
     rounds.add(0, part(2.0, gather=False), 3, 0)
     rounds.add(1, part(4.0, gather=False), 3, 0)
     ((ranks, scores),) = rounds.tick((), GATHER_SECONDS)
@@ -44,7 +44,7 @@ def test_without_gathering_each_rank_gets_the_best_medians_however_late():
 
 
 def test_a_rank_that_reports_alone_fills_no_memory_and_spoils_no_round():
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
     rounds.add(0, part(2.0, report=5000), 3, 0)
     for report in range(1000):
         rounds.add(1, part(1.0, report), 3, 0)
@@ -53,7 +53,7 @@ def test_a_rank_that_reports_alone_fills_no_memory_and_spoils_no_round():
 
 
 def test_the_first_proposal_for_a_meeting_binds_all_and_a_stray_rank_falls_back_in():
-    rounds = DetectorRounds()
+    rounds = StragglerReports()
 
     def agreed(rank, call, proposed):
         question = DetectorSummary(call, 0, proposal=Meeting(proposed, True, 60))

@@ -19,22 +19,24 @@ from nvres.wire.views import Snapshot
 from nvres_collector.analysis.results import RankScore, SectionTime
 from nvres_collector.control.operators import request_restart
 from nvres_collector.views import History, compose
+from tests.simulation.job import Job
+from tests.simulation.world import World
 from tests.support.scenes import STUCK, WAITING, Scene
 
 
 def frame(scene, **wanted):
-    answer = scene.board.answer(GetFrame("run-1", Wanted(**wanted)))
+    answer = scene.answer(GetFrame("run-1", Wanted(**wanted)))
     return codec.decode_answer(codec.encode(answer)).frame
 
 
 def test_json_has_null_for_unknown_and_never_nan():
     scene = Scene().run(3)
-    scene.job.scorer.breakdown = lambda rank: (SectionTime("a", "work", math.inf, math.nan),)
+    scene.breakdown = lambda rank: (SectionTime("a", "work", math.inf, math.nan),)
     odd = {0: RankScore(math.nan, wait_share=math.inf)}
-    scene.job.scores = replace(scene.job.scores, ranks=odd, loss=math.nan, step_seconds=math.inf)
+    scene.analysis = replace(scene.analysis, ranks=odd, loss=math.nan, step_seconds=math.inf)
     scene.job.now += 1
-    scene.board.observe()
-    snapshot = scene.board.snapshot()
+    scene.analyse()
+    snapshot = scene.snapshot()
     public = json.loads(json.dumps(msgspec.to_builtins(snapshot), allow_nan=False))
     assert (public["loss"], public["step_seconds"], public["scored"]) == (None, None, 0)
     assert [public["ranks"][0][name] for name in ("score", "gpu", "wait_share")] == [None] * 3
@@ -42,17 +44,18 @@ def test_json_has_null_for_unknown_and_never_nan():
 
 
 def test_each_rank_has_its_state():
-    scene = Scene(6).run().hang(1)
+    scene = Scene(7).run().hang(1)
     members = scene.job.state.members
     scene.presence(2).peer = None
     members[3].rank = None
     members[4].out, members[4].why = "lost", "killed by SIGKILL"
     members[5].out = "done"
-    snapshot = scene.board.snapshot()
+    members[6].pid = scene.presence(6).peer = None
+    snapshot = scene.snapshot()
     states = [view.state for view in snapshot.ranks]
-    assert states == ["waiting", "hung", "unreachable", "spare", "lost", "done"]
-    assert [view.rank for view in snapshot.ranks] == [0, 1, 2, None, None, 5]
-    assert (snapshot.state, snapshot.alive, snapshot.spares) == ("hung", 2, 1)
+    assert states == ["waiting", "hung", "unreachable", "spare", "lost", "done", "starting"]
+    assert [view.rank for view in snapshot.ranks] == [0, 1, 2, None, None, 5, 6]
+    assert (snapshot.state, snapshot.alive, snapshot.spares, snapshot.starting) == ("hung", 2, 1, 1)
     assert snapshot.ranks[4].why == "killed by SIGKILL"
 
 
@@ -76,7 +79,7 @@ def test_a_frame_says_which_restarts_would_be_refused():
 def test_a_viewer_is_sent_only_what_it_shows():
     def size(ranks, **wanted):
         scene = Scene(ranks, gpus=True, per_host=8).run(2)
-        return len(codec.encode(scene.board.answer(GetFrame("run-1", Wanted(**wanted)))))
+        return len(codec.encode(scene.answer(GetFrame("run-1", Wanted(**wanted)))))
 
     table = {"table": Selection(count=20), "rank": 3, "events": True}
     assert size(2048, **table) < size(64, **table) + 100
@@ -85,7 +88,7 @@ def test_a_viewer_is_sent_only_what_it_shows():
 
 def test_a_snapshot_has_step_parts_for_the_worst_ranks_and_a_frame_for_any():
     scene = Scene(100).run().slow(90)
-    detailed = [view.rank for view in scene.board.snapshot().ranks if view.sections]
+    detailed = [view.rank for view in scene.snapshot().ranks if view.sections]
     assert detailed == [*range(31), 90]
     assert frame(scene, rank=70).rank.rank.sections
     assert frame(scene, rank=100).rank is None
@@ -95,7 +98,7 @@ def test_replay_composes_the_same_frame_from_snapshots():
     scene, history = Scene(8, gpus=True), History()
     for happen in (scene.run, lambda: scene.slow(5), lambda: scene.crash(1, 4), scene.run):
         happen()
-        history.add(snapshot := scene.board.snapshot())
+        history.add(snapshot := scene.snapshot())
     wanted = {"table": Selection(), "heat": "group", "rank": 5, "events": True, "event": 4}
     live = frame(scene, **wanted)
     assert compose(snapshot, history, scene.job.events, Wanted(**wanted)) == live
@@ -106,7 +109,7 @@ def test_replay_composes_the_same_frame_from_snapshots():
 
 def test_history_is_bounded_and_repeated_observations_add_nothing():
     scene = Scene().run(3)
-    scene.board.observe()
+    scene.analyse()
     assert len(frame(scene).loss) == 3
     assert len(frame(scene.run(200), rank=0).rank.history["score"]) == 120
 
@@ -127,19 +130,26 @@ def test_stacks_are_grouped_with_the_culprit_first_even_if_it_is_mute():
     scene.presence(0).stack = None
 
     def groups(**request):
-        answer = scene.board.answer(GetStacks("run-1", **request))
+        answer = scene.answer(GetStacks("run-1", **request))
         return [(group.ranks, group.text) for group in answer.groups]
 
     assert groups() == [((3,), STUCK), ((1, 2, 4), WAITING), ((0,), None)]
     assert groups(initial_rank=2) == [((2,), WAITING)]
     scene.presence(3).stack = None
     assert groups()[0] == ((0, 3), None)
-    assert scene.board.snapshot().stacks[0].ranks == (0, 3)
+    assert scene.snapshot().stacks[0].ranks == (0, 3)
 
 
 def test_events_after_a_number():
-    scene = Scene().slow(1).slow(2)
-    assert [e.number for e in scene.board.answer(GetEvents("run-1", after=1)).events] == [2, 3]
+    world = World(seed=0)
+    job = Job(world, 2)
+    assert world.run(10, until=lambda: job.is_stepping(0))
+    job.ranks[0].raise_()
+    assert world.run(10, until=lambda: job.is_stepping(1))
+    request = GetEvents(world.state.run, after=1)
+    world.collector.receive(b"viewer", codec.Packet(request), world.now, may_control=False)
+    (answer,) = world.collector.flush()
+    assert [event.number for event in answer.message.events] == [2, 3]
 
 
 @pytest.mark.parametrize(

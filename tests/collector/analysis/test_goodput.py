@@ -1,17 +1,16 @@
 import pytest
 
 from nvres.wire.telemetry import Pulse, Step, Timings
-from nvres_collector.views.goodput import Goodput
 from tests.support.scenes import STEP_SECONDS, Scene
 
 
 def goodput(scene):
-    return pytest.approx(scene.board.snapshot().goodput, abs=0.015)
+    return pytest.approx(scene.snapshot().goodput, abs=0.015)
 
 
 def test_it_is_unknown_until_a_step_and_whole_while_the_job_steps():
     scene = Scene()
-    assert scene.board.snapshot().goodput is None
+    assert scene.snapshot().goodput is None
     assert goodput(scene.run(100)) == 1
 
 
@@ -25,39 +24,36 @@ def test_steps_that_are_repeated_do_not_count():
     scene = Scene().run(100).crash(1, resume_from=200).run(99)
     assert goodput(scene) == 0.75
     assert goodput(scene.crash(1, resume_from=0).run(49)) == 0.2
-    assert not scene.board.snapshot().goodput_is_upper_bound
+    assert not scene.snapshot().goodput_is_upper_bound
 
 
 def test_without_step_numbers_it_is_an_upper_bound_after_a_restart():
     scene = Scene()
     scene.numbered = False
-    assert not scene.run(50).board.snapshot().goodput_is_upper_bound
+    assert not scene.run(50).snapshot().goodput_is_upper_bound
     assert goodput(scene.crash(1, resume_from=0).run(49)) == 1
-    assert scene.board.snapshot().goodput_is_upper_bound
+    assert scene.snapshot().goodput_is_upper_bound
 
 
 def test_it_stands_still_once_the_job_has_ended():
     scene = Scene().run(50).end()
     scene.job.now += 500
-    scene.board.observe()
+    scene.analyse()
     assert goodput(scene) == 1
 
 
 def test_a_long_run_can_still_be_wound_back():
-    ledger = Goodput(0)
-    for step in range(20_001):
-        ledger.advance(step, at=step, step_seconds=1)
-    ledger.resume(5_000, at=20_000, numbered=True)
-    assert ledger.share(20_000, 1) == pytest.approx(0.25)
+    scene = Scene(1).run(3_000).crash(0, resume_from=3_000)
+    assert goodput(scene) == 0.25
 
 
 def test_a_step_that_a_heartbeat_took_before_its_number_leaves_it_exact():
     scene = Scene().run(100)
     scene.numbered = False
     scene.crash(1, resume_from=200)
-    scene.numbered = True
+    scene.numbered, scene.steps_lost = True, 200
     assert goodput(scene.run(99)) == 0.75
-    assert not scene.board.snapshot().goodput_is_upper_bound
+    assert not scene.snapshot().goodput_is_upper_bound
 
 
 class Bursts(Scene):

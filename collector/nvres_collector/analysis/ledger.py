@@ -1,24 +1,29 @@
-"""Where a run's time went, totalled as the snapshots come, so that thinning loses none of it.
+"""Where a run's time went. Both `status` and `report` read this one ledger.
 
-This is a stored format: a field may be added, with a default, and never removed.
+It is totalled as the run goes, so that thinning the journal loses none of it. This is a stored
+format: a field may be added, with a default, and never renamed or removed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct, field
 
-from nvres.wire.views import Finding, Restart, Snapshot
-from nvres_collector.journal.layout import Batch
+from nvres.wire.telemetry import Pulse, Step, Timings
+from nvres.wire.views import ENDED_STATES, Finding, Restart, Snapshot
+from nvres_collector.control.status import JobStatus
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
 STRAGGLERS = ("slow_rank", "slow_input")
-SLOWDOWNS = ("stage_imbalance", "uneven_work", "job_slowdown")
+_STANDSTILLS: tuple[Loss, ...] = ("startup", "hangs", "restarts")
 _FAULTS = ("exception", "died", "hang", "unhealthy")
 _MOST_EPISODES = 200
 _MOST_HOSTS = 1_000
 _HOSTS_PER_EPISODE = 16
 _MUCH_COSTLIER = 1.25
+_JITTER_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1
 
 
 class Episode(Struct, omit_defaults=True):
@@ -47,11 +52,10 @@ class Repeats(Struct, omit_defaults=True):
     unconfirmed: dict[int, tuple[int, float]] = field(default_factory=dict)
     """Only earlier versions wrote these two."""
 
-    def add(self, batches: Iterable[Batch]) -> None:
-        for _, _, timings in batches:
-            for last in timings.steps[-1:]:
-                if 0 < (wall := last.gpu_wall or last.wall or 0) < 1e9:
-                    self.last_wall = wall
+    def note_step_length(self, timings: Timings) -> None:
+        for last in timings.steps[-1:]:
+            if 0 < (wall := last.gpu_wall or last.wall or 0) < 1e9:
+                self.last_wall = wall
 
     def count(self, snapshot: Snapshot) -> None:
         if snapshot.steps_lost is not None:
@@ -59,6 +63,61 @@ class Repeats(Struct, omit_defaults=True):
             self.generation = snapshot.generation
             self.steps += more
             self.seconds += more * (self.step_seconds or self.last_wall)
+
+
+class StepClock(Struct, omit_defaults=True):
+    """Adds up the time that steps took, by following the rank that is furthest ahead."""
+
+    seconds: float
+    advanced_at: float
+    step: int = 0
+    generation: int | None = None
+    offset: int = 0
+    """The job's own number of a step, less its number within the generation."""
+    may_lag: bool = False
+    """The steps that pulses count may only have been queued for a GPU."""
+
+    def follow(self, pulse: Pulse, heard_at: float, step_seconds: float) -> None:
+        steps = pulse.timings.steps if pulse.timings else ()
+        ended = heard_at - (pulse.timings.age if pulse.timings else 0)
+        # Resume numbers a step after it has ended, so a pulse may carry it off without a number.
+        offsets = [each.number - each.index - 1 for each in steps if each.number is not None]
+        if self.generation != pulse.generation:
+            if not steps:
+                return
+            self.generation = pulse.generation
+            self.step = self.offset = offsets[-1] if offsets else 0
+            self.advanced_at = max(self.advanced_at, ended - (steps[-1].index + 1) * step_seconds)
+        if offsets:
+            self.offset = offsets[-1]
+        if steps:  # A first step never has a time on the GPU, so it cannot tell.
+            self.may_lag = steps[-1].index == 0 or any(each.gpu_wall for each in steps)
+        if self.may_lag:
+            self._advance_by_burst(steps, ended, step_seconds)
+        else:
+            self._advance(pulse.step or 0, heard_at, step_seconds)
+
+    def unreported(self, now: float, pulse_step: int, step_seconds: float) -> float:
+        """The time of the steps under way, and of the pulse that will tell of them."""
+        under_way = 1 + (max(pulse_step - self.step, 0) if self.may_lag else 0)
+        return min(now - self.advanced_at, under_way * step_seconds + _HEARTBEAT_SECONDS)
+
+    def _advance(self, step: int, at: float, step_seconds: float) -> None:
+        """A gap that is far longer than its steps explain was a pause."""
+        if step > self.step:
+            gap, expected = max(at - self.advanced_at, 0), (step - self.step) * step_seconds
+            self.seconds += gap if gap <= 2 * expected + _JITTER_SECONDS else expected
+            self.step, self.advanced_at = step, max(at, self.advanced_at)
+
+    def _advance_by_burst(self, steps: Sequence[Step], ended: float, step_seconds: float) -> None:
+        """A GPU's steps come in bursts, so each is dated back by the lengths of those after it."""
+        dates = [ended]
+        for later, step in pairwise(reversed(steps)):
+            own = later.gpu_wall if later.gpu_wall and later.gpu_wall > 0 else step_seconds
+            dates.append(dates[-1] - own - (later.index - step.index - 1) * step_seconds)
+        for step, at in zip(steps, reversed(dates), strict=False):
+            number = step.index + 1 + self.offset if step.number is None else step.number
+            self._advance(number, at, step_seconds)
 
 
 class Ledger(Struct, omit_defaults=True):
@@ -81,15 +140,53 @@ class Ledger(Struct, omit_defaults=True):
     was_hung: bool = False
     settled: int = 0
     """The generation of the last restart that was counted."""
+    has_restarted: bool = False
+    clock: StepClock | None = None
+    accounted: float = 0
+    """The seconds from the run's start to its end, or to the steps that are still under way."""
+    has_ended: bool = False
 
-    def add(self, snapshot: Snapshot) -> None:
-        """Adding the same snapshot twice changes nothing."""
+    @property
+    def knows_repeats(self) -> bool:
+        """False for a job that has restarted and does not number its steps."""
+        return not self.has_restarted or self.repeats.generation is not None
+
+    def pauses(self) -> float | None:
+        """The time in which no step ran, other than in start-up, hangs and restarts."""
+        if self.clock is None or self.clock.generation is None:
+            return None
+        return max(self.accounted - self._standstills() - self.clock.seconds, 0)
+
+    def goodput(self) -> float | None:
+        """The share of the run's time that was spent on steps that were kept."""
+        if (pauses := self.pauses()) is None or self.accounted <= 0:
+            return None
+        return max(1 - (self._standstills() + pauses + self.repeats.seconds) / self.accounted, 0)
+
+    def follow_steps(self, status: JobStatus, step_seconds: float | None) -> None:
+        """Call after `add`, which books all else."""
+        if self.clock is None:
+            # Time that no collector has booked as lost counts as training.
+            unbooked = status.time - status.started - self._standstills()
+            self.clock = StepClock(max(unbooked, 0), status.time)
+        pulses = ((rank.pulse, rank.pulse_at) for rank in status.ranks if rank.pulse)
+        pulse, heard_at = max(pulses, key=lambda each: each[0].step or 0, default=(None, 0.0))
+        if pulse and pulse.step is not None and step_seconds is not None:
+            self.clock.follow(pulse, heard_at, step_seconds)
+        had_ended, self.has_ended = self.has_ended, status.state in ENDED_STATES
+        if not (had_ended and self.has_ended):
+            unreported = self.clock.unreported(status.time, self.step or 0, step_seconds or 0)
+            self.accounted = status.time - status.started - unreported
+
+    def add(self, snapshot: Snapshot, hosts: Mapping[int | None, str] | None = None) -> None:
+        """Adding the same snapshot twice changes nothing. One without ranks needs their `hosts`."""
         if not self.seen:
             self.seen = self.advanced = self.charged = snapshot.started
         now = max(self.seen, snapshot.time)
         for restart in snapshot.restarts:
             if restart.generation >= self.settled:
                 self._add_restart(restart, snapshot.world_size, now)
+        self.has_restarted |= bool(snapshot.restarts)
         self.has_trained |= bool(snapshot.step or snapshot.scored)
         if snapshot.state == "hung":
             self._charge("hangs", self.advanced, now)
@@ -98,7 +195,9 @@ class Ledger(Struct, omit_defaults=True):
         elif snapshot.step is None or snapshot.step != self.step:
             self.add_slowdowns(snapshot.findings, now - max(self.advanced, self.charged))
             self.advanced = now
-        self._add_findings(snapshot, now)
+        self._add_findings(
+            snapshot.findings, hosts or {v.rank: v.host for v in snapshot.ranks}, now
+        )
         if snapshot.scored >= self.scored:
             self.scored, self.notes = snapshot.scored, snapshot.notes
         if snapshot.step_seconds:
@@ -110,6 +209,9 @@ class Ledger(Struct, omit_defaults=True):
         """What goes wrong on every rank at once is the fault of no host."""
         if restart.cause in _FAULTS and len(restart.ranks) < max(world_size, 2):
             self._count_fault(restart.cause, restart.hosts)
+
+    def _standstills(self) -> float:
+        return sum(self.seconds.get(loss, 0) for loss in _STANDSTILLS)
 
     def _count_fault(self, cause: str, hosts: Iterable[str]) -> None:
         for host in hosts:
@@ -155,13 +257,13 @@ class Ledger(Struct, omit_defaults=True):
         if cost and seconds > 0:
             self.seconds[loss] = self.seconds.get(loss, 0) + seconds * cost
 
-    def _add_findings(self, snapshot: Snapshot, now: float) -> None:
-        known = {(each.finding.kind, each.finding.ranks): each for each in self.episodes}
-        hosts: dict[int | None, str] = {}
-        for finding in snapshot.findings[:_MOST_EPISODES]:
-            episode = known.get((finding.kind, finding.ranks))
+    def _add_findings(
+        self, findings: tuple[Finding, ...], hosts: Mapping[int | None, str], now: float
+    ) -> None:
+        known = {_identity(each.finding): each for each in self.episodes}
+        for finding in findings[:_MOST_EPISODES]:
+            episode = known.get(_identity(finding))
             if episode is None:
-                hosts = hosts or {view.rank: view.host for view in snapshot.ranks}
                 named = sorted({hosts[rank] for rank in finding.ranks if rank in hosts})
                 episode = Episode(finding, tuple(named[:_HOSTS_PER_EPISODE]), now, now)
                 self.episodes.append(episode)
@@ -176,10 +278,18 @@ class Ledger(Struct, omit_defaults=True):
             self.episodes.remove(episode)
 
 
+def is_slowdown(finding: Finding) -> bool:
+    """Any kind of finding that has a cost slows the job down, unless the job stands still."""
+    return finding.kind != "hang" and finding.cost is not None
+
+
+def _identity(finding: Finding) -> object:
+    """Findings in older journals have no id."""
+    return finding.id or (finding.kind, finding.ranks)
+
+
 def _worst(findings: tuple[Finding, ...]) -> tuple[Loss, float]:
     """A step waits for its slowest rank, so only the costliest slowdown counts."""
-    costs = (
-        (each.cost or 0, each.kind) for each in findings if each.kind in STRAGGLERS + SLOWDOWNS
-    )
+    costs = ((each.cost or 0, each.kind) for each in findings if is_slowdown(each))
     cost, kind = max(costs, default=(0, ""))
     return "stragglers" if kind in STRAGGLERS else "other_slowdowns", min(cost, 1)

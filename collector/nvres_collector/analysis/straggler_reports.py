@@ -21,7 +21,7 @@ class _Round(Struct):
     deadline: float = 0
 
 
-class DetectorRounds:
+class StragglerReports:
     """Of one generation. Round n holds each rank's nth report."""
 
     def __init__(self) -> None:

@@ -1,0 +1,134 @@
+"""All that control and analysis exchange. Each value is immutable, so any thread may read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
+from nvres.wire.straggler import DetectorSummary
+from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
+from nvres.wire.views import Event, Finding, JobState, PendingRestart, Restart
+
+
+class RankStatus(Struct, frozen=True, gc=False):
+    """One process of a job, and what was last heard from it."""
+
+    initial_rank: int
+    rank: int | None
+    """None for a spare, and for a rank that the job went on without."""
+    host: str
+    pid: int | None
+    """None until the process has said hello."""
+    out: Literal["done", "lost", "excluded"] | None
+    why_out: str
+    reachable: bool
+    heard_at: float
+    pulse: Pulse | None
+    """Its last pulse, if that is of the current generation."""
+    pulse_at: float
+    gpu: GpuReading | None
+    health: tuple[Health, ...]
+    stack: str | None
+
+    @property
+    def label(self) -> int:
+        """The number that people know it by."""
+        return self.initial_rank if self.rank is None else self.rank
+
+
+class Hang(Struct, frozen=True):
+    """Control's verdict on a job that stands still. The ranks are initial ranks."""
+
+    culprits: tuple[int, ...]
+    waiting: frozenset[int]
+    seconds: float
+    where: str
+    """What the first culprit is doing, such as "stuck in data after step 7"."""
+    is_behind: bool = False
+    """The first culprit has not issued a collective that a peer has."""
+
+
+class OpenFindings(Struct, frozen=True):
+    """Control journals these, so that the next collector goes on with the same ids."""
+
+    findings: tuple[Finding, ...] = ()
+    ids_used: int = 0
+
+
+class JobStatus(Struct, frozen=True, kw_only=True):
+    """A job at one moment. Fields that a `Snapshot` also has mean the same there."""
+
+    job: str
+    run: str
+    simulated: bool
+    time: float
+    started: float
+    state: JobState
+    is_final: bool
+    """The run has ended, and all of its timings have been given out."""
+    generation: int
+    world_size: int
+    ranks: tuple[RankStatus, ...]
+    """In the order of their initial ranks."""
+    hang: Hang | None
+    restarts: tuple[Restart, ...]
+    restart_count: int
+    events: tuple[Event, ...]
+    open_findings: OpenFindings
+    cannot_restart: str | None
+    pending_restart: PendingRestart | None
+    outcome: str | None
+    steps_lost: int | None
+    steps_lost_is_pending: bool
+
+
+class RankTimings(Struct, frozen=True, gc=False):
+    """One pulse's timings, for the scorer and the journal."""
+
+    run: str
+    generation: int
+    rank: int
+    timings: Timings
+
+
+class NewGeneration(Struct, frozen=True):
+    """The timings that follow count their steps from 0, and ranks may have new numbers."""
+
+    run: str
+
+
+class DetectorRequest(Struct, frozen=True, gc=False):
+    """A rank's part of a `straggler.Detector` report in the current generation."""
+
+    run: str
+    peer: bytes
+    rank: int
+    world_size: int
+    summary: DetectorSummary
+
+
+class ViewRequest(Struct, frozen=True):
+    """An operator's request, with the status to answer it from."""
+
+    peer: bytes
+    request: GetSnapshot | GetFrame | GetStacks
+    status: JobStatus
+    refusals: dict[Choice, str] | None = None
+    """Why each kind of restart would be refused, if the request asks for that."""
+
+
+class RunForgotten(Struct, frozen=True):
+    run: str
+
+
+Observation = JobStatus | RankTimings | NewGeneration | DetectorRequest | ViewRequest | RunForgotten
+"""What control gives out among its actions. A bare `JobStatus` asks for an analysis."""
+
+
+class Conclusions(Struct, frozen=True):
+    """What control takes back after each analysis."""
+
+    run: str
+    step_seconds: float | None
+    """The usual length of a step, by which control tells a hang from a long step."""
+    open_findings: OpenFindings

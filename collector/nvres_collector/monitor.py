@@ -1,0 +1,107 @@
+"""Runs analysis and views on what control observes. The server calls it on a thread of its own."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import msgpack
+
+from nvres_collector.analysis.detectors import hang, unhealthy
+from nvres_collector.analysis.evidence import Evidence
+from nvres_collector.analysis.finding_ids import FindingIds
+from nvres_collector.analysis.ledger import Ledger
+from nvres_collector.analysis.scorer import Scorer
+from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
+from nvres_collector.control.actions import SaveSnapshot, Send
+from nvres_collector.control.status import (
+    Conclusions,
+    DetectorRequest,
+    JobStatus,
+    NewGeneration,
+    RankTimings,
+    RunForgotten,
+    ViewRequest,
+)
+from nvres_collector.views.job import JobView
+
+Result = Conclusions | SaveSnapshot | Send
+
+_RANKS_SAVED_PER_SECOND = 400
+"""A large job's snapshots are journalled less often than once a second."""
+
+
+class Monitor:
+    """Of all runs. `load_ledger` gives the ledger that an earlier collector kept of a run."""
+
+    def __init__(self, load_ledger: Callable[[str], Ledger] = lambda run: Ledger()) -> None:
+        self._load_ledger = load_ledger
+        self._runs: dict[str, _RunMonitor] = {}
+
+    def apply(self, actions: Iterable[object], now: float) -> list[Result]:
+        """Takes control's actions in their order, and ignores those that are no observations."""
+        results: list[Result] = []
+        for action in actions:
+            match action:
+                case RankTimings():
+                    self._of(action.run).add_timings(action)
+                case JobStatus():
+                    results += self._of(action.run).analyse(action)
+                case NewGeneration():
+                    self._of(action.run).scorer.begin_generation()
+                case DetectorRequest():
+                    results += self._of(action.run).gather(action, now)
+                case ViewRequest():
+                    view = self._of(action.status.run).view
+                    results.append(Send([action.peer], view.answer(action)))
+                case RunForgotten():
+                    self._runs.pop(action.run, None)
+        return results
+
+    def tick(self, now: float) -> list[Result]:
+        """Answers the `straggler.Detector` reports that have waited long enough for late ranks."""
+        return [send for run in self._runs.values() for send in run.answer_overdue(now)]
+
+    def _of(self, run: str) -> "_RunMonitor":
+        if run not in self._runs:
+            self._runs[run] = _RunMonitor(self._load_ledger(run))
+        return self._runs[run]
+
+
+class _RunMonitor:
+    def __init__(self, ledger: Ledger) -> None:
+        self.scorer = Scorer()
+        self.view = JobView(ledger, self.scorer.breakdown)
+        self._ledger = ledger
+        self._ids: FindingIds | None = None
+        self._save_at = 0.0
+        self._reports, self._reports_generation = StragglerReports(), 0
+        self._peers: dict[int, bytes] = {}
+        """The connection of each rank that has sent a part of a report."""
+
+    def add_timings(self, batch: RankTimings) -> None:
+        self.scorer.add(batch.rank, batch.timings)
+        self._ledger.repeats.note_step_length(batch.timings)
+
+    def analyse(self, status: JobStatus) -> list[Result]:
+        self.scorer.enroll_all(status.ranks)
+        gpus = {r.rank: r.gpu for r in status.ranks if r.gpu and r.rank is not None and not r.out}
+        scores = self.scorer.evaluate(gpus, status.is_final)
+        evidence = Evidence(status.ranks, status.hang)
+        found = (*hang.detect(evidence), *unhealthy.detect(evidence), *scores.findings)
+        self._ids = self._ids or FindingIds(status.open_findings, status.time)
+        self.view.update(status, scores, self._ids.assign(found, status.time, self.scorer.samples))
+        results: list[Result] = [Conclusions(status.run, scores.step_seconds, self._ids.open)]
+        if status.is_final or status.time >= self._save_at:
+            self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND
+            results.append(SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger)))
+        return results
+
+    def gather(self, request: DetectorRequest, now: float) -> list[Send]:
+        if (generation := request.summary.generation) != self._reports_generation:
+            self._reports, self._reports_generation = StragglerReports(), generation
+        self._peers[request.rank] = request.peer
+        return self._send(self._reports.add(request.rank, request.summary, request.world_size, now))
+
+    def answer_overdue(self, now: float) -> list[Send]:
+        return self._send(self._reports.tick(self.view.findings, now))
+
+    def _send(self, answers: Answers) -> list[Send]:
+        return [Send([self._peers[rank] for rank in ranks], scores) for ranks, scores in answers]

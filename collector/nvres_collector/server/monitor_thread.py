@@ -1,0 +1,117 @@
+"""Runs the monitor on a thread of its own, so that no decision waits for an analysis."""
+
+import logging
+import socket
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from nvres_collector.control.actions import Action
+from nvres_collector.control.status import (
+    DetectorRequest,
+    JobStatus,
+    Observation,
+    RankTimings,
+    ViewRequest,
+)
+from nvres_collector.monitor import Monitor, Result
+
+BACKLOG = 1 << 17
+"""How much may wait. A status counts once for each of its ranks, and all else counts once."""
+_TICK_SECONDS = 0.1
+_CLOSING_SECONDS = 5.0
+_MOST_ERRORS_LOGGED = 20
+_log = logging.getLogger("nvres")
+
+
+class MonitorThread:
+    """The deciding thread calls `submit` and `take`, and neither ever blocks."""
+
+    def __init__(self, monitor: Monitor, clock: Callable[[], float]) -> None:
+        self.problems: Counter[str] = Counter(analysis_behind=0, analysis_error=0)
+        """How many observations were dropped, and how many raised an error."""
+        self.cpu_seconds = 0.0
+        self.has_results, self._signal = socket.socketpair()
+        """The first of these is readable when `take` has something to give."""
+        self.has_results.setblocking(False)
+        self._signal.setblocking(False)
+        self._monitor, self._clock = monitor, clock
+        self._inbox: deque[tuple[Observation, int]] = deque()
+        self._results: deque[Result] = deque()
+        self._submitted = self._finished = 0
+        """Each is written by one thread only, so the backlog needs no lock."""
+        self._wake = threading.Event()
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+        self._thread.start()
+
+    def submit(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            if not isinstance(action, Observation):
+                continue
+            size, most = _size_and_limit(action)
+            if self._submitted - self._finished >= most:
+                if not self.problems["analysis_behind"]:
+                    _log.warning("analysis has fallen behind: scores and views may have gaps")
+                self.problems["analysis_behind"] += 1
+                continue
+            self._submitted += size
+            self._inbox.append((action, size))
+            if not isinstance(action, RankTimings):  # Timings can wait for the next tick.
+                self._wake.set()
+
+    def take(self) -> list[Result]:
+        with suppress(BlockingIOError):
+            self.has_results.recv(4096)
+        return [self._results.popleft() for _ in range(len(self._results))]
+
+    def finish(self) -> None:
+        """Wait a little for the backlog, so that the last run's final snapshot can be taken."""
+        self._is_closing = True
+        self._wake.set()
+        self._thread.join(_CLOSING_SECONDS)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self.has_results.close()
+        self._signal.close()
+
+    def _run(self) -> None:
+        while self._inbox or not self._is_closing:
+            if not self._inbox:
+                self._wake.wait(_TICK_SECONDS)
+                self._wake.clear()
+            for _ in range(len(self._inbox)):
+                observation, size = self._inbox.popleft()
+                self._handle(observation)
+                self._finished += size
+            self._handle(None)
+            self.cpu_seconds = time.thread_time()
+
+    def _handle(self, observation: Observation | None) -> None:
+        """None stands for the passing of time."""
+        monitor, now = self._monitor, self._clock()
+        try:
+            results = monitor.apply([observation], now) if observation else monitor.tick(now)
+        except Exception:
+            self.problems["analysis_error"] += 1
+            if self.problems["analysis_error"] <= _MOST_ERRORS_LOGGED:
+                _log.exception("internal error in analysis; carrying on")
+            return
+        if results:
+            self._results.extend(results)
+            with suppress(OSError):  # A full socket is readable already.
+                self._signal.send(b"!")
+
+
+def _size_and_limit(observation: Observation) -> tuple[int, int]:
+    """Viewers are dropped first. What is said only once, such as a run's end, is dropped last."""
+    if isinstance(observation, RankTimings | DetectorRequest):
+        return 1, BACKLOG
+    if isinstance(observation, ViewRequest):
+        return 1 + len(observation.status.ranks), BACKLOG // 2
+    if isinstance(observation, JobStatus):
+        return 1 + len(observation.ranks), 2 * BACKLOG if observation.is_final else BACKLOG
+    return 1, 2 * BACKLOG

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
-from nvres.health.checks import check_gpu, check_nic, check_nvlink
-from nvres.health.restart import check_all
+from nvres.health.checks import check_all, check_gpu, check_nic, check_nvlink
 from nvres.wire.telemetry import GpuReading, Health
 from tests.support.fake_gpus import H100, LOST, MIB, OVERHEATED, RTX_4080
 from tests.support.on_fake_gpus import break_cuda, evaluate, start_cuda, tune, uuid_of
+from tests.support.zygote import search_path
 
 HEALTHY = [Health("gpu", "pass"), Health("nvlink", "pass")]
 
@@ -213,7 +213,7 @@ def test_a_name_that_is_no_text_costs_only_the_name(make_host):
 
 def test_bindings_that_do_not_fit_are_unknown_and_end_no_rank(make_host, tmp_path):
     (tmp_path / "pynvml.py").write_text("")
-    rank = make_host([H100]).process(PYTHONPATH=str(tmp_path))
+    rank = make_host([H100]).process(PYTHONPATH=f"{tmp_path}:{search_path()}")
     early = rank(check_gpu)
     rank(start_cuda, [0], 0)
     for result in (early, *rank(check_all)):

@@ -51,6 +51,9 @@ class Repeats(Struct, omit_defaults=True):
     reached: int = 0
     unconfirmed: dict[int, tuple[int, float]] = field(default_factory=dict)
     """Only earlier versions wrote these two."""
+    whole_step_seconds: float = 0
+    whole_seconds: float = 0
+    """These two include what slowdowns cost, since goodput keeps no part of a lost step."""
 
     def note_step_length(self, timings: Timings) -> None:
         for last in timings.steps[-1:]:
@@ -58,11 +61,15 @@ class Repeats(Struct, omit_defaults=True):
                 self.last_wall = wall
 
     def count(self, snapshot: Snapshot) -> None:
+        if snapshot.step_seconds:
+            self.whole_step_seconds = snapshot.step_seconds
+            self.step_seconds = snapshot.step_seconds * (1 - _worst(snapshot.findings)[1])
         if snapshot.steps_lost is not None:
             more = max(0, snapshot.steps_lost - self.steps)
             self.generation = snapshot.generation
             self.steps += more
             self.seconds += more * (self.step_seconds or self.last_wall)
+            self.whole_seconds += more * (self.whole_step_seconds or self.last_wall)
 
 
 class StepClock(Struct, omit_defaults=True):
@@ -161,7 +168,8 @@ class Ledger(Struct, omit_defaults=True):
         """The share of the run's time that was spent on steps that were kept."""
         if (pauses := self.pauses()) is None or self.accounted <= 0:
             return None
-        return max(1 - (self._standstills() + pauses + self.repeats.seconds) / self.accounted, 0)
+        lost = self._standstills() + pauses + self.repeats.whole_seconds
+        return max(1 - lost / self.accounted, 0)
 
     def follow_steps(self, status: JobStatus, step_seconds: float | None) -> None:
         """Call after `add`, which books all else."""
@@ -200,8 +208,6 @@ class Ledger(Struct, omit_defaults=True):
         )
         if snapshot.scored >= self.scored:
             self.scored, self.notes = snapshot.scored, snapshot.notes
-        if snapshot.step_seconds:
-            self.repeats.step_seconds = snapshot.step_seconds * (1 - _worst(snapshot.findings)[1])
         self.repeats.count(snapshot)
         self.seen, self.step, self.was_hung = now, snapshot.step, snapshot.state == "hung"
 

@@ -23,8 +23,6 @@ class View(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Finding(View, frozen=True, kw_only=True):
-    id: str | None = None
-    """Lasts while the finding holds, and is never used again in its run."""
     kind: str
     """Its detector's name. A reader must expect kinds that it does not know."""
     ranks: tuple[int, ...] = ()
@@ -36,6 +34,8 @@ class Finding(View, frozen=True, kw_only=True):
     advice: str
     evidence: tuple[str, ...] = ()
     restart_helps: bool | None = None
+    id: str | None = None
+    """Lasts while the finding holds, and is never used again in its run."""
 
 
 class Phases(View, frozen=True, kw_only=True):
@@ -166,8 +166,6 @@ class Snapshot(View, frozen=True, kw_only=True):
     alive: int = 0
     """Of `world_size`, which does not count spares."""
     spares: int = 0
-    starting: int = 0
-    """How many ranks have been launched, and have not been heard yet."""
     scored: int = 0
     """How many ranks have a score. With none, the lack of findings means nothing."""
     step: int | None = None
@@ -191,6 +189,8 @@ class Snapshot(View, frozen=True, kw_only=True):
     """By all restarts. None if the job does not number its steps."""
     steps_lost_is_pending: bool = False
     """The job has yet to say where it goes on from after the last restart."""
+    starting: int = 0
+    """How many ranks have been launched, and have not been heard yet."""
 
 
 class JobSummary(View, frozen=True, kw_only=True):

@@ -1,10 +1,16 @@
-"""Reads a CSV of timings."""
+"""Reads a CSV of timings as people save it: in any usual encoding, with any separator or title."""
 
+import csv
+import io
+import re
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
+import charset_normalizer
 import numpy as np
 
 from nvres.wire import limits
@@ -12,25 +18,131 @@ from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import SectionKind, Step, Timings
 from nvres.wire.text import plain
 from nvres_collector.analysis import UNMEASURED, Batch
-from nvres_collector.timings_csv.names import as_seen, kind_by_name, unguard
-from nvres_collector.timings_csv.numbers import Decimals, whole_number
-from nvres_collector.timings_csv.table import COLUMNS, BadLine, find_table, quote, read_text
+from nvres_collector.timings_csv.cells import (
+    BadLine,
+    DecimalColumn,
+    kind_by_name,
+    normalize_name,
+    quote,
+    unescape_name,
+    whole_number,
+)
 
+MOST_BYTES = 64 * 1024 * 1024
+_REQUIRED = ("step", "rank", "section", "seconds")
+_COLUMNS = (*_REQUIRED, "group", "kind")
+_TITLE_LINES = 50
+_SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _KINDS: dict[str, SectionKind] = {kind: kind for kind in get_args(SectionKind)}
 
 
 def read_timings(path: Path | str) -> Iterator[Batch]:
-    """The file's steps in order. All of it is checked first: a fault in it is a UsageError."""
+    """Gives the file's steps in order. It checks all of the file first, and raises UsageError."""
     try:
-        return _Sheet(read_text(Path(path))).batches()
+        return _Table(_read_text(Path(path))).batches()
     except BadLine as error:
         raise UsageError(f"{plain(str(path))}, {error}") from None
     except UsageError as error:
         raise UsageError(f"{plain(str(path))}: {error}") from None
 
 
+@dataclass
+class _Header:
+    line: int
+    separator: str
+    labels: list[str]
+
+    def index(self, column: str) -> int | None:
+        return self.labels.index(column) if column in self.labels else None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"can't be read: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MOST_BYTES:
+        raise UsageError(f"over the limit of {MOST_BYTES >> 20} MiB; keep fewer steps or ranks")
+    # The library's guess by language garbles small files. With no chunk to judge, it takes the
+    # byte-order mark's encoding, or else the first in which all the bytes are valid.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UsageError("not text in a known encoding; unpack it, or save it as CSV in UTF-8")
+    return text.rstrip("\x1a")  # DOS ended its files with this.
+
+
+def _find_table(text: str) -> tuple[_Header, Iterator[tuple[int, list[str]]]]:
+    """Returns the header, and each row below it that holds something, with its line number."""
+    lines = io.StringIO(text, newline="")
+    closest = _Header(1, ",", [])
+    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
+        for separator in _SEPARATORS:
+            header = _Header(number, separator, _labels(line, separator))
+            if len(_missing(header)) < len(_missing(closest)):
+                closest = header
+        if not _missing(closest):
+            if twice := [column for column in _COLUMNS if closest.labels.count(column) > 1]:
+                raise BadLine(number, f"two columns are called {twice[0]}; keep one")
+            return closest, _rows(lines, closest)
+    needed = f"the columns {', '.join(_REQUIRED)}"
+    if not text.strip():
+        raise UsageError(f"empty; it needs {needed}")
+    if closest.labels:
+        raise BadLine(
+            closest.line, f"the header lacks {', '.join(_missing(closest))}; it needs {needed}"
+        )
+    raise BadLine(1, f"no header in the first {_TITLE_LINES} lines names {needed}")
+
+
+def _label(cell: str) -> str:
+    return re.sub(r"^[\s\ufeff\u200b#'\"]+|[\s\u200b:'\"]+$", "", cell[:200]).casefold()
+
+
+def _labels(line: str, separator: str) -> list[str]:
+    try:
+        return list(
+            map(_label, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        )
+    except csv.Error:
+        return []
+
+
+def _missing(header: _Header) -> list[str]:
+    return [column for column in _REQUIRED if column not in header.labels]
+
+
+def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    width, line = len(header.labels), header.line + 1
+    needed = max(header.labels.index(column) for column in _COLUMNS if column in header.labels) + 1
+    rank = header.labels.index("rank")
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if reader.line_num + header.line > line and any(_holds_rows(c, header) for c in cells):
+                raise BadLine(line, "a quotation mark is opened here and not closed")
+            if any(cells) and not cells[0].startswith(("# ", "```")):
+                if len(cells) < needed or any(cells[width:]):
+                    hint = "; is a decimal comma unquoted?" * (len(cells) > width)
+                    raise BadLine(line, f"{len(cells)} cells, but the header has {width}{hint}")
+                # Files joined end to end repeat their header.
+                if cells[rank].isdigit() or list(map(_label, cells)) != header.labels:
+                    yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise BadLine(line, f"not CSV: {error}") from None
+
+
+def _holds_rows(cell: str, header: _Header) -> bool:
+    return "\n" in cell.replace("\r", "\n") and cell.count(header.separator) >= len(_REQUIRED) - 1
+
+
 class _Spellings:
-    """Takes names with the same key for one name."""
+    """Treats names that have the same key as one name, spelled as it first was."""
 
     def __init__(self, key: Callable[[str], str]) -> None:
         self._key = key
@@ -47,24 +159,28 @@ class _Spellings:
         return quote(name) if other is None else f"{quote(name)} (or {quote(other)})"
 
 
-class _Sheet:
+class _Table:
+    """Checks all rows of a file, and holds them sorted by step, rank and section."""
+
     def __init__(self, text: str) -> None:
-        header, rows = find_table(text)
-        places = [header.place(column) for column in COLUMNS]
+        header, rows = _find_table(text)
+        indices = [header.index(column) for column in _COLUMNS]
         self._sections: dict[str, tuple[int, SectionKind, int]] = {}
-        """The place and kind of each, and the line that said so, under its first spelling."""
-        self._section_names = _Spellings(lambda name: as_seen(name).casefold())
-        self._group_names = _Spellings(as_seen)
-        self._has_kinds = header.place("kind") is not None
+        """The index, the kind and the first line of each section, under its first spelling."""
+        self._section_names = _Spellings(lambda name: normalize_name(name).casefold())
+        self._group_names = _Spellings(normalize_name)
+        self._has_kinds = header.index("kind") is not None
         self._groups: dict[int, tuple[str, int]] = {}
-        keys, seconds = array("q"), Decimals(header.separator)
+        keys, seconds = array("q"), DecimalColumn(header.separator)
         for line, cells in rows:
-            step, rank, section, time, group, kind = ("" if p is None else cells[p] for p in places)
+            step, rank, section, time, group, kind = (
+                "" if i is None else cells[i] for i in indices
+            )
             its_rank = whole_number(rank, "rank", line)
             its_step = whole_number(step, "step", line)
             self._note_group(its_rank, self._group_names.first_of(group), line)
-            place = self._place(self._section_names.first_of(section), kind, line)
-            keys.extend((its_step, its_rank, place, line))
+            index = self._section_index(self._section_names.first_of(section), kind, line)
+            keys.extend((its_step, its_rank, index, line))
             seconds.add(time, line)
         if not keys:
             raise BadLine(header.line, "no timings follow the header")
@@ -75,8 +191,10 @@ class _Sheet:
         self._check_repeats()
 
     def batches(self) -> Iterator[Batch]:
-        layout = tuple((unguard(name), kind) for name, (_, kind, _) in self._sections.items())
-        groups = {rank: unguard(name) if name else None for rank, (name, _) in self._groups.items()}
+        layout = tuple((unescape_name(name), kind) for name, (_, kind, _) in self._sections.items())
+        groups = {
+            rank: unescape_name(name) if name else None for rank, (name, _) in self._groups.items()
+        }
         keys = self._keys
         ends = np.flatnonzero((keys[1:, :2] != keys[:-1, :2]).any(1)) + 1
         start = 0
@@ -88,11 +206,11 @@ class _Sheet:
             (step, rank, *_), start = rows[0], end
             yield 0, rank, Timings(layout, (Step(step, tuple(seconds), UNMEASURED),), groups[rank])
 
-    def _place(self, section: str, written: str, line: int) -> int:
+    def _section_index(self, section: str, written: str, line: int) -> int:
         if not self._has_kinds and section in self._sections:
             return self._sections[section][0]
         if self._has_kinds:
-            kind = _KINDS.get(written) or _KINDS.get(as_seen(written).casefold() or "work")
+            kind = _KINDS.get(written) or _KINDS.get(normalize_name(written).casefold() or "work")
         else:
             kind = kind_by_name(section)
         if kind is None:
@@ -106,14 +224,14 @@ class _Sheet:
                     "allowed; keep step numbers and the like out of names",
                 )
             self._sections[section] = len(self._sections), kind, line
-        place, first_kind, first_line = self._sections[section]
+        index, first_kind, first_line = self._sections[section]
         if kind != first_kind:
             raise BadLine(
                 line,
                 f"section {self._section_names.describe(section)} is {kind} here and "
                 f"{first_kind} on line {first_line}; give it one kind on every row",
             )
-        return place
+        return index
 
     def _note_group(self, rank: int, group: str, line: int) -> None:
         if rank not in self._groups:
@@ -133,7 +251,7 @@ class _Sheet:
     def _check_groups(self) -> None:
         spellings: dict[str, str] = {}
         for group, line in self._groups.values():
-            if (other := spellings.setdefault(as_seen(group).casefold(), group)) != group:
+            if (other := spellings.setdefault(normalize_name(group).casefold(), group)) != group:
                 raise BadLine(
                     line,
                     f"groups {quote(group)} and {quote(other)} differ only in case; "
@@ -145,8 +263,8 @@ class _Sheet:
         repeats = np.flatnonzero((keys[1:, :3] == keys[:-1, :3]).all(1))
         if len(repeats):
             first = repeats[keys[repeats + 1, 3].argmin()]
-            step, rank, place, line = keys[first + 1].tolist()
-            section = self._section_names.describe(list(self._sections)[place])
+            step, rank, index, line = keys[first + 1].tolist()
+            section = self._section_names.describe(list(self._sections)[index])
             raise BadLine(
                 line,
                 f"step {step}, rank {rank}, section {section} is also on line {keys[first, 3]}; "
@@ -157,5 +275,5 @@ class _Sheet:
 def _check_name(column: str, name: str, line: int) -> None:
     if not name:
         raise BadLine(line, f"the {column} is empty; fill it in on every row")
-    if len(unguard(name)) > limits.NAME_CHARS:
+    if len(unescape_name(name)) > limits.NAME_CHARS:
         raise BadLine(line, f"the {column} is longer than {limits.NAME_CHARS} characters")

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import math
 import re
@@ -11,7 +12,7 @@ from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.text import plain
 from nvres_collector.analysis import score_recording
-from nvres_collector.timings_csv import Row, read_timings, rows_of, table, write_timings
+from nvres_collector.timings_csv import Row, read_timings, reader, rows_of, write_timings
 
 HEADER = "step,rank,section,seconds\n"
 CLEAN = "step,rank,section,seconds,group,kind\n7,0,café,0.25,a,work\n7,40,sync,1.125,b,wait\n"
@@ -56,11 +57,21 @@ def test_files_as_people_save_them_read_the_same(read, form):
     assert list(rows_of(read(SAVED[form]))) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_the_encoding_of_a_tiny_file_is_never_mistaken(read, encoding):
+    for name in ("é", "Größe", "µs", "±÷", "“x”…", "€€", "ÉÉÉÉ", "½", "coding: cp1252 ñ"):
+        [row] = rows_of(read(f"{HEADER}1,0,{name},1\n".encode(encoding)))
+        assert row.section == name
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("", "empty"),
         (b"PK\3\4\0", "not text"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "not text"),
+        (CLEAN.encode("utf-16")[:-1], "not text"),
+        ((HEADER + "1,0,前、,1\n").encode("shift_jis"), "not text in a known encoding"),
         ("1,0,a,0.5\n", "line 1: no header"),
         ("title\nstep,rank,section,ms\n", "line 2: the header lacks seconds"),
         ("step,rank,section,seconds,Seconds\n", "line 1: two columns are called seconds"),
@@ -113,7 +124,7 @@ def test_a_missing_or_endless_file_is_refused(tmp_path):
     with pytest.raises(UsageError, match="No such file"):
         read_timings(tmp_path / "absent.csv")
     with (tmp_path / "huge.csv").open("wb") as huge:
-        huge.truncate(table.MOST_BYTES + 1)
+        huge.truncate(reader.MOST_BYTES + 1)
     with pytest.raises(UsageError, match="limit of 64 MiB"):
         read_timings(tmp_path / "huge.csv")
 

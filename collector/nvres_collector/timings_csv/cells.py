@@ -1,9 +1,11 @@
-"""Numbers as people write them. What could be read two ways is refused."""
+"""Numbers and names in cells, as people write them. What could be read two ways is refused."""
 
 import re
+import unicodedata
 from math import nan
 
-from nvres_collector.timings_csv.table import BadLine, quote
+from nvres.wire.telemetry import SectionKind
+from nvres.wire.text import clip, plain
 
 _MISSING = {"", "nan", "na", "n/a", "null", "none", "-"}
 _INFINITE = {"inf", "+inf", "-inf", "infinity", "-infinity"}
@@ -15,6 +17,22 @@ _WHOLE = re.compile(r"\+?(\d+)(?:[.,]0*)?", re.ASCII)
 _OTHER = {".": ",", ",": "."}
 _LONGEST = 40
 _HIGHEST = 2**53
+
+_NEEDS_ESCAPE = re.compile(r"['\s]*[=+\-@＝＋－＠]|['\s]")  # noqa: RUF001
+_COLLECTIVE = re.compile(
+    r"(?<![a-z])(all.?(reduce|gather|to.?all)|reduce.?scatter|broadcast|barrier|collective|nccl"
+    r"|send|recv|wait)"
+)
+_LOADING = re.compile(r"data|load|input|batch")
+
+
+class BadLine(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def quote(cell: str) -> str:
+    return f'"{plain(clip(cell, 40))}"'
 
 
 def whole_number(cell: str, column: str, line: int) -> int:
@@ -32,55 +50,55 @@ def whole_number(cell: str, column: str, line: int) -> int:
     return int(digits)
 
 
-class Decimals:
+class DecimalColumn:
     """Reads a column. The first value that can mean only one thing settles its decimal mark."""
 
     def __init__(self, separator: str) -> None:
         self.values: list[float] = []
         self._mark: tuple[str, int] | None = None
         self._separator = separator
-        self._doubtful: list[tuple[int, int, str]] = []
+        self._ambiguous: list[tuple[int, int, str]] = []
 
     def add(self, cell: str, line: int) -> None:
         text = cell if cell.isascii() else cell.replace("\u2212", "-")
         found = _PLAIN.fullmatch(text) if len(cell) < _LONGEST else None
         if found is None:
-            self.values.append(self._unusual(_SPACES.sub("", text[:_LONGEST]), cell, line))
+            self.values.append(self._parse_unusual(_SPACES.sub("", text[:_LONGEST]), cell, line))
         elif text[-4:-3] in _OTHER and _GROUPED.fullmatch(text):
-            self._doubtful.append((len(self.values), line, text))
+            self._ambiguous.append((len(self.values), line, text))
             self.values.append(nan)
         else:
             if mark := found[1] or found[2]:
-                self._settle(mark, cell, line)
+                self._note_mark(mark, cell, line)
             self.values.append(float(text.replace(",", ".")))
 
     def finish(self) -> list[float]:
-        """A value like 1,234 is taken only if the other values, or the separator, bear it out."""
-        for place, line, text in self._doubtful:
+        """A value like 1,234 is taken only if the other values, or the separator, confirm it."""
+        for place, line, text in self._ambiguous:
             if self._mark is None and (self._separator == ";") != ("," in text):
                 raise BadLine(
                     line,
                     f"seconds {quote(text)} may have a decimal or a thousands mark; "
                     "write more or fewer decimals",
                 )
-            self._settle(text[-4], text, line)
+            self._note_mark(text[-4], text, line)
             self.values[place] = float(text.replace(",", "."))
         return self.values
 
-    def _unusual(self, text: str, cell: str, line: int) -> float:
+    def _parse_unusual(self, text: str, cell: str, line: int) -> float:
         if text.casefold() in _MISSING | _INFINITE | _SPREADSHEET_ERRORS:
             return nan
         if len(cell) < _LONGEST:
             if grouped := _GROUPED.fullmatch(text):
-                self._settle(_OTHER[grouped[1]], cell, line)
+                self._note_mark(_OTHER[grouped[1]], cell, line)
                 text = text.replace(grouped[1], "")
             if found := _PLAIN.fullmatch(text):
                 if mark := found[1] or found[2]:
-                    self._settle(mark, cell, line)
+                    self._note_mark(mark, cell, line)
                 return float(text.replace(",", "."))
         raise BadLine(line, f"seconds {quote(cell)} is not a number; write digits alone")
 
-    def _settle(self, mark: str, cell: str, line: int) -> None:
+    def _note_mark(self, mark: str, cell: str, line: int) -> None:
         if self._mark is None:
             self._mark = mark, line
         elif self._mark[0] != mark:
@@ -89,3 +107,26 @@ class Decimals:
                 f"seconds {quote(cell)} and line {self._mark[1]} use different decimal marks; "
                 "use one throughout",
             )
+
+
+def escape_name(name: str) -> str:
+    """Puts an apostrophe before a name that a spreadsheet would run as a formula."""
+    name = plain(name)
+    name = name.rstrip().ljust(len(name), "_")  # Readers drop spaces at the end.
+    return f"'{name}" if _NEEDS_ESCAPE.match(name) or not name else name
+
+
+def unescape_name(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and escape_name(cell[1:]) == cell else cell
+
+
+def normalize_name(cell: str) -> str:
+    """Gives one text for names that differ only in spaces, invisible characters or Unicode form."""
+    shown = "".join(each for each in unescape_name(cell) if unicodedata.category(each) != "Cf")
+    return " ".join(unicodedata.normalize("NFKC", shown).split())
+
+
+def kind_by_name(section: str) -> SectionKind:
+    """Guesses, in a file without kinds. A collective taken for work would blame those who wait."""
+    name = normalize_name(section).casefold()
+    return "wait" if _COLLECTIVE.search(name) and not _LOADING.search(name) else "work"

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from nvres_tui.demo.stage import Stage, simulated_job
+from nvres_tui.demo.processes import Demo, simulated_job
 from tests.benchmarks.targets import Targets
 from tests.support.terminal import Terminal
 
@@ -69,8 +69,8 @@ def cpu_percent(process, figures, name):
 def main():
     pauses, latencies, cpu = random.Random(0), [], {}
     with (
-        Stage(simulated_job(RANKS)) as stage,
-        Terminal("top", str(stage.address), size=(200, 50)) as terminal,
+        Demo(simulated_job(RANKS)) as demo,
+        Terminal("top", str(demo.address), size=(200, 50)) as terminal,
     ):
         terminal.sees("SLOW ")
         process = psutil.Process(terminal.process.pid)

@@ -24,8 +24,8 @@ from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.server.startup import tune_garbage_collection
-from nvres_tui.demo.simulation import Cluster, Swarm
-from nvres_tui.demo.simulation.rank import SimulatedRank
+from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
+from nvres_tui.demo.simulation import SimulatedJob
 from tests.benchmarks.targets import Targets
 from tests.end_to_end.monitoring.test_bad_clients import FLOOD
 from tests.support.cli import status
@@ -36,10 +36,10 @@ HEALTHY_STEP = 1 / 1.44
 """The straggler makes it a second."""
 
 
-class FaultySwarm(Swarm):
+class FaultyJob(SimulatedJob):
     def is_told_to_go(self, descriptor, generation):
-        standing = self._ranks[descriptor][0]._standing
-        return (standing.stage, standing.generation) == ("running", generation)
+        now = self._ranks[descriptor][0].protocol.status
+        return (now.stage, now.generation) == ("running", generation)
 
     def run_until_go(self, generation):
         waiting = list(self._ranks)
@@ -54,9 +54,10 @@ class FaultySwarm(Swarm):
     def restart(self, collector):
         """The collector's CPU time and the wall time from a fault until all were told to go."""
         descriptor, (rank, _) = next(iter(self._ranks.items()))
-        generation = rank._standing.generation
+        generation = rank.protocol.status.generation
         cpu, wall = cpu_seconds(collector.pid), time.monotonic()
-        self._exchange(descriptor, rank._post(Fault(generation, "exception", "injected")))
+        rank.outbox.add(Fault(generation, "exception", "injected"))
+        self._exchange(descriptor, rank.outbox.due())
         self.run_until_go(generation + 1)
         return cpu_seconds(collector.pid) - cpu, time.monotonic() - wall
 
@@ -75,7 +76,7 @@ def run_for(swarm, seconds):
 
 def over_loopback(targets, size=4096):
     collector = start_collector()
-    with FaultySwarm(collector.address, Cluster(size, HEALTHY_STEP)) as swarm:
+    with FaultyJob(collector.address, Cluster(size, HEALTHY_STEP)) as swarm:
         swarm.run_until_go(0)
         run_for(swarm, 10)
         before = cpu_seconds(collector.pid)
@@ -109,7 +110,7 @@ def missing_steps(now, up_to):
 
 def during_a_flood(targets):
     collector = start_collector()
-    with FaultySwarm(collector.address, Cluster(64, HEALTHY_STEP), "flooded") as swarm:
+    with FaultyJob(collector.address, Cluster(64, HEALTHY_STEP), "flooded") as swarm:
         swarm.run_until_go(0)
 
         def walls():

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nvres_tui.demo.headless import narrate
-from nvres_tui.demo.stage import Stage, real_job
+from nvres_tui.demo.headless import run_headless
+from nvres_tui.demo.processes import Demo, real_job
 from tests.gpu import ON_STAND_IN
 from tests.support.cli import status
 from tests.support.waiting import until
@@ -22,10 +22,10 @@ def stand_in_for_the_demo(monkeypatch):
 
 def test_the_demo_trains_names_its_slow_rank_and_recovers_from_its_crash_and_its_hang(capsys):
     device, backend = ("standin", "standin_ccl") if ON_STAND_IN else ("cuda", "nccl")
-    with Stage(real_job(crash_after=5, hang_after=10, device="gpu")) as stage:
-        assert f" {device} device" in stage.hardware
-        assert stage.hardware.endswith(f"with {backend}")
-        narrate(stage, seconds=11)
+    with Demo(real_job(crash_after=5, hang_after=10, device="gpu")) as demo:
+        assert f" {device} device" in demo.hardware
+        assert demo.hardware.endswith(f"with {backend}")
+        run_headless(demo, seconds=11)
         now = status()
         until(lambda: (status()["loss"] or 1) < 1, "the loss to fall")
     crash, hang = now["restarts"]

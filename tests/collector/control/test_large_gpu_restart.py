@@ -2,24 +2,29 @@
 
 import time
 
-from nvres.wire.restarts import Fault, GateClosed, Hello
+from nvres.rank.restart.protocol import AbortStep
+from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
 from nvres_collector.control import gates
 from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
-from nvres_tui.demo.simulation import Cluster
-from nvres_tui.demo.simulation.rank import SimulatedRank
+from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 
 
 class GpuRank(SimulatedRank):
-    _closed = None
-
-    def _obey(self, order, now):
-        generation = self._standing.generation
-        if order.generation == generation or (order.cut is not None and order.cut >= generation):
-            return super()._obey(order, now)
-        was_closed, self._closed = self._closed == generation, generation
-        return [] if was_closed else self._post(GateClosed(generation, 1))
+    def advance(self, now):
+        rank = self.protocol
+        while rank.is_aborting:
+            step = rank.next_abort_step(
+                on_gpu=True, is_saving=False, seconds_stuck=0, seconds_alone=0
+            )
+            if step is AbortStep.WAIT:
+                return self.outbox.due()
+            if step is AbortStep.CUT:
+                break
+            rank.gate_closed(1)
+            self.outbox.add(rank.outgoing.pop())
+        return super().advance(now)
 
 
 class LargeJob:
@@ -37,11 +42,12 @@ class LargeJob:
 
     def restart(self):
         """The core's CPU time, and the messages that it sent."""
-        generation = self.ranks[b"0"]._standing.generation
-        (fault,) = self.ranks[b"0"]._post(Fault(generation, "exception", "injected"))
+        generation = self.ranks[b"0"].protocol.status.generation
+        self.ranks[b"0"].outbox.add(Fault(generation, "exception", "injected"))
+        (fault,) = self.ranks[b"0"].outbox.due()
         cost = self._exchange([(b"0", fault)], 3 + generation, batch=1)
-        standings = {(r._standing.stage, r._standing.generation) for r in self.ranks.values()}
-        assert standings == {("running", generation + 1)}
+        statuses = [rank.protocol.status for rank in self.ranks.values()]
+        assert {(s.stage, s.generation) for s in statuses} == {("running", generation + 1)}
         return cost
 
     def _exchange(self, packets, now, batch):

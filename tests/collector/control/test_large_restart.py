@@ -6,8 +6,7 @@ from nvres.wire.restarts import Fault, Hello, Order
 from nvres.wire.session import Ack, JobRef
 from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
-from nvres_tui.demo.simulation import Cluster
-from nvres_tui.demo.simulation.rank import SimulatedRank
+from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 
 SIZE = 1024
 
@@ -37,7 +36,8 @@ def test_a_pulse_that_crossed_the_order_is_not_answered_but_a_later_one_is():
     while packets:
         packets = [(peer, p) for peer, m in answers(packets, 0) for p in ranks[peer].receive(m, 0)]
 
-    (fault,) = ranks[b"0"]._post(Fault(0, "exception", "injected"))
+    ranks[b"0"].outbox.add(Fault(0, "exception", "injected"))
+    (fault,) = ranks[b"0"].outbox.due()
     lost = answers([(b"0", fault)], 3)
     assert Counter(message.action for _, message in lost) == {"gather": SIZE}
     assert answers(pulses(3.1), 3.1) == []

@@ -13,8 +13,8 @@ import pytest
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres_tui.demo import headless, run_demo
-from nvres_tui.demo.headless import narrate
-from nvres_tui.demo.stage import Fault, Play, Stage, real_job, simulated_job
+from nvres_tui.demo.headless import run_headless
+from nvres_tui.demo.processes import Demo, PlannedFault, Scenario, real_job, simulated_job
 from tests.support.cli import nvres
 from tests.support.jobs import processes_of
 from tests.support.waiting import until
@@ -22,12 +22,12 @@ from tests.support.waiting import until
 DEMO = [sys.executable, "-m", "nvres_tui", "demo"]
 
 
-def snapshot(stage):
-    return stage.client.ask(GetSnapshot(stage.run), SnapshotAnswer, 60).snapshot
+def snapshot(demo):
+    return demo.client.ask(GetSnapshot(demo.run), SnapshotAnswer, 60).snapshot
 
 
-def when(stage, condition):
-    return until(lambda: condition(now := snapshot(stage)) and now, lambda: snapshot(stage))
+def when(demo, condition):
+    return until(lambda: condition(now := snapshot(demo)) and now, lambda: snapshot(demo))
 
 
 def found(now, kind):
@@ -38,11 +38,11 @@ def slow_ranks(now):
     return getattr(found(now, "slow_rank"), "ranks", ())
 
 
-def restart(stage, **how):
-    request = RestartRequest(stage.run, repr(how), "test", **how)
-    verdict = stage.client.ask(request, Verdict, 60)
+def restart(demo, **how):
+    request = RestartRequest(demo.run, repr(how), "test", **how)
+    verdict = demo.client.ask(request, Verdict, 60)
     assert verdict.verdict == "accepted"
-    return when(stage, lambda now: now.generation == verdict.generation and now.state == "running")
+    return when(demo, lambda now: now.generation == verdict.generation and now.state == "running")
 
 
 def test_the_real_job_crashes_hangs_and_carries_on_with_its_slow_rank_named(
@@ -50,47 +50,47 @@ def test_the_real_job_crashes_hangs_and_carries_on_with_its_slow_rank_named(
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("NVRES_DISABLE", "1")
-    with Stage(real_job(crash_after=0.5, hang_after=4, device="cpu")) as stage:
-        assert stage.hardware == "training on the CPU, with gloo"
-        hung = when(stage, lambda now: found(now, "hang"))
+    with Demo(real_job(crash_after=0.5, hang_after=4, device="cpu")) as demo:
+        assert demo.hardware == "training on the CPU, with gloo"
+        hung = when(demo, lambda now: found(now, "hang"))
         assert (found(hung, "hang").ranks, found(hung, "hang").section) == ((3,), "read_shard")
         assert [(each.cause, each.ranks) for each in hung.restarts] == [("exception", (1,))]
         assert list(tmp_path.glob("nvres-demo-*"))
 
         with suppress(NvresError):  # The slow rank may not be named yet.
-            narrate(stage, seconds=0.1)
+            run_headless(demo, seconds=0.1)
         assert "read_shard" in capsys.readouterr().out
-        now = when(stage, lambda now: now.generation == 2 and slow_ranks(now) == (2,))
+        now = when(demo, lambda now: now.generation == 2 and slow_ranks(now) == (2,))
         assert (now.restarts[-1].cause, now.restarts[-1].asked_by) == ("operator", "the demo")
         assert {rank.pid for rank in now.ranks} == {rank.pid for rank in hung.ranks}
 
-        before = when(stage, lambda now: (now.step or 0) > 20).step
-        assert restart(stage, when="checkpoint", exclude_ranks=(2,)).world_size == 3
-        steps = when(stage, lambda now: now.restarts[-1].phases.first_step).ranks
+        before = when(demo, lambda now: (now.step or 0) > 20).step
+        assert restart(demo, when="checkpoint", exclude_ranks=(2,)).world_size == 3
+        steps = when(demo, lambda now: now.restarts[-1].phases.first_step).ranks
         assert min(rank.step for rank in steps if rank.state == "active") > before
     until(lambda: not processes_of(home))
     assert not list(tmp_path.glob("nvres-demo-*"))
 
 
 def test_simulated_ranks_name_their_straggler_and_obey_restarts(home, monkeypatch):
-    play = simulated_job(64)
-    with Stage(Play("", (*play.command, "--step-seconds=0.1"), play.slow_rank)) as stage:
-        now = when(stage, lambda now: found(now, "slow_rank"))
+    scenario = simulated_job(64)
+    with Demo(Scenario("", (*scenario.command, "--step-seconds=0.1"), scenario.slow_rank)) as demo:
+        now = when(demo, lambda now: found(now, "slow_rank"))
         assert now.simulated
         assert [(each.kind, each.ranks) for each in now.findings] == [("slow_rank", (40,))]
         assert "thermal slowdown" in str(found(now, "slow_rank"))
         assert len({rank.host for rank in now.ranks}) == 8
         assert len({rank.group for rank in now.ranks}) == 4
 
-        now = restart(stage, when="checkpoint", exclude_hosts=("sim0005",))
+        now = restart(demo, when="checkpoint", exclude_hosts=("sim0005",))
         assert (now.world_size, now.alive) == (56, 56)
-        when(stage, lambda now: now.scored == 56 and not now.findings)
+        when(demo, lambda now: now.scored == 56 and not now.findings)
         with pytest.raises(NvresError, match="rank 40 was not named as slow"):
-            narrate(stage, seconds=0.1)
+            run_headless(demo, seconds=0.1)
 
         monkeypatch.setattr(headless, "_PATIENCE_SECONDS", 0)
         with pytest.raises(NvresError, match="the job stood still"):
-            narrate(stage, seconds=0)
+            run_headless(demo, seconds=0)
     assert not processes_of(home)
 
 
@@ -100,17 +100,18 @@ def test_headless_succeeds_once_the_job_is_seen_to_train(capsys):
 
 
 def test_headless_fails_without_a_recovery_from_each_fault_that_it_ran_long_enough_for(monkeypatch):
-    faults = Fault("crash", 0.2, "exception"), Fault("hang", 0.1, "operator")
-    with Stage(Play("", (*simulated_job(1).command, "--step-seconds=0.05"), None, faults)) as stage:
-        narrate(stage, seconds=0.1)
+    faults = PlannedFault("crash", 0.2, "exception"), PlannedFault("hang", 0.1, "operator")
+    command = (*simulated_job(1).command, "--step-seconds=0.05")
+    with Demo(Scenario("", command, None, faults)) as demo:
+        run_headless(demo, seconds=0.1)
         monkeypatch.setattr(headless, "_PATIENCE_SECONDS", 3)
         with pytest.raises(NvresError, match="did not recover from its hang"):
-            narrate(stage, seconds=0.2)
-        restart(stage)
-        when(stage, lambda now: now.restarts[-1].phases.first_step is not None)
-        narrate(stage, seconds=0.2)
+            run_headless(demo, seconds=0.2)
+        restart(demo)
+        when(demo, lambda now: now.restarts[-1].phases.first_step is not None)
+        run_headless(demo, seconds=0.2)
         with pytest.raises(NvresError, match="did not recover from its crash"):
-            narrate(stage, seconds=0.3)
+            run_headless(demo, seconds=0.3)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_a_device_or_back_end_that_is_not_there_is_explained(flags, reason, monk
 
 def test_a_job_that_cannot_start_is_explained_in_one_line(home):
     with pytest.raises(NvresError, match=r"job exited with code 1 \(.*No module named absent\)"):
-        Stage(Play("", ("absent",), None)).__enter__()
+        Demo(Scenario("", ("absent",), None)).__enter__()
     assert not processes_of(home)
 
 

@@ -5,8 +5,8 @@ import signal
 import threading
 from contextlib import suppress
 
-from nvres_tui.demo.headless import TOUR_SECONDS, narrate
-from nvres_tui.demo.stage import Stage, real_job, simulated_job
+from nvres_tui.demo.headless import TOUR_SECONDS, run_headless
+from nvres_tui.demo.processes import Demo, real_job, simulated_job
 from nvres_tui.output import print_note
 
 __all__ = ["run_demo"]
@@ -20,21 +20,23 @@ def run_demo(
     backend: str | None = None,
 ) -> int:
     """`seconds` count from the first step. Raises `NvresError` if the demo did not work."""
-    play = real_job(device=device, backend=backend) if simulate is None else simulated_job(simulate)
-    print_note(f"starting {play.description}")
-    with Stage(play) as stage:
-        if hardware := stage.hardware:
+    scenario = (
+        real_job(device=device, backend=backend) if simulate is None else simulated_job(simulate)
+    )
+    print_note(f"starting {scenario.description}")
+    with Demo(scenario) as demo:
+        if hardware := demo.hardware:
             print_note(hardware)
         if headless:
-            narrate(stage, seconds or TOUR_SECONDS)
+            run_headless(demo, seconds or TOUR_SECONDS)
         else:
-            _show(stage, seconds)
+            _show(demo, seconds)
             print_note("stopping the demo's job")
-    print_note(f"the demo has ended; for a summary, run `nvres report {stage.run}`")
+    print_note(f"the demo has ended; for a summary, run `nvres report {demo.run}`")
     return 0
 
 
-def _show(stage: Stage, seconds: float | None) -> None:
+def _show(demo: Demo, seconds: float | None) -> None:
     from nvres_tui.dashboard import show_live
 
     # The dashboard closes on SIGTERM. This handler is for the moments before and after it.
@@ -46,7 +48,7 @@ def _show(stage: Stage, seconds: float | None) -> None:
         timer.start()
     try:
         with suppress(KeyboardInterrupt):
-            show_live(str(stage.address))
+            show_live(str(demo.address))
     finally:
         timer.cancel()
         signal.signal(signal.SIGTERM, before)

@@ -8,7 +8,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres.wire.views import Snapshot
 from nvres_collector.views import worst_first
-from nvres_tui.demo.stage import Stage
+from nvres_tui.demo.processes import Demo
 from nvres_tui.output import print_lines, snapshot_lines
 
 TOUR_SECONDS = 65.0
@@ -24,25 +24,25 @@ _LAST_LINES = 30
 class _Checklist:
     """What a demo of this length has to show."""
 
-    def __init__(self, stage: Stage, seconds: float) -> None:
-        self._run, self._seconds, self._slow_rank = stage.run, seconds, stage.play.slow_rank
-        self._first_step = stage.look().job.step
+    def __init__(self, demo: Demo, seconds: float) -> None:
+        self._run, self._seconds, self._slow_rank = demo.run, seconds, demo.scenario.slow_rank
+        self._first_step = demo.frame().job.step
         self._trained, self._named = False, self._slow_rank is None
-        self._faults = [fault for fault in stage.play.faults if fault.after < seconds]
+        self._faults = [fault for fault in demo.scenario.faults if fault.after < seconds]
         self._has_faults = bool(self._faults)
 
     def see(self, job: Snapshot) -> None:
         self._trained |= job.step not in (None, self._first_step)
         slow = ("slow_rank", (self._slow_rank,))
         self._named |= any((finding.kind, finding.ranks) == slow for finding in job.findings)
-        mended = {each.cause for each in job.restarts if each.phases.first_step is not None}
-        self._faults = [fault for fault in self._faults if fault.cause not in mended]
+        recovered = {each.cause for each in job.restarts if each.phases.first_step is not None}
+        self._faults = [fault for fault in self._faults if fault.cause not in recovered]
 
     @property
     def overtime(self) -> float:
         """A demo too short for its faults is not drawn out just to name the slow rank."""
-        is_owed = self.failure and (self._has_faults or not self._trained)
-        return _PATIENCE_SECONDS if is_owed else 0
+        needs_more_time = self.failure and (self._has_faults or not self._trained)
+        return _PATIENCE_SECONDS if needs_more_time else 0
 
     @property
     def failure(self) -> str | None:
@@ -59,32 +59,32 @@ class _Checklist:
         return None
 
 
-def narrate(stage: Stage, seconds: float) -> None:
-    """Print the timeline, stand in for the operator, and raise unless the demo made its point."""
-    began, checklist = time.monotonic(), _Checklist(stage, seconds)
+def run_headless(demo: Demo, seconds: float) -> None:
+    """Print the timeline, restart the job when it hangs, and raise if the checklist fails."""
+    began, checklist = time.monotonic(), _Checklist(demo, seconds)
     last_event, progress_at = 0, 0.0
     while (elapsed := time.monotonic() - began) < seconds + checklist.overtime:
-        frame = stage.look()
+        frame = demo.frame()
         job = frame.job
-        news = [event for event in frame.events or () if event.number > last_event]
-        last_event = max([last_event, *(event.number for event in news)])
-        lines = [event.text for event in news]
+        events = [event for event in frame.events or () if event.number > last_event]
+        last_event = max([last_event, *(event.number for event in events)])
+        lines = [event.text for event in events]
         if elapsed >= progress_at:
             progress_at += _PROGRESS_SECONDS
             lines.append(_progress(job))
         if lines:
             print_lines(f"{elapsed:5.1f} s  {line}" for line in lines)
         if job.state == "hung":
-            _restart(stage, job)
+            _restart(demo, job)
         checklist.see(job)
         time.sleep(_POLL_SECONDS)
 
-    snapshot = stage.client.ask(GetSnapshot(stage.run), SnapshotAnswer, 60).snapshot
+    snapshot = demo.client.ask(GetSnapshot(demo.run), SnapshotAnswer, 60).snapshot
     worst = tuple(worst_first(snapshot.ranks)[:_MOST_RANKS])
     print_lines(["", *snapshot_lines(replace(snapshot, ranks=worst), is_live=True)])
     if failure := checklist.failure:
-        if last_words := stage.output.splitlines()[-_LAST_LINES:]:
-            print_lines(["", "The end of the job's output:", *last_words])
+        if last_lines := demo.output.splitlines()[-_LAST_LINES:]:
+            print_lines(["", "The end of the job's output:", *last_lines])
         raise NvresError(failure)
 
 
@@ -94,7 +94,7 @@ def _progress(job: Snapshot) -> str:
     return f"{job.state}{' (simulated)' if job.simulated else ''}{step}{loss}"
 
 
-def _restart(stage: Stage, job: Snapshot) -> None:
+def _restart(demo: Demo, job: Snapshot) -> None:
     request = RestartRequest(
         run=job.run,
         id=f"demo-{job.generation}",
@@ -102,4 +102,4 @@ def _restart(stage: Stage, job: Snapshot) -> None:
         reason="on the dashboard, this is R and then y",
         generation=job.generation,
     )
-    stage.client.ask(request, Verdict)
+    demo.client.ask(request, Verdict)

@@ -1,10 +1,15 @@
-"""The simulated ranks' sockets, all served by one thread."""
+"""Thousands of simulated ranks in one process, connected to a real collector.
 
+`python -m nvres_tui.demo.simulation RANKS` runs them against NVRES_COLLECTOR until SIGTERM.
+"""
+
+import argparse
 import itertools
 import os
-import resource
 import secrets
 import select
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,37 +18,21 @@ import zmq
 
 from nvres.wire import codec
 from nvres.wire.address import Address
-from nvres.wire.errors import UsageError
+from nvres.wire.errors import NvresError
 from nvres.wire.keys import load_keys
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
-from nvres_tui.demo.simulation.cluster import Cluster
-from nvres_tui.demo.simulation.rank import SimulatedRank
+from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank, reserve_descriptors
 
-MOST_RANKS = 16_384
-"""Each takes one of the host's ephemeral ports."""
+_SECONDS_TO_FINISH = 5.0
 _SLICES = 20
 """Ranks take turns within each second, as their pulses would be spread in a real job."""
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
 
 
-def reserve_descriptors(ranks: int) -> None:
-    """Raise this process's limit to what so many ranks need, or say why that can't be done."""
-    if not 1 <= ranks <= MOST_RANKS:
-        raise UsageError(f"cannot simulate {ranks} ranks; choose from 1 to {MOST_RANKS}")
-    needed = 2 * ranks + 256
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if needed > hard:
-        raise UsageError(
-            f"{ranks} simulated ranks need {needed} file descriptors, and the limit is {hard}; "
-            "simulate fewer, or have `ulimit -Hn` raised"
-        )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
-
-
-class Swarm:
-    """One simulated job. Each rank has its own encrypted connection, and pulses once a second."""
+class SimulatedJob:
+    """One thread serves all ranks. Each has its own encrypted connection."""
 
     def __init__(self, address: Address, cluster: Cluster, name: str = "simulation") -> None:
         reserve_descriptors(cluster.size)
@@ -77,7 +66,7 @@ class Swarm:
         self._turns = itertools.cycle(descriptors[n::_SLICES] for n in range(_SLICES))
         self._turn_at = time.monotonic()
 
-    def __enter__(self) -> "Swarm":
+    def __enter__(self) -> "SimulatedJob":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -98,7 +87,7 @@ class Swarm:
     def finish(self) -> None:
         """Have the job end well. `run` then returns once the collector knows."""
         for descriptor, (rank, _) in list(self._ranks.items()):
-            self._exchange(descriptor, rank.finish())
+            self._exchange(descriptor, rank.finish(time.monotonic()))
 
     def _exchange(self, descriptor: int, packets: Iterable[codec.Packet]) -> None:
         rank, socket = self._ranks[descriptor]
@@ -114,3 +103,27 @@ class Swarm:
             self._epoll.unregister(descriptor)
             del self._ranks[descriptor]
             socket.close(linger=0)
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(description="Send simulated ranks to NVRES_COLLECTOR.")
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("--step-seconds", type=float, default=0.5, help="with no straggler")
+    given = parser.parse_args()
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+    address = Address.parse(os.environ.get("NVRES_COLLECTOR", ""), "NVRES_COLLECTOR")
+    cluster = Cluster(given.ranks, given.step_seconds)
+    with SimulatedJob(address, cluster, os.environ.get("NVRES_JOB", "simulation")) as job:
+        job.run(until=lambda: bool(signals))
+        job.finish()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        job.run(until=lambda: time.monotonic() > deadline)
+
+
+if __name__ == "__main__":
+    try:
+        _main()
+    except NvresError as error:
+        sys.exit(f"nvres: {error}")

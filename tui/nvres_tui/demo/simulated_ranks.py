@@ -1,0 +1,248 @@
+"""Ranks that follow the real restart protocol and report invented numbers. They have no socket."""
+
+import bisect
+import random
+import resource
+
+from msgspec.structs import replace
+
+from nvres.link.outbox import Outbox
+from nvres.rank.restart import protocol
+from nvres.wire import limits
+from nvres.wire.codec import FromCollector, Packet
+from nvres.wire.errors import NvresError, UsageError
+from nvres.wire.restarts import Goodbye, Hello, Order, Placement, Policy, Saved, StoreAddress
+from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres.wire.telemetry import GpuReading, Pulse, SectionKind, Stack, StackWanted, Step, Timings
+
+MOST_RANKS = 16_384
+"""Each takes one of the host's ephemeral ports."""
+GPUS_PER_HOST = 8
+CHECKPOINT_EVERY = 10
+_SECTIONS: tuple[tuple[str, SectionKind], ...] = (
+    ("data", "input"),
+    ("forward", "work"),
+    ("backward", "work"),
+    ("optimizer", "work"),
+    ("collectives", "wait"),
+)
+_DATA, _COMPUTE = 0.02, (0.27, 0.54, 0.07)
+"""Shares of a healthy step. The rest is spent in collectives."""
+_FULL_MHZ, _THROTTLED_MHZ = 1980, 1320
+_GIB = 2**30
+_STORE = StoreAddress("simulated", 1)
+"""The protocol needs a store to be offered. Nothing connects to this one."""
+_HELLO_SECONDS = 5.0
+
+
+def reserve_descriptors(ranks: int) -> None:
+    """Raise this process's limit to what so many ranks need, or say why that can't be done."""
+    if not 1 <= ranks <= MOST_RANKS:
+        raise UsageError(f"cannot simulate {ranks} ranks; choose from 1 to {MOST_RANKS}")
+    needed = 2 * ranks + 256
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > hard:
+        raise UsageError(
+            f"{ranks} simulated ranks need {needed} file descriptors, and the limit is {hard}; "
+            "simulate fewer, or have `ulimit -Hn` raised"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+class Cluster:
+    """Invents the numbers: hosts of 8 GPUs, a pipeline, and one GPU that overheats.
+
+    All ranks step together, at the pace of the slowest. A rank here is an initial rank.
+    """
+
+    def __init__(self, size: int, healthy_step_seconds: float = 0.5) -> None:
+        self.size = size
+        self.straggler = size * 5 // 8 if size > 1 else None
+        self.generation: int | None = None
+        self.step_seconds = self._healthy_step = healthy_step_seconds
+        self._stages = 4 if size >= 4 * GPUS_PER_HOST else 1
+        self._began = 0.0
+        self._first_number = 0
+        self._random = random.Random(0)
+        self._throttled = self.straggler is not None
+
+    def host(self, rank: int) -> str:
+        return f"sim{rank // GPUS_PER_HOST:04}"
+
+    def lose(self, rank: int) -> None:
+        self._throttled &= rank != self.straggler
+
+    def begin(self, generation: int, now: float) -> None:
+        """Start a generation, from the last checkpoint."""
+        if self.generation is not None:
+            done = self.number(self.steps(now))
+            self._first_number = done - done % CHECKPOINT_EVERY
+        self.generation, self._began = generation, now
+        slowdown = _FULL_MHZ / _THROTTLED_MHZ if self._throttled else 1
+        self.step_seconds = self._healthy_step * (1 + sum(_COMPUTE) * (slowdown - 1))
+
+    def steps(self, now: float) -> int:
+        """The steps finished in this generation."""
+        return int((now - self._began) / self.step_seconds)
+
+    def number(self, steps: int) -> int:
+        """The job's own step count after so many steps of this generation."""
+        return self._first_number + steps
+
+    def timings(self, rank: int, indices: range) -> Timings | None:
+        kept = indices[-limits.STEPS_PER_BATCH :]
+        if not kept:
+            return None
+        stage = rank * self._stages // self.size
+        return Timings(
+            _SECTIONS,
+            tuple(self._step(rank, index) for index in kept),
+            group=f"stage {stage}" if self._stages > 1 else None,
+            dropped=len(indices) - len(kept),
+        )
+
+    def gpu(self, rank: int) -> GpuReading:
+        hot, jitter = rank == self.straggler, self._random.random()
+        return GpuReading(
+            uuid=f"GPU-simulated-{rank}",
+            name="simulated GPU",
+            index=rank % GPUS_PER_HOST,
+            utilization=0.95 + 0.05 * jitter,
+            memory_used=(60 + rank % 3) * _GIB,
+            memory_total=80 * _GIB,
+            sm_clock_mhz=_THROTTLED_MHZ if hot else _FULL_MHZ,
+            max_sm_clock_mhz=_FULL_MHZ,
+            temperature_c=round((88 if hot else 58 + rank * 7 % 11) + 2 * jitter),
+            power_w=(430 if hot else 600) + 50 * jitter,
+            power_limit_w=700,
+            throttle_reasons=("thermal slowdown",) if hot else (),
+            uncorrected_ecc_errors=0,
+        )
+
+    def _step(self, rank: int, index: int) -> Step:
+        noise, number = self._random.random, self.number(index + 1)
+        scale = self._healthy_step * (_FULL_MHZ / _THROTTLED_MHZ if rank == self.straggler else 1)
+        busy = [self._healthy_step * _DATA * (0.9 + 0.2 * noise())]
+        busy += [scale * share * (0.985 + 0.03 * noise()) for share in _COMPUTE]
+        seconds = (*busy, self.step_seconds - sum(busy))
+        return Step(
+            index,
+            seconds,
+            wall=self.step_seconds,
+            number=number,
+            loss=2 + 9 / (1 + number / 40) ** 0.5 + 0.05 * noise(),
+            gpu_seconds=(0.0, *seconds[1:]),
+            gpu_wall=self.step_seconds,
+        )
+
+
+class SimulatedRank:
+    """A rank inside a `Wrapper` that closes gaps in order. Its methods return packets to send."""
+
+    def __init__(self, hello: Hello, cluster: Cluster) -> None:
+        self._hello, self._cluster = hello, cluster
+        self.protocol, self.outbox = protocol.RankProtocol(), Outbox()
+        self._steps = 0
+        self._due = self._pace = 0.0
+        self._welcomed = self._said_goodbye = False
+        self.protocol.entered(Policy(may_shrink=True), 0, keeps_placement=True)
+
+    @property
+    def is_gone(self) -> bool:
+        return self._said_goodbye and not self.outbox
+
+    def tick(self, now: float) -> list[Packet]:
+        """To be called once a second."""
+        if now < self._due:
+            return []
+        self._due = now + (self._pace - 0.5 if self._welcomed else _HELLO_SECONDS)
+        if not self._welcomed:
+            return [self.outbox.wrap(self._hello)]
+        cluster, status, rank = self._cluster, self.protocol.status, self._hello.initial_rank
+        pulse = Pulse(status.generation, gpu=cluster.gpu(rank))
+        if status.stage != "running" or status.generation != cluster.generation:
+            return [self.outbox.wrap(pulse)]
+        new = range(self._steps, cluster.steps(now))
+        self._steps = new.stop
+        if new.stop:
+            pulse = replace(
+                pulse,
+                step=cluster.number(new.stop),
+                first_step=cluster.step_seconds,
+                timings=cluster.timings(rank, new),
+            )
+        packet = self.outbox.wrap(pulse)
+        has_saved = any((index + 1) % CHECKPOINT_EVERY == 0 for index in new)
+        if has_saved and self.protocol.is_save_wanted(status.generation):
+            self.outbox.add(Saved(status.generation))
+        return [packet, *self.outbox.due()]
+
+    def receive(self, message: FromCollector, now: float) -> list[Packet]:
+        match message:
+            case Ack():
+                self.outbox.acknowledge(message.seen)
+                self._pace = message.pace
+            case Order() if self.outbox.is_news(message):
+                self.protocol.receive(message)
+                return self.advance(now)
+            case Welcome():
+                self._hello = replace(self._hello, run=message.run)
+                self._welcomed, self._due = True, 0.0
+                self.outbox.rewind()
+                self.protocol.welcomed()
+                return self.advance(now)
+            case HelloWanted():
+                self._welcomed, self._due = False, 0.0
+            case StackWanted():
+                return [self.outbox.wrap(Stack("A simulated rank has no stack."))]
+            case Refused(retry=False):
+                raise NvresError(f"the collector refused a simulated rank: {message.reason}")
+        return []
+
+    def finish(self, now: float) -> list[Packet]:
+        """Return from the function, or exit with 0 if the function is not running."""
+        if self.protocol.status.stage == "running":
+            self.protocol.returned()
+        else:
+            self.protocol.leaving()
+        return self.advance(now)
+
+    def advance(self, now: float) -> list[Packet]:
+        """Carry out the protocol's actions until it has to wait. They take no time here."""
+        rank, is_over = self.protocol, False
+        while not (self._said_goodbye or is_over) and (action := rank.next_action()):
+            self._carry_out(action, now)
+            is_over = rank.status.stage in ("outside", "left")
+        while rank.outgoing:
+            self.outbox.add(rank.outgoing.pop(0))
+        if not is_over:
+            return self.outbox.due()
+        self._said_goodbye = True
+        self._cluster.lose(self._hello.initial_rank)
+        self.outbox.add(Goodbye())
+        # The collector acknowledges events in answer to a pulse.
+        return [*self.outbox.due(), self.outbox.wrap(Pulse(rank.status.generation))]
+
+    def _carry_out(self, action: protocol.Action, now: float) -> None:
+        rank = self.protocol
+        match action:
+            case protocol.GetReady():
+                rank.ready(action, (), _STORE if action.needs_store else None)
+            case protocol.Assign():
+                gaps = action.roster.terminated
+                number = action.rank - bisect.bisect(gaps, action.rank)
+                size = action.roster.world_size - len(gaps)
+                rank.placed(action, Placement(number, size, number, size))
+            case protocol.Run():
+                if self._cluster.generation != action.generation:
+                    self._cluster.begin(action.generation, now)
+                self._steps = 0
+                rank.started(action)
+            case protocol.Abort():
+                rank.aborted()
+            case protocol.Recover():
+                rank.recovered()
+            case protocol.Finish():
+                rank.finished()
+            case protocol.Leave():
+                rank.leaving(is_dismissed=True)

@@ -35,7 +35,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass
-class _Part:
+class _Faults:
     """What one rank does wrong. Times count from its first step, and each fault happens once."""
 
     forward_seconds: float
@@ -43,7 +43,7 @@ class _Part:
     hang_after: float | None
     began: float | None = None
 
-    def misbehave(self, restarts: int, stopping: Callable[[], bool]) -> None:
+    def inject(self, restarts: int, stopping: Callable[[], bool]) -> None:
         self.began = self.began or time.monotonic()
         elapsed = time.monotonic() - self.began
         if self.crash_after is not None and elapsed > self.crash_after:
@@ -83,7 +83,7 @@ def _batches(first_step: int) -> Iterator[list[Tensor]]:
 
 
 def _train(
-    part: _Part,
+    faults: _Faults,
     device: torch.device,
     backend: str,
     checkpoint: Path,
@@ -91,7 +91,7 @@ def _train(
     call: inprocess.CallWrapper,
 ) -> None:
     dist.init_process_group(backend, timeout=timedelta(days=2))
-    model = _Model(part.forward_seconds).to(device)
+    model = _Model(faults.forward_seconds).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     done = 0
     if checkpoint.exists():
@@ -101,7 +101,7 @@ def _train(
     parallel = DistributedDataParallel(model)
 
     for step, (inputs, targets) in enumerate(_batches(done), start=done + 1):
-        part.misbehave(call.iteration, stopping)
+        faults.inject(call.iteration, stopping)
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(parallel(inputs.to(device)), targets.to(device))
         loss.backward()
@@ -121,7 +121,10 @@ def _train(
 
 
 def _take_device(rank: int, ranks: int, wanted: str) -> tuple[torch.device, str]:
-    """This rank's device, and words for all ranks'. Only after the fork, which CUDA would spoil."""
+    """Returns this rank's device, and a description of all ranks' devices.
+
+    Call it only after the fork, because a forked child cannot use its parent's CUDA.
+    """
     kind = torch.accelerator.current_accelerator(check_available=True) if wanted != "cpu" else None
     if kind is None:
         if wanted == "gpu":
@@ -140,22 +143,22 @@ def _take_device(rank: int, ranks: int, wanted: str) -> tuple[torch.device, str]
     return torch.device(kind.type, rank % count), devices
 
 
-def _be_rank(
-    rank: int, given: argparse.Namespace, checkpoint: Path, stopping: Callable[[], bool]
+def _run_rank(
+    rank: int, arguments: argparse.Namespace, checkpoint: Path, stopping: Callable[[], bool]
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-    device, place = _take_device(rank, given.ranks, given.device)
-    backend = given.backend or dist.get_default_backend_for_device(device)
+    device, place = _take_device(rank, arguments.ranks, arguments.device)
+    backend = arguments.backend or dist.get_default_backend_for_device(device)
     if not dist.is_backend_available(backend):
         raise SystemExit(f"torch {torch.__version__} has no {backend}; try --backend gloo")
     if rank == 0:
         print(f"training on {place}, with {backend}", flush=True)
-    part = _Part(
-        forward_seconds=0.12 if rank == given.slow_rank else 0.04,
-        crash_after=given.crash_after if rank == 1 else None,
-        hang_after=given.hang_after if rank == given.ranks - 1 else None,
+    faults = _Faults(
+        forward_seconds=0.12 if rank == arguments.slow_rank else 0.04,
+        crash_after=arguments.crash_after if rank == 1 else None,
+        hang_after=arguments.hang_after if rank == arguments.ranks - 1 else None,
     )
     nvres.watch()
     wrapper = inprocess.Wrapper(
@@ -167,16 +170,16 @@ def _be_rank(
         soft_timeout=timedelta(days=1),
         hard_timeout=timedelta(days=1, minutes=1),
     )
-    wrapper(_train)(part, device, backend, checkpoint, stopping)
+    wrapper(_train)(faults, device, backend, checkpoint, stopping)
 
 
-def _supervise(given: argparse.Namespace, checkpoint: Path) -> int:
+def _supervise(arguments: argparse.Namespace, checkpoint: Path) -> int:
     context = multiprocessing.get_context("fork")
     stop = context.RawValue(ctypes.c_bool, False)
     signal.signal(signal.SIGTERM, lambda *_: setattr(stop, "value", True))
     ranks = [
-        context.Process(target=_be_rank, args=(rank, given, checkpoint, lambda: stop.value))
-        for rank in range(given.ranks)
+        context.Process(target=_run_rank, args=(rank, arguments, checkpoint, lambda: stop.value))
+        for rank in range(arguments.ranks)
     ]
     for process in ranks:
         process.start()
@@ -198,13 +201,13 @@ def _main() -> int:
     parser.add_argument("--hang-after", type=float, metavar="SECONDS")
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
     parser.add_argument("--backend")
-    given = parser.parse_args()
-    os.environ.update(MASTER_ADDR="127.0.0.1", WORLD_SIZE=str(given.ranks))
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA's own check would spoil the fork.
+    arguments = parser.parse_args()
+    os.environ.update(MASTER_ADDR="127.0.0.1", WORLD_SIZE=str(arguments.ranks))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The default check would start CUDA.
     torch.optim.Adam([torch.zeros(1)])  # The first optimizer imports much of torch.
     with reserved_port() as port, tempfile.TemporaryDirectory(prefix="nvres-demo-") as folder:
         os.environ["MASTER_PORT"] = str(port)
-        return _supervise(given, Path(folder, "checkpoint.pt"))
+        return _supervise(arguments, Path(folder, "checkpoint.pt"))
 
 
 if __name__ == "__main__":

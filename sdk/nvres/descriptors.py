@@ -14,7 +14,7 @@ _libc = ctypes.PyDLL(None)
 
 
 def sockets() -> Iterator[tuple[int, int]]:
-    """Descriptor and inode of each."""
+    """Gives the descriptor and inode of each socket in this process."""
     for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
         with suppress(OSError):
             status = os.fstat(int(name))
@@ -23,7 +23,7 @@ def sockets() -> Iterator[tuple[int, int]]:
 
 
 def connections_to(port: int) -> set[tuple[int, int]]:
-    """Descriptor and inode of each."""
+    """Returns the descriptor and inode of each socket that is connected to this port."""
     return {found for found in sockets() if _port(_libc.getpeername, found[0]) == port}
 
 
@@ -32,7 +32,7 @@ def listens_on(port: int) -> bool:
 
 
 def option(descriptor: int, level: int, name: int) -> bytes:
-    """All zeros if it is not set, or if this socket has no such option."""
+    """Reads a socket option. It is all zeros if it is not set, or if there is no such option."""
     value, size = ctypes.create_string_buffer(16), ctypes.c_uint(16)
     _libc.getsockopt(descriptor, level, name, value, ctypes.byref(size))
     return value.raw
@@ -46,7 +46,10 @@ def shut_down(descriptor: int, inode: int, how: int) -> None:
 
 
 def let_go(descriptor: int, port: int) -> None:
-    """Drop a connection to this port without freeing its number, unless it is another's by now."""
+    """Drops a connection to `port` but keeps its descriptor taken, since C++ will close that.
+
+    Does nothing if the descriptor has since been reused.
+    """
     if _port(_libc.getpeername, descriptor) == port:
         null = os.open(os.devnull, os.O_RDWR)
         os.dup2(null, descriptor, inheritable=False)

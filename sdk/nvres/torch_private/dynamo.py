@@ -31,7 +31,7 @@ def traced_as(stand_in: Callable[..., Any]) -> Callable[[_F], _F]:
 
 
 def never_compiled(*, nor_callees: bool) -> Callable[[_F], _F]:
-    """Dynamo also compiles whatever is called eagerly between graphs. Exempt this function."""
+    """Exempts a function, since Dynamo also compiles what is called eagerly between graphs."""
 
     def mark(function: _F) -> _F:
         _to_exempt[function.__code__] = nor_callees
@@ -42,7 +42,7 @@ def never_compiled(*, nor_callees: bool) -> Callable[[_F], _F]:
 
 
 def exempt_if_loaded() -> None:
-    """Carry out `never_compiled`, which has to wait for the script to import torch."""
+    """Carries out `never_compiled`, which has to wait for the script to import torch."""
     if not hasattr(sys.modules.get("torch"), "compile"):
         return
     with HIDING.guard():
@@ -55,7 +55,7 @@ def exempt_if_loaded() -> None:
 
 
 def treat_as_stock(module_call: Callable[..., Any], replaced: Callable[..., Any]) -> None:
-    """Dynamo goes straight to `forward` only past the `Module.__call__` it saw on its import."""
+    """Has Dynamo skip our `Module.__call__`, as it skips only the one that it saw on import."""
     variables: Any = sys.modules.get("torch._dynamo.variables.nn_module")
     with HIDING.guard():
         if variables and variables.unpatched_nn_module_call is replaced:

@@ -35,7 +35,7 @@ class Round:
     rank: int
     size: int
     store: Any
-    """Shared by the nodes of this round."""
+    """The nodes of this round share it."""
 
 
 class Agent(LocalElasticAgent):
@@ -80,14 +80,14 @@ class Agent(LocalElasticAgent):
         return Round(group.group_rank, group.group_world_size, group.store)
 
     def start_watchdog(self) -> dict[str, str]:
-        """If TORCHELASTIC_ENABLE_FILE_TIMER asks for one. Returns what workers need to find it."""
+        """Starts one if TORCHELASTIC_ENABLE_FILE_TIMER is set. Returns the workers' variables."""
         environment = {"TORCHELASTIC_RUN_ID": self.handler.get_run_id()}
         with FILE_TIMER.guard():
             self._setup_local_watchdog({0: environment})
         return environment
 
     def run_around(self, supervise: Callable[[], Outcome]) -> Outcome:
-        """Run as an agent, with its events and metrics."""
+        """Runs `supervise` in place of torchelastic's loop, with its events and metrics."""
         self._supervise = supervise
         self.run()
         events.record(self.get_event_succeeded(), self.get_worker_group().spec.event_log_handler)

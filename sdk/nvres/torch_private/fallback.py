@@ -31,7 +31,7 @@ _R = TypeVar("_R")
 
 class Feature:
     def __init__(self, name: str, *, instead: str, needs: "Feature | None" = None) -> None:
-        """`instead` says what happens without it. It goes off with the one it `needs`."""
+        """`instead` says what happens without it. It is also off while the one it `needs` is."""
         self._name, self._instead, self._needs = name, instead, needs
         self._has_failed = False
 

@@ -37,7 +37,7 @@ _BULK_BYTES, _QUIET_SECONDS_AFTER_BULK = 512 * 1024, 0.15
 """The sender of a large tensor may only have paused."""
 _MOST_SECONDS_TO_QUIET = 10.0
 _SECONDS_KEPT_OPEN = 1.0
-"""No longer, because a peer inside `atomic()` may be waiting for this rank."""
+"""It is short, because a peer inside `atomic()` may be waiting for this rank."""
 _TCP_BYTES = struct.Struct("120xQQ")
 _ATTACH_FILTER, _DETACH_FILTER = 26, 27
 _DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
@@ -51,7 +51,7 @@ _cuts: list["_Cut"] = []
 
 
 def mark_this_thread() -> None:
-    """Before it builds a group. Not every build names its loop, which then inherits this name."""
+    """Call before building a group. Gloo's loop inherits this name if gloo gives it none."""
     with suppress(OSError):
         Path("/proc/thread-self/comm").write_text(_BUILDER_NAME)
 
@@ -81,13 +81,15 @@ def cut_connections() -> None:
 
 
 def let_go() -> None:
-    """Close the copies now: all ranks have cut their sockets, or this one is leaving."""
+    """Closes the copies. Call once all ranks have cut their sockets, or this one is leaving."""
     with _cutting:
         while _cuts:
             _cuts.pop().end()
 
 
 class _Cut:
+    """Shuts sockets down for reading once they are quiet, and then drains their copies."""
+
     def __init__(self, watch: _Watch, copies: dict[int, socket.socket], quiet: float) -> None:
         self.copies, self._watch, self._quiet_seconds = copies, watch, quiet
         self._ended = threading.Event()
@@ -102,7 +104,7 @@ class _Cut:
             ) or time.monotonic() > deadline:
                 break
             for copy in copies.values():
-                _take_arrivals(copy)
+                _accept_arrivals(copy)
         for copy in copies.values():
             with suppress(OSError):
                 copy.shutdown(socket.SHUT_RD)
@@ -148,29 +150,29 @@ class _Cut:
         while not self._ended.wait(0.01) and time.monotonic() < deadline:
             still_read = {inode for _, _, inode in self._watch()}
             for inode in self.copies.keys() - still_read:
-                _take_arrivals(self.copies[inode])
+                _accept_arrivals(self.copies[inode])
                 with suppress(OSError):
                     while self.copies[inode].recv(1 << 20):
                         deadline = time.monotonic() + _SECONDS_KEPT_OPEN
         for copy in self.copies.values():
-            _take_arrivals(copy)
+            _accept_arrivals(copy)
             copy.close()
 
 
 def _drop_arrivals(connection: socket.socket) -> None:
-    """TCP sends them again later."""
+    """Discards incoming packets, which the peer's TCP sends again later."""
     with suppress(OSError):
         program = struct.pack("HP", 1, ctypes.addressof(_DROP_ALL))
         connection.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
 
 
-def _take_arrivals(connection: socket.socket) -> None:
+def _accept_arrivals(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, _DETACH_FILTER, 0)
 
 
 def _copy(descriptor: int, inode: int) -> socket.socket | None:
-    """None for a listener, and if the descriptor has since been closed or reused."""
+    """Duplicates a socket. None for a listener, or if the descriptor was closed or reused."""
     try:
         duplicate = os.dup(descriptor)
     except OSError:
@@ -237,6 +239,6 @@ def _epoll_of(loop: Path) -> Path | None:
             descriptor = int(call[1], 16)
             if "eventpoll" in str(Path(f"/proc/self/fd/{descriptor}").readlink()):
                 return Path(f"/proc/self/fdinfo/{descriptor}")
-        looks -= 1 if call[:1] == ["running"] else _LOOKS // 10  # Asleep elsewhere: hardly a loop.
+        looks -= 1 if call[:1] == ["running"] else _LOOKS // 10  # Gives up sooner if it sleeps.
         time.sleep(_LOOK_SECONDS)
     return None

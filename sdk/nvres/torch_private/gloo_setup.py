@@ -21,7 +21,7 @@ from nvres.torch_private.fallback import Feature, patched
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
-ROLL_CALL = Feature(
+HOST_CHECK = Feature(
     "checking gloo between hosts", instead="Hosts that cannot connect wait for torch's timeout"
 )
 VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -32,7 +32,7 @@ _MOST_POLL_SECONDS = 0.2
 
 
 def interface_problem() -> str | None:
-    """Why gloo cannot even start on this host."""
+    """Says why gloo cannot even start on this host, if it cannot."""
     for name in filter(None, os.environ.get(VARIABLE, "").split(",")):
         try:
             dist.ProcessGroupGloo.create_device(interface=name)
@@ -42,7 +42,7 @@ def interface_problem() -> str | None:
 
 
 def own_address() -> tuple[str, bool]:
-    """In words where gloo listens, and whether that is loopback."""
+    """Describes where gloo listens, and says whether that is loopback."""
     if names := os.environ.get(VARIABLE):
         return f"{VARIABLE} is {names}", "lo" in names.split(",")
     host = socket.gethostname()
@@ -57,24 +57,24 @@ def own_address() -> tuple[str, bool]:
 
 
 def new_group(is_aborting: Callable[[], bool]) -> Any:
-    """Of all ranks. Raises the same NvresError on each if they cannot connect."""
-    with ROLL_CALL.guard():
-        roll = _RollCall(is_aborting)
-    if not ROLL_CALL.is_on:
+    """Makes a gloo group of all ranks. If they cannot connect, all raise the same error."""
+    with HOST_CHECK.guard():
+        barrier = _StoreBarrier(is_aborting)
+    if not HOST_CHECK.is_on:
         return dist.new_group(backend="gloo")
-    if problem := roll.call(interface_problem(), dist.default_pg_timeout.total_seconds()):
-        raise roll.give_up(problem)
+    if problem := barrier.wait(interface_problem(), dist.default_pg_timeout.total_seconds()):
+        raise barrier.give_up(problem)
     build = dist.ProcessGroupGloo.__init__
 
     def build_in_time(*arguments: Any, **options: Any) -> None:
         attempt = BackgroundCall(partial(build, *arguments, **options), "connect")
-        seconds = _CONNECT_SECONDS + _MORE_FOR_EACH_RANK * roll.size
-        # The second look is for a rank that was only frozen, and shows that all outlived the first.
+        seconds = _CONNECT_SECONDS + _MORE_FOR_EACH_RANK * barrier.size
+        # Looking twice allows for a rank that was only frozen, and shows that all are still alive.
         for patience in (seconds, _SECOND_LOOK_SECONDS):
-            problem = roll.call(_connection_problem(attempt, patience), 2 * seconds)
+            problem = barrier.wait(_connection_problem(attempt, patience), 2 * seconds)
             if problem is None:
                 return
-        raise roll.give_up(str(problem))
+        raise barrier.give_up(str(problem))
 
     with patched(dist.ProcessGroupGloo, "__init__", build_in_time):
         return dist.new_group(backend="gloo")
@@ -93,7 +93,7 @@ def _connection_problem(attempt: BackgroundCall[None], seconds: float) -> str | 
     return f"{address}, and {what}"
 
 
-class _RollCall:
+class _StoreBarrier:
     """A barrier in the default group's store, at which each rank may name a problem."""
 
     def __init__(self, is_aborting: Callable[[], bool]) -> None:
@@ -101,8 +101,8 @@ class _RollCall:
         self._is_aborting = is_aborting
         self._rank, self.size = dist.get_rank(), dist.get_world_size()
 
-    def call(self, problem: str | None, seconds: float) -> str | None:
-        """One rank's problem, if any has one. A collective's error if a rank stays away."""
+    def wait(self, problem: str | None, seconds: float) -> str | None:
+        """Returns one rank's problem, if any. Raises as a collective would if one is missing."""
         if self._is_aborting():
             raise dist.DistNetworkError("a restart began while a gloo group was being made")
         # One counter serves all calls, since no rank comes to the next before this one is full.
@@ -124,5 +124,5 @@ class _RollCall:
     def give_up(self, problem: str) -> NvresError:
         # The store may end with this process, and the others have yet to read the problem.
         with suppress(dist.DistError):
-            self.call(None, _SECOND_LOOK_SECONDS)
+            self.wait(None, _SECOND_LOOK_SECONDS)
         return NvresError(f"nvres needs gloo between all ranks, but {problem}; {FIX}")

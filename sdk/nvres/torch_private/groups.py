@@ -24,13 +24,12 @@ _uncounted: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def _c10d() -> Any:
-    """None until it is imported, which another thread may be half way through."""
+    """Returns torch's module, or None while it is not imported or only half imported."""
     module = sys.modules.get("torch.distributed.distributed_c10d")
     return module if hasattr(module, "init_process_group") else None
 
 
 def default_group() -> Any:
-    """None until there is one."""
     return c10d.group.WORLD if (c10d := _c10d()) else None
 
 
@@ -50,7 +49,7 @@ def innermost_store(store: Any) -> Any:
 
 @READING.or_else(dict)
 def names() -> dict[Any, str]:
-    """Of all registered groups."""
+    """The name of each registered group."""
     return dict(c10d._world.pg_names) if (c10d := _c10d()) else {}
 
 
@@ -65,14 +64,14 @@ def count_of(group: Any) -> int | None:
 
 @contextmanager
 def uncounted(group: Any) -> Iterator[None]:
-    """Gloo counts sends and receives too, after which ranks' counts could not be compared."""
+    """Leaves sends and receives out of the count, which would else differ between ranks."""
     before = count_of(group) or 0
     yield
     _uncounted[group] = _uncounted.get(group, 0) + (count_of(group) or 0) - before
 
 
 def collective_counts() -> dict[str, int] | None:
-    """By group name."""
+    """How many collectives this rank has issued, by group name."""
     if default_group() is None:
         return None
     listed = list(names().items())[: limits.PROCESS_GROUPS]

@@ -1,4 +1,4 @@
-"""What going on in the middle of an epoch needs of a DataLoader."""
+"""The parts of a DataLoader that resuming in the middle of an epoch needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +16,7 @@ _WORKERS = Feature(
 
 @contextmanager
 def replaced(loader: Any, **attributes: Any) -> Iterator[None]:
-    """An iterator that is made meanwhile keeps these, even those that torch forbids setting."""
+    """Sets attributes for a while, even forbidden ones. An iterator made meanwhile keeps them."""
     before = {name: vars(loader)[name] for name in attributes}
     vars(loader).update(attributes)
     try:
@@ -29,7 +29,7 @@ def replaced(loader: Any, **attributes: Any) -> Iterator[None]:
 def wrap_start_of_workers(
     around: Callable[[Any], AbstractContextManager[None]],
 ) -> Callable[[], None]:
-    """For every DataLoader with persistent workers. Returns what undoes that."""
+    """Has every DataLoader start its persistent workers inside `around`. Returns the undo."""
     kind: Any = DataLoader
     start = kind._get_iterator
 
@@ -40,7 +40,7 @@ def wrap_start_of_workers(
     def undo() -> None:
         nonlocal around
         around = nullcontext
-        if kind._get_iterator is wrapped:  # Else another has wrapped it since.
+        if kind._get_iterator is wrapped:  # Else another library has wrapped it since.
             kind._get_iterator = start
 
     kind._get_iterator = wrapped
@@ -55,7 +55,7 @@ def has_workers_left(loader: DataLoader[Any]) -> bool:
 
 @_WORKERS.or_else(nothing)
 def end_workers(loader: Any) -> None:
-    """The next epoch starts new ones."""
+    """Ends the persistent workers, so that the next epoch starts new ones."""
     iterator, loader._iterator = loader._iterator, None
     if iterator is not None:
         iterator._shutdown_workers()

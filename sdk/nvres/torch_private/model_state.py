@@ -28,7 +28,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     "listing a module's empty buffers", instead="Resume keeps one only once it has a value"
 ).or_else(lambda module: dict(module.named_buffers(recurse=False)))
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own, which has those that are None, and gains any that is registered."""
+    """The module's own dict of buffers, which includes those that are None and later ones."""
     return module._buffers
 
 
@@ -39,7 +39,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def plain_tensors(tensor: Any) -> list[Tensor]:
-    """The dense ones that hold its numbers, if it is sharded, quantized or sparse."""
+    """The dense tensors that hold its numbers, also if it is sharded, quantized or sparse."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [
@@ -59,7 +59,7 @@ def version_of(tensor: Tensor) -> object:
 
 
 def identities(tensors: Sequence[Tensor]) -> list[tuple[int, object]]:
-    """Their versions, and enough to tell when another tensor has replaced one."""
+    """The id and version of each, which change when a tensor is replaced or modified."""
     return [(id(tensor), version_of(tensor)) for tensor in tensors]
 
 
@@ -71,7 +71,7 @@ def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 @_BULK.or_else(_copy_each)
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In as few kernels as their types allow."""
+    """Copies in as few kernels as the tensors' types allow."""
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
@@ -84,7 +84,7 @@ def _norm_of_each(tensors: list[Tensor]) -> Tensor:
 
 @_BULK.or_else(_norm_of_each)
 def norms(tensors: list[Tensor]) -> Tensor:
-    """One for each, in as few kernels. Less than double precision would hide a small change."""
+    """The norm of each tensor, in double precision, since less would hide a small change."""
     with torch.no_grad():
         return torch.stack(torch._foreach_norm(tensors, dtype=torch.float64))
 

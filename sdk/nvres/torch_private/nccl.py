@@ -31,7 +31,7 @@ _TIMING_SPARES_CAPTURE = (2, 9)
 
 
 class Progress(NamedTuple):
-    """The numbers of a group's last collectives to have got so far. None is unknown."""
+    """The number of a group's last collective to reach each stage. None means unknown."""
 
     queued: int
     started: int | None
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
     @property
     def may_wait(self) -> bool:
-        """The device is in one of them, or might be."""
+        """Whether the device is inside one of the collectives, or might be."""
         return self.is_pending and (self.started is None or self.started != self.completed)
 
 
@@ -52,13 +52,13 @@ _put_off: dict[Any, Callable[[], None]] = {}
 
 
 def accelerator_type() -> str:
-    """What torch was built for, or has had plugged in. Initialises nothing."""
+    """The type of device that torch was built for, or a plug-in added. Initialises nothing."""
     accelerators = sys.modules.get("torch.accelerator")
     found = getattr(accelerators, "current_accelerator", lambda: None)()
     return found.type if found else "cuda"
 
 
-# Without it nothing is aborted, and no memory outlives a restart.
+# With this feature off nothing is aborted, so a restart needs new processes.
 @groups.READING.or_else(nothing)
 def backend_of(group: Any) -> Any:
     """None unless the group's collectives run on the device, after their calls have returned."""
@@ -77,7 +77,7 @@ def backends() -> list[Any]:
 
 
 def abort_all(seconds: float) -> None:
-    """From any thread. Raises TimeoutError if that takes longer, else the first abort's error.
+    """Aborts from any thread. Raises TimeoutError after `seconds`, else the first abort's error.
 
     The groups stay registered, for the training thread to destroy.
     """
@@ -93,7 +93,7 @@ def abort_all(seconds: float) -> None:
 
 @contextmanager
 def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
-    """Makes `destroy_process_group()` put off the shutdown of NCCL's groups otherwise.
+    """Makes `destroy_process_group()` put off the shutdown of an NCCL group unless `is_safe()`.
 
     A shutdown waits for kernels that may never end, and holds the lock that an abort needs.
     """
@@ -114,7 +114,7 @@ def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
 
 
 def finish_shutdowns() -> None:
-    """Once their groups are aborted, or all ranks are done."""
+    """Runs the shutdowns that were put off. Call once their groups are aborted or idle."""
     while _put_off:
         _, shutdown = _put_off.popitem()
         shutdown()
@@ -127,7 +127,7 @@ def counts() -> dict[str, int | None]:
 
 
 def progress() -> dict[str, Progress]:
-    """By group name, as torch's watchdog last saw it. This makes no call to the device."""
+    """Gives each group's progress as torch's watchdog last saw it, with no call to the device."""
     found = {name: (group, backend_of(group)) for group, name in groups.names().items()}
     found = {name: pair for name, pair in found.items() if pair[1] is not None}
     return _tracked(found) if found else {}

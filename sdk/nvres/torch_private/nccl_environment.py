@@ -66,14 +66,14 @@ def _set_variables() -> Callable[[], None]:
 
 
 def version() -> Version | None:
-    """Of the NCCL that torch calls, if it has NVIDIA's. Initialises nothing."""
+    """The version of the NCCL that torch calls, if it has NVIDIA's. Initialises nothing."""
     if not dist.is_nccl_available() or torch.version.hip:
         return None
     return loaded_version() or tuple(torch.cuda.nccl.version()[:3])
 
 
 def loaded_version() -> Version | None:
-    """None where NCCL is linked into torch and hidden, and so is the one it was compiled with."""
+    """Asks the loaded library. None if NCCL is linked into torch, whose own answer then holds."""
     try:
         # Searches only that library and those it needs, so another package's NCCL is not found.
         get_version = ctypes.CDLL("libtorch_cuda.so", mode=os.RTLD_NOLOAD).ncclGetVersion

@@ -114,7 +114,7 @@ def _is_stock(module_call: Function) -> bool:
 
 
 def hook_backward(hook: Hook) -> None:
-    """For `backward()` and `grad()`. The first argument holds the roots."""
+    """Hooks `backward()` and `grad()`. The hook's first argument holds the roots."""
     _hook_attribute(torch.autograd, "_engine_run_backward", hook)
 
 
@@ -125,7 +125,7 @@ def in_backward() -> bool:
 
 @GRADIENT_WAITS.or_else(nothing)
 def at_end_of_work(args: tuple[Any, ...], kwargs: dict[str, Any], callback: Function) -> Any:
-    """Call back when this backward pass is computed, before DDP or FSDP wait for its gradients.
+    """Calls back when this backward pass is computed, before DDP or FSDP wait for its gradients.
 
     They wait in callbacks of their own, which are queued later. Returns a handle, or None.
     """
@@ -174,7 +174,7 @@ def _hook_attribute(owner: object, name: str, hook: Hook) -> None:
 
 
 def _hook_inside(decorated: Any, hook: Hook) -> bool:
-    """Hook what torch's decorator calls. References that were taken earlier then see it too."""
+    """Hooks what torch's decorator calls, so that references taken earlier see it too."""
     while decorated is not None:
         code = getattr(decorated, "__code__", None)
         if code and "func" in code.co_freevars and code.co_filename.endswith(_DECORATORS):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from nvres.torch_private.fallback import Feature
+from nvres.torch_private.fallback import Feature, patched
 from tests.sdk.launch.scripts import WRAPPED, stepped
 from tests.support.cli import nvres, status
 
@@ -203,7 +203,7 @@ def test_a_compiled_model_trains_though_nvres_cannot_hide(start_job, weight):
     assert turned_off(job.output) == ["hiding from torch.compile"]
 
 
-def test_ranks_meet_over_gloo_without_the_roll_call(start_job):
+def test_ranks_meet_over_gloo_without_the_check_between_hosts(start_job):
     script = """
 import torch.distributed as dist
 from nvres.torch_private import gloo_setup
@@ -278,3 +278,14 @@ def test_an_error_that_is_no_change_in_torch_leaves_the_feature_on(argument):
     with pytest.raises(RuntimeError if argument == "out of memory" else TypeError):
         add(argument)
     assert feature.is_on
+
+
+def test_a_patched_method_of_a_compiled_class_is_put_back_as_it_was():
+    kind = torch.distributed.ProcessGroupGloo
+    before = vars(kind)["__init__"]
+    with pytest.raises(KeyError), patched(kind, "__init__", print):
+        assert kind.__init__ is print
+        raise KeyError
+    assert vars(kind)["__init__"] is before
+    with pytest.raises(AttributeError), patched(kind, "absent", print):
+        pass

@@ -14,16 +14,16 @@ from nvres import device
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _MT19937_BYTES = 625 * 4
-"""Its words, and its place among them."""
+"""The size of a Mersenne twister's words and its position among them."""
 _DEEPEST = 5
-_MOST_ITEMS = 32
+_MAX_ITEMS = 32
 
 States = dict[str, bytes]
-"""By the generator's name."""
+"""Each generator's state, by name."""
 
 
 class Generators:
-    """The global ones of Python, numpy, torch and the rank's GPU, and any that are added."""
+    """The global generators of Python, numpy, torch and the rank's GPU, and any that are added."""
 
     def __init__(self) -> None:
         self.added: dict[str, Any] = {}
@@ -37,7 +37,7 @@ class Generators:
         return states
 
     def restore(self, states: States) -> None:
-        """Those that `states` lacks stay as they are."""
+        """A generator that `states` lacks stays as it is."""
         for name, generator in self._on_host().items():
             if name in states:
                 set_state(generator, states[name])
@@ -45,18 +45,18 @@ class Generators:
             gpu.set_rng_state(_as_tensor(states["device"]), self.gpu_index)
 
     def rewind_gpu(self) -> None:
-        """To where its last seed left it."""
+        """Puts the GPU's generator back to where its last seed left it."""
         if gpu := self._gpu():
             with gpu.device(self.gpu_index):
                 gpu.manual_seed(gpu.initial_seed())
 
     def _state_of(self, name: str, generator: Any) -> bytes:
-        """Python and numpy are slow to give theirs, and few loops draw from them in each step."""
+        """Caches the state, since Python and numpy are slow to give it and most steps draw none."""
         memory, last = _memory_of(generator), self._last.get(name)
         if memory and last and last[0] == memory:
             return last[1]
         state = state_of(generator)
-        # A normal number that numpy holds ready is given out with no change to that memory.
+        # numpy hands out a cached normal number without changing that memory.
         is_spare = generator is np.random and pickle.loads(state)["has_gauss"]
         self._last[name] = None if is_spare else memory, state
         return state
@@ -71,8 +71,8 @@ class Generators:
         return None if self.gpu_index is None else gpu
 
 
-def is_generator(thing: object) -> bool:
-    return isinstance(thing, _KINDS) and not isinstance(thing, random.SystemRandom)
+def is_generator(obj: object) -> bool:
+    return isinstance(obj, _KINDS) and not isinstance(obj, random.SystemRandom)
 
 
 def state_of(generator: Any) -> bytes:
@@ -103,7 +103,7 @@ def set_state(generator: Any, state: bytes) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """The global ones. The seed has 32 bits, which is all that numpy takes."""
+    """Seeds the global generators. The seed has 32 bits, which is all that numpy takes."""
     random.seed(seed)
     np.random.seed(seed)
     # Before CUDA is in use, torch.manual_seed would queue a call and a traceback each time.
@@ -112,14 +112,14 @@ def seed_all(seed: int) -> None:
         gpu.manual_seed_all(seed)  # The model need not be on the current device.
 
 
-def generators_in(thing: object, name: str) -> dict[str, Any]:
-    """Those among its attributes, and theirs in turn, each under its path from `name`."""
-    return {path: part for path, part in parts_of(thing, name) if is_generator(part)}
+def generators_in(obj: object, name: str) -> dict[str, Any]:
+    """The generators that the object holds at any depth, by their paths from `name`."""
+    return {path: part for path, part in parts_of(obj, name) if is_generator(part)}
 
 
-def parts_of(thing: object, name: str) -> Iterator[tuple[str, Any]]:
-    """Each once, the nearest first. Long lists and dicts hold data, and are not looked into."""
-    seen, level = {id(thing), id(torch.default_generator)}, [(name, thing)]
+def parts_of(obj: object, name: str) -> Iterator[tuple[str, Any]]:
+    """Walks the object's attributes, nearest first. Long lists and dicts are data, and skipped."""
+    seen, level = {id(obj), id(torch.default_generator)}, [(name, obj)]
     for _ in range(_DEEPEST):
         yield from level
         below = []
@@ -135,14 +135,14 @@ def parts_of(thing: object, name: str) -> Iterator[tuple[str, Any]]:
 def _items_of(part: Any) -> list[tuple[Any, Any]]:
     if type(part) in (list, tuple, dict):
         items = part.items() if type(part) is dict else enumerate(part)
-        return list(islice(items, _MOST_ITEMS)) if len(part) <= _MOST_ITEMS else []
+        return list(islice(items, _MAX_ITEMS)) if len(part) <= _MAX_ITEMS else []
     if isinstance(part, type | type(random) | torch.Tensor) or is_generator(part):
         return []
     return list(getattr(part, "__dict__", {}).items())
 
 
 def _memory_of(generator: Any) -> object:
-    """What a draw changes in one of the two global Mersenne twisters. None for any other."""
+    """The raw memory of either global Mersenne twister, or None for any other generator."""
     if generator is random:
         own: Any = random.getstate.__self__  # type: ignore[attr-defined]
         header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__

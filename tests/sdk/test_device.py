@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nvres import device
-from nvres.training.parts import Part
+from nvres.training.state.values import ObjectState
 from tests.support.fake_cuda import FakeCuda
 
 
@@ -48,6 +48,8 @@ def test_a_capture_is_not_broken_by_waiting(cuda):
 def test_kept_state_goes_back_to_the_rank_s_own_device(cuda, monkeypatch):
     loaded = {}
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, place: place)
-    part = Part({"average": ("nvres.tensor", "average", "cuda")}, {"average": torch.ones(1)}, {})
+    part = ObjectState(
+        {"average": ("nvres.tensor", "average", "cuda")}, {"average": torch.ones(1)}, {}
+    )
     part.load_into(SimpleNamespace(load_state_dict=loaded.update))
     assert loaded == {"average": torch.device("cuda", 2)}

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from nvres.launch.ports import MasterPort
-from nvres.training.runner.processes import run_ranks
+from nvres.training.runner.runner import run_ranks
 from nvres.wire.address import reserved_port
 
 

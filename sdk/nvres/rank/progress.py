@@ -22,7 +22,7 @@ _COLLECTIVE_PATHS = (
     "/nvres/torch_private/group_restart.py",
     "/nvres/torch_private/gloo_setup.py",
     "/nvres/training/peers.py",
-    "/nvres/training/mirror.py",
+    "/nvres/training/memory/backups.py",
 )
 """A thread that stands still in one of these files is waiting for other ranks."""
 _THREAD_WAIT_PATHS = ("/threading.py", "/nvres/wire/background.py")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import nvres
 from nvres.log import log
 from nvres.rank.runtime import get_runtime
-from nvres.training.trainers import Companion, SaveWatch, is_finite
+from nvres.training.trainers import SaveWatch, TrainerAdapter, is_finite
 
 try:
     import lightning.pytorch as pl
@@ -34,32 +34,31 @@ class Callback(pl.Callback):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = None if path is None else os.fspath(path)
-        self._companion: Companion | None = None
+        self._adapter: TrainerAdapter | None = None
         self._step = 0
         self._loss: Any = None
         self._is_first_fit = self._trainer_saved = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # A restart runs the script from its top, so only the first fit is sure to be the same one.
-        self._is_first_fit = stage == "fit" and Callback._trained_in != get_runtime().generation
-        if self._is_first_fit and get_runtime().generation > 0:
-            _offer_checkpoint(
-                trainer, trainer.strategy.broadcast(get_runtime().reports.last_checkpoint)
-            )
+        runtime = get_runtime()
+        self._is_first_fit = stage == "fit" and Callback._trained_in != runtime.generation
+        if self._is_first_fit and runtime.generation > 0:
+            _offer_checkpoint(trainer, trainer.strategy.broadcast(runtime.reports.last_checkpoint))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         Callback._trained_in, self._step = get_runtime().generation, trainer.global_step
-        self._companion = Companion(self._step, _NOT_LOADED)
+        self._adapter = TrainerAdapter(self._step, _NOT_LOADED, get_runtime())
 
     def on_save_checkpoint(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self._trainer_saved = True  # Or it is about to, and does not say where.
+        self._trainer_saved = True  # Lightning calls this before it saves, and without the path.
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         if self._trainer_saved and trainer.is_global_zero:
-            paths = _model_checkpoints(trainer)
+            paths, last = _model_checkpoints(trainer), get_runtime().reports.last_checkpoint
             if is_finite(trainer.lightning_module):
-                self._remember(max([get_runtime().reports.last_checkpoint, *paths], key=_modified))
-            elif get_runtime().reports.last_checkpoint in paths:
+                self._remember(max([last, *paths], key=_modified))
+            elif last in paths:
                 self._remember("")  # It may have been overwritten.
         self._trainer_saved = False
 
@@ -68,24 +67,24 @@ class Callback(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         # While gradients accumulate, a batch ends no step.
-        if self._companion is None or trainer.global_step == self._step:
+        if self._adapter is None or trainer.global_step == self._step:
             return
         self._step = trainer.global_step
-        wanted = self._companion.end_step(self._step, self._loss)
+        wanted = self._adapter.end_step(self._step, self._loss)
         if trainer.is_global_zero:
-            self._log_findings(trainer, self._companion)
+            self._log_findings(trainer, self._adapter)
         if wanted:
-            if self._companion.may_save(trainer.lightning_module, self._step):
+            if self._adapter.may_save(trainer.lightning_module, self._step):
                 self._save(trainer)
-            self._companion.saved(lambda: trainer.received_sigterm)
+            self._adapter.saved(lambda: trainer.received_sigterm)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._companion = self._loss = None
+        self._adapter = self._loss = None
         self._remember("")  # A script may skip a fit that has finished, and begin with another.
 
     def _save(self, trainer: pl.Trainer) -> None:
         path = self._path or _last_checkpoint(trainer)
-        with nvres.section("checkpoint", kind="wait"), closing(SaveWatch()):
+        with nvres.section("checkpoint", kind="wait"), closing(SaveWatch(get_runtime())):
             trainer.save_checkpoint(path, weights_only=False)
         if trainer.is_global_zero:
             self._remember(_absolute(path))
@@ -94,13 +93,13 @@ class Callback(pl.Callback):
         if self._is_first_fit:
             get_runtime().reports.checkpoint(path)
 
-    def _log_findings(self, trainer: pl.Trainer, companion: Companion) -> None:
-        news, every = companion.news(), getattr(trainer, "log_every_n_steps", 0)
-        for line in news or ():
+    def _log_findings(self, trainer: pl.Trainer, adapter: TrainerAdapter) -> None:
+        new_findings, every = adapter.new_findings(), getattr(trainer, "log_every_n_steps", 0)
+        for line in new_findings or ():
             log.warning("%s", line)
-        if news is not None or (every and self._step % every == 0):
+        if new_findings is not None or (every and self._step % every == 0):
             for logger in trainer.loggers:
-                logger.log_metrics(companion.findings(), step=self._step)
+                logger.log_metrics(adapter.findings(), step=self._step)
 
 
 def _last_checkpoint(trainer: pl.Trainer) -> str:
@@ -109,7 +108,7 @@ def _last_checkpoint(trainer: pl.Trainer) -> str:
 
 
 def _model_checkpoints(trainer: pl.Trainer) -> list[str]:
-    """Those that training can go on from."""
+    """The paths of the ModelCheckpoint files that training can go on from."""
     return [
         _absolute(path)
         for saver in trainer.checkpoint_callbacks
@@ -144,7 +143,7 @@ def _absolute(path: str) -> str:
 
 
 def _modified(path: str | Path) -> float:
-    """0 if there is no such checkpoint."""
+    """When the checkpoint was written, or 0 if it does not exist."""
     with suppress(OSError, NotImplementedError):
         if path:
             return float(get_filesystem(path).modified(str(path)).timestamp())

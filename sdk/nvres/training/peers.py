@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nvres.rank.runtime import get_runtime
+from nvres.rank.interrupt import Interrupt
 from nvres.torch_private import gloo_setup, groups
 from nvres.wire.background import BackgroundCall
 
 _T = TypeVar("_T")
 _RELAY_TAG = 0x6E76
-"""Keeps these messages apart from the script's own, where the group is the script's."""
+"""Keeps these messages apart from the script's own, if the group is the script's."""
 
 
 def default_group() -> Any:
@@ -20,14 +20,14 @@ def default_group() -> Any:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view, since gloo and numpy lack some types."""
+    """A view of the tensor's bytes, since gloo and numpy lack some dtypes."""
     return tensor.view(-1).view(torch.uint8)
 
 
 class Peers:
-    """Every rank makes one at the same point. `apart` is for use beside the training thread."""
+    """Every rank makes one at the same point. A second thread must ask for its `own_group`."""
 
-    def __init__(self, *, apart: bool = False) -> None:
+    def __init__(self, interrupt: Interrupt, *, own_group: bool = False) -> None:
         world = default_group()
         self.rank: int = world.rank() if world else 0
         self.size: int = world.size() if world else 1
@@ -35,9 +35,9 @@ class Peers:
         if self.size == 1:
             return
         if "cpu:gloo" in dist.get_backend_config():
-            self.group = dist.new_group(backend="gloo") if apart else world
+            self.group = dist.new_group(backend="gloo") if own_group else world
         else:
-            self.group = gloo_setup.new_group(lambda: get_runtime().interrupt.aborting)
+            self.group = gloo_setup.new_group(lambda: interrupt.aborting)
 
     def gather(self, mine: _T) -> list[_T]:
         """Every rank's value, on every rank."""
@@ -46,7 +46,11 @@ class Peers:
             dist.all_gather_object(values, mine, group=self.group)
         return values
 
-    def share(self, value: _T, source: int = 0) -> _T:
+    def first(self, mine: _T | None) -> _T | None:
+        """The lowest rank's value that is not empty, on every rank."""
+        return next(filter(None, self.gather(mine)), None)
+
+    def broadcast(self, value: _T, source: int = 0) -> _T:
         """The source's value, on every rank."""
         box = [value]
         if self.group:
@@ -54,7 +58,7 @@ class Peers:
         return box[0]
 
     def relay(self, tensor: torch.Tensor, source: int | None, targets: Sequence[int]) -> None:
-        """Fill it from `source`, if there is one, and then send it to each target in turn."""
+        """Fills the tensor from `source`, if there is one, and then sends it to each target."""
         if not tensor.numel():
             return
         group, raw = self.group, [as_bytes(tensor)]
@@ -69,9 +73,12 @@ class Peers:
         with groups.uncounted(group):
             BackgroundCall(transfer, "transfer").result()
 
-    def highest(self, *numbers: int) -> list[int]:
+    def maximum(self, *numbers: int) -> list[int]:
         if not self.group:
             return list(numbers)
         tensor = torch.tensor(numbers, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.maximum(0)

@@ -1,13 +1,30 @@
-"""The loop that goes on where it was."""
+"""`Resume`, the loop that goes on where it was, and its work between two restarts."""
 
+import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nvres.training import format_1
-from nvres.training.run import Run
-from nvres.training.settings import Settings, checked_objects, whole_number
+from nvres.generators import is_generator
+from nvres.inprocess import process
+from nvres.inprocess.gate import GATE
+from nvres.inprocess.observers import AFTER_CALL, BEFORE_RERUN
+from nvres.rank.runtime import Runtime, get_runtime
+from nvres.training.checkpoints.contents import Staged, stage
+from nvres.training.checkpoints.folder import Folder
+from nvres.training.checkpoints.saving import Saver, Writer
+from nvres.training.memory.guard import UpdateGuard
+from nvres.training.memory.keeper import KeptState, StateKeeper
+from nvres.training.memory.rollback import Rollback
+from nvres.training.peers import Peers, default_group
+from nvres.training.position.loaders import OtherLoaders
+from nvres.training.position.loops import LoopId, LoopTracker
+from nvres.training.recovery.recover import Recovery, warn_of_differences
+from nvres.training.state.gradients import Gradients
+from nvres.training.state.objects import Objects
 from nvres.wire.errors import NvresError
 
 _Batch = TypeVar("_Batch")
@@ -45,10 +62,10 @@ class Resume:
             raise NvresError(f"Resume's first argument is the path of a folder, not {directory!r}")
         path = None if directory is None else Path(directory).expanduser().absolute()
         names = (per_rank,) if isinstance(per_rank, str) else tuple(per_rank)
-        self._settings = Settings(path, every, keep, names, undo, grace)
-        self._objects = checked_objects(objects, names)
-        self._run: Run | None = None
-        self._in_epoch: Run | None = None
+        self._settings = _Settings(path, every, keep, names, undo, grace)
+        self._objects = _checked_objects(objects, names)
+        self._attempt: _Attempt | None = None
+        self._in_epoch: _Attempt | None = None
 
     def restore(self) -> str:
         """Load the state now, and not when the first loop begins. All ranks call it, or none.
@@ -60,42 +77,42 @@ class Resume:
     @property
     def step(self) -> int:
         """How many steps are complete. 0 until the state is restored."""
-        return self._run.progress.step if self._run else 0
+        return self._attempt.loops.position.step if self._attempt else 0
 
     @property
     def batch(self) -> int:
         """How many of this epoch's batches this rank is done with."""
-        return self._run.progress.batches // self._run.peers.size if self._run else 0
+        attempt = self._attempt
+        return attempt.loops.position.batches // attempt.peers.size if attempt else 0
 
     def steps(self, total: int) -> Iterator[int]:
         """The numbers of the steps that remain of `range(total)`."""
-        total, run = whole_number("total", total, least=0), self._current()
-        with run.looping(("steps", total)) as has_work:
-            while has_work and run.progress.step < total:
-                format_1.seed_step(run.progress, run.peers.rank)
-                run.begin_step()
-                yield run.progress.step
-                run.settle()
+        total, attempt = whole_number("total", total, least=0), self._current()
+        with attempt.looping(("steps", total)) as has_work:
+            while has_work and attempt.loops.position.step < total:
+                attempt.loops.begin_step()
+                yield attempt.loops.position.step
+                attempt.end_step()
 
     def epochs(self, total: int) -> Iterator[int]:
         """The numbers of the epochs that remain of `range(total)`, each for one `batches` loop."""
-        total, run = whole_number("total", total, least=0), self._current()
-        with run.looping(("epochs", total)) as has_work:
-            while has_work and run.progress.epoch < total:
-                self._in_epoch = run
-                run.begin_epoch()
+        total, attempt = whole_number("total", total, least=0), self._current()
+        with attempt.looping(("epochs", total)) as has_work:
+            while has_work and attempt.loops.position.epoch < total:
+                self._in_epoch = attempt
+                attempt.loops.begin_epoch()
                 try:
-                    yield run.progress.epoch
+                    yield attempt.loops.position.epoch
                 finally:
                     self._in_epoch = None
-                run.end_epoch()
+                attempt.end_epoch()
 
     def batches(
         self, loader: Iterable[_Batch], total: int | None = None
     ) -> Iterator[tuple[int, _Batch]]:
         """Each step's number and batch: up to `total` steps, or in `epochs` to the epoch's end."""
-        run = self._current()
-        in_epoch = self._in_epoch is run
+        attempt = self._current()
+        in_epoch = self._in_epoch is attempt
         if in_epoch == (total is not None):
             raise NvresError(
                 "batches() takes either a total of steps, or a place inside a loop over epochs()"
@@ -103,33 +120,230 @@ class Resume:
         if isinstance(loader, Iterator):
             raise NvresError("batches() reads its loader again after a restart; pass no iterator")
         if total is None:
-            with run.looping(None, loader) as has_work:
-                yield from _rest_of_epoch(run, loader, None) if has_work else ()
+            with attempt.looping(None, loader) as has_work:
+                yield from _rest_of_epoch(attempt, loader, None) if has_work else ()
             return
-        with run.looping(("steps", whole_number("total", total, least=0)), loader) as has_work:
-            while has_work and run.progress.step < total:
-                yield from _rest_of_epoch(run, loader, total)
-                if run.progress.step < total:
-                    run.next_epoch()
+        with attempt.looping(("steps", whole_number("total", total, least=0)), loader) as has_work:
+            while has_work and attempt.loops.position.step < total:
+                yield from _rest_of_epoch(attempt, loader, total)
+                if attempt.loops.position.step < total:
+                    attempt.loops.next_epoch()
 
-    def _current(self) -> Run:
-        if self._run is None or not self._run.is_current:
+    def _current(self) -> "_Attempt":
+        if self._attempt is None or not self._attempt.is_current:
             try:
-                self._run = Run(self._settings, self._objects)
+                self._attempt = _Attempt(self._settings, self._objects, get_runtime())
             except NvresError as error:
                 # The message has the cause and the fix, which our frames would only bury.
                 raise error.with_traceback(None) from None
-        return self._run
+        return self._attempt
 
 
 def _rest_of_epoch(
-    run: Run, loader: Iterable[_Batch], total: int | None
+    attempt: "_Attempt", loader: Iterable[_Batch], total: int | None
 ) -> Iterator[tuple[int, _Batch]]:
-    for batch in run.read(loader):
-        run.begin_step(took_batch=True)
-        yield run.progress.step, batch
-        run.settle()
-        if run.progress.step == total:
+    for batch in attempt.loops.read(loader):
+        attempt.loops.begin_step(took_batch=True)
+        yield attempt.loops.position.step, batch
+        attempt.end_step()
+        if attempt.loops.position.step == total:
             return
-    if run.progress.batches == 0:
+    if attempt.loops.position.batches == 0:
         raise NvresError("the loader gave no batch; check its data set, batch size and drop_last")
+
+
+@dataclass(frozen=True)
+class _Settings:
+    directory: Path | None
+    every: int | None
+    keep: int
+    per_rank: tuple[str, ...]
+    undo: bool | None
+    grace: float
+
+    def __post_init__(self) -> None:
+        if self.every is not None:
+            whole_number("every", self.every, least=1)
+        whole_number("keep", self.keep, least=1)
+        if not isinstance(self.grace, int | float) or not 0 < self.grace < 1e9:
+            raise NvresError(f"grace takes a number of seconds above 0, not {self.grace!r}")
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise NvresError(f"{name} takes a whole number from {least} up, not {value!r}")
+    return operator.index(value)
+
+
+def _checked_objects(objects: dict[str, Any], per_rank: tuple[str, ...]) -> dict[str, Any]:
+    """Checks the objects that were passed to `Resume`, and drops those that are None."""
+    checked = {}
+    for name, obj in objects.items():
+        if obj is None:
+            continue
+        has_state = hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+        if not (has_state or is_generator(obj)):
+            raise NvresError(
+                f"Resume has no setting called {name}, and can't keep it as state: "
+                f"{type(obj).__name__} lacks state_dict() or load_state_dict()"
+            )
+        if type(obj).__name__ in ("FullyShardedDataParallel", "ZeroRedundancyOptimizer"):
+            raise NvresError(
+                f"Resume can't keep {name}, since {type(obj).__name__} needs all ranks to give "
+                "its state; shard with torch.distributed.fsdp.fully_shard"
+            )
+        checked[name] = obj
+    if not checked:
+        raise NvresError("Resume has nothing to keep; pass model=..., optimizer=... and the like")
+    if unknown := [name for name in per_rank if name not in checked]:
+        raise NvresError(f"per_rank names {unknown[0]!r}, but Resume was given no such object")
+    return checked
+
+
+class _Attempt:
+    """A `Resume` between two restarts: it recovers the state, then sees each step to its end."""
+
+    def __init__(self, settings: _Settings, given: dict[str, Any], runtime: Runtime) -> None:
+        if runtime.interrupt.armed:
+            process.keep_random_start()
+        self._runtime, self._group = runtime, default_group()
+        self._ended = self._is_looping = False
+        self._objects = objects = Objects(given, settings.per_rank, runtime.progress)
+        folder = Folder(settings.directory, runtime) if settings.directory else None
+        key = (settings.directory, tuple(sorted(given)))
+        self.peers = peers = Peers(runtime.interrupt)
+        kept = _kept.get(key)
+        recovery = Recovery(objects, folder, peers, kept, runtime)
+        found = recovery.run()
+        self.source, self._saved, self._as_built = found.source, found.saved, recovery.as_built
+        self.loops = loops = LoopTracker(
+            objects, found.state, peers, key, runtime, is_fresh=found.source == "fresh"
+        )
+        if found.is_resized:
+            loops.forget_batches()
+        elif loops.position.step and peers.rank == 0:
+            warn_of_differences(objects, peers.size)
+        self._saver: Saver | None = None
+        if folder:
+            writer = Writer(folder, settings.keep, found.saved, runtime)
+            self._saver = Saver(writer, settings.every, settings.grace, objects, peers, runtime)
+        self._keeper: StateKeeper | None = None
+        if runtime.interrupt.armed:  # Only a Wrapper restarts in place, and so can use memory.
+            rollback = Rollback(objects, settings.undo, kept.changed_early if kept else set())
+            self._keeper = keeper = StateKeeper(
+                rollback, objects, peers, found.history, loops.loop_state, runtime
+            )
+            keeper.begin(found.version, loops.position)
+            # From here on the objects hold the state, so the kept copy is not needed.
+            _running[key] = self
+            _kept.pop(key, None)
+            if not recovery.is_sharded and peers.size > 1:
+                keeper.guard.connect(peers)
+
+    @property
+    def is_current(self) -> bool:
+        return not self._ended and self._group is default_group()
+
+    @contextmanager
+    def looping(self, loop: LoopId | None, loader: Iterable[Any] | None = None) -> Iterator[bool]:
+        """Wraps a loop, which may be nested. Yields False if it had ended before the restart."""
+        is_outermost, self._is_looping = not self._is_looping, True
+        try:
+            if is_outermost:
+                self._add_hooks()
+            has_work = self.loops.enter(loop if is_outermost else None, loader)
+            if not self.loops.is_behind:
+                self.end_step()
+                self._at_boundary(ends_step=False)
+            yield has_work
+            if is_outermost and self._keeper:
+                GATE.wait()  # What follows the loop may count on all of its updates.
+            if is_outermost and self._saver and has_work:
+                self._saver.at_end(self.loops.position.step, self._stage)
+        finally:
+            if is_outermost:
+                self._remove_hooks()
+
+    def end_step(self) -> None:
+        """Ends the step that was begun, if any.
+
+        A step that was left by `break` ends when the next loop begins, so the code between the
+        loops belongs to it.
+        """
+        if self.loops.end_step():
+            self._at_boundary(ends_step=True)
+            self._runtime.recorder.number_step(self.loops.position.step)
+            if self._saver:
+                self._saver.after_step(self.loops.position.step, self._stage)
+
+    def end_epoch(self) -> None:
+        self.loops.end_epoch()
+        self.end_step()
+        self._at_boundary(ends_step=False)
+
+    def keep_state(self) -> KeptState:
+        """Ends this attempt after an abort, and returns what the next one can go on from."""
+        keeper, saver = self._keeper, self._saver
+        assert keeper is not None
+        history = keeper.guard.history()
+        self.end()
+        kept = keeper.keep(history, self._as_built)
+        self.loops.reset()
+        return replace(kept, saved=saver.saved if saver else self._saved)
+
+    def end(self) -> None:
+        self._ended = True
+        self._remove_hooks()
+        if self._keeper:
+            self._keeper.guard.backups.close()
+        if self._saver:
+            self._saver.abandon()
+        # A Resume that outlives the function must not keep the old groups or copies alive.
+        self._saver = self._keeper = self._group = self.peers.group = None
+        self.loops.release()
+
+    def _at_boundary(self, *, ends_step: bool) -> None:
+        self._objects.gradients.note_boundary(ends_step=ends_step)
+        if self._keeper:
+            self._keeper.at_boundary(self.loops.position, ends_step=ends_step)
+
+    def _stage(self) -> Staged:
+        loops = self.loops
+        return stage(loops.position, loops.loop_state(), self._objects, self._as_built, self.peers)
+
+    def _add_hooks(self) -> None:
+        """Hooks and the signal handler are in place only while a loop runs."""
+        for each in self._with_hooks():
+            each.open()
+
+    def _remove_hooks(self) -> None:
+        self._is_looping = False
+        for each in self._with_hooks():
+            each.close()
+
+    def _with_hooks(self) -> list[Gradients | OtherLoaders | UpdateGuard | Saver]:
+        guard = [self._keeper.guard] if self._keeper else []
+        saver = [self._saver] if self._saver else []
+        return [self._objects.gradients, self.loops.other_loaders, *guard, *saver]
+
+
+# A Resume is known across restarts by its folder and the names of its objects.
+_running: dict[Hashable, _Attempt] = {}
+_kept: dict[Hashable, KeptState] = {}
+
+
+def _keep_states() -> None:
+    """Must precede the rerun, whose `DDP(model)` overwrites the weights with rank 0's."""
+    while _running:
+        key, attempt = _running.popitem()
+        _kept[key] = attempt.keep_state()
+
+
+def _forget_states() -> None:
+    while _running:
+        _running.popitem()[1].end()
+    _kept.clear()
+
+
+BEFORE_RERUN.append(_keep_states)
+AFTER_CALL.append(_forget_states)

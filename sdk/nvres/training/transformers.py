@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nvres.training.trainers import Companion, SaveWatch
+from nvres.rank.runtime import get_runtime
+from nvres.training.trainers import SaveWatch, TrainerAdapter
 
 try:
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
@@ -25,23 +26,24 @@ class Callback(TrainerCallback):
 
     def __init__(self, trainer: Trainer | None = None) -> None:
         self._trainer = trainer
-        self._companion: Companion | None = None
+        self._adapter: TrainerAdapter | None = None
         self._saving = self._logged = False
         self._watch: SaveWatch | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._companion, self._saving = Companion(state.global_step, _NOT_LOADED), False
+        self._adapter = TrainerAdapter(state.global_step, _NOT_LOADED, get_runtime())
+        self._saving = False
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._end_watch()  # Some strategies overrule a callback's wish to save.
-        # Not at the step's end, where logging would cancel the trainer's own.
-        if self._companion is None or not state.is_world_process_zero:
+        # Findings are logged here because logging at the step's end would cancel the trainer's own.
+        if self._adapter is None or not state.is_world_process_zero:
             return
-        news = self._companion.news()
-        for line in news or ():
+        new_findings = self._adapter.new_findings()
+        for line in new_findings or ():
             _log.warning("nvres: %s", line)
-        if news is not None or self._logged:
-            figures = self._companion.findings()
+        if new_findings is not None or self._logged:
+            figures = self._adapter.findings()
             if self._trainer:
                 self._trainer.log(figures)
             else:
@@ -51,30 +53,30 @@ class Callback(TrainerCallback):
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **details: Any
     ) -> None:
-        if self._companion is None:
+        if self._adapter is None:
             return
-        self._saving |= self._companion.end_step(state.global_step)
-        if self._saving and self._companion.may_save(details["model"], state.global_step):
-            control.should_save, self._watch = True, SaveWatch()
+        self._saving |= self._adapter.end_step(state.global_step)
+        if self._saving and self._adapter.may_save(details["model"], state.global_step):
+            control.should_save, self._watch = True, SaveWatch(get_runtime())
         elif self._saving:
-            self._await_restart(self._companion)
+            self._await_restart(self._adapter)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, **details: Any) -> None:
         # While there are findings, their cost is logged as often as the loss.
-        self._logged = "loss" in (details.get("logs") or ()) and Companion.has_findings()
+        self._logged = "loss" in (details.get("logs") or ()) and bool(get_runtime().findings)
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if self._companion and self._saving:
-            self._await_restart(self._companion)
+        if self._adapter and self._saving:
+            self._await_restart(self._adapter)
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._end_watch()
-        self._companion = None
+        self._adapter = None
 
-    def _await_restart(self, companion: Companion) -> None:
+    def _await_restart(self, adapter: TrainerAdapter) -> None:
         self._saving = False
         self._end_watch()
-        companion.saved()
+        adapter.saved()
 
     def _end_watch(self) -> None:
         if self._watch:

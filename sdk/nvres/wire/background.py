@@ -24,9 +24,10 @@ class BackgroundCall(Generic[_T]):
         # Future it could leave their inner lock held.
         self._running = threading.Lock()
         self._running.acquire()
-        threading.Thread(
+        self.thread = threading.Thread(
             target=self._run, args=(function,), name=f"nvres-{name}", daemon=True
-        ).start()
+        )
+        self.thread.start()
 
     def wait(self, seconds: float | None = None) -> bool:
         """Says whether the call ended within `seconds`. None waits for as long as it takes."""

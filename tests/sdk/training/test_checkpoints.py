@@ -16,7 +16,7 @@ from torch import nn
 
 from nvres import Resume
 from nvres.training import NvresError
-from nvres.training.disk.contents import Staged
+from nvres.training.checkpoints.contents import Staged
 from tests.sdk.training.helpers import assert_same, names, small_training, take_step
 from tests.support.waiting import until
 
@@ -103,7 +103,7 @@ def test_a_mask_of_infinities_is_saved_like_anything_else(tmp_path):
 def test_a_checkpoint_that_holds_nan_is_not_restored(tmp_path, monkeypatch, warnings):
     expected, _ = train(tmp_path, 2)
     with monkeypatch.context() as as_format_1_did:
-        as_format_1_did.setattr(Staged, "spoilt", lambda _: None)
+        as_format_1_did.setattr(Staged, "non_finite", lambda _: None)
         objects = small_training()
         for _ in Resume(tmp_path, **objects).steps(3):
             spoil(objects, "model.0.weight holds NaN")

@@ -11,6 +11,7 @@ import torch.testing._internal.distributed.fake_pg
 from nvres.inprocess import CallWrapper, Wrapper
 from nvres.rank.faults import is_collective_error
 from nvres.torch_private import gloo_setup
+from nvres.rank.runtime import get_runtime
 from nvres.training.peers import Peers
 from nvres.wire.errors import NvresError
 from tests.support.jobs import idle, say
@@ -79,7 +80,7 @@ if RANK == 1:
     while not store.add("answers", 0):
         time.sleep(0.01)
     time.sleep(3 * gloo_setup._CONNECT_SECONDS)  # The lateness under test.
-for peers in (Peers(), Peers(apart=True)):
+for peers in (Peers(get_runtime().interrupt), Peers(get_runtime().interrupt, own_group=True)):
     timeout = peers.group._get_backend(torch.device("cpu")).options._timeout
     say(outcome=[peers.gather(RANK), timeout == dist.default_pg_timeout])
 """

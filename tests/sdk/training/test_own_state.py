@@ -99,7 +99,7 @@ train()
 
 def test_ranks_that_are_not_in_step_do_not_wait_for_each_other_for_ever(start_job):
     script = """
-from nvres.training import guard
+from nvres.training.memory import guard
 guard._PEER_SECONDS = 0.05
 
 @Wrapper(soft_timeout=1000, hard_timeout=2000)

@@ -182,8 +182,8 @@ def test_sharded_state_loses_no_step_to_a_fault_an_operator_or_sigterm(nvres_run
 def test_a_save_that_a_restart_abandoned_is_made_up_for_and_not_waited_for(start_job):
     script = """
 import threading
-from nvres.training.disk import writer
-writer._EXIT_WAIT_SECONDS = 1000
+from nvres.training.checkpoints import saving
+saving._EXIT_WAIT_SECONDS = 1000
 stuck, fsync = threading.Event(), os.fsync
 
 def fsync_once_for_ever(descriptor):
@@ -212,14 +212,14 @@ train()
 def test_a_save_that_gloo_never_wakes_holds_up_no_restart_later_save_or_exit(start_job):
     script = """
 import threading
-from nvres.training.disk import contents
+from nvres.training.checkpoints import contents
 write = contents.write
 
-def write_until_a_peer_dies(staged, path, peers):
+def write_until_a_peer_dies(staged, path, peers, progress):
     if peers.size == 2:
         # Gloo ends a process that is sent more than it expects, so rank 1 dies mid-transfer.
         dist.broadcast(torch.ones(1 if peers.rank else 1 << 24), 0, group=peers.group)
-    return write(staged, path, peers)
+    return write(staged, path, peers, progress)
 
 @Wrapper()
 def train(call: CallWrapper):

@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nvres import Runner
 from nvres.training import NvresError
-from nvres.training.runner.batches import checked_outputs
-from nvres.training.runner.shards import sharded
+from nvres.training.runner.batches import checked_outputs, sharded
 from tests.sdk.training.helpers import SCRIPTS
 from tests.support.launchers import Launcher
 

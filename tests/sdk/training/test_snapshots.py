@@ -2,15 +2,15 @@
 
 import pytest
 
-from nvres.training.boundary import NotWhole
-from nvres.training.progress import Age
-from nvres.training.snapshots import Snapshot, carried_forward
+from nvres.training.memory.rollback import StateLost
+from nvres.training.memory.snapshots import Snapshot, carried_forward
+from nvres.training.state.values import StateVersion
 
-RANDOM, QUEUE = ("note", "generator/torch"), ("tensor", "nvres/buffers", "model.queue")
+RANDOM, QUEUE = ("loop", "generator/torch"), ("tensor", "nvres/buffers", "model.queue")
 
 
 def forward(key, own, peers_then, peers_now, *, has_changed_late=False):
-    before, after = Age(0, 1, 5, 1), Age(0, 1, 6)
+    before, after = StateVersion(0, 1, 5, 1), StateVersion(0, 1, 6)
     late = frozenset([key] * has_changed_late)
     mine = Snapshot(before, {key: (own, b"")}, late)
     theirs = Snapshot(before, {key: (peers_then, b"")}), Snapshot(after, {key: (peers_now, b"")})
@@ -40,10 +40,10 @@ def test_what_nobody_changes_there_stays_and_what_is_alike_follows_the_peer():
     ],
 )
 def test_what_is_its_own_and_may_have_changed_is_not_guessed(key, values, has_changed_late, what):
-    with pytest.raises(NotWhole, match=f"the rest of step 5 changes its {what}"):
+    with pytest.raises(StateLost, match=f"the rest of step 5 changes its {what}"):
         forward(key, *values, has_changed_late=has_changed_late)
 
 
 def test_gradients_that_count_are_never_a_peer_s():
-    with pytest.raises(NotWhole, match="its gradients at the end of step 5 are unknown"):
+    with pytest.raises(StateLost, match="its gradients at the end of step 5 are unknown"):
         forward(("tensor", "nvres/gradients", "values.0"), 2, 2, 2)

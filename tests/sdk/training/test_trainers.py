@@ -83,7 +83,7 @@ def test_a_save_is_no_hang_for_as_long_as_it_writes(monkeypatch, tmp_path):
         (tmp_path / "checkpoint").write_bytes(bytes(4096))
         return get_runtime().progress.protections > 0
 
-    with closing(trainers.SaveWatch()):
+    with closing(trainers.SaveWatch(get_runtime())):
         until(is_protected_while_writing)
         deadline = time.monotonic() + 3 * trainers.STALLED_SAVE_SECONDS
         while time.monotonic() < deadline:

@@ -12,10 +12,10 @@ from tests.support.jobs import say
 """
 
 
-@pytest.mark.parametrize(("ranks", "needy"), [(3, [0]), (5, [0, 2, 3])])
-def test_the_donors_state_goes_only_to_the_ranks_that_lack_it(start_job, ranks, needy):
+@pytest.mark.parametrize(("ranks", "receivers"), [(3, [0]), (5, [0, 2, 3])])
+def test_the_donors_state_goes_only_to_the_ranks_that_lack_it(start_job, ranks, receivers):
     script = f"""
-from nvres.training import memory
+from nvres.training.resume import _kept
 relay, moved = Peers.relay, []
 
 def noting_relay(self, tensor, source, targets):
@@ -30,8 +30,8 @@ def train(call: CallWrapper):
     torch.nn.init.constant_(model.weight, 7 if call.iteration == 0 else -1)
     model.register_buffer("own", torch.tensor(rank if call.iteration == 0 else -1))
     model.register_buffer("nothing", torch.empty(0))
-    if rank in {needy}:
-        memory._kept.clear()
+    if rank in {receivers}:
+        _kept.clear()
     resume = nvres.Resume(None, model=model)
     source = resume.restore()
     for step in resume.steps(2):
@@ -50,7 +50,7 @@ train()
     assert job.wait() == [0] * ranks
     said = job.said("source")
     assert [(s["source"], s["own"], s["weight"]) for s in said] == [
-        ("peer" if rank in needy else "memory", rank, [7]) for rank in range(ranks)
+        ("peer" if rank in receivers else "memory", rank, [7]) for rank in range(ranks)
     ]
     moved = [pair for s in said for pair in s["moved"]]
     assert moved == ([[1, 0]] if ranks == 3 else [[1, 0], [1, 3], [4, 2]])
@@ -59,7 +59,7 @@ train()
 @pytest.mark.parametrize("victim", [0, 2], ids=["sender", "receiver"])
 def test_a_kill_in_the_middle_of_a_tensor_frees_the_rank_at_the_other_end(start_job, victim):
     script = f"""
-from nvres.training import memory
+from nvres.training.resume import _kept
 relay = Peers.relay
 
 def bytes_moved():
@@ -90,7 +90,7 @@ def train(call: CallWrapper):
     model = torch.nn.Module()
     model.register_buffer("large", torch.full((1 << 26,), call.iteration + 7, dtype=torch.int32))
     if dist.get_rank() == 2:
-        memory._kept.clear()
+        _kept.clear()
     resume = nvres.Resume(None, undo=False, model=model)
     for step in resume.steps(2):
         dist.barrier()

@@ -1,5 +1,7 @@
 """One rank's training and evaluation, from building the model to the last epoch."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,75 +9,139 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 
 import nvres
 from nvres.generators import seed_all
 from nvres.inprocess.gate import GATE
-from nvres.training.loaders import length_of
+from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
-from nvres.training.progress import derive_seed
+from nvres.training.position.loaders import length_of
 from nvres.training.resume import Resume
 from nvres.training.runner.batch_norm import synchronised
-from nvres.training.runner.batches import checked_outputs, size_of, to_device
-from nvres.training.runner.display import Display
-from nvres.training.runner.hooks import Context
-from nvres.training.runner.means import Sums, Tally, add, means_of, sums_of
-from nvres.training.runner.recipe import Recipe
-from nvres.training.runner.shards import Shard, sharded
+from nvres.training.runner.batches import (
+    EpochMetrics,
+    Shard,
+    Sums,
+    add,
+    checked_outputs,
+    means_of,
+    sharded,
+    size_of,
+    sums_of,
+    to_device,
+)
+from nvres.training.runner.settings import Context, RunnerSettings
+from nvres.training.state.values import derive_seed
 from nvres.wire.errors import NvresError
 
 
-class Loop:
-    def __init__(self, recipe: Recipe, context: Context, display: Display) -> None:
-        self._recipe, self._context, self._display = recipe, context, display
-        self._hooks = recipe.hooks
-        torch.manual_seed(recipe.seed)
-        seed_all(recipe.seed % 2**32)
-        model = recipe.model()
-        if recipe.sync_batch_norm:
+class Display:
+    """The main rank's progress bar, its line for each epoch, and TensorBoard's scalars."""
+
+    def __init__(self, *, prints: bool, tensorboard: str | os.PathLike[str] | None) -> None:
+        self._prints = prints
+        self._bar: tqdm[Any] | None = None
+        self._board: Any = None
+        if tensorboard is not None:
+            try:
+                from torch.utils.tensorboard.writer import SummaryWriter
+            except ImportError:
+                raise NvresError("tensorboard= needs: pip install 'nvres[tensorboard]'") from None
+            self._board = SummaryWriter(os.fspath(tensorboard))
+
+    def begin(self, title: str, total: int | None, done: int = 0) -> None:
+        self._end_bar()
+        if self._prints:
+            # In a log file a bar is only noise, so it needs a terminal.
+            self._bar = tqdm(desc=title, total=total, initial=done, leave=False, disable=None)
+
+    def batch(self, step: int, metrics: dict[str, float]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix(metrics, refresh=False)
+            self._bar.update()
+        self._record(step, {f"batch/{name}": value for name, value in metrics.items()})
+
+    def summary(self, title: str, step: int, metrics: dict[str, float]) -> None:
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        self.say(f"{title}: {figures}")
+        self._record(step, metrics)
+
+    def say(self, line: str) -> None:
+        self._end_bar()
+        if self._prints:
+            print(line, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self._end_bar()
+        if self._board:
+            self._board.close()
+
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
+        if self._board:
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
+
+    def _end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class RunnerLoop:
+    def __init__(
+        self, settings: RunnerSettings, context: Context, display: Display, runtime: Runtime
+    ) -> None:
+        self._settings, self._context, self._display = settings, context, display
+        self._hooks, self._runtime = settings.hooks, runtime
+        torch.manual_seed(settings.seed)
+        seed_all(settings.seed % 2**32)
+        model = settings.model()
+        if settings.sync_batch_norm:
             model = synchronised(model, context.device)
         self.model = context.model = model.to(context.device)
         self._peers: Peers | None = None
 
     def train(self, epochs: int, *, evaluates: bool) -> list[dict[str, float]]:
-        recipe, context, tally = self._recipe, self._context, Tally()
-        assert recipe.optimizer is not None
-        ddp = DistributedDataParallel(self.model, **recipe.ddp)
-        context.optimizer = recipe.optimizer(self.model)
-        context.scheduler = recipe.scheduler(context.optimizer) if recipe.scheduler else None
-        training = self._data(recipe.train_loader, fill=True)
-        evaluation = self._data(recipe.eval_loader, fill=False) if evaluates else None
-        state = {"optimizer": context.optimizer, "scheduler": context.scheduler, "tally": tally}
-        resume = Resume(recipe.checkpoints, model=self.model, **state, **recipe.resume)
+        settings, context, metrics = self._settings, self._context, EpochMetrics()
+        assert settings.optimizer is not None
+        ddp = DistributedDataParallel(self.model, **settings.ddp)
+        context.optimizer = settings.optimizer(self.model)
+        context.scheduler = settings.scheduler(context.optimizer) if settings.scheduler else None
+        training = self._data(settings.train_loader, fill=True)
+        evaluation = self._data(settings.eval_loader, fill=False) if evaluates else None
+        state = {"optimizer": context.optimizer, "scheduler": context.scheduler, "tally": metrics}
+        resume = Resume(settings.checkpoints, model=self.model, **state, **settings.resume)
         if resume.restore() == "checkpoint":
-            done = f"{len(tally.history)} of {epochs} epochs done"
-            self._display.say(f"resumed from {recipe.checkpoints} at step {resume.step}, {done}")
+            done = f"{len(metrics.history)} of {epochs} epochs done"
+            self._display.say(f"resumed from {settings.checkpoints} at step {resume.step}, {done}")
         context.step, context.training = resume.step, True
         self._hooks.on_run_start(context)
-        seed_all(derive_seed(recipe.seed, "training", context.rank))  # For dropout of its own.
+        # Ranks need different dropout.
+        seed_all(derive_seed(settings.seed, "training", context.rank))
         for context.epoch in resume.epochs(epochs):
-            row = _named("train", self._train_epoch(ddp, resume, tally, *training))
+            row = _named("train", self._train_epoch(ddp, resume, metrics, *training))
             if evaluation:
                 row |= _named("eval", self._evaluate_epoch(*evaluation))
-            if context.scheduler and recipe.schedule_by == "epoch":
+            if context.scheduler and settings.schedule_by == "epoch":
                 _step_scheduler(context.scheduler, row.get("eval/loss", row["train/loss"]))
             self._display.summary(f"epoch {context.epoch + 1}/{epochs}", context.step, row)
-            tally.end_epoch({"epoch": context.epoch, **row})
+            metrics.end_epoch({"epoch": context.epoch, **row})
         context.training = True
         self._hooks.on_run_end(context)
-        return tally.history
+        return metrics.history
 
     def evaluate(self, weights: dict[str, Any] | None) -> dict[str, float]:
         context = self._context
         if weights is not None:
             self.model.load_state_dict(weights)
-        elif self._recipe.checkpoints is not None:
-            resume = Resume(self._recipe.checkpoints, model=self.model)
+        elif self._settings.checkpoints is not None:
+            resume = Resume(self._settings.checkpoints, model=self.model)
             if resume.restore() == "fresh":
-                raise NvresError(f"{self._recipe.checkpoints} has no checkpoint; train first")
+                raise NvresError(f"{self._settings.checkpoints} has no checkpoint; train first")
             context.step = resume.step
         self._hooks.on_run_start(context)
-        metrics = self._evaluate_epoch(*self._data(self._recipe.eval_loader, fill=False))
+        metrics = self._evaluate_epoch(*self._data(self._settings.eval_loader, fill=False))
         self._display.summary("evaluation", context.step, _named("eval", metrics))
         self._hooks.on_run_end(context)
         return metrics
@@ -85,10 +151,15 @@ class Loop:
     ) -> tuple[Iterable[Any], Shard | None]:
         assert build is not None
         context = self._context
-        return sharded(build(), context.rank, context.world_size, self._recipe.seed, fill=fill)
+        return sharded(build(), context.rank, context.world_size, self._settings.seed, fill=fill)
 
     def _train_epoch(
-        self, ddp: nn.Module, resume: Resume, tally: Tally, loader: Any, shard: Shard | None
+        self,
+        ddp: nn.Module,
+        resume: Resume,
+        metrics: EpochMetrics,
+        loader: Any,
+        shard: Shard | None,
     ) -> dict[str, float]:
         context = self._context
         self._begin_epoch(training=True)
@@ -99,12 +170,12 @@ class Loop:
                 weight = mine * context.world_size / together
             else:
                 mine, weight = size_of(batch) or 1, 1.0
-            add(tally.sums, self._train_batch(ddp, batch, mine, weight))
+            add(metrics.sums, self._train_batch(ddp, batch, mine, weight))
             self._hooks.on_batch_end(context)
             self._display.batch(context.step + 1, context.metrics)
             nvres.step(work=mine or None, loss=context.metrics["loss"])
         context.step = resume.step
-        return self._end_epoch(tally.sums)
+        return self._end_epoch(metrics.sums)
 
     def _train_batch(self, ddp: nn.Module, batch: Any, samples: int, weight: float) -> Sums:
         context = self._context
@@ -121,22 +192,22 @@ class Loop:
         context.metrics = means_of(sums, f"at step {context.step}")
         self._hooks.before_update(context)
         context.optimizer.step()
-        if context.scheduler and self._recipe.schedule_by == "step":
+        if context.scheduler and self._settings.schedule_by == "step":
             _step_scheduler(context.scheduler, context.metrics["loss"])
         return sums
 
     @torch.no_grad()
     def _evaluate_epoch(self, loader: Iterable[Any], shard: Shard | None) -> dict[str, float]:
         context, sums = self._context, Sums()
-        self._peers = self._peers or Peers()
-        # Since DDP last did this, each rank has added its own batch to the running statistics.
+        self._peers = self._peers or Peers(self._runtime.interrupt)
+        # Since DDP's last broadcast, each rank has added its own batch to the running statistics.
         for buffer in filter(torch.Tensor.is_contiguous, self.model.buffers()):
             dist.broadcast(buffer, 0)
         self._begin_epoch(training=False)
         self._display.begin("evaluation", length_of(loader))
         for number, batch in enumerate(loader):
             samples = shard.counts(number)[0] if shard else size_of(batch) or 1
-            # Not through DDP, so ranks may have different numbers of batches.
+            # This bypasses DDP, so ranks may have different numbers of batches.
             with nvres.section("evaluation"):
                 add(sums, self._forward(self.model, batch, samples))
             self._hooks.on_batch_end(context)
@@ -151,7 +222,7 @@ class Loop:
         context = self._context
         context.batch, context.outputs, context.metrics = to_device(batch, context.device), {}, {}
         self._hooks.on_batch_start(context)
-        context.outputs = checked_outputs(self._recipe.step(model, context.batch))
+        context.outputs = checked_outputs(self._settings.step(model, context.batch))
         return sums_of(context.outputs, samples, context.device)
 
     def _begin_epoch(self, *, training: bool) -> None:

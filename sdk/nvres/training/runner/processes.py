@@ -32,7 +32,7 @@ def launched_as() -> tuple[int, int, int] | None:
 
 
 def run_ranks(work: Callable[[], Any], count: int, address: str | None, start_method: str) -> Any:
-    """What `work` gives on the rank that gives anything."""
+    """Runs `work` on `count` ranks, and returns the result that is not None."""
     with reserved_port() as port:
         master = Address.parse(address, "address") if address else Address("127.0.0.1", port)
         if count > 1:
@@ -87,7 +87,7 @@ def _variables(rank: int, count: int, master: Address) -> dict[str, str]:
 
 @contextmanager
 def _alone(variables: dict[str, str]) -> Iterator[None]:
-    """Afterwards, this process is no rank again."""
+    """Makes this process the only rank until the block ends."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:

@@ -105,7 +105,7 @@ class Faults:
 def run_with_nvres(it):
     import nvres
     from nvres.rank.runtime import get_runtime
-    from nvres.training import boundary
+    from nvres.training.memory import rollback
 
     def make_resume(**objects):
         resume = nvres.Resume(f"saved{it.seed}", it.every, undo=it.undo, **objects)
@@ -133,7 +133,7 @@ def run_with_nvres(it):
         return result
 
     now = {}
-    boundary._SMALL_MODEL_BYTES = 0
+    rollback._SMALL_MODEL_BYTES = 0
     print(f"\nLOOP {it.seed}", flush=True)
     loop.seed(it.seed)
     outside = loop.Script(it, RANK, SIZE) if it.is_made_outside else None

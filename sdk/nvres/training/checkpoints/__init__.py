@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their format, and when and how they are saved."""

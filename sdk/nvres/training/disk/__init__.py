@@ -1,1 +1,0 @@
-"""Checkpoints on disk: the folder that holds them, their contents, and writing them unnoticed."""

@@ -1,0 +1,1 @@
+"""Keeps the last step boundary's state in memory, in this process and with its peers."""

@@ -1,0 +1,1 @@
+"""Finds the newest consistent state after a restart, and brings it to every rank."""

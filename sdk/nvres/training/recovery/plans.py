@@ -1,0 +1,128 @@
+"""Decides whose memory the ranks go on from, and who sends it to whom.
+
+Every rank works this out by itself from the same inventories, so nothing here communicates.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from nvres.training.state.values import StateVersion
+
+_MAX_DONORS_TRIED = 2
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What one process has kept in memory."""
+
+    version: StateVersion | None = None
+    """The version of the consistent state that it holds, if any."""
+    rank: int | None = None
+    world_size: int | None = None
+    """Its rank and world size before the restart. Both are None for a new process."""
+    snapshots: dict[int, list[StateVersion]] = field(default_factory=dict)
+    """The versions that it holds of each rank's snapshots."""
+
+
+@dataclass(frozen=True)
+class RecoveryPlan:
+    """A version of the state to go on from, and where each rank gets it."""
+
+    version: StateVersion
+    donor: int
+    receivers: frozenset[int]
+    """The ranks that get the weights from another rank."""
+    snapshots: dict[int, tuple[int, StateVersion]]
+    """For each rank that lacks its own state: the rank that has its snapshot, and the version."""
+    world_size: int
+    """The world size when that state was taken."""
+
+    @property
+    def is_exact(self) -> bool:
+        """False if a rank was stopped after its update, in a step that the others finished."""
+        return all(version == self.version for _, version in self.snapshots.values())
+
+
+def recovery_plans(inventories: Sequence[Inventory], *, sharded: bool) -> list[RecoveryPlan]:
+    """The ways in which memory may supply the whole state, the best first."""
+    found = [
+        plan
+        for version in {inventory.version for inventory in inventories if inventory.version}
+        for plan in _plans_at(version, inventories, sharded)
+    ]
+    return sorted(found, key=lambda c: (c.version.generation, c.is_exact, c.version, -c.donor))[
+        ::-1
+    ]
+
+
+def ranks_without_own_state(inventories: Sequence[Inventory]) -> list[int]:
+    """The ranks of which no process has kept anything."""
+    kept = {inventory.rank for inventory in inventories} | {
+        r for inventory in inventories for r in inventory.snapshots
+    }
+    return [rank for rank in range(len(inventories)) if rank not in kept]
+
+
+def _plans_at(
+    version: StateVersion, inventories: Sequence[Inventory], sharded: bool
+) -> Iterator[RecoveryPlan]:
+    holders = [rank for rank, inventory in enumerate(inventories) if inventory.version == version]
+    size = inventories[holders[0]].world_size or 0
+    away = [
+        r
+        for r, inventory in enumerate(inventories)
+        if (inventory.version, inventory.rank) != (version, r)
+    ]
+    if sharded and (away or size != len(inventories)):
+        return
+    usable = sorted(
+        # Of equal versions, the one that the rank itself took is the best.
+        (each, inventory.rank == rank, backup, rank)
+        for backup, inventory in enumerate(inventories)
+        if inventory.world_size == size
+        for rank, versions in inventory.snapshots.items()
+        for each in versions
+        if each == version or _is_in_step_before(each, version)
+    )
+    best = {rank: (backup, each) for each, _, backup, rank in usable}
+    snapshots = {rank: best[rank] for rank in away if rank in best}
+    # In a world of another size no run is undisturbed, so a peer's own state will do.
+    if len(snapshots) == len(away) or size != len(inventories):
+        receivers = frozenset(range(len(inventories))) - set(holders)
+        for donor in holders[: _MAX_DONORS_TRIED if receivers else 1]:
+            yield RecoveryPlan(version, donor, receivers, snapshots, size)
+
+
+def _is_in_step_before(earlier: StateVersion, version: StateVersion) -> bool:
+    return (earlier.generation, earlier.loop, earlier.step + 1) == version[:3]
+
+
+@dataclass(frozen=True)
+class Route:
+    """A rank's part in passing the state on."""
+
+    source: int | None
+    """None if the rank has the state already."""
+    targets: tuple[int, ...] = ()
+    """In the order of sending."""
+
+
+def relay_routes(holders: Iterable[int], receivers: Iterable[int]) -> dict[int, Route]:
+    """The route of each rank that takes part. The first holders are the first to be used.
+
+    In each round, every rank that has the state by then sends it to one that lacks it.
+    """
+    have, waiting = list(holders), sorted(receivers)
+    assert have
+    sources: dict[int, int] = {}
+    targets: dict[int, list[int]] = {}
+    while waiting:
+        served, waiting = waiting[: len(have)], waiting[len(have) :]
+        for sender, receiver in zip(have, served, strict=False):
+            sources[receiver] = sender
+            targets.setdefault(sender, []).append(receiver)
+        have += served
+    return {
+        rank: Route(sources.get(rank), tuple(targets.get(rank, ())))
+        for rank in sources.keys() | targets.keys()
+    }

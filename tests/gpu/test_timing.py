@@ -28,7 +28,7 @@ def seconds_of_kernel():
 
 def finish():
     gpu.synchronize()
-    get_runtime().recorder.ledger.gpu.read()
+    get_runtime().recorder.stack.gpu.read()
 
 def on_synchronising(mode):
     if not ON_STAND_IN:
@@ -189,7 +189,7 @@ def test_no_context_is_made_on_another_ranks_device(start_job, two_gpus):
                 x.add_(1)
             nvres.step(loss=x[0])
         torch.cuda.synchronize(1)
-        get_runtime().recorder.ledger.gpu.read()
+        get_runtime().recorder.stack.gpu.read()
         assert "work" in medians(3, "gpu_seconds")
         assert not torch._C._cuda_hasPrimaryContext(0)
     """

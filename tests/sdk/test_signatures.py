@@ -6,7 +6,7 @@ import pytest
 
 from nvres.inprocess import Compose, FrozenState, Wrapper
 from nvres.inprocess.compose import call_hook
-from nvres.straggler.detector import _timed
+from nvres.straggler.callables import timed
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are not deferred")
 
@@ -33,4 +33,6 @@ def test_hooks_are_called_by_their_signatures():
 
 def test_a_timed_function_has_its_arguments_filtered():
     function = defined("def function(batch: Batch): return batch")
-    assert _timed(function, "name", False, lambda bound: bound.arguments["batch"] < 0)(1) == 1
+    assert (
+        timed(function, new_timer=None, accepts=lambda bound: bound.arguments["batch"] < 0)(1) == 1
+    )

@@ -46,14 +46,14 @@ class Progress:
         self.gpu: GpuReading | None = None
         self._recorder = recorder
         self._thread = threading.main_thread().ident or 0
-        self._marks_at_start = 0
+        self._completions_at_start = 0
         self._probe = BytecodeProbe()
         self._timer = IdleTimer(time.monotonic())
 
     def begin_generation(self, generation: int) -> None:
         self._recorder.begin_generation()
         self._recorder.step_numbers.begin_generation(generation)
-        self._marks_at_start = self._recorder.marks
+        self._completions_at_start = self._recorder.completions
         self.pings = self.protections = 0
         self.atomic = self.checkpointed = self.recovering = False
         self._timer = IdleTimer(time.monotonic())
@@ -82,7 +82,14 @@ class Progress:
         now = time.monotonic()
         issued, on_device = groups.collective_counts(), device.collective_progress()
         state = _device_state(list(on_device.values()))
-        counters = (recorder.marks, self.pings, issued, on_device, self.protections, self.copied)
+        counters = (
+            recorder.completions,
+            self.pings,
+            issued,
+            on_device,
+            self.protections,
+            self.copied,
+        )
         timer.sample(now, counters, self._probe.ran())
         # A script that reports its own progress is idle when it stops, even in a busy loop.
         strict = self.pings > 0 or recorder.stepped_explicitly
@@ -94,7 +101,7 @@ class Progress:
             collectives=issued and _started_collectives(issued, on_device),
             still=timer.still(now),
             idle=timer.still(now) if strict else timer.idle(now),
-            under_way=self.pings > 0 or recorder.marks != self._marks_at_start,
+            under_way=self.pings > 0 or recorder.completions != self._completions_at_start,
             in_collective=state == "waiting"
             or (state != "working" and in_collective(self._frame())),
             protected=self.protections > 0,

@@ -85,7 +85,7 @@ class Runtime:
         """Like `connect`, but a failure is only a warning, since monitoring never harms the job."""
         if self._monitoring_stopped:
             self._monitoring_stopped = False
-            self.recorder.forget_thread()
+            self.recorder.reset()
         exempt_if_loaded()
         try:
             return self.connect(job)
@@ -97,7 +97,7 @@ class Runtime:
         self._monitoring_stopped = True
         self.recorder.flush()
         self.disconnect()
-        self.recorder.forget_thread()
+        self.recorder.reset()
 
     def connect(self, job: str | None = None, collector: Address | None = None) -> bool:
         """Start the link if there is none. False if nvres is disabled, or this is no rank."""
@@ -224,7 +224,7 @@ class Runtime:
 
     def introduce(self) -> tuple[Hello, Locator] | None:
         # A script that has timed something and still has no process group runs by itself.
-        alone = self.recorder.marks > 0 and identity.may_stand_alone()
+        alone = self.recorder.completions > 0 and identity.may_stand_alone()
         who = self.identity = self.identity or identity.identify(last_resort=alone)
         if who is None:
             return None

@@ -1,4 +1,4 @@
-"""The first and the last step number of this generation, kept where they outlive the process.
+"""Keeps a generation's first and last step number in memory that outlives the process.
 
 A pulse may be a second old. So `nvres-run` gives each worker a little shared memory, and reads
 from it how far the worker got, even after SIGKILL.
@@ -19,7 +19,7 @@ _NAME = "nvres-steps"
 
 
 class StepNumbers:
-    """A rank's side. Only the training thread writes."""
+    """The rank's side of the memory. Only the training thread writes to it."""
 
     def __init__(self) -> None:
         self._memory: bytearray | mmap.mmap = bytearray(_LAYOUT.size)
@@ -38,7 +38,7 @@ class StepNumbers:
         return _unpack(bytes(self._memory))
 
     def share(self, path: str, generation: int) -> None:
-        """Where the launcher's memory is out of reach, as in a container, pulses have to do."""
+        """Switch to the launcher's memory, unless it is out of reach, as from a container."""
         if isinstance(self._memory, bytearray):
             with suppress(OSError, ValueError):
                 if _NAME in str(Path(path).readlink()):
@@ -51,18 +51,18 @@ class StepNumbers:
 
 
 class SharedStepNumbers:
-    """A launcher's side, for one worker."""
+    """The launcher's side of one worker's memory."""
 
     def __init__(self) -> None:
         self.path = ""
-        """By which the worker finds the memory. Empty if the system has none to give."""
+        """The path by which the worker opens the memory. Empty if the system has no memfd."""
         with suppress(OSError, AttributeError):  # Some builds of Python lack memfd_create.
             self._descriptor = os.memfd_create(_NAME)
             os.write(self._descriptor, _LAYOUT.pack(_NONE, _NONE, _NONE))
             self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     def close(self) -> StepRange | None:
-        """What the worker left. None if it never found the memory."""
+        """Return the steps that the worker reached, or None if it never opened the memory."""
         if not self.path:
             return None
         left = os.pread(self._descriptor, _LAYOUT.size, 0)

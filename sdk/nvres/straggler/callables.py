@@ -1,10 +1,18 @@
-"""Functions and methods that are timed without a change to their source."""
+"""Times functions and methods without a change to their source."""
 
+import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+from nvres.rank.timing.sections import untimed
+from nvres.signatures import signature_of
+from nvres.torch_private.dynamo import never_compiled, traced_as
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _ABSENT = object()
 
 
@@ -31,6 +39,8 @@ class CallableId:
 
 
 class Replacements:
+    """Replaces attributes with wrappers, and remembers how to put them back."""
+
     def __init__(self) -> None:
         self._originals: dict[tuple[int, str], tuple[object, object]] = {}
 
@@ -58,3 +68,26 @@ class Replacements:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def timed(
+    function: Callable[_P, _R],
+    new_timer: Callable[[], AbstractContextManager[None]],
+    accepts: Callable[[inspect.BoundArguments], bool] | None = None,
+) -> Callable[_P, _R]:
+    """Wrap the function so that each call whose arguments are accepted runs inside a new timer."""
+
+    @traced_as(untimed)
+    @never_compiled(nor_callees=True)
+    def timer(args: Any, kwargs: Any) -> Any:
+        if accepts and not accepts(signature_of(function).bind(*args, **kwargs)):
+            return nullcontext()
+        return new_timer()
+
+    @functools.wraps(function)
+    @never_compiled(nor_callees=False)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with timer(args, kwargs):
+            return function(*args, **kwargs)
+
+    return wrapper

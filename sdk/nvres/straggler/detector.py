@@ -1,44 +1,43 @@
-"""`Detector`: class methods over this process's one reporter."""
+"""`Detector`: NVRx's class methods, as a thin shell over this process's one `Reporter`."""
 
-import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from nvres.rank import identity
 from nvres.rank.runtime import get_runtime
 from nvres.rank.timing.sections import untimed
-from nvres.signatures import signature_of
-from nvres.straggler.callables import CallableId, Replacements
-from nvres.straggler.reporter import Counts, Reporter
+from nvres.straggler.callables import CallableId, Replacements, timed
+from nvres.straggler.reporter import Reporter, ReportOptions
 from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, Report
-from nvres.straggler.samples import NOT_INITIALIZED, Run, Samples
+from nvres.straggler.samples import NOT_INITIALIZED, Timer
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.wire import limits
 from nvres.wire.text import clip
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_reporter = Reporter(get_runtime())
+_replacements = Replacements()
 
 
-class DetectionSection(Run):
+class DetectionSection(Timer):
     """A context manager, and a decorator."""
 
     __slots__ = ()
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
-        return _timed(function, self.name, self.on_gpu, None)
+        return timed(function, partial(Detector.detection_section, self.name, self.on_gpu))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Detector.detection_section, (self.name, self.on_gpu)
 
 
 class Detector:
     """Scores ranks by their sections' times, with no collective and no need of a GPU."""
 
     initialized: ClassVar[bool] = False
-    _reporter: ClassVar[Reporter | None] = None
-    _counts: ClassVar[Counts] = Counts()
-    _replacements: ClassVar[Replacements] = Replacements()
 
     @classmethod
     def initialize(
@@ -49,7 +48,7 @@ class Detector:
         report_time_interval: float = 60,
         node_name: str | None = None,
     ) -> None:
-        """Before or after `init_process_group`. A further call starts afresh."""
+        """Call it before or after `init_process_group`. A further call starts afresh."""
         wanted = {scores_to_compute} if isinstance(scores_to_compute, str) else {*scores_to_compute}
         if not wanted <= {"all", RELATIVE, INDIVIDUAL}:
             raise ValueError(
@@ -61,26 +60,22 @@ class Detector:
         if not report_time_interval >= 0:
             raise ValueError(f"report_time_interval is 0 or more, not {report_time_interval!r}")
         get_runtime().start_monitoring()
-        if cls._reporter:
-            cls._reporter.exchange.close()
-        cls._reporter = Reporter(
-            Samples(get_runtime().recorder, profiling_interval),
-            cls._counts,
-            wanted={RELATIVE, INDIVIDUAL} if "all" in wanted else wanted,
+        options = ReportOptions(
+            scores={RELATIVE, INDIVIDUAL} if "all" in wanted else wanted,
             gather=bool(gather_on_rank0),
             interval=min(float(report_time_interval), 1e9),
             node=clip(str(node_name), limits.NAME_CHARS) if node_name else identity.host_name(),
+            profiling_interval=profiling_interval,
         )
-        Run.samples, cls.initialized = cls._reporter.samples, True
+        _reporter.start(options)
+        cls.initialized = True
 
     @classmethod
     def shutdown(cls) -> None:
         """Also restores wrapped callables. The rank stays connected to its collector."""
         cls.restore_original_callables()
-        Run.samples, cls.initialized = None, False
-        reporter, cls._reporter = cls._reporter, None
-        if reporter:
-            reporter.exchange.close()
+        cls.initialized = False
+        _reporter.stop()
 
     @staticmethod
     @traced_as(untimed)
@@ -90,61 +85,38 @@ class Detector:
         if name is None:
             caller = sys._getframe(1)
             name = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-        return DetectionSection(name, profile_cuda)
+        return DetectionSection(_reporter.samples, name, profile_cuda)
 
     @classmethod
     def wrap_callables(cls, callable_ids: Iterable[CallableId], profile_cuda: bool = True) -> None:
         """Time each call as a section named after the object and the attribute."""
-        _reporter()
+        _started_reporter()
         for target in callable_ids:
-            decorate = functools.partial(
-                _timed, name=str(target), on_gpu=profile_cuda, accepts=target.arg_filter_fn
-            )
-            cls._replacements.wrap(target, decorate)
+            new_timer = partial(Detector.detection_section, str(target), profile_cuda)
+            decorate = partial(timed, new_timer=new_timer, accepts=target.arg_filter_fn)
+            _replacements.wrap(target, decorate)
 
     @classmethod
     def restore_original_callables(cls) -> None:
-        cls._replacements.restore()
+        _replacements.restore()
 
     @classmethod
     def generate_report(cls) -> Report | None:
         """Call it on all ranks. It covers the samples since the last report."""
-        return _reporter().report_now()
+        return _started_reporter().report_now()
 
     @classmethod
     def generate_report_if_interval_elapsed(cls) -> Report | None:
         """Call it on all ranks in each step. They report in the same one."""
-        return _reporter().report_if_due()
+        return _started_reporter().report_if_due()
 
     @classmethod
     def is_interval_elapsed(cls) -> bool:
         """Whether the last `generate_report_if_interval_elapsed` reported, on any rank."""
-        return _reporter().interval_elapsed
+        return _started_reporter().interval_elapsed
 
 
-def _reporter() -> Reporter:
-    if Detector._reporter is None:
+def _started_reporter() -> Reporter:
+    if not _reporter.samples.is_started:
         raise RuntimeError(NOT_INITIALIZED)
-    return Detector._reporter
-
-
-def _timed(
-    function: Callable[_P, _R],
-    name: str,
-    on_gpu: bool,
-    accepts: Callable[[inspect.BoundArguments], bool] | None,
-) -> Callable[_P, _R]:
-    @traced_as(untimed)
-    @never_compiled(nor_callees=True)
-    def timer(args: Any, kwargs: Any) -> Any:
-        if accepts and not accepts(signature_of(function).bind(*args, **kwargs)):
-            return nullcontext()
-        return Run(name, on_gpu)
-
-    @functools.wraps(function)
-    @never_compiled(nor_callees=False)
-    def timed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with timer(args, kwargs):
-            return function(*args, **kwargs)
-
-    return timed
+    return _reporter

@@ -12,7 +12,7 @@ from nvres.wire.views import Finding
 __all__ = ["Report", "StragglerId"]
 
 RELATIVE, INDIVIDUAL = "relative_perf_scores", "individual_perf_scores"
-_SILENT = RankSummary(node="")
+_NO_SUMMARY = RankSummary(node="")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Report:
     gather_on_rank0: bool
     rank: int
     findings: tuple[Finding, ...] = ()
-    """What the collector holds now. Unlike the scores, these know peer groups, waits and noise."""
+    """The collector's findings. Unlike the scores, they allow for peer groups, waits and noise."""
 
     def identify_stragglers(
         self,
@@ -74,8 +74,8 @@ class Report:
         }
 
 
-class OwnBest:
-    """This rank's lowest medians in any report."""
+class BestMedians:
+    """This rank's lowest medians so far, which its individual scores are measured against."""
 
     def __init__(self) -> None:
         self._cpu: dict[str, float] = {}
@@ -104,8 +104,8 @@ def score(
     answer: DetectorScores,
     wanted: Collection[str],
 ) -> dict[str, Any]:
-    """The report's fields that speak of the `covered` ranks, heard from or not."""
-    ranks = {rank: summaries.get(rank, _SILENT) for rank in covered}
+    """The report's score fields for the `covered` ranks. A rank that sent nothing gets NaN."""
+    ranks = {rank: summaries.get(rank, _NO_SUMMARY) for rank in covered}
     names = list({name: None for summary in ranks.values() for name in summary.medians})
     fields: dict[str, Any] = {"rank_to_node": {rank: each.node for rank, each in ranks.items()}}
     by_kind = {

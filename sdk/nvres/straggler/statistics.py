@@ -25,7 +25,7 @@ Summary = dict[Statistic, float]
 
 
 def summarize(seconds: Sequence[float]) -> Summary:
-    """In milliseconds. A single sample has no standard deviation."""
+    """The summary is in milliseconds. A single sample has no standard deviation."""
     samples = np.array(seconds) * 1000
     return {
         Statistic.MIN: float(samples.min()),

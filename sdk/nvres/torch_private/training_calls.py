@@ -85,8 +85,8 @@ def hook_data_loading(hook: Hook) -> None:
     _hook_attribute(loading._BaseDataLoaderIter, "__next__", hook)
 
 
-def hook_modules(hook: Hook, ledger: Any, forward: object) -> None:
-    """Layers that are called while `forward` is the ledger's innermost section skip the hook."""
+def hook_modules(hook: Hook, stack: Any, forward: object) -> None:
+    """Layers that are called while `forward` is the innermost section of `stack` skip the hook."""
     module: Any = torch.nn.Module
     replaced = module.__call__
     outermost = hooked(replaced, hook)
@@ -97,7 +97,7 @@ def hook_modules(hook: Hook, ledger: Any, forward: object) -> None:
     @functools.wraps(replaced)
     @dynamo.never_compiled(nor_callees=False)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or ledger.top[0] is forward:
+        if is_dynamo_compiling() or stack.top[0] is forward:
             # All that `replaced` does: a further frame would cost each layer more than the check.
             if self._compiled_call_impl is not None:
                 return self._compiled_call_impl(*args, **kwargs)

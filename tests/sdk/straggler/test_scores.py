@@ -7,8 +7,8 @@ from pytest import approx
 
 from nvres.straggler import CallableId, Report, Statistic, StragglerId
 from nvres.straggler.callables import Replacements
-from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, OwnBest, score
-from nvres.straggler.schedule import Schedule
+from nvres.straggler.reporter import Schedule
+from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, BestMedians, score
 from nvres.straggler.statistics import summarize
 from nvres.wire.straggler import DetectorSummary
 from nvres_collector.control.detector import DetectorRounds
@@ -41,11 +41,13 @@ def test_summaries_are_in_milliseconds():
 
 
 def test_scores_are_ratios_of_medians_and_no_data_is_nan_for_that_rank_only():
-    slowed = OwnBest()
+    slowed = BestMedians()
     slowed.summarize("b", summaries(a=[2]), summaries(a=[3], b=[1]))
     report = report_of(
         {
-            0: OwnBest().summarize("a", summaries(a=[1, 1, 50], b=[3]), summaries(a=[1], b=[1])),
+            0: BestMedians().summarize(
+                "a", summaries(a=[1, 1, 50], b=[3]), summaries(a=[1], b=[1])
+            ),
             1: slowed.summarize("b", summaries(a=[4]), summaries(a=[3], b=[1])),
         },
         size=3,
@@ -67,7 +69,7 @@ def test_scores_are_ratios_of_medians_and_no_data_is_nan_for_that_rank_only():
 
 
 def test_only_the_scores_asked_for_are_given():
-    report = report_of({0: OwnBest().summarize("a", summaries(a=[1]), {})}, 1, [INDIVIDUAL])
+    report = report_of({0: BestMedians().summarize("a", summaries(a=[1]), {})}, 1, [INDIVIDUAL])
     assert report.section_individual_perf_scores == {"a": {0: 1}}
     assert report.section_relative_perf_scores == report.gpu_relative_perf_scores == {}
 

@@ -1,1 +1,1 @@
-"""Times sections and steps on the training thread, and hands them to the link in batches."""
+"""Times sections and steps: `Recorder` collects them, and `Watcher` hooks torch's calls."""

@@ -1,4 +1,7 @@
-"""Finished steps on their way to the link. One thread appends, the other takes, and none locks."""
+"""Buffers finished steps, and packs them into batches for the collector.
+
+The training thread appends and the link's thread takes, so no lock is needed.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -7,18 +10,19 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from nvres.rank.timing.sections import Run, Section
+from nvres.rank.timing.gpu_clock import Timed
+from nvres.rank.timing.sections import Section, SectionRun
 from nvres.wire import limits
 from nvres.wire.telemetry import Step, Timings
 
 STEPS_KEPT = 1024
 _RUNS_BEFORE_SENDING = 3
-"""Until then, the sections may well belong to a first step that has yet to end."""
+"""With fewer runs, the sections may well belong to a first step that has yet to end."""
 _T = TypeVar("_T")
 
 
 class Sample(Struct):
-    """A step, or the runs with one index."""
+    """One step. In a script that marks no steps, the run of each section with this index."""
 
     index: int
     seconds: dict[Section, float]
@@ -27,14 +31,14 @@ class Sample(Struct):
     number: int | None = None
     work: float | None = None
     loss: float | None = None
-    gpu_seconds: dict[Section, float] | None = None
+    gpu_seconds: dict[Timed, float] | None = None
     gpu_wall: float | None = None
     read_at: float | None = None
     """When the GPU was seen to have finished it."""
 
 
 class Backlog:
-    """Of one generation."""
+    """Holds one generation's samples. Those that do not fit are dropped, and counted."""
 
     def __init__(self, sections: Iterable[Section] = (), dropped: int = 0) -> None:
         self.steps: deque[Sample] = deque(maxlen=STEPS_KEPT)
@@ -44,7 +48,7 @@ class Backlog:
         self._next_run: dict[Section, int] = {}
 
     def unsent(self, steps: int) -> int:
-        """How many of that many steps are neither sent nor yet reported as dropped."""
+        """How many of the first `steps` steps were neither sent nor reported as dropped."""
         return self._dropped + max(0, steps - self._next_step)
 
     def batch_of_steps(self) -> Timings | None:
@@ -79,7 +83,7 @@ class Backlog:
             self._next_run[section] = end
         return self._batch([samples[n] for n in sorted(samples)], dropped) if samples else None
 
-    def _take_runs(self, section: Section) -> list[Run]:
+    def _take_runs(self, section: Section) -> list[SectionRun]:
         before = self._runs_before.get(section, 0)
         return [(n - before, cpu, gpu) for n, cpu, gpu in _take(section.runs) if n >= before]
 
@@ -107,7 +111,7 @@ class Backlog:
 
 
 def _in_order(
-    seconds: dict[Section, float] | None, sections: list[Section]
+    seconds: dict[Timed, float] | None, sections: list[Section]
 ) -> tuple[float | None, ...] | None:
     return None if seconds is None else tuple(map(seconds.get, sections))
 
@@ -121,7 +125,10 @@ def _stride(
     room: int = limits.STEPS_PER_BATCH,
     free: Mapping[int, object] | tuple[()] = (),
 ) -> int:
-    """The least power of two whose multiples fit, so that all ranks' samples overlap."""
+    """The least power of two whose multiples fit in `room`. Indices in `free` take no room.
+
+    Thinning by a power of two leaves all ranks with samples of the same steps to compare.
+    """
     stride, left = 1, [index for index in indices if index not in free]
     while len(left) > max(room, 1):
         stride *= 2

@@ -1,9 +1,18 @@
-"""Turns sections into steps, and answers the link's questions about them."""
+"""Collects the sections' times into steps, which the link's thread takes in batches.
 
+Only one thread's sections count: the training thread's. A step is ended by `nvres.step()`, by a
+loop of nvres's own, or else by `watch()` after the optimizer has stepped.
+"""
+
+import gc
+import operator
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, get_args
 
@@ -13,14 +22,13 @@ from nvres import device
 from nvres.log import warn_once
 from nvres.rank.step_numbers import StepNumbers
 from nvres.rank.timing.backlog import Backlog, Sample
-from nvres.rank.timing.cuda import GpuClock
-from nvres.rank.timing.pauses import CpuWait, GcClock
-from nvres.rank.timing.sections import Ledger, Section
+from nvres.rank.timing.gpu_clock import GpuClock
+from nvres.rank.timing.sections import Section, SectionStack
 from nvres.wire import limits
 from nvres.wire.telemetry import SectionKind, Timings
 from nvres.wire.text import clip
 
-_UNTIMED = Section("(untimed)", "work", Ledger(claim=lambda: False))
+_UNTIMED = Section("(untimed)", "work", SectionStack(claim=lambda: False))
 
 
 class Recorder:
@@ -28,65 +36,76 @@ class Recorder:
 
     def __init__(self, start: Callable[[], bool]) -> None:
         self.sections: dict[str, Section] = {}
-        self.ledger = Ledger(self._claim_for_section)
+        self.stack = SectionStack(self._claim_for_section)
         self.group: str | None = None
-        self.stage: str | None = None
-        """The group that the device mesh implies."""
+        """The name that the script gave to this rank's peers."""
+        self.pipeline_stage: str | None = None
+        """The stage that a device mesh implies. It names the peers if the script does not."""
         self.step_numbers = StepNumbers()
-        self.generations = self._steps_ever = 0
+        self.resets = 0
+        """How often the steps have been counted from 0, by `reset` or `begin_generation`."""
+        self._steps_ever = 0
         self._start = start
         self._gc = GcClock()
         self._backlog = Backlog()
         self._parent_clocks: list[GpuClock | None] = []
-        self.count = 0
-        """The steps of this generation."""
-        self.forget_thread()
+        self.step_count = 0
+        """How many steps have ended in this generation."""
+        self.reset()
 
     def after_fork(self) -> None:
         # Freeing an event calls CUDA, which a forked child must never do.
-        self._parent_clocks.append(self.ledger.gpu)
+        self._parent_clocks.append(self.stack.gpu)
         self.step_numbers.after_fork()
-        self.forget_thread()
+        self.reset()
 
     def flush(self) -> None:
         """Publish the steps that wait for the GPU, with its times where it has finished them."""
-        if gpu := self.ledger.gpu:
-            if self.ledger.thread == threading.get_ident():
+        if gpu := self.stack.gpu:
+            if self.stack.thread == threading.get_ident():
                 gpu.read()
             gpu.abandon()
 
-    def forget_thread(self) -> None:
-        """Be as new, but for the sections' names."""
-        self.ledger.thread, self.ledger.gpu, self.ledger.per_run = None, None, True
+    def reset(self) -> None:
+        """Forget everything but the sections themselves, even which thread trains."""
+        self.stack.thread, self.stack.gpu, self.stack.per_run = None, None, True
         self._gc.stop()
         self._refused = False
         self._cpu_wait: CpuWait | None = None
-        self._backlog, self.count = Backlog(), 0
+        self._backlog, self.step_count = Backlog(), 0
         self.begin_generation()
 
     def begin_generation(self) -> None:
-        ledger = self.ledger
+        """Forget open sections and the unfinished step, and count steps from 0."""
+        stack = self.stack
         # Events of an aborted generation may never finish.
-        gpu, ledger.gpu = ledger.gpu, None
+        gpu, stack.gpu = stack.gpu, None
         if gpu:
             gpu.abandon()
-        ledger.clear()
-        self._backlog, self.count = Backlog(ledger.sections, self._backlog.unsent(self.count)), 0
-        self.acts_for_thread: Callable[[], bool] | None = None
-        """Set while the training thread waits for autograd's threads: whether this is one."""
+        stack.clear()
+        self._backlog, self.step_count = (
+            Backlog(stack.sections, self._backlog.unsent(self.step_count)),
+            0,
+        )
+        self.is_autograd_thread: Callable[[], bool] | None = None
+        """Set during a backward pass, when autograd's threads act for the training thread."""
         self._last: Sample | None = None
         self._last_numbered: Sample | None = None
-        self._watch_leads = True
-        self.generations += 1
+        self._watch_ends_steps = True
+        self.resets += 1
         self._began, self._gc_before = perf_counter(), self._gc.seconds
-        self.stepped_explicitly = self.numbered = False
+        self.stepped_explicitly = False
+        """The script has called `nvres.step()` in this generation."""
+        self.numbered = False
         self.step: int | None = None
+        """The job's own number for the last step if `numbered`, and else `step_count`."""
         self.first_step_at: float | None = None
-        if ledger.thread is not None:
+        """When this generation's first step ended, on the monotonic clock."""
+        if stack.thread is not None:
             self._claim()
 
     def section(self, name: str, kind: SectionKind) -> Section:
-        """A name keeps the kind that it first had."""
+        """Find or make the section of this name. A name keeps the kind that it first had."""
         if not isinstance(name, str) or not name:
             raise TypeError(f'a section needs a name, as in nvres.section("decode"), not {name!r}')
         if kind not in get_args(SectionKind):
@@ -99,22 +118,23 @@ class Recorder:
                 "are not; keep step numbers and the like out of names",
             )
             return _UNTIMED
-        section = self.sections.get(name) or Section(name, kind, self.ledger)
+        section = self.sections.get(name) or Section(name, kind, self.stack)
         section = self.sections.setdefault(name, section)
-        self.ledger.sections = tuple(self.sections.values())[: limits.SECTIONS]
+        self.stack.sections = tuple(self.sections.values())[: limits.SECTIONS]
         return section
 
     def end_step(self, work: float | None, number: int | None, loss: Any) -> None:
         """For `nvres.step()`, which takes over from `watch()` for the rest of the generation."""
-        if not (self.claims_thread() or self._claim()):
+        if not (self.on_training_thread() or self._claim()):
             return
-        counted = self._last if self._watch_leads else None
-        self.stepped_explicitly, self._watch_leads = True, False
+        # If watch() has just ended this step, add to its sample and do not end another.
+        counted = self._last if self._watch_ends_steps else None
+        self.stepped_explicitly, self._watch_ends_steps = True, False
         sample = counted or self._close_step()
         sample.work, sample.number = work, number
         if number is not None:
             self.step, self.numbered = number, True
-            if self._last_numbered is None:  # A loop of ours may count in other units.
+            if self._last_numbered is None:  # Else `number_step` counts, maybe in other units.
                 self.step_numbers.note(number)
         if loss is not None:
             self._read_loss(loss, sample)
@@ -122,13 +142,13 @@ class Recorder:
             self._publish(sample)
 
     def number_step(self, number: int) -> None:
-        """For a loop of ours, at each boundary. Ends the step unless the script has done so.
+        """For nvres's own loops. Numbers the step, and ends it unless the script has done so.
 
-        Like `end_step` it takes over from `watch()`, but it arms no stricter test for hangs.
+        Like `end_step` it takes over from `watch()`, but a busy loop still counts as progress.
         """
-        if not (self.claims_thread() or self._claim()):
+        if not (self.on_training_thread() or self._claim()):
             return
-        self._watch_leads = False
+        self._watch_ends_steps = False
         if self._last is None or self._last is self._last_numbered:
             sample = self._close_step()
             sample.number = number
@@ -140,92 +160,94 @@ class Recorder:
         self.step_numbers.note(number)
 
     def end_watched_step(self) -> None:
-        """Straight after the optimizer's section."""
-        if self._watch_leads and (self.claims_thread() or self._claim()):
+        """For `watch()`, straight after the optimizer's section has ended."""
+        if self._watch_ends_steps and (self.on_training_thread() or self._claim()):
             self._publish(self._close_step(is_marked=True))
 
-    def claims_thread(self) -> bool:
-        """Whether the calling thread's sections count."""
-        return self.ledger.thread == threading.get_ident() or self._claim_for_section()
+    def on_training_thread(self) -> bool:
+        """Whether the calling thread's sections count. It may become the training thread here."""
+        return self.stack.thread == threading.get_ident() or self._claim_for_section()
 
     def look_for_gpu(self) -> None:
-        """From any thread: it makes no CUDA call."""
-        if self.ledger.gpu is None and (cuda := device.initialized()):
-            self.ledger.gpu = GpuClock(cuda)
+        """Start GPU timing if CUDA is in use. This makes no CUDA call, so any thread may ask."""
+        if self.stack.gpu is None and (cuda := device.initialized()):
+            self.stack.gpu = GpuClock(cuda)
 
     @property
-    def marks(self) -> int:
-        return self._steps_ever + sum(section.count for section in self.ledger.sections)
+    def completions(self) -> int:
+        """How many sections and steps have ever ended. It grows while training advances."""
+        return self._steps_ever + sum(section.count for section in self.stack.sections)
 
     @property
     def open_section(self) -> str | None:
-        section = self.ledger.top[0]
+        section = self.stack.top[0]
         return section.name if section else None
 
     def drain(self) -> Timings | None:
+        """Take the timings that are due. The link's thread calls this while it is connected."""
         backlog, cpu_wait = self._backlog, self._cpu_wait
         if cpu_wait is None:
             return None
-        if self.ledger.per_run:
+        if self.stack.per_run:
             self.look_for_gpu()
-            batch = backlog.batch_of_runs(self.ledger.sections)
+            batch = backlog.batch_of_runs(self.stack.sections)
         else:
             batch = backlog.batch_of_steps()
         return batch and replace(
-            batch, group=self.group or self.stage, cpu_wait_share=cpu_wait.share()
+            batch, group=self.group or self.pipeline_stage, cpu_wait_share=cpu_wait.share()
         )
 
     def _claim_for_section(self) -> bool:
-        """The thread that steps is the training thread. Until one does, the main thread leads."""
+        """The thread that ends steps trains. Before any step, the main thread takes precedence."""
         if self._refused:
             return False
-        if (acts_for_thread := self.acts_for_thread) and acts_for_thread():
-            self.ledger.thread = threading.get_ident()
+        if (is_autograd_thread := self.is_autograd_thread) and is_autograd_thread():
+            self.stack.thread = threading.get_ident()
             return True
         is_main = threading.get_ident() == threading.main_thread().ident
-        return (self.ledger.thread is None or (is_main and self.count == 0)) and self._claim()
+        return (self.stack.thread is None or (is_main and self.step_count == 0)) and self._claim()
 
     def _claim(self) -> bool:
-        if self.ledger.thread is None:
+        if self.stack.thread is None:
             self._refused = self._refused or not self._start()
             if self._refused:
                 return False
             self._began = perf_counter()
         self._gc.start()
         self._cpu_wait = CpuWait(threading.get_native_id())
-        self.ledger.clear()
+        self.stack.clear()
         self.look_for_gpu()
-        self.ledger.thread = threading.get_ident()
+        self.stack.thread = threading.get_ident()
         return True
 
     def _close_step(self, is_marked: bool = False) -> Sample:
-        if self.count == 0:  # The script may have begun to use its GPU in this very step.
+        if self.step_count == 0:  # The script may have begun to use its GPU in this very step.
             self.look_for_gpu()
             is_marked = False
-        now, collected, ledger = perf_counter(), self._gc.seconds, self.ledger
+        now, collected, stack = perf_counter(), self._gc.seconds, self.stack
         began, self._began = self._began, now
         before, self._gc_before = self._gc_before, collected
         sample = self._last = Sample(
-            self.count, ledger.settle(now, is_marked), now - began, collected - before
+            self.step_count, stack.end_step(now, is_marked), now - began, collected - before
         )
-        if self.count == 0:
-            ledger.per_run = False
-            if ledger.gpu:
-                ledger.gpu.then(self._note_first_step)
+        if self.step_count == 0:
+            stack.per_run = False
+            if stack.gpu:
+                stack.gpu.when_read(self._note_first_step)
             else:
                 self.first_step_at = monotonic()
-        self.count += 1
+        self.step_count += 1
         self._steps_ever += 1
         if not self.numbered:
-            self.step = self.count
+            self.step = self.step_count
         return sample
 
     def _note_first_step(self, gpu: GpuClock) -> None:
         self.first_step_at = gpu.passed_at()
 
     def _publish(self, sample: Sample) -> None:
-        if gpu := self.ledger.gpu:
-            gpu.then(partial(_publish_with_gpu_times, self._backlog, sample))
+        if gpu := self.stack.gpu:
+            gpu.when_read(partial(_publish_with_gpu_times, self._backlog, sample))
             gpu.read()
         else:
             self._backlog.steps.append(sample)
@@ -242,7 +264,7 @@ class Recorder:
                 raise ValueError
             if loss.is_cpu:
                 sample.loss = float(loss.item())
-            elif gpu := self.ledger.gpu:
+            elif gpu := self.stack.gpu:
                 gpu.fetch(loss, partial(setattr, sample, "loss"))
         except Exception:
             warn_once("loss", "step(loss=...) takes a number or a tensor of one; it is left out")
@@ -252,8 +274,60 @@ def _publish_with_gpu_times(backlog: Backlog, sample: Sample, gpu: GpuClock) -> 
     seconds, sample.gpu_wall = gpu.take_all(), gpu.take_step()
     sample.read_at = monotonic()
     is_timed = bool(seconds) or sample.gpu_wall is not None
-    # A part of a step would pass for a fast step.
+    # The GPU times of part of a step would look like those of a fast step.
     is_whole = seconds is not None and seconds.keys() >= sample.seconds.keys() and sample.index > 0
     if is_timed and is_whole:
         sample.gpu_seconds = seconds
     backlog.steps.append(sample)
+
+
+class GcClock:
+    """Adds up the time of all garbage collections.
+
+    Its callback is made of built-ins alone. A callback in Python would handle any signal that
+    arrived during the collection, and `gc` swallows what a callback raises, Ctrl-C included.
+    """
+
+    def __init__(self) -> None:
+        began = deque([perf_counter()], maxlen=1)
+        self._total = deque([0.0], maxlen=1)
+        clock = iter(perf_counter, None)
+        pauses = map(operator.sub, clock, iter(partial(operator.getitem, began, 0), None))
+
+        class Phases:
+            start = property(partial(next, map(began.append, clock)))
+            stop = property(partial(next, map(self._total.append, accumulate(pauses))))
+
+        self._callback = partial(getattr, Phases())
+
+    @property
+    def seconds(self) -> float:
+        return self._total[0]
+
+    def start(self) -> None:
+        if self._callback not in gc.callbacks:
+            gc.callbacks.append(self._callback)
+
+    def stop(self) -> None:
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)
+
+
+class CpuWait:
+    """Measures how long a thread waits for a CPU, in the kernel's run queue."""
+
+    def __init__(self, native_id: int) -> None:
+        self._path = Path(f"/proc/self/task/{native_id}/schedstat")
+        self._last: tuple[float, float] | None = None
+
+    def share(self) -> float | None:
+        """The share of the time since the last call that was spent waiting."""
+        try:
+            waited = int(self._path.read_bytes().split()[1]) / 1e9
+        except (OSError, IndexError, ValueError):
+            return None
+        now = perf_counter()
+        last, self._last = self._last, (now, waited)
+        if last is None or now <= last[0]:
+            return None
+        return min(1.0, max(0.0, (waited - last[1]) / (now - last[0])))

@@ -1,4 +1,4 @@
-"""The hot path. At any moment one section is innermost, and the time that passes is its own.
+"""Sections, the hot path of timing. Time is charged to whichever open section is innermost.
 
 An interrupt may land anywhere in here. Each change of the stack is therefore a single store, and a
 section whose exit was cut short is closed by whatever comes later.
@@ -12,42 +12,45 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
-from nvres.rank.timing.cuda import GpuClock
+from nvres.rank.timing.gpu_clock import GpuClock
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.wire.telemetry import SectionKind
 
 RUNS_KEPT = 1024
 Entry = list[Any]
 """An open section: the section, its own seconds so far, and the entry that it is nested in."""
-Run = tuple[int, float, float | None]
-"""How many came before it, and its own seconds on the CPU's clock and on the GPU's."""
+SectionRun = tuple[int, float, float | None]
+"""One run of a section: its index, and its own seconds on the CPU's clock and on the GPU's."""
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class Ledger:
+class SectionStack:
     """The training thread's open sections, and where the time of its step has gone so far."""
 
-    __slots__ = ("claim", "gpu", "per_run", "sections", "since", "spanning", "thread", "top")
+    __slots__ = ("carried_over", "claim", "gpu", "per_run", "sections", "since", "thread", "top")
 
     def __init__(self, claim: Callable[[], bool]) -> None:
         self.claim = claim
-        """Asked by any other thread than `thread`: whether it has now become the training one."""
+        """Any thread but `thread` calls this, and learns whether it is now the training thread."""
         self.thread: int | None = None
         self.gpu: GpuClock | None = None
         self.sections: tuple[Section, ...] = ()
         self.per_run = True
-        """No step was ever marked, so each run of a section is a sample."""
+        """True until a step ends. Without steps, each run of a section is a sample of its own."""
         self.clear()
 
     def clear(self) -> None:
         self.top: Entry = [None, 0.0, None]
+        """The innermost entry. The one at the bottom has no section."""
         self._take_totals()
-        self.spanning: list[Entry] = []
+        self.carried_over: list[Entry] = []
+        """The entries that were open when the last step ended."""
         self.since = perf_counter()
+        """When time was last charged."""
 
     def entries(self) -> list[Entry]:
-        """The innermost first."""
+        """The open entries, innermost first."""
         entry, found = self.top, []
         while entry[0] is not None:
             found.append(entry)
@@ -61,10 +64,10 @@ class Ledger:
             if inner[2] is entry:
                 inner[2] = entry[2]
 
-    def settle(self, now: float, is_marked: bool) -> "dict[Section, float]":
-        """End the step. Sections that stay open give it the time that they have had.
+    def end_step(self, now: float, is_marked: bool) -> "dict[Section, float]":
+        """Return each section's seconds in this step, including sections that are still open.
 
-        `is_marked` says that a section has just ended, so its event on the GPU can serve.
+        `is_marked` says that a section has just ended, so its CUDA event can end the step too.
         """
         totals = self._take_totals()
         since, self.since = self.since, now
@@ -76,19 +79,19 @@ class Ledger:
         top[1] += now - since
         for entry in self.entries():
             section = entry[0]
-            # Open for a whole step in which it also ran again: an interrupt took its exit.
-            if section in totals and any(entry is old for old in self.spanning):
+            # An entry that stayed open while its section ran again lost its exit to an interrupt.
+            if section in totals and any(entry is old for old in self.carried_over):
                 self.remove(entry)
             else:
                 totals[section], entry[1] = totals.get(section, 0.0) + entry[1], 0.0
-        self.spanning = self.entries()
+        self.carried_over = self.entries()
         return totals
 
     def _take_totals(self) -> "dict[Section, float]":
         totals = {}
         for section in self.sections:
-            if section.count != section.settled:
-                total, section.total, section.settled = section.total, 0.0, section.count
+            if section.count != section.count_at_step_end:
+                total, section.total, section.count_at_step_end = section.total, 0.0, section.count
                 totals[section] = total
         return totals
 
@@ -96,59 +99,59 @@ class Ledger:
 class Section:
     """A named part of a step: a context manager, and a decorator."""
 
-    __slots__ = ("_ledger", "count", "kind", "name", "runs", "settled", "total")
+    __slots__ = ("_stack", "count", "count_at_step_end", "kind", "name", "runs", "total")
 
-    def __init__(self, name: str, kind: SectionKind, ledger: Ledger) -> None:
+    def __init__(self, name: str, kind: SectionKind, stack: SectionStack) -> None:
         self.name = name
         self.kind = kind
-        self.count = self.settled = 0
-        """Its runs so far, and when the last step ended."""
+        self.count = self.count_at_step_end = 0
+        """How many runs have ended so far, and how many had at the end of the last step."""
         self.total = 0.0
-        """Its own seconds since then."""
-        self.runs: deque[Run] = deque(maxlen=RUNS_KEPT)
-        self._ledger = ledger
+        """This section's own seconds since the end of the last step."""
+        self.runs: deque[SectionRun] = deque(maxlen=RUNS_KEPT)
+        self._stack = stack
 
     @never_compiled(nor_callees=True)
     def __enter__(self) -> None:
-        ledger = self._ledger
-        if ledger.thread == get_ident() or ledger.claim():
-            top = ledger.top
-            if ledger.gpu is not None:
-                ledger.gpu.mark(top[0])
+        stack = self._stack
+        if stack.thread == get_ident() or stack.claim():
+            top = stack.top
+            if stack.gpu is not None:
+                stack.gpu.mark(top[0])
             now = perf_counter()
-            top[1] += now - ledger.since
-            ledger.since = now
-            ledger.top = [self, 0.0, top]
+            top[1] += now - stack.since
+            stack.since = now
+            stack.top = [self, 0.0, top]
 
     @never_compiled(nor_callees=True)
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         now = perf_counter()
-        ledger = self._ledger
-        if ledger.thread != get_ident():
+        stack = self._stack
+        if stack.thread != get_ident():
             return
-        top = ledger.top
+        top = stack.top
         if top[0] is self:
-            ledger.top = top[2]
-            own = top[1] + now - ledger.since
-        elif (own := self._leave_out_of_turn()) is None:
+            stack.top = top[2]
+            own = top[1] + now - stack.since
+        elif (own := self._exit_out_of_order()) is None:
             return
-        ledger.since = now
+        stack.since = now
         self.total += own
         index = self.count
         self.count = index + 1
-        if (gpu := ledger.gpu) is not None:
+        if (gpu := stack.gpu) is not None:
             gpu.mark(top[0])
-            if ledger.per_run:
-                gpu.then(functools.partial(self._keep_run, index, own))
-        elif ledger.per_run:
+            if stack.per_run:
+                gpu.when_read(functools.partial(self._keep_run, index, own))
+        elif stack.per_run:
             self.runs.append((index, own, None))
 
-    def _leave_out_of_turn(self) -> float | None:
-        """Close what is still open inside: a suspended generator's section, or a lost exit."""
-        ledger = self._ledger
-        for entry in ledger.entries():
+    def _exit_out_of_order(self) -> float | None:
+        """Also close the sections inside this one: a suspended generator's, or interrupted ones."""
+        stack = self._stack
+        for entry in stack.entries():
             if entry[0] is self:
-                ledger.top = entry[2]
+                stack.top = entry[2]
                 return float(entry[1])
         return None
 
@@ -166,7 +169,7 @@ class Section:
 
 
 def untimed(*args: object, **kwargs: object) -> AbstractContextManager[None]:
-    """Dynamo can resume after a graph break inside this context manager, and in few others."""
+    """Stands in for a section in compiled code. Dynamo can resume a `nullcontext` after a break."""
     return nullcontext()
 
 

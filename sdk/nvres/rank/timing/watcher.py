@@ -21,11 +21,11 @@ PIPELINE_DIMENSIONS = ("pp", "pipe", "pipeline", "pipeline_parallel")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Finish = Callable[[bool], None]
-"""Called after torch's call, with whether it returned."""
+"""Called after torch's call, with False if that raised."""
 
 
 class SafeHook:
-    """Turns itself off at its first failure."""
+    """A hook around one kind of torch's calls. It turns itself off at its first failure."""
 
     def __init__(self, what: str, begin: Callable[[Args, Kwargs], Finish | None]) -> None:
         self._feature = Feature(f"watching {what}", instead="Training goes on")
@@ -54,21 +54,23 @@ class SafeHook:
 
 
 class Watcher:
+    """Each hook opens its section, and returns the `Finish` that closes it."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._ledger = recorder.ledger
+        self._stack = recorder.stack
         self._data = recorder.section("data", "input")
         self._forward = recorder.section("forward", "work")
         self._backward = recorder.section("backward", "work")
         self._optimizer = recorder.section("optimizer", "work")
         self._collectives = recorder.section("collectives", "wait")
-        self._optimizers = Optimizers()
+        self._step_optimizer = StepOptimizer()
         self._unloaded = set(calls.WAITING_METHODS)
 
     def install(self) -> None:
         SafeHook("data loading", self._load).attach(calls.hook_data_loading)
         SafeHook("forward passes", self._call_module).attach(
-            partial(calls.hook_modules, ledger=self._ledger, forward=self._forward)
+            partial(calls.hook_modules, stack=self._stack, forward=self._forward)
         )
         SafeHook("backward passes", self._run_backward).attach(calls.hook_backward)
         SafeHook("optimizer steps", self._optimize).attach(calls.hook_optimizers)
@@ -88,21 +90,21 @@ class Watcher:
         return _open(self._data)
 
     def _wait(self, args: Args, kwargs: Kwargs) -> Finish | None:
-        innermost = self._ledger.top[0]
+        innermost = self._stack.top[0]
         return None if innermost and innermost.kind == "wait" else _open(self._collectives)
 
     def _call_module(self, args: Args, kwargs: Kwargs) -> Finish | None:
         # Neither recomputed activations nor a data set's transforms are a forward pass.
         if calls.in_backward():
             return None
-        for section, *_ in self._ledger.entries():
+        for section, *_ in self._stack.entries():
             if section is self._forward or section.kind == "input":
                 return None
         return _open(self._forward)
 
     def _run_backward(self, args: Args, kwargs: Kwargs) -> Finish | None:
         recorder = self._recorder
-        if calls.in_backward() or not recorder.claims_thread():
+        if calls.in_backward() or not recorder.on_training_thread():
             return None
         self._hook_loaded_modules()
         thread, handle = threading.get_ident(), None
@@ -110,36 +112,40 @@ class Watcher:
             handle = calls.at_end_of_work(args, kwargs, self._collectives.__enter__)
 
         def finish(returned: bool) -> None:
-            recorder.acts_for_thread, self._ledger.thread = None, thread
-            if self._ledger.top[0] is self._collectives:
+            recorder.is_autograd_thread, self._stack.thread = None, thread
+            if self._stack.top[0] is self._collectives:
                 self._collectives.__exit__(None, None, None)
             self._backward.__exit__(None, None, None)
             if handle is not None:
                 handle.remove()
 
         self._backward.__enter__()
-        recorder.acts_for_thread = calls.in_backward
+        recorder.is_autograd_thread = calls.in_backward
         return finish
 
     def _optimize(self, args: Args, kwargs: Kwargs) -> Finish | None:
-        recorder, count = self._recorder, self._recorder.count
+        recorder, count = self._recorder, self._recorder.step_count
 
         def finish(returned: bool) -> None:
             self._optimizer.__exit__(None, None, None)
             # If the count has moved, an optimizer that this one wraps has ended the step.
-            if returned and recorder.count == count and self._optimizers.leads(args[0], count):
+            if (
+                returned
+                and recorder.step_count == count
+                and self._step_optimizer.ends_step(args[0], count)
+            ):
                 recorder.end_watched_step()
-                if self._ledger.top[0] is not None:
+                if self._stack.top[0] is not None:
                     self._close_lost_forward()
 
         self._optimizer.__enter__()
         return finish
 
     def _close_lost_forward(self) -> None:
-        """Had an interrupt taken its exit, it would never be opened, or closed, again."""
-        for entry in self._ledger.entries():
-            if entry[0] is self._forward and self._recorder.claims_thread():
-                self._ledger.remove(entry)
+        """A forward section that lost its exit to an interrupt would else stay open for good."""
+        for entry in self._stack.entries():
+            if entry[0] is self._forward and self._recorder.on_training_thread():
+                self._stack.remove(entry)
 
     def _find_meshes(self, hook: SafeHook) -> None:
         calls.hook_new_meshes(hook)
@@ -154,25 +160,25 @@ class Watcher:
     def _note_stage(self, mesh: Any) -> None:
         for place, name in enumerate(mesh.mesh_dim_names or ()):
             if str(name).lower() in PIPELINE_DIMENSIONS and (coordinate := mesh.get_coordinate()):
-                self._recorder.stage = (
+                self._recorder.pipeline_stage = (
                     f"stage {coordinate[place]}" if mesh.size(place) > 1 else None
                 )
 
 
-class Optimizers:
-    """Where several optimizers take turns, one of them ends the steps."""
+class StepOptimizer:
+    """Chooses the optimizer that ends each step, where several take turns, as in a GAN."""
 
     def __init__(self) -> None:
-        self._leader: Callable[[], object] = lambda: None
+        self._chosen: Callable[[], object] = lambda: None
         self._others: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def leads(self, optimizer: object, steps: int) -> bool:
-        """The first to step does, until another has stepped twice without it."""
-        if optimizer is not self._leader():
+    def ends_step(self, optimizer: object, steps: int) -> bool:
+        """The first to step is chosen, until another has stepped twice without it."""
+        if optimizer is not self._chosen():
             if steps > 0 and optimizer not in self._others:
                 self._others.add(optimizer)
                 return False
-            self._leader = weakref.ref(optimizer)
+            self._chosen = weakref.ref(optimizer)
         if self._others:
             self._others.clear()
         return True

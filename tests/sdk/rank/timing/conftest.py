@@ -8,7 +8,7 @@ from nvres.rank.timing.recorder import Recorder
 def recorder():
     recorder = Recorder(start=lambda: True)
     yield recorder
-    recorder.forget_thread()
+    recorder.reset()
 
 
 @pytest.fixture

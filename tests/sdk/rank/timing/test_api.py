@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -24,6 +26,13 @@ def test_instrumenting_loads_no_torch():
 def test_an_object_is_refused_as_a_peer_group_since_no_two_ranks_would_share_its_name():
     with pytest.raises(TypeError, match="get_process_group_ranks"):
         nvres.init(group=object())
+
+
+def test_a_section_that_is_copied_or_pickled_with_a_model_is_the_same_section():
+    section = nvres.section("held by a model", "input")
+    assert copy.deepcopy(section) is pickle.loads(pickle.dumps(section)) is section
+    twin = pickle.loads(pickle.dumps(nvres.straggler.Detector.detection_section("held", False)))
+    assert (twin.name, twin.on_gpu) == ("held", False)
 
 
 def test_bad_arguments_cost_a_warning_and_a_stopped_link_stays_stopped(start_job):

@@ -15,8 +15,7 @@ import pytest
 from nvres.rank.timing import recorder as recorder_module
 from nvres.rank.timing import sections
 from nvres.rank.timing.backlog import STEPS_KEPT
-from nvres.rank.timing.pauses import CpuWait
-from nvres.rank.timing.recorder import Recorder
+from nvres.rank.timing.recorder import CpuWait, Recorder
 from nvres.wire import codec, limits
 from nvres.wire.telemetry import Pulse
 from tests.support.timings import steps_of
@@ -64,7 +63,7 @@ def test_each_section_gets_its_own_time_in_each_step(recorder, spend):
         spend(2)
         return inner(depth - 1) if depth else recorder.open_section
 
-    assert (recorder.marks, recorder.step, recorder.first_step_at) == (0, None, None)
+    assert (recorder.completions, recorder.step, recorder.first_step_at) == (0, None, None)
     with recorder.section("outer", "work"):
         spend(1)
         assert inner(1) == "inner"
@@ -203,10 +202,10 @@ def test_autograds_threads_act_for_the_training_thread_while_it_waits(recorder, 
 
     step(recorder)
     with recorder.section("backward", "work"):
-        recorder.acts_for_thread = lambda: True
+        recorder.is_autograd_thread = lambda: True
         spend(1)
         on_another_thread(gather)
-        assert recorder.claims_thread()
+        assert recorder.on_training_thread()
     step(recorder)
     assert steps_of(sent(recorder))[1] == {"backward": 1, "collectives": 2}
 
@@ -217,7 +216,7 @@ def test_a_helper_process_records_nothing_and_asks_once():
     for _ in range(5):
         with recorder.section("decode", "work"):
             step(recorder)
-    assert (recorder.marks, recorder.drain(), asked) == (0, None, [1])
+    assert (recorder.completions, recorder.drain(), asked) == (0, None, [1])
 
 
 def test_an_interrupt_at_any_bytecode_leaves_nothing_open_or_corrupt(recorder):

@@ -123,9 +123,9 @@ def test_fsdp_zero_and_plain_collectives_wait_and_the_mesh_gives_the_peers(start
         rank = dist.get_rank()
         early = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
         nvres.watch()
-        say(stage=recorder.stage)
+        say(stage=recorder.pipeline_stage)
         init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))["dp"]
-        say(stage=recorder.stage)
+        say(stage=recorder.pipeline_stage)
 
         model = build()
         for module in (model[0], model[4], model):
@@ -214,9 +214,9 @@ def test_it_changes_no_result_and_leaves_models_as_they_were(start_job):
         else:
             raise AssertionError
         side = threading.Thread(target=model, args=(x,))
-        marks = recorder.marks
+        marks = recorder.completions
         side.start(), side.join()
-        assert recorder.marks == marks
+        assert recorder.completions == marks
     """
     assert "nvres:" not in run(start_job, script).output
 
@@ -268,11 +268,11 @@ def test_a_failing_hook_turns_itself_off_with_one_warning(start_job):
 
         training_calls.hook_data_loading = broken
         nvres.watch()
-        recorder.claims_thread = broken
+        recorder.on_training_thread = broken
         model = build()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         model(torch.randn(8, 4)).sum().backward()
-        del recorder.claims_thread
+        del recorder.on_training_thread
         train(model, optimizer, 3)
         say(sections=sorted(medians()), steps=recorder.step)
     """

@@ -1,4 +1,4 @@
-"""Sections and steps on the GPU's clock. All of it runs on the training thread, and none waits.
+"""Times sections and steps with CUDA events, on the training thread and without synchronising.
 
 An event is recorded wherever the innermost section changes or a step ends. The time between two is
 read once the GPU has passed both, and belongs to the section that was innermost between them.
@@ -9,25 +9,29 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nvres import device
 from nvres.log import warn_once
-
-if TYPE_CHECKING:
-    from nvres.rank.timing.sections import Section
+from nvres.wire.telemetry import SectionKind
 
 EVENTS_IN_FLIGHT = 2048
 QUEUE_LENGTH = 4 * EVENTS_IN_FLIGHT
-_SURVEY_SECONDS = (0.5, 30.0)
-"""Between looks for the rank's device: until it has one, and from then on."""
+_FIND_DEVICE_SECONDS = 0.5
+_RECHECK_DEVICE_SECONDS = 30.0
 _READ_EVERY = 16
+
+
+class Timed(Protocol):
+    """What this clock needs to know of a section."""
+
+    kind: SectionKind
 
 
 class _Mark(NamedTuple):
     event: Any
-    """None where none could be recorded, which makes the time on both sides unknown."""
-    ended: "Section | None"
+    """None if no event could be recorded. The time on both sides of it is then unknown."""
+    ended: Timed | None
     stream: Any = None
 
 
@@ -44,25 +48,27 @@ _Item = _Mark | _Fetch | Callable[["GpuClock"], None]
 
 
 class GpuClock:
+    """The `take` methods and `passed_at` are for callbacks that were given to `when_read`."""
+
     def __init__(self, cuda: Any) -> None:
-        self.worked = 0.0
-        """All the seconds read so far, but for those of waits."""
+        self.work_seconds = 0.0
+        """The sum of all intervals read so far, except those of "wait" sections."""
         self.gaps = 0
-        """How many stretches of a section could not be read."""
+        """How many intervals of any section could not be read."""
         self._cuda = cuda
         self._failed = False
         self._device: int | None = None
-        self._survey_at = 0.0
+        self._find_device_at = 0.0
         self._stream: Any = None
         self._queue: deque[_Item] = deque()
         self._pool: list[Any] = []
         self._previous = self._step_end = _UNKNOWN
-        """The last mark that was read, and the last of those that ended a step."""
-        self._totals: dict[Section, float] = {}
+        """The last mark that was read, and the last such mark that ended a step."""
+        self._totals: dict[Timed, float] = {}
         self._marks = 0
 
-    def mark(self, ended: "Section | None", reads: bool = True) -> None:
-        """The innermost section changes here. `ended` is the one that was."""
+    def mark(self, ended: Timed | None, reads: bool = True) -> None:
+        """Record that the innermost section changes here. `ended` was the innermost until now."""
         try:
             event = self._record(outermost=ended is None)
         except Exception as error:
@@ -73,21 +79,21 @@ class GpuClock:
         if reads and (ended is None or self._marks % _READ_EVERY == 0):
             self.read()
 
-    def then(self, callback: Callable[["GpuClock"], None]) -> None:
+    def when_read(self, callback: Callable[["GpuClock"], None]) -> None:
         """Call back, on this thread, when everything marked so far has been read."""
         self._queue.append(callback)
 
-    def take(self, section: "Section") -> float | None:
-        """For a callback: the section's seconds since they were last taken."""
+    def take(self, section: Timed) -> float | None:
+        """The section's seconds since they were last taken. None if any part is unknown."""
         seconds = self._totals.pop(section, math.nan)
         return None if math.isnan(seconds) else seconds
 
-    def take_all(self) -> "dict[Section, float] | None":
+    def take_all(self) -> dict[Timed, float] | None:
         totals, self._totals = self._totals, {}
         return None if math.isnan(sum(totals.values())) else totals
 
     def take_step(self) -> float | None:
-        """For a callback: the last mark ended a step. Its seconds since the step before ended."""
+        """Take the last mark for the end of a step, and return the seconds of that step."""
         start, self._step_end = self._step_end, self._previous
         seconds = _between(start, self._previous)
         if start.event is not None and start is not self._previous:
@@ -95,9 +101,9 @@ class GpuClock:
         return seconds
 
     def passed_at(self) -> float:
-        """For a callback: on the monotonic clock, the latest that the GPU can have got here.
+        """The latest time, on the monotonic clock, at which the GPU can have passed the last mark.
 
-        The callback may come many steps late, so the time that the GPU has had since is taken off.
+        The callback may come many steps late, so what the GPU has done since is subtracted.
         """
         here, since = self._previous, 0.0
         if here.event is not None:
@@ -106,7 +112,7 @@ class GpuClock:
         return monotonic() - since
 
     def fetch(self, scalar: Any, deliver: Callable[[float], None]) -> None:
-        """Copy a CUDA tensor's value out behind the work that computes it."""
+        """Queue a copy of a CUDA tensor's value, and deliver it once the GPU has made it."""
         try:
             if self._may_record() and scalar.device.index == self._device:
                 copy = scalar.detach().to("cpu", non_blocking=True)
@@ -117,7 +123,7 @@ class GpuClock:
             self._fail(error)
 
     def read(self) -> None:
-        """Take in what the GPU has finished."""
+        """Process the marks that the GPU has passed, and run the callbacks that are due."""
         try:
             if self._failed or self._device is None:
                 self.abandon()
@@ -125,7 +131,7 @@ class GpuClock:
                 # A query creates a context on the current device, which may be another rank's.
                 with self._cuda.device(self._device):
                     while self._queue and _is_ready(self._queue[0]):
-                        self._take_in(self._queue.popleft())
+                        self._process(self._queue.popleft())
         except Exception as error:
             self._fail(error)
         self.abandon(keep=QUEUE_LENGTH)
@@ -135,13 +141,13 @@ class GpuClock:
         while len(self._queue) > keep:
             item, self._previous = self._queue.popleft(), _UNKNOWN
             if not isinstance(item, _Fetch):
-                self._take_in(_Mark(None, item.ended) if isinstance(item, _Mark) else item)
+                self._process(_Mark(None, item.ended) if isinstance(item, _Mark) else item)
 
     def _may_record(self) -> bool:
         if self._failed or self._cuda.is_current_stream_capturing():
             return False
-        if monotonic() >= self._survey_at:
-            self._survey()
+        if monotonic() >= self._find_device_at:
+            self._find_device()
         return self._device is not None and len(self._queue) < EVENTS_IN_FLIGHT
 
     def _record(self, outermost: bool) -> Any:
@@ -150,22 +156,23 @@ class GpuClock:
         if not self._may_record():
             return None
         if self._stream is None:
-            # Kept for all nested sections: only events on one stream can be compared.
+            # Nested sections reuse this stream, since only events on one stream can be compared.
             self._stream = self._cuda.current_stream(self._device)
         event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
 
-    def _survey(self) -> None:
+    def _find_device(self) -> None:
         found = device.own_index(self._cuda)
         index = self._device if found is None else found
-        self._survey_at = monotonic() + _SURVEY_SECONDS[index is not None]
+        pause = _FIND_DEVICE_SECONDS if index is None else _RECHECK_DEVICE_SECONDS
+        self._find_device_at = monotonic() + pause
         if index != self._device:
             self.abandon()
             self._pool, self._stream, self._device = [], None, index
             self._previous = self._step_end = _UNKNOWN
 
-    def _take_in(self, item: _Item) -> None:
+    def _process(self, item: _Item) -> None:
         if isinstance(item, _Mark):
             self._charge(item)
         elif isinstance(item, _Fetch):
@@ -182,7 +189,7 @@ class GpuClock:
                 self.gaps += 1
             else:
                 seconds = start.elapsed_time(item.event) / 1000
-                self.worked += seconds if section.kind != "wait" else 0
+                self.work_seconds += seconds if section.kind != "wait" else 0
             self._totals[section] = self._totals.get(section, 0.0) + seconds
         if start is not None and before is not self._step_end:
             self._pool.append(start)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from nvres.rank.timing.cuda import EVENTS_IN_FLIGHT, QUEUE_LENGTH
+from nvres.rank.timing.gpu_clock import EVENTS_IN_FLIGHT, QUEUE_LENGTH
 from nvres.straggler import Statistic
-from nvres.straggler.samples import Run, Samples
+from nvres.straggler.samples import Samples, Timer
 from tests.support.fake_cuda import FakeCuda
 from tests.support.timings import steps_of
 
@@ -68,7 +68,7 @@ def test_a_step_has_its_whole_gpu_time_with_what_lies_outside_sections(recorder,
         cuda.launch(2)
         recorder.end_step(None, None, None)
     cuda.catch_up()
-    recorder.ledger.gpu.read()
+    recorder.stack.gpu.read()
     assert walls(recorder) == [None] + [approx(12.1)] * 3
 
 
@@ -85,7 +85,7 @@ def test_a_batch_says_how_long_ago_its_last_step_was_seen_to_be_finished(recorde
     train(recorder, cuda, 3)
     cuda.catch_up()
     before = time.monotonic()
-    recorder.ledger.gpu.read()
+    recorder.stack.gpu.read()
     read = time.monotonic()
     cuda.lagging = True
     train(recorder, cuda, 2)
@@ -118,7 +118,7 @@ def test_the_first_step_ends_when_the_gpu_finished_it_however_late_that_is_read(
     train(recorder, cuda, 4)
     assert recorder.first_step_at is None
     cuda.catch_up()
-    recorder.ledger.gpu.read()
+    recorder.stack.gpu.read()
     assert time.monotonic() - recorder.first_step_at == approx(3 * 10.1, abs=1)
 
 
@@ -144,7 +144,7 @@ def test_a_cpu_that_runs_far_ahead_is_bounded_and_never_gets_a_wrong_time(record
         train(recorder, cuda, 50)
         seen += gpu_steps(recorder)
         assert len(cuda.events) <= EVENTS_IN_FLIGHT
-    assert len(recorder.ledger.gpu._queue) <= QUEUE_LENGTH
+    assert len(recorder.stack.gpu._queue) <= QUEUE_LENGTH
     assert seen
     assert all(step in ({}, STEP) for step in seen)
     cuda.lagging = False
@@ -213,11 +213,11 @@ def test_without_steps_each_run_has_its_gpu_time(recorder, cuda):
     assert gpu_steps(recorder)[:3] == [STEP] * 3
 
 
-def test_detector_samples_are_whole_sections_less_their_waits(recorder, cuda, monkeypatch):
-    samples = Samples(recorder, every=1)
-    monkeypatch.setattr(Run, "samples", samples)
+def test_detector_samples_are_whole_sections_less_their_waits(recorder, cuda):
+    samples = Samples(recorder)
+    samples.start(every=1)
     for name, raised in [("all", False)] * 3 + [("all", True), ("cpu only", False)]:
-        with suppress(KeyError), Run(name, on_gpu=name == "all"):
+        with suppress(KeyError), Timer(samples, name, on_gpu=name == "all"):
             work(recorder, cuda)
             if raised:
                 raise KeyError

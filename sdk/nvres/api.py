@@ -1,4 +1,4 @@
-"""Instrumenting a training script."""
+"""The functions that instrument a training script, as a thin layer over the process's Runtime."""
 
 import copyreg
 import functools
@@ -19,7 +19,7 @@ __all__ = ["init", "section", "shutdown", "step", "watch"]
 
 _runtime = get_runtime()
 _recorder = _runtime.recorder
-_sections = _recorder.sections
+_sections = _recorder.sections  # Looking it up once keeps `section` fast.
 
 
 def init(job: str | None = None, group: str | int | None = None) -> None:
@@ -29,7 +29,7 @@ def init(job: str | None = None, group: str | int | None = None) -> None:
     same work, such as a pipeline stage.
     """
     if group is not None:
-        # A ProcessGroup's text holds its address, which would leave every rank without peers.
+        # A ProcessGroup prints with its address, so each rank would end up in a group of its own.
         if not isinstance(group, str | Integral):
             raise TypeError(
                 f"group is a name or a number that peers share, not a {type(group).__name__}; "
@@ -50,6 +50,7 @@ def watch() -> None:
 
 @functools.cache
 def _watch_once() -> None:
+    # The watcher imports torch, which the rest of this module does without.
     from nvres.rank.timing.watcher import Watcher
 
     Watcher(_recorder).install()
@@ -85,7 +86,9 @@ def step(
     a tensor, which is never synchronised for.
     """
     _recorder.end_step(
-        None if work is None else _amount(work), None if number is None else _count(number), loss
+        None if work is None else _checked_work(work),
+        None if number is None else _checked_number(number),
+        loss,
     )
 
 
@@ -94,7 +97,7 @@ def shutdown() -> None:
     _runtime.stop_monitoring()
 
 
-def _amount(work: SupportsFloat) -> float | None:
+def _checked_work(work: SupportsFloat) -> float | None:
     try:
         if getattr(work, "is_cpu", True):
             return float(work)
@@ -104,7 +107,7 @@ def _amount(work: SupportsFloat) -> float | None:
     return None
 
 
-def _count(number: SupportsIndex) -> int | None:
+def _checked_number(number: SupportsIndex) -> int | None:
     try:
         if getattr(number, "is_cpu", True) and 0 <= (count := operator.index(number)) <= 2**53:
             return count

@@ -1,1 +1,1 @@
-"""A process's one connection to the collector."""
+"""What runs inside a training process. Start at `runtime.py`, whose Runtime owns the rest."""

@@ -32,12 +32,12 @@ def describe(
     cause: Literal["exception", "hang", "unhealthy", "membership"] = "exception",
     ends: Literal["rank", "job"] | None = None,
 ) -> Fault:
-    """`point` is where in training it happened; without it, the fault never counts as a repeat."""
+    """`point` says where in training the error came. Without one, it never counts as a repeat."""
     frames = traceback.extract_tb(error.__traceback__)
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     summary = summarize(error)
     try:
-        text = "".join(traceback.format_exception(type(error), error, _own_part(error)))
+        text = "".join(traceback.format_exception(type(error), error, _without_plumbing(error)))
     except Exception:
         text = "".join(frames.format()) + summary
     signature = "" if point is None else f"{type(error).__name__} at {where}, {point}"
@@ -64,7 +64,7 @@ def is_plumbing(path: str) -> bool:
     return any(part in path for part in _PLUMBING_PATHS)
 
 
-def _own_part(error: BaseException) -> TracebackType | None:
+def _without_plumbing(error: BaseException) -> TracebackType | None:
     trace = error.__traceback__
     while trace and trace.tb_next and is_plumbing(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
@@ -77,6 +77,7 @@ def summarize(error: BaseException) -> str:
 
 
 def is_collective_error(error: BaseException) -> bool:
+    """Such an error usually only echoes a fault on another rank."""
     if type(error).__name__ in _COLLECTIVE_TYPES:
         return True
     return isinstance(error, RuntimeError) and bool(_COLLECTIVE_WORDS.search(message_of(error)))

@@ -1,4 +1,4 @@
-"""Which rank of which job this process is."""
+"""Works out which rank of which job this process is, from its environment or process group."""
 
 import hashlib
 import multiprocessing
@@ -32,7 +32,7 @@ class Ticket:
     incarnation: int
     generation: int
     step_numbers: str = ""
-    """The path of the memory in which it leaves them for its launcher."""
+    """The path of the shared memory in which the worker keeps its step numbers."""
 
     def environment(self) -> dict[str, str]:
         return {TICKET_VARIABLE: "/".join(map(str, astuple(self)))}
@@ -67,19 +67,22 @@ def claim_rank() -> None:
 
 
 def is_helper_process() -> bool:
-    """A DataLoader worker, or any other child of a rank."""
+    """Whether this is a DataLoader worker, or any other child of a rank."""
     data = sys.modules.get("torch.utils.data")
     in_loader = hasattr(data, "get_worker_info") and data and data.get_worker_info() is not None
     return bool(in_loader) or _inherits_rank()
 
 
 def may_stand_alone() -> bool:
-    """Whether Slurm's variables, or their absence, speak of this process and not of a parent."""
+    """False in a multiprocessing child, where Slurm's variables describe the parent."""
     return multiprocessing.parent_process() is None
 
 
 def identify(*, last_resort: bool) -> Identity | None:
-    """None while only a process group yet to be made could tell."""
+    """None if only a process group could tell, and there is none yet.
+
+    With `last_resort`, Slurm's numbering is taken in that case, or else rank 0 of 1.
+    """
     env = os.environ
     master, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -120,7 +123,7 @@ def host_name() -> str:
 
 
 def node_id() -> str:
-    """The same for processes that can signal each other and share a network."""
+    """An id that is the same for processes that can signal each other and share a network."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts += [str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net")]
@@ -137,13 +140,14 @@ def digest(*parts: object) -> str:
 
 
 def _job_key(size: int, master: str | None, port: str | None, local_master: bool) -> str:
+    """A key that all ranks of a job work out alike, and that differs from any other job's."""
     env, host = os.environ, socket.gethostname()
     if size == 1:
         return digest(host, os.getpid())
     if master and port:
         run = env.get("TORCHELASTIC_RUN_ID")
         return digest(_slurm_scope(size, local_master), run, host if local_master else master, port)
-    if (slurm := _slurm_job()) and may_stand_alone() and not _is_named_part(size):
+    if (slurm := _slurm_job()) and may_stand_alone() and not _is_part_of_named_job(size):
         return digest(slurm, env.get("SLURM_STEP_ID"))
     if shared := env.get("NVRES_COLLECTOR"):
         return digest(shared, env.get("NVRES_JOB"), size, Path(sys.argv[0]).name)
@@ -158,7 +162,7 @@ def _slurm_job() -> str | None:
 def _slurm_scope(size: int, local_master: bool) -> object:
     """What tells apart two jobs under Slurm that name the same master.
 
-    Slurm's id does only if that job holds all ranks, since several may make up one world.
+    Slurm's job id serves only if that job holds all ranks, since several may make up one world.
     """
     if not (slurm := _slurm_job()):
         return None
@@ -178,7 +182,7 @@ def _step_size() -> int:
     return _optional(os.environ.get("SLURM_STEP_NUM_TASKS"), 0)
 
 
-def _is_named_part(size: int) -> bool:
+def _is_part_of_named_job(size: int) -> bool:
     """Whether srun started only some of the ranks, and the user says where all of them meet."""
     is_named = os.environ.get("NVRES_COLLECTOR") and os.environ.get("NVRES_JOB")
     return bool(is_named) and 0 < _step_size() < size
@@ -187,7 +191,7 @@ def _is_named_part(size: int) -> bool:
 def _is_on_one_slurm_node(size: int, master: str | None) -> bool:
     if os.environ.get("SLURM_JOB_NUM_NODES") != "1" or "SLURM_HET_SIZE" in os.environ:
         return False
-    return _step_size() == size if master else not _is_named_part(size)
+    return _step_size() == size if master else not _is_part_of_named_job(size)
 
 
 def _inherits_rank() -> bool:

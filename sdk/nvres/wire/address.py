@@ -21,7 +21,7 @@ class Unresolved(NvresError):
 
 
 def until_resolved(attempt: Callable[[], _T], seconds: float) -> _T:
-    """Repeats what looks up a name, for at most this long."""
+    """Repeat `attempt` while it raises `Unresolved`, for at most this long."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -50,7 +50,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def resolved(self) -> "Address":
-        """With a numeric host, IPv4 if it has one."""
+        """This address with a numeric host. IPv4 is preferred."""
         if self.is_numeric:
             return self
         try:
@@ -77,7 +77,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        """By its spelling: a host's own name may resolve to loopback there and not elsewhere."""
+        """This goes by spelling, since a host's name may resolve to loopback on that host alone."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:

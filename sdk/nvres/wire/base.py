@@ -14,7 +14,7 @@ Rank = Annotated[int, Meta(ge=0, lt=limits.RANKS)]
 Size = Annotated[int, Meta(ge=1, le=limits.RANKS)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 ExitCode = Annotated[int, Meta(ge=-255, le=255)]
-"""Negative for a signal."""
+"""A process that a signal ended has the negative of the signal's number."""
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 

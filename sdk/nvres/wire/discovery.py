@@ -17,7 +17,7 @@ from nvres.wire.processes import birth_of, namespace
 
 _FOLDER = "collectors"
 _CONNECT_SECONDS = 1.0
-_FORSAKEN_SECONDS = 7 * 86_400
+_ABANDONED_SECONDS = 7 * 86_400
 """A collector renews its file far more often, unless it is paused."""
 
 
@@ -29,7 +29,7 @@ class ConnectionFile(msgspec.Struct, frozen=True):
     pid: int
     born: int = 0
     processes: str = ""
-    """Where `pid` and `born` have their meaning. Empty if that is unknown."""
+    """The namespaces in which `pid` and `born` hold. Empty if they are unknown."""
     network: str = ""
 
     @property
@@ -38,22 +38,22 @@ class ConnectionFile(msgspec.Struct, frozen=True):
 
     @property
     def is_local(self) -> bool:
-        """Its loopback is this process's."""
+        """Whether the collector and this process share a loopback interface."""
         if self.network:
             return self.network == namespace("net")
         return self.machine == socket.gethostname()
 
     @property
     def is_alive(self) -> bool | None:
-        """None if its process can't be seen from here. Then ask it."""
+        """None if the collector's process can't be seen from here, so that it has to be asked."""
         is_here, seen = self.machine == socket.gethostname(), birth_of(self.pid) == self.born
         if is_here and not self.processes:
             return seen or None
-        return seen if is_here and self.processes == _processes() else None
+        return seen if is_here and self.processes == _process_namespaces() else None
 
     @property
     def is_stale(self) -> bool:
-        """Known to be of no use from here."""
+        """Whether the collector is known to be dead, or out of reach from here."""
         is_near = self.is_local or self.machine == socket.gethostname()
         return self.is_alive is False or (self.address.is_loopback and not is_near)
 
@@ -65,7 +65,7 @@ def chosen() -> Address | None:
 
 
 def announce(name: str, address: Address, pid: int) -> None:
-    """`name` is the job's key for a collector started for one job."""
+    """Write a collector's file. For a collector that serves one job, `name` is the job's key."""
     descriptor, draft = tempfile.mkstemp(dir=private_folder(_FOLDER))
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -77,7 +77,7 @@ def announce(name: str, address: Address, pid: int) -> None:
 
 
 def renew(name: str, address: Address) -> None:
-    """Shows that this process lives, and puts its file back if that was removed."""
+    """Rewrite this collector's file, to show that it is alive or to replace a deleted one."""
     with suppress(OSError, NvresError):
         if _path(name).parent.exists() and look_up(name) in (None, _describe(address, os.getpid())):
             announce(name, address, os.getpid())
@@ -100,7 +100,7 @@ def announced() -> list[ConnectionFile]:
 
 
 def prune(silent: Address | None = None) -> None:
-    """Removes the files of collectors that are gone. `silent` was just asked, in vain."""
+    """Remove the files of collectors that are gone. `silent` has just failed to answer."""
     for path, found in _files():
         with suppress(OSError):
             if _is_gone(found, found.address == silent, time.time() - path.stat().st_mtime):
@@ -110,10 +110,10 @@ def prune(silent: Address | None = None) -> None:
 def _is_gone(found: ConnectionFile, is_silent: bool, age: float) -> bool:
     if found.is_alive is not None:
         return not found.is_alive
-    # A paused collector's port takes connections. From afar, a refusal may be a firewall's.
+    # A paused collector still accepts connections. Another host's refusal may be a firewall's.
     if is_silent and found.is_local:
         return _refuses(found.address)
-    return (is_silent or found.is_stale) and age > _FORSAKEN_SECONDS
+    return (is_silent or found.is_stale) and age > _ABANDONED_SECONDS
 
 
 def _refuses(address: Address) -> bool:
@@ -124,14 +124,14 @@ def _refuses(address: Address) -> bool:
     return False
 
 
-def _processes() -> str:
+def _process_namespaces() -> str:
     return namespace("pid", "time")
 
 
 def _describe(address: Address, pid: int) -> ConnectionFile:
     machine, born = socket.gethostname(), birth_of(pid) or 0
     return ConnectionFile(
-        1, address.host, address.port, machine, pid, born, _processes(), namespace("net")
+        1, address.host, address.port, machine, pid, born, _process_namespaces(), namespace("net")
     )
 
 

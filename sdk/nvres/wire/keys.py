@@ -21,12 +21,12 @@ _LENT = "NVRES_LENT_KEY"
 
 
 @dataclass(frozen=True)
-class Pair:
+class KeyPair:
     public: bytes
     private: bytes = field(repr=False)
 
     @classmethod
-    def of(cls, raw_private: bytes) -> "Pair":
+    def of(cls, raw_private: bytes) -> "KeyPair":
         private = z85.encode(raw_private)
         return cls(zmq.curve_public(private), private)
 
@@ -38,17 +38,17 @@ class Keys:
     text: str = field(repr=False)
     view_only_text: str = field(repr=False)
     server_public: bytes
-    viewer: Pair
-    server: Pair | None = None
-    control: Pair | None = None
+    viewer: KeyPair
+    server: KeyPair | None = None
+    control: KeyPair | None = None
 
     @property
-    def client(self) -> Pair:
+    def client(self) -> KeyPair:
         return self.control or self.viewer
 
 
 def load_keys() -> Keys:
-    """From NVRES_KEY, else from the home's secret, which is made on first use."""
+    """Read NVRES_KEY, or else the secret in the home folder, which is made on first use."""
     if text := os.environ.get("NVRES_KEY"):
         return parse_key(text, "NVRES_KEY")
     path = home() / "secret"
@@ -65,19 +65,19 @@ def load_keys() -> Keys:
         ) from None
 
 
-_of_job: dict[tuple[str | None, ...], Keys] = {}
+_cached_keys: dict[tuple[str | None, ...], Keys] = {}
 
 
 def job_keys() -> Keys:
-    """For a job's processes, which keep the keys they began with even if the home goes."""
+    """The keys for a job's processes. They are cached, in case the home folder is deleted."""
     settings = tuple(map(os.environ.get, ("NVRES_KEY", "NVRES_HOME")))
-    if settings not in _of_job:
-        _of_job[settings] = _borrow() or load_keys()
-    return _of_job[settings]
+    if settings not in _cached_keys:
+        _cached_keys[settings] = _borrow() or load_keys()
+    return _cached_keys[settings]
 
 
 def lend_keys() -> dict[str, str]:
-    """The variable by which this process's workers get its keys, for as long as it lives.
+    """An environment variable that gives this process's keys to its workers, while it lives.
 
     It holds a path and not the secret, because scripts print their environment.
     """
@@ -86,7 +86,7 @@ def lend_keys() -> dict[str, str]:
         file = memory_file()
         os.write(file, text.encode())
     except OSError:
-        return {}  # They still have the home.
+        return {}  # The workers can still read the secret in the home folder.
     return {_LENT: f"/proc/{os.getpid()}/fd/{file}"}
 
 
@@ -106,15 +106,15 @@ def parse_key(text: str, source: str) -> Keys:
         raw = bytes.fromhex(digits)
     if (f"{prefix}-", len(raw)) == (_VIEW, 64):
         server_public = z85.encode(raw[32:])
-        return Keys(text, text, server_public, Pair.of(raw[:32]))
+        return Keys(text, text, server_public, KeyPair.of(raw[:32]))
     if (f"{prefix}-", len(raw)) != (_SECRET, 32):
         raise UsageError(f"{source} holds no nvres key; use what `nvres key` prints")
     server, control, viewer = (
         hmac.digest(raw, role, hashlib.sha256) for role in (b"server", b"control", b"viewer")
     )
-    pair = Pair.of(server)
+    pair = KeyPair.of(server)
     view_only = _VIEW + (viewer + z85.decode(pair.public)).hex()
-    return Keys(text, view_only, pair.public, Pair.of(viewer), pair, Pair.of(control))
+    return Keys(text, view_only, pair.public, KeyPair.of(viewer), pair, KeyPair.of(control))
 
 
 def _create_secret(path: Path) -> None:

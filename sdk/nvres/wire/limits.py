@@ -1,7 +1,7 @@
 """Bounds on what crosses the wire. Senders clip to them, and the decoder refuses the rest."""
 
 MESSAGE_BYTES = 256 * 1024
-"""To the collector. Its answers may be larger."""
+"""The size of a message to the collector. Its answers may be larger."""
 ANSWER_BYTES = 128 * 1024 * 1024
 NAME_CHARS = 128
 LINE_CHARS = 1_000
@@ -18,4 +18,4 @@ JOBS = 256
 PROCESSES = 262_144
 """Ranks and nodes of all jobs on one collector."""
 MESSAGES_PER_SECOND = 1_000
-"""From one connection. A request about a large job counts as many."""
+"""The rate for one connection. A request about a large job counts as many messages."""

@@ -21,7 +21,7 @@ Choice = Literal["now", "checkpoint", "without_rank", "without_host"]
 Series = tuple[float | None, ...]
 """About one value a second, the newest last."""
 Runs = tuple[tuple[int, int], ...]
-"""Numbers that mostly count up, as pairs of the first and how many."""
+"""Numbers that mostly count up, packed as pairs of a first number and a count."""
 _Rows = Annotated[int, Meta(ge=0, le=limits.RANKS)]
 
 
@@ -42,11 +42,11 @@ class Wanted(Record, frozen=True):
     table: Selection | None = None
     heat: Grouping | None = None
     rank: Rank | None = None
-    """An initial rank, to be told in detail."""
+    """The initial rank whose details are wanted."""
     stacks: bool = False
     events: bool = False
     event: Count | None = None
-    """The number of an event to be told in detail."""
+    """The number of the event whose details are wanted."""
     refusals: bool = False
 
 
@@ -83,10 +83,10 @@ class HeatMap(View, frozen=True, kw_only=True):
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     cells: bytes
-    """One for each rank, group after group."""
+    """One `Cell` or score for each rank, group after group."""
     initial_ranks: Runs
     ranks: Runs
-    """-1 for none."""
+    """The current ranks. A spare or a lost process has -1."""
 
 
 class RankDetail(View, frozen=True, kw_only=True):
@@ -104,12 +104,12 @@ class EventDetail(View, frozen=True, kw_only=True):
 
 class Frame(View, frozen=True, kw_only=True):
     job: Snapshot
-    """Without ranks and stacks, and with the last restart only."""
+    """This snapshot has no ranks and no stacks, and only the last restart."""
     culprits: tuple[int | None, ...]
     """For each finding, the initial rank of the first rank that it names."""
     has_gpus: bool
     clocks: tuple[str, ...]
-    """Those that scores were measured on."""
+    """The clocks that scores were measured on."""
     step_seconds: Series
     loss: Series
     table: Table | None = None
@@ -117,10 +117,10 @@ class Frame(View, frozen=True, kw_only=True):
     rank: RankDetail | None = None
     stacks: tuple[StackGroup, ...] | None = None
     events: tuple[Event, ...] | None = None
-    """The recent ones, without their details."""
+    """The recent events, without their details."""
     event: EventDetail | None = None
     refusals: dict[Choice, str] | None = None
-    """Why a restart would be refused, for those that would, given the rank that is wanted."""
+    """The reason for each kind of restart that would be refused, given the wanted rank."""
 
 
 class ListJobs(Message, frozen=True):
@@ -169,7 +169,7 @@ class GetStacks(Message, frozen=True):
 
 class Stacks(Message, frozen=True):
     groups: tuple[StackGroup, ...]
-    """The odd ones first."""
+    """The unusual stacks come first."""
 
 
 class RestartRequest(Message, frozen=True):

@@ -9,7 +9,7 @@ _STATE, _START_TIME = 0, 19
 
 
 def namespace(*kinds: str) -> str:
-    """The same for processes of one boot that share these namespaces. Empty if /proc can't tell."""
+    """An id that processes share if they share these namespaces. Empty if /proc can't tell."""
     with suppress(OSError):
         own = Path("/proc/self")
         if "pid" not in kinds or own.readlink().name == str(os.getpid()):

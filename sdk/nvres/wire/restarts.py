@@ -49,7 +49,7 @@ class Policy(Record, frozen=True):
 
 
 class Placement(Record, frozen=True, array_like=True):
-    """What a rank's assignment policy made of a roster."""
+    """The place that the rank assignment policy gives this rank, for one roster."""
 
     rank: Rank
     world_size: Size
@@ -76,30 +76,30 @@ class RankStatus(Message, frozen=True, tag="Standing"):  # The tag is stored in 
     policy: Policy | None = None
     keys: Annotated[tuple[Name, ...], Meta(max_length=limits.ASSIGNMENT_KEYS)] = ()
     roster: Count | None = None
-    """The roster that `placement` answers; None asks for a new one."""
+    """The number of the roster that `placement` was made from. None asks for a new roster."""
     placement: Placement | None = None
     store: StoreAddress | None = None
     """The fresh store that the active rank 0 offers."""
     checkpointed: bool = False
-    """It saved in the last run, so steps that count from the restart have moved on."""
+    """The rank saved in its last run, so training has advanced even if step numbers repeat."""
     abort_seconds: Seconds = 0
     checks_seconds: Seconds = 0
     steps: StepRange | None = None
-    """Of the last run that it aborted."""
+    """The steps of the last run that the rank aborted."""
     forced_out: bool = False
-    """It has left because of a fault or an order, and not by `sys.exit(0)`."""
+    """The rank has left because of a fault or an order, and not by `sys.exit(0)`."""
 
 
 class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in journals.
-    """What a rank has turned out to do."""
+    """What a rank has shown that it can or cannot do."""
 
     hosts_store: bool = False
     """The application's own store lives in this process."""
     saves_on_request: bool = False
     reports_resume: bool = False
-    """Its job says `Resumed` in each generation."""
+    """The job sends `Resumed` in each generation."""
     needs_new_process: bool = False
-    """On its torch it cannot restart in place, so it leaves at every restart."""
+    """The rank's torch cannot restart in place, so its process ends at every restart."""
 
 
 class Resumed(Message, frozen=True):
@@ -113,7 +113,7 @@ class Resumed(Message, frozen=True):
     reached: Count | None = None
     """The most completed steps that any process knows of. None if all processes are new."""
     reason: Line = ""
-    """Why it does not go on from the step that it had reached."""
+    """Why training does not go on from the step that it had reached."""
 
 
 class Saved(Message, frozen=True):
@@ -125,18 +125,18 @@ class Saved(Message, frozen=True):
 
 
 class LastCheckpoint(Message, frozen=True):
-    """The newest that a trainer has saved, for new processes that would not find it."""
+    """A trainer's newest checkpoint, for new processes that would not find it by themselves."""
 
     path: Text
     """Empty if there is none to go on from."""
 
 
 class GateClosed(Message, frozen=True):
-    """This rank begins no more update or save in that generation, and waits to abort its GPU."""
+    """This rank begins no further update or save in that generation, and waits to abort NCCL."""
 
     generation: Count
     step: Count | None = None
-    """How many its device has completed, where a `Resume` knows."""
+    """How many steps the rank's device has completed, if a `Resume` knows."""
 
 
 class Fault(Message, frozen=True):
@@ -145,12 +145,12 @@ class Fault(Message, frozen=True):
     summary: Line
     traceback: Text = ""
     signature: Line = ""
-    """Equal for the same fault at the same point of training."""
+    """This is equal for the same fault at the same point of training."""
     secondary: bool = False
     """A collective's error, which most likely only echoes another rank's fault."""
     ends: Literal["rank", "job"] | None = None
     of_peer: bool = False
-    """It is known to be another rank's fault, though not whose."""
+    """The fault is known to be another rank's, though not whose."""
 
 
 class Goodbye(Message, frozen=True):
@@ -168,7 +168,7 @@ class Hello(Greeting, frozen=True, kw_only=True):
     born: Count = 0
     """The kernel's start time of `pid`, which tells it from a later process with that id."""
     launched: bool = False
-    """By `nvres-run`."""
+    """`nvres-run` started the process."""
 
 
 class Roster(Record, frozen=True):
@@ -206,4 +206,4 @@ class Order(Message, frozen=True):
     peer_waits: bool = False
     """Some rank has closed its gate, and has been waiting for the others for a while."""
     term: Count = 0
-    """Each collector that takes the run over has a higher one."""
+    """Each collector that takes the run over has a higher term than the last."""

@@ -6,7 +6,7 @@ from nvres.wire.views import Finding
 
 class JobRef(Record, frozen=True):
     key: Name
-    """The same in all ranks of a launch, and different from any job running beside it."""
+    """This is the same in all ranks of a launch, and differs from that of any other job."""
     name: Name
     simulated: bool = False
 
@@ -19,7 +19,7 @@ class Greeting(Message, frozen=True, kw_only=True):
     node: Name
     """Names the sentinel or launcher that can see and signal the process."""
     run: Name = ""
-    """From an earlier welcome, so that a reconnection never joins another run."""
+    """The run that an earlier welcome named, so that reconnecting never joins another one."""
 
 
 class Welcome(Message, frozen=True):
@@ -38,7 +38,7 @@ class Ack(Message, frozen=True):
 
 
 class HelloWanted(Message, frozen=True):
-    pass
+    """The collector does not know the sender, which has to say hello again."""
 
 
 class Refused(Message, frozen=True):
@@ -54,6 +54,6 @@ class Notice(Message, frozen=True):
 
 
 class Findings(Message, frozen=True):
-    """For the active rank 0, whenever one comes or goes."""
+    """The job's findings. The active rank 0 gets them whenever one comes or goes."""
 
     findings: tuple[Finding, ...]

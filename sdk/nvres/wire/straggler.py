@@ -27,10 +27,11 @@ class RankSummary(Record, frozen=True, array_like=True):
 
 
 class Meeting(Record, frozen=True, array_like=True):
-    """The call of `generate_report_if_interval_elapsed` at which the ranks next confer."""
+    """The call of `generate_report_if_interval_elapsed` at which the ranks next compare clocks."""
 
     call: Count
     reports: bool
+    """A report is due at that call."""
     interval: Seconds
 
 
@@ -38,12 +39,12 @@ class DetectorSummary(Message, frozen=True):
     """A rank's part of a report, or its proposal for the next meeting."""
 
     report: Count
-    """The same on all ranks; with a proposal, the present call. The answer repeats it."""
+    """The report's number, or with a proposal the current call's. The answer repeats it."""
     generation: Count
     summary: RankSummary | None = None
     proposal: Meeting | None = None
     gather: bool = True
-    """Rank 0 gets all summaries and the others no answer. Else each gets the best medians."""
+    """If True, rank 0 alone is answered, with all summaries. Else each gets the best medians."""
 
 
 class DetectorScores(Message, frozen=True):

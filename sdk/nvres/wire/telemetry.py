@@ -9,7 +9,8 @@ from nvres.wire.base import Amount, Count, Line, Message, Name, Record, Seconds,
 
 SectionKind = Literal["work", "input", "wait"]
 DeviceState = Literal["idle", "working", "waiting"]
-"""With no collective queued; short of one that is; or in one, for all that is known."""
+"""A GPU is "idle" with no collective queued, "working" on what comes before a queued one, and
+"waiting" if it may be inside one."""
 PerSection = Annotated[tuple[float | None, ...], Meta(max_length=limits.SECTIONS)]
 _ROUTINE_THROTTLES = frozenset({"power cap", "clock setting", "sync boost"})
 """Healthy GPUs show these under load, or because their owner set them so."""
@@ -45,9 +46,9 @@ class Timings(Record, frozen=True, array_like=True):
     cpu_wait_share: Amount | None = None
     """The share of this batch's time that the training thread was runnable but had no CPU."""
     dropped: Count = 0
-    """Steps lost since the batch before."""
+    """How many steps were lost since the last batch."""
     age: Seconds = 0.0
-    """Since the rank saw that its GPU had finished the last of these steps."""
+    """The time since the rank saw that its GPU had finished the last of these steps."""
 
 
 class GpuReading(Record, frozen=True, omit_defaults=False):
@@ -103,31 +104,31 @@ class Pulse(Message, frozen=True):
     """The job's own step count if it gives one, else the steps of this generation."""
     section: Name | None = None
     collectives: Annotated[dict[Name, Count], Meta(max_length=limits.PROCESS_GROUPS)] | None = None
-    """How many this rank has issued, by process group. On a GPU, how many that has started."""
+    """How many this rank has issued, by process group. On a GPU, how many the GPU has started."""
     still: Seconds = 0
-    """Since the last step, section, ping or collective."""
+    """The time since the last step, section, ping or collective."""
     idle: Seconds = 0
-    """Since the last progress as timeouts see it: until a ping or step, any bytecode counts."""
+    """The time without progress, for timeouts. Until a ping or step, any bytecode is progress."""
     under_way: bool = False
-    """It has pinged or ended a section in this generation, though it may mark no steps."""
+    """The rank has pinged or ended a section in this generation, though it may mark no steps."""
     in_collective: bool = False
     protected: bool = False
     atomic: bool = False
     recovering: bool = False
-    """It is out of the function, and in the hooks that follow a fault."""
+    """The rank is out of the function, and in the hooks that follow a fault."""
     first_step: Seconds | None = None
-    """From the start of this generation to the end of its first step."""
+    """The time from the start of this generation to the end of its first step."""
     timings: Timings | None = None
     gpu: GpuReading | None = None
     device: DeviceState | None = None
-    """None unless it has collectives that run on a GPU."""
+    """None unless the rank has collectives that run on a GPU."""
     copied: Count = 0
     """Bytes of state that this process has copied to the host, which is progress too."""
     steps: StepRange | None = None
 
 
 class Health(Message, frozen=True, omit_defaults=False):
-    """The result of one check. Unknown never acts."""
+    """The result of one check. An unknown result never causes a restart."""
 
     check: Name
     status: Literal["pass", "fail", "unknown"]
@@ -137,7 +138,7 @@ class Health(Message, frozen=True, omit_defaults=False):
 
 
 class StackWanted(Message, frozen=True):
-    pass
+    """Asks a rank for its `Stack`."""
 
 
 class Stack(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""Wording that all parts share. Text from a job stays text."""
+"""Wording that all parts share, and making a job's text safe to send and to print."""
 
 import math
 import re

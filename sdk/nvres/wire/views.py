@@ -26,7 +26,7 @@ class Finding(View, frozen=True, kw_only=True):
     kind: str
     """Its detector's name. A reader must expect kinds that it does not know."""
     ranks: tuple[int, ...] = ()
-    """Culprits only."""
+    """The ranks that are to blame, and not those that wait for them."""
     section: str | None = None
     cost: float | None = None
     """The share of step time that a fix would win back."""
@@ -35,7 +35,7 @@ class Finding(View, frozen=True, kw_only=True):
     evidence: tuple[str, ...] = ()
     restart_helps: bool | None = None
     id: str | None = None
-    """Lasts while the finding holds, and is never used again in its run."""
+    """The id lasts while the finding holds, and is never used again in its run."""
 
 
 class Phases(View, frozen=True, kw_only=True):
@@ -52,7 +52,7 @@ class Restart(View, frozen=True, kw_only=True):
     generation: int
     """The generation that it started."""
     time: float
-    """Of the fault or the order, in seconds since the epoch."""
+    """When the fault or the order came, in seconds since the epoch."""
     cause: Cause
     ranks: tuple[int, ...] = ()
     hosts: tuple[str, ...] = ()
@@ -62,18 +62,18 @@ class Restart(View, frozen=True, kw_only=True):
     how: How = "in_process"
     state: Literal["restarting", "done", "failed"] = "restarting"
     seconds: float | None = None
-    """Until all ranks ran again; once each has finished a step, until then."""
+    """The time until all ranks had finished a step again, or so far only until they ran."""
     phases: Phases = Phases()
     step: int | None = None
-    """The furthest step before it."""
+    """The furthest step that was reached before the restart."""
     steps_lost: int | None = None
     """How many completed steps have to be done again."""
     steps_lost_is_lower_bound: bool = False
-    """No rank could say how far it had got, so the last heartbeat had to."""
+    """No rank could say how far it had got, so `step` is from the last heartbeat."""
     resumed_step: int | None = None
     """The last step that was kept."""
     resumed_from: str | None = None
-    """One of "memory", "checkpoint" and "fresh", where the job says."""
+    """One of "memory", "checkpoint" and "fresh". None if the job does not say."""
     why_lost: str = ""
 
 
@@ -90,7 +90,7 @@ class Event(View, frozen=True, kw_only=True):
     steps_lost: int | None = None
     resumed_step: int | None = None
     why_lost: str = ""
-    """These three are its restart's, in an event of the kind "lost"."""
+    """In an event of the kind "lost", these three fields are copied from the restart."""
     finding: str | None = None
     """The finding's id, in an event of the kind "finding" or "cleared"."""
 
@@ -116,17 +116,17 @@ class RankView(View, frozen=True, kw_only=True):
     gpu: GpuReading | None = None
     health: tuple[Health, ...] = ()
     finding: str | None = None
-    """The kind of the most urgent one that names it as a culprit."""
+    """The kind of the most urgent finding that blames this rank."""
     why: str | None = None
-    """Why it is lost, or else why it has no score."""
+    """Why the rank is lost, or else why it has no score."""
     clock: Literal["cpu", "gpu"] | None = None
-    """Which one its score was measured on."""
+    """The clock that the score was measured on."""
     group: str | None = None
     slowest_section: str | None = None
-    """Where it loses most time to its peers."""
+    """The section in which the rank loses most time to its peers."""
     wait_share: float | None = None
     section: str | None = None
-    """Where it was at its last heartbeat."""
+    """The section that the rank was in at its last heartbeat."""
     silent_seconds: float | None = None
     sections: tuple[SectionView, ...] | None = None
     """A snapshot has them for its worst 32 ranks."""
@@ -161,10 +161,10 @@ class Snapshot(View, frozen=True, kw_only=True):
     ranks: tuple[RankView, ...] = ()
     findings: tuple[Finding, ...] = ()
     restarts: tuple[Restart, ...] = ()
-    """The latest."""
+    """Only the latest restarts. `restart_count` counts them all."""
     restart_count: int = 0
     alive: int = 0
-    """Of `world_size`, which does not count spares."""
+    """How many of the `world_size` ranks are alive. Neither number counts spares."""
     spares: int = 0
     scored: int = 0
     """How many ranks have a score. With none, the lack of findings means nothing."""
@@ -176,17 +176,17 @@ class Snapshot(View, frozen=True, kw_only=True):
     goodput_is_upper_bound: bool = False
     """The job restarted and does not number its steps, so repeated work is unknown."""
     silent_seconds: float | None = None
-    """Since any rank was last heard."""
+    """The time since any rank was last heard."""
     notes: tuple[str, ...] = ()
     """What could not be judged, and why."""
     stacks: tuple[StackGroup, ...] = ()
-    """While the job hangs. The odd ones first."""
+    """The ranks' stacks while the job hangs, with the unusual ones first."""
     cannot_restart: str | None = None
     pending_restart: PendingRestart | None = None
     outcome: str | None = None
     """Why the job ended."""
     steps_lost: int | None = None
-    """By all restarts. None if the job does not number its steps."""
+    """The sum over all restarts. None if the job does not number its steps."""
     steps_lost_is_pending: bool = False
     """The job has yet to say where it goes on from after the last restart."""
     starting: int = 0

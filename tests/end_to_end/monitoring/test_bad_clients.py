@@ -10,7 +10,7 @@ import zmq
 
 from nvres.wire import codec, limits
 from nvres.wire.dial import Dial
-from nvres.wire.keys import Keys, Pair, load_keys
+from nvres.wire.keys import KeyPair, Keys, load_keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
@@ -53,7 +53,7 @@ def test_each_kind_of_bad_message_is_refused_and_counted():
         dial.close()
 
     # Knowing the server's public key is not enough.
-    stranger = Keys("", "", keys.server_public, Pair.of(b"x" * 32))
+    stranger = Keys("", "", keys.server_public, KeyPair.of(b"x" * 32))
     with Client(collector.address, stranger) as client, pytest.raises(WrongKey):
         client.ask(ListJobs(), Jobs)
 

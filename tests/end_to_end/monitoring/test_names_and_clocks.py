@@ -69,7 +69,7 @@ def test_a_launcher_starts_its_collector_although_look_ups_fail(nvres_run, env, 
 
 def test_a_collector_that_is_paused_with_full_queues_is_missed_and_goes_on(start_job):
     impatient = """
-    from nvres.rank import connection
+    from nvres.link import connection
     from nvres.rank.runtime import get_runtime
     from tests.support.jobs import say
     connection._QUIET_SECONDS, connection._ANSWER_SECONDS = 0.1, 1.5

@@ -57,7 +57,7 @@ def test_the_wait_for_an_absent_collector_at_exit_is_bounded(start_job):
     job = start_job(
         """
         import nvres
-        from nvres.rank import connection
+        from nvres.link import connection
         from tests.support.jobs import say
         joined, join = [], connection.threading.Thread.join
         connection.threading.Thread.join = lambda *args: (joined.append(args[1:]), join(*args))

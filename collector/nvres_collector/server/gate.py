@@ -37,6 +37,10 @@ class Gate:
     def wrong_keys(self) -> int:
         return self._server.wrong_keys
 
+    def wake_on(self, other: socket.socket) -> None:
+        """Makes `receive` return early while that socket is readable."""
+        self._poller.register(other, zmq.POLLIN)
+
     def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes, bool]]:
         """Yields about `most` frames at most, each with its peer and whether that may control."""
         if self._server.zap in dict(self._poller.poll(int(seconds * 1000) + 1)):

@@ -1,6 +1,11 @@
-"""Sentinels and launchers that do what their orders say."""
+"""Drives the agent's real supervisor, with simulated processes and a simulated launcher."""
 
-from nvres.wire.nodes import Exited, Leaving, NodeHello, NodePulse, PortOffer
+from signal import Signals
+
+from nvres.agent import supervisor
+from nvres.agent.supervisor import RankSupervisor, WorkerSupervisor
+from nvres.link.outbox import Outbox
+from nvres.wire.nodes import Exited, Leaving, NodeHello, NodePulse, PortOffer, Watch
 from nvres.wire.restarts import Hello
 from tests.simulation.world import Party
 
@@ -8,13 +13,34 @@ from tests.simulation.world import Party
 class Node(Party):
     def __init__(self, job, name, launcher=None):
         super().__init__(job.world, NodeHello(job=job.ref, host=name, node=name, launcher=launcher))
-        self.job, self.order, self.leaving = job, None, False
-        self.ranks, self._codes, self._said = {}, {}, set()
+        self.job, self.leaving, self.ranks = job, False, {}
+        self._codes = {}
+        """Of the processes that have exited."""
+        self._unposted = []
+        """A new agent reports nothing before its first welcome. None after that."""
+        self.supervisor = RankSupervisor(self.world.now)
+        if launcher:
+            self.supervisor = WorkerSupervisor(name, launcher, (Signals.SIGTERM,))
+            self._tell(supervisor.ForkServerReady())
+
+    @property
+    def order(self):
+        return self.supervisor.order
+
+    @order.setter
+    def order(self, order):
+        self._tell(order)
 
     def pulse(self):
         return NodePulse()
 
+    def welcomed(self):
+        reports, self._unposted = self._unposted or (), None
+        for report in reports:
+            self.post(report)
+
     def start(self, incarnation, rank, size, generation=0):
+        assert incarnation not in self.ranks, "a worker was started twice"
         hello = Hello(
             job=self.job.ref,
             host=self.hello.host,
@@ -34,58 +60,54 @@ class Node(Party):
             self.world.after(0.005, self.think)
 
     def think(self):
-        if self.acts and self.order:
-            self._launch() if self.hello.launcher else self._watch()
+        if not self.acts:
+            return
+        for incarnation in self._codes.keys() & self.supervisor.processes.keys():
+            self._tell(Exited(incarnation, self._codes[incarnation]))
+        for action in self.supervisor.advance(self.world.now):
+            self._perform(action)
 
-    def _say_once(self, event):
-        if event not in self._said:
-            self._said.add(event)
-            self.post(event)
-
-    def _watch(self):
-        for watch in self.order.watch:
-            if watch.end:
-                self.ranks[watch.incarnation].terminate(self.order.grace)
-            if watch.incarnation in self._codes:
-                self._say_once(Exited(watch.incarnation, self._codes[watch.incarnation]))
-
-    def _launch(self):
-        order = self.order
-        wanted = {worker.incarnation for worker in order.workers}
-        for incarnation, rank in list(self.ranks.items()):
-            if incarnation not in wanted:
-                rank.terminate(order.grace)
-        for incarnation in order.ending:
-            if incarnation not in self.ranks:
-                self._codes.setdefault(incarnation, None)
-        for worker in () if self.leaving else order.workers:
-            if worker.incarnation not in self.ranks and worker.incarnation not in self._codes:
+    def _perform(self, action):
+        match action:
+            case supervisor.StartWorker(worker):
                 self.start(worker.incarnation, worker.rank, worker.world_size, worker.generation)
-        for incarnation, code in self._codes.items():
-            self._say_once(Exited(incarnation, code))
-        if order.offer_port is not None and self._offered != order.serial:
-            self._offered = order.serial
-            self.post(PortOffer(order.offer_port, 29500))
+                self._tell(Watch(worker.incarnation, worker.incarnation, 0))
+            case supervisor.SendSignal(process, number):
+                self.ranks[process.incarnation].on_signal(number)
+                if number is Signals.SIGTERM:
+                    kill_at = self.supervisor.terminations[process.incarnation].kill_at
+                    self.world.after(kill_at - self.world.now + 0.001, self.think)
+            case supervisor.OfferPort(launch):
+                self._report(PortOffer(launch, 29500))
+            case Exited() | Leaving():
+                self._report(action)
+                if isinstance(action, Leaving) and action.done:
+                    self.world.after(2, self.die)
 
-    _offered = None
+    def _tell(self, event):
+        self.supervisor.handle(event, self.world.now)
+
+    def _report(self, event):
+        self.post(event) if self._unposted is None else self._unposted.append(event)
 
     def signal(self):
-        """A launcher passes it on. Its workers exit, at once or after a step, or are killed."""
+        """The launcher gets SIGTERM. Its workers exit, at once or after a step, or are killed."""
         if self.acts and not self.leaving:
-            self.leaving, grace = True, self.hello.launcher.shutdown_timeout
-            self.post(Leaving("it got SIGTERM"))
+            self.leaving = True
+            self._tell(supervisor.LauncherSignalled(Signals.SIGTERM))
+            self.think()
             for rank in self.ranks.values():
-                rank.terminate(grace)
                 self.world.after(self.world.random.random(), rank.leave)
-            self.world.every(0.5, self._go_when_alone)
 
-    def _go_when_alone(self):
-        if any(rank.alive for rank in self.ranks.values()):
-            return True
-        self.think()
-        self.post(Leaving("it got SIGTERM", done=True))
-        self.world.after(2, self.die)
-        return False
+    def replace_agent(self):
+        """The agent dies with all that it had yet to deliver, and a new one takes its place."""
+        self.disconnect()
+        self.outbox, self._unposted = Outbox(), []
+        if self.hello.launcher:
+            self.supervisor.resume()
+            self.outbox.is_news(self.order)
+        else:
+            self.supervisor = RankSupervisor(self.world.now)
 
     def die(self):
         self.alive = False

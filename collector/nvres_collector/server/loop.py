@@ -149,6 +149,7 @@ class Loop:
                 self._gate.send(action.peers, codec.encode(action.message))
             elif self._metrics and isinstance(action, SaveSnapshot):
                 self._metrics.publish(action.snapshot)
+        self._gate.flush()
         self._monitor.submit(actions)
 
     def _keep_accounts(self, now: float) -> None:

@@ -27,7 +27,7 @@ from nvres.log import log
 from nvres.rank import faults
 from nvres.rank.runtime import get_runtime
 from nvres.torch_private import gloo, group_restart
-from nvres.wire.dial import Dial
+from nvres.wire.dial import Endpoint
 from nvres.wire.restarts import Fault, Order, Placement, Policy, RankStatus
 
 _FINISH_ALONE_SECONDS = 5.0
@@ -40,7 +40,7 @@ _GRAPH_SECONDS = 10.0
 class Call:
     def __init__(self, body: Callable[[CallWrapper], Any], hooks: Hooks, policy: Policy) -> None:
         runtime = get_runtime()
-        assert runtime.identity and runtime.link and runtime.link.dial
+        assert runtime.identity and runtime.link and runtime.link.collector
         self._body, self._hooks, self._policy = body, hooks, policy
         self._link = runtime.link
         self._state = State(runtime.identity.rank, runtime.identity.world_size)
@@ -50,10 +50,10 @@ class Call:
         self._result: Any = None
 
     @property
-    def _collector(self) -> Dial:
+    def _collector(self) -> Endpoint:
         """The link makes a new one when the collector moves."""
-        assert self._link.dial
-        return self._link.dial
+        assert self._link.collector
+        return self._link.collector
 
     def run(self) -> Any:
         with ExitStack() as stack:

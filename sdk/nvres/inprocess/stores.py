@@ -6,14 +6,14 @@ from collections import deque
 import torch.distributed as dist
 
 from nvres.wire.address import Address
-from nvres.wire.dial import Dial
+from nvres.wire.dial import Endpoint
 from nvres.wire.restarts import StoreAddress
 
 _hosted: deque[dist.TCPStore] = deque(maxlen=2)
 """Slower ranks may still use the one before. The last outlives the call, as its group may."""
 
 
-def host_store(collector: Dial) -> StoreAddress:
+def host_store(collector: Endpoint) -> StoreAddress:
     own, (listener, address) = _own_address(collector), open_port(collector)
     server = dist.TCPStore(
         own,
@@ -26,7 +26,7 @@ def host_store(collector: Dial) -> StoreAddress:
     return address
 
 
-def open_port(collector: Dial) -> tuple[socket.socket, StoreAddress]:
+def open_port(collector: Endpoint) -> tuple[socket.socket, StoreAddress]:
     """One that the other ranks can reach."""
     own = _own_address(collector)
     anywhere = "::" if ":" in own else "0.0.0.0"
@@ -35,12 +35,12 @@ def open_port(collector: Dial) -> tuple[socket.socket, StoreAddress]:
     return listener, StoreAddress("" if beside_collector else own, listener.getsockname()[1])
 
 
-def _own_address(collector: Dial) -> str:
+def _own_address(collector: Endpoint) -> str:
     target = collector.numeric  # A restart asks no name server.
     with socket.socket(target.family, socket.SOCK_DGRAM) as route:
         route.connect((target.host, target.port))  # Sends nothing; it only picks the interface.
         return str(route.getsockname()[0])
 
 
-def locate_store(store: StoreAddress, collector: Dial) -> Address:
+def locate_store(store: StoreAddress, collector: Endpoint) -> Address:
     return Address(store.host or collector.numeric.host, store.port)

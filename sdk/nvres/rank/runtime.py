@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from nvres.agent.sentinel import ensure_sentinel
 from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
@@ -298,11 +297,9 @@ class Runtime:
             self.post(closed)
         self.reports.repeat()
         self._stack_sent = False
-        if Ticket.find() is None and self.link and self.link.dial:
-            ensure_sentinel(self._hello, welcome.run, self.link.dial.address)
-            if self._hello.initial_rank == 0 and not self._announced:
-                self._announced = True
-                log.warning("watch this job with: nvres-top")
+        if self._hello.initial_rank == 0 and not self._hello.launched and not self._announced:
+            self._announced = True
+            log.warning("watch this job with: nvres-top")
 
     def _set_gpu(self, reading: GpuReading | None) -> None:
         self.progress.gpu = reading

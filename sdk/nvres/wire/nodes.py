@@ -1,4 +1,4 @@
-"""Between the collector and the process that minds a node's ranks: a sentinel or a launcher."""
+"""Messages between the collector and the agent of a node."""
 
 from signal import Signals
 from typing import Annotated
@@ -32,7 +32,7 @@ class Launcher(Record, frozen=True):
     min_nodes: Size
     max_nodes: Size
     address: Name
-    """By which other nodes reach this one."""
+    """The name by which other nodes reach this one."""
     role: Name = "default"
     max_restarts: Count = 0
     hang_timeout: Seconds | None = None
@@ -47,7 +47,7 @@ class Launcher(Record, frozen=True):
 
 class NodeHello(Greeting, frozen=True, kw_only=True):
     launcher: Launcher | None = None
-    """None from a sentinel, which watches processes and starts none."""
+    """None on a node without `nvres-run`, whose agent watches processes and starts none."""
 
 
 class NodePulse(Message, frozen=True):
@@ -66,7 +66,7 @@ class Leaving(Message, frozen=True):
     fault: bool = False
     """Nobody asked it to: it was killed, or cannot go on."""
     done: bool = False
-    """Its workers have exited, and this is its last word."""
+    """Its workers have exited, and nothing more will be sent."""
 
 
 class Exited(Message, frozen=True):
@@ -91,7 +91,7 @@ class Exited(Message, frozen=True):
 
 
 class Watch(Record, frozen=True):
-    """A process for a sentinel to report the exit of."""
+    """A process whose exit the agent is to report."""
 
     incarnation: Count
     pid: Count

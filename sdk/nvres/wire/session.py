@@ -17,7 +17,7 @@ class Greeting(Message, frozen=True, kw_only=True):
     job: JobRef
     host: Name
     node: Name
-    """Names the sentinel or launcher that can see and signal the process."""
+    """Names the agent that can see and signal the process."""
     run: Name = ""
     """The run that an earlier welcome named, so that reconnecting never joins another one."""
 

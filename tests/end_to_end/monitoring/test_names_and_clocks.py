@@ -53,7 +53,7 @@ def test_all_follow_a_collector_that_comes_back_as_a_pod_does(
         with suppress(Unreachable):  # It may have to notice first that its connection is gone.
             dashboard.ask(ListJobs(), Jobs)
         assert dashboard.ask(ListJobs(), Jobs).jobs
-    job.ranks[1].signal(signal.SIGKILL)  # Only the sentinel can tell that it died.
+    job.ranks[1].signal(signal.SIGKILL)  # Only the agent can tell that it died.
     job.until(lambda: stepping(job, 1))
     assert status()["restarts"][0]["cause"] == "died"
 
@@ -77,7 +77,7 @@ def test_a_collector_that_is_paused_with_full_queues_is_missed_and_goes_on(start
     get_runtime().connect()
     while not get_runtime().link.connected:
         connection.time.sleep(0.01)
-    say(heartbeats=get_runtime().link.dial.socket.heartbeat_ivl)
+    say(heartbeats=get_runtime().link._dial.socket.heartbeat_ivl)
     """
     collector = start_collector()
     job = start_job(impatient + COUNTING, ranks=1, env={"NVRES_COLLECTOR": str(collector.address)})

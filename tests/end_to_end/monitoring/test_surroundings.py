@@ -47,7 +47,7 @@ def test_a_script_exits_with_its_own_code_and_its_last_events_arrive(
     job.until(lambda: not processes_of(home))
     ended = status()
     assert ended["ranks"][0]["step"] == 12345
-    if outcome is not None:  # Only a recent kernel tells a sentinel of an exit code.
+    if outcome is not None:  # Only a recent kernel tells an agent of an exit code.
         assert ended["state"] == ("failed" if code else "finished")
         assert outcome in ended["outcome"]
     assert job.output.count("nvres: ") == 1

@@ -8,6 +8,7 @@ import pytest
 from tests.support.cli import status
 from tests.support.jobs import processes_of
 from tests.support.ports import free_port
+from tests.support.zygote import search_path
 
 ENTRY = "from nvres.launch.cli import main; main()"
 PRELUDE = """
@@ -60,7 +61,7 @@ def test_sigkill_to_the_launcher_leaves_nothing_running(nvres_run, home):
 
 def test_a_workers_family_goes_with_it_and_with_no_other(nvres_run, tmp_path):
     run = nvres_run(FAMILY, "--nproc-per-node=2", "--shutdown-timeout=1")
-    first, (worker, _keeper, *family) = family_of(run, 2)
+    first, (worker, _fork_server, *family) = family_of(run, 2)
     (tmp_path / "exit1").touch()
     run.until(lambda: not living([worker, *family[:2]]))
     assert living(first) == first
@@ -69,26 +70,33 @@ def test_a_workers_family_goes_with_it_and_with_no_other(nvres_run, tmp_path):
     assert not living(first + family), "the launcher waits for TERM, then KILL, to work"
 
 
+STUCK_DRIVER = """
+import os
+from nvres.agent import supervisor
+from nvres.launch import fork_server
+os.kill = os.killpg = lambda *_: None
+supervisor._UNKILLABLE_SECONDS = fork_server._UNKILLABLE_SECONDS = 0.5
+"""
+
+
 def test_the_wait_for_a_process_that_survives_sigkill_is_bounded(nvres_run, tmp_path):
-    stuck_driver = tmp_path / "stuck_driver.py"
-    stuck_driver.write_text(
-        "import os\n"
-        "from nvres.launch.keeper import leftovers, server\n"
-        "os.kill = os.killpg = lambda *_: None\n"
-        "server._UNKILLABLE_SECONDS = leftovers._UNKILLABLE_SECONDS = 0.5\n" + ENTRY
-    )
     script = PRELUDE + "say(started=True); idle()"
-    run = nvres_run(script, "--shutdown-timeout=0", entry=stuck_driver)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(STUCK_DRIVER)  # For the agent.
+    entry = tmp_path / "stuck_driver.py"
+    entry.write_text(STUCK_DRIVER + ENTRY)
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{search_path()}"}
+    run = nvres_run(script, "--shutdown-timeout=0", entry=entry, env=env)
     run.until(lambda: run.said("started"))
     run.signal(signal.SIGTERM)
     assert run.wait() == 1
     assert "survives SIGKILL" in run.output
 
 
-def test_losing_the_keeper_ends_the_job(nvres_run):
+def test_losing_the_fork_server_ends_the_job(nvres_run):
     run = nvres_run(PRELUDE + "say(pids=[os.getpid(), os.getppid()], rank=0); idle()")
-    [[worker, keeper]] = family_of(run, 1)
-    keeper.kill()
+    [[worker, fork_server]] = family_of(run, 1)
+    fork_server.kill()
     assert run.wait() == 1
     assert "lost the parent process of its workers" in run.output
     run.until(lambda: not living([worker]))
@@ -181,8 +189,8 @@ def test_sigterm_during_the_rendezvous_exits_promptly(nvres_run, home, flag):
     run.until(lambda: (home / "secret").exists())
     launcher = psutil.Process(run.pid)
     run.until(lambda: launcher.num_threads() > 1)
-    keeper = launcher.children()
+    fork_server = launcher.children()
     run.signal(signal.SIGTERM)
     assert run.wait(seconds=30) == 1
     assert "stopped by SIGTERM" in run.output
-    run.until(lambda: not living(keeper))
+    run.until(lambda: not living(fork_server))

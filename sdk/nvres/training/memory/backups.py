@@ -64,8 +64,8 @@ class PeerBackups:
     def connect(self, peers: Peers) -> None:
         """Opens this rank's connections to its peers. Every rank calls it."""
         link = self._runtime.link
-        assert link and link.dial
-        collector, token = link.dial, secrets.token_bytes(16)
+        assert link and link.collector
+        collector, token = link.collector, secrets.token_bytes(16)
         listener, address = stores.open_port(collector)
         with listener:
             hosts, addresses, tokens = zip(

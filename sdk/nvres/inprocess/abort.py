@@ -2,13 +2,10 @@
 
 import abc
 
-from nvres import device
 from nvres.inprocess.state import FrozenState
-from nvres.torch_private import gloo, group_restart
+from nvres.rank.restart.aborter import abort_communicators
 
 __all__ = ["Abort", "AbortTorchDistributed"]
-
-_NCCL_SECONDS = 60.0
 
 
 class Abort(abc.ABC):
@@ -24,11 +21,3 @@ class AbortTorchDistributed(Abort):
     def __call__(self, state: FrozenState) -> FrozenState:
         abort_communicators()
         return state
-
-
-def abort_communicators() -> None:
-    gloo.cut_connections()
-    try:
-        device.abort_collectives(_NCCL_SECONDS)
-    finally:
-        group_restart.cut_store_connections()

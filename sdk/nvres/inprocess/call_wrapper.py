@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nvres.inprocess.gate import GATE
-from nvres.rank.runtime import get_runtime
+from nvres.rank.runtime import Runtime, get_runtime
 from nvres.signatures import signature_of
 
 __all__ = ["CallWrapper"]
@@ -39,9 +38,9 @@ class CallWrapper:
         """
         runtime = get_runtime()
         progress = runtime.progress
-        GATE.wait()
+        runtime.gate.wait()
         with runtime.interrupt.held():
-            GATE.check()
+            runtime.gate.check()
             outermost, progress.atomic = not progress.atomic, True
             try:
                 yield
@@ -49,7 +48,7 @@ class CallWrapper:
                 progress.atomic = not outermost
             progress.note_checkpoint()
         if outermost and runtime.save_wanted and not runtime.reports.capabilities.saves_on_request:
-            _await_restart()
+            _await_restart(runtime)
 
     @contextmanager
     def disable_hang_protection(self) -> Iterator[None]:
@@ -68,9 +67,8 @@ class CallWrapper:
                 runtime.link.pulse_now()
 
 
-def _await_restart() -> None:
+def _await_restart(runtime: Runtime) -> None:
     """Whatever is trained from here on would be thrown away."""
-    runtime = get_runtime()
     runtime.report_saved()
     while runtime.save_wanted and runtime.link and runtime.link.connected:
         time.sleep(0.05)
@@ -89,7 +87,7 @@ def bind(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Call
         bound.arguments.update(dict.fromkeys(wanted, handle))
         return bound
 
-    # A wrong call is the caller's mistake, and no restart would mend it.
+    # A wrong call is the caller's mistake, and no restart would help.
     trial = arguments(CallWrapper())
     if not hasattr(function, "__wrapped__"):
         signature.bind(*trial.args, **trial.kwargs)

@@ -1,21 +1,29 @@
 """The decorator that makes a training function restartable."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from nvres.inprocess.abort import AbortTorchDistributed
-from nvres.inprocess.arguments import Duration
-from nvres.inprocess.call import Call
+from nvres.inprocess.arguments import Duration, count, seconds
 from nvres.inprocess.call_wrapper import CallWrapper, bind
-from nvres.inprocess.compose import Hook
-from nvres.inprocess.options import Hooks, collector_of, policy_of, timeouts_of
-from nvres.inprocess.process import prepared_process
+from nvres.inprocess.compose import Hook, leaves
+from nvres.inprocess.hooks import HookedFunction, WrapperHooks
+from nvres.inprocess.initialize import RetryController
+from nvres.inprocess.rank_assignment import limits_of
 from nvres.rank.identity import is_disabled
+from nvres.rank.restart.call import Call
+from nvres.rank.restart.process import prepared_process
+from nvres.rank.runtime import get_runtime
+from nvres.wire.address import Address
+from nvres.wire.restarts import Policy, Timeouts
 
 __all__ = ["Wrapper"]
 
+_LONGEST_SECONDS = 1e9
+_PULSES_PER_SOFT_TIMEOUT = 4
 _R = TypeVar("_R")
 
 
@@ -67,7 +75,7 @@ class Wrapper:
         monitor_process_logfile: object = None,
         monitor_process_pidfile: object = None,
     ) -> None:
-        self._hooks = Hooks(
+        self._hooks = WrapperHooks(
             initialize=initialize,
             abort=AbortTorchDistributed() if abort is None else abort,
             finalize=finalize,
@@ -76,7 +84,7 @@ class Wrapper:
             completion=completion,
             terminate=terminate,
         )
-        timeouts = timeouts_of(
+        timeouts = _timeouts_of(
             soft_timeout=soft_timeout,
             hard_timeout=hard_timeout,
             termination_grace_time=termination_grace_time,
@@ -86,7 +94,7 @@ class Wrapper:
             completion_timeout=completion_timeout,
             last_call_wait=last_call_wait,
         )
-        self._policy = policy_of(self._hooks, timeouts, max_repeated_faults)
+        self._policy = _policy_of(self._hooks, timeouts, max_repeated_faults)
         self._store_kwargs = store_kwargs
         self._enabled = enabled
 
@@ -97,8 +105,55 @@ class Wrapper:
             if not self._enabled or is_disabled():
                 result: _R | None = body(CallWrapper())
             else:
-                with prepared_process(collector_of(self._store_kwargs), self._policy.timeouts):
-                    result = Call(body, self._hooks, self._policy).run()
+                runtime, collector = get_runtime(), _collector_of(self._store_kwargs)
+                with prepared_process(runtime, collector, self._policy.timeouts):
+                    hooked = HookedFunction(runtime, body, self._hooks)
+                    result = Call(runtime, hooked, self._policy).run()
             return result
 
         return wrapped
+
+
+def _timeouts_of(**given: Duration) -> Timeouts:
+    last_call = given.pop("last_call_wait")
+    s = {name: min(seconds(name, value), _LONGEST_SECONDS) for name, value in given.items()}
+    if s["soft_timeout"] >= s["hard_timeout"]:
+        raise ValueError("soft_timeout must be shorter than hard_timeout; set both")
+    if s["heartbeat_interval"] >= s["heartbeat_timeout"]:
+        raise ValueError("heartbeat_interval must be shorter than heartbeat_timeout; set both")
+    return Timeouts(
+        soft=s["soft_timeout"],
+        hard=s["hard_timeout"],
+        grace=s["termination_grace_time"],
+        heartbeat_interval=min(
+            s["heartbeat_interval"], s["soft_timeout"] / _PULSES_PER_SOFT_TIMEOUT
+        ),
+        heartbeat=s["heartbeat_timeout"],
+        barrier=s["barrier_timeout"],
+        completion=s["completion_timeout"],
+        last_call=0.0 if last_call in (0, timedelta(0)) else seconds("last_call_wait", last_call),
+    )
+
+
+def _policy_of(hooks: WrapperHooks, timeouts: Timeouts, max_repeated_faults: int) -> Policy:
+    retries = [part for part in leaves(hooks.initialize) if isinstance(part, RetryController)]
+    iterations = [r.max_iterations for r in retries if r.max_iterations is not None]
+    limits = limits_of(hooks.rank_assignment)
+    return Policy(
+        timeouts=timeouts,
+        max_repeated_faults=min(count("max_repeated_faults", max_repeated_faults), 2**53),
+        max_iterations=min([*iterations, 2**53]) if iterations else None,
+        min_world_size=max((r.min_world_size for r in retries), default=1),
+        min_active_world_size=max((r.min_active_world_size for r in retries), default=1),
+        divisible_by=limits.divisible_by,
+        may_shrink=hooks.rank_assignment is not None,
+        group_sizes=limits.group_sizes,
+    )
+
+
+def _collector_of(store_kwargs: Mapping[str, Any] | None) -> Address | None:
+    if not store_kwargs or store_kwargs.get("port") is None:
+        return None
+    host = store_kwargs.get("host_name") or os.environ.get("MASTER_ADDR") or "localhost"
+    text = f"[{host}]" if ":" in host else host
+    return Address.parse(f"{text}:{store_kwargs['port']}", "the address in store_kwargs")

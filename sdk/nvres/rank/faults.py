@@ -13,6 +13,7 @@ _PLUMBING_PATHS = (
     "/nvres/launch/",
     "/nvres/inprocess/",
     "/nvres/rank/interrupt.py",
+    "/nvres/rank/restart/",
     "<frozen runpy>",
     "/runpy.py",
 )

@@ -5,7 +5,8 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ from nvres.rank.identity import Identity, Ticket
 from nvres.rank.interrupt import Interrupt
 from nvres.rank.progress import Progress
 from nvres.rank.reports import Reports
+from nvres.rank.restart.gate import Gate
+from nvres.rank.restart.protocol import RankProtocol
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups, nccl
 from nvres.torch_private.dynamo import exempt_if_loaded
@@ -55,7 +58,14 @@ class Runtime:
         self.recorder = Recorder(self._start_at_first_timing)
         self.progress = Progress(self.recorder)
         self.interrupt = Interrupt()
+        self.gate = Gate()
         self.reports = Reports(self.post)
+        self.before_rerun: list[Callable[[], None]] = []
+        """Called on the main thread once the function is out and its communicators are aborted."""
+        self.after_call: list[Callable[[], None]] = []
+        """Called when a call of a Wrapper ends, however it does."""
+        self.keeps_random_start = False
+        """Each rerun begins with the first run's random state, to build the same things."""
         self.identity: Identity | None = None
         self.pulse_seconds = 1.0
         self.is_needed = False
@@ -69,10 +79,8 @@ class Runtime:
 
     def _forget_link(self) -> None:
         self.link: Link | None = None
-        self._standing_lock = threading.Lock()
-        self.order: Order | None = None
-        self.standing = RankStatus()
-        self._gate: GateClosed | None = None
+        self.protocol = RankProtocol()
+        self._protocol_lock = threading.RLock()
         self.findings: tuple[Finding, ...] = ()
         """The job's current findings. The collector sends them to the active rank 0 only."""
         self.reports.reset()
@@ -151,7 +159,7 @@ class Runtime:
 
     def _at_exit(self) -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if error is not None and self.standing.stage != "left":
+        if error is not None and self.protocol.status.stage != "left":
             self.report_fault(faults.describe(error, self.progress.generation, ends="rank"))
         self.is_needed = False
         self.disconnect(0 if error is None else 1)
@@ -192,29 +200,21 @@ class Runtime:
                 self.identity, rank=placement.rank, world_size=placement.world_size
             )
 
-    def report_gate(self, closed: GateClosed) -> None:
-        self._gate = closed
-        self.post(closed)
-
-    def steps_completed(self) -> StepRange | None:
-        """After an abort. Steps that were only queued for a GPU are left out."""
-        steps, gate = self.recorder.step_numbers.read(), self._gate
-        if steps and steps.last and gate and gate.generation == steps.generation:
-            last = steps.last if gate.step is None else min(steps.last, gate.step)
-            return StepRange(steps.generation, steps.first, last)
-        return steps
-
-    def stand(self, standing: RankStatus, *, tell: bool = True) -> None:
-        with self._standing_lock:
-            self.standing = standing
-            if tell:
-                self.post(standing)
+    @contextmanager
+    def updating_protocol(self) -> Iterator[RankProtocol]:
+        """Three threads change the protocol. This sends its messages in the right order."""
+        with self._protocol_lock:
+            yield self.protocol
+            while self.protocol.outgoing:
+                message = self.protocol.outgoing.pop(0)
+                if isinstance(message, Fault):
+                    self.report_fault(message)
+                else:
+                    self.post(message)
 
     @property
     def save_wanted(self) -> bool:
-        """An operator's restart waits for a checkpoint. Ranks learn this at different moments."""
-        order = self.order
-        return order is not None and order.save and order.generation == self.progress.generation
+        return self.protocol.is_save_wanted(self.progress.generation)
 
     def report_saved(self, problem: str = "") -> None:
         """The checkpoint is complete on this rank, which should now wait to be restarted."""
@@ -267,7 +267,8 @@ class Runtime:
             case Welcome():
                 self._welcomed(message)
             case Order():
-                self.order = message
+                with self.updating_protocol() as protocol:
+                    protocol.receive(message)
                 self._locator.revives &= message.action not in ("leave", "stop")
             case Notice():
                 log.warning("%s", plain(message.text))
@@ -292,10 +293,8 @@ class Runtime:
 
     def _welcomed(self, welcome: Welcome) -> None:
         # This may be a new collector, which knows nothing of this rank yet.
-        with self._standing_lock:
-            self.post(self.standing)
-        if closed := self._gate:
-            self.post(closed)
+        with self.updating_protocol() as protocol:
+            protocol.welcomed()
         self.reports.repeat()
         self._stack_sent = False
         if Ticket.find() is None and self.link and self.link.dial:

@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from nvres.inprocess.exception import RestartError
+from nvres.rank.errors import RankDiscarded as RankDiscarded
 from nvres.inprocess.state import Mode, State
-
-
-class RankDiscarded(RestartError):
-    """The policy has no place for this rank, which leaves the job."""
 
 
 @dataclass

@@ -25,8 +25,8 @@ class FillGaps(RankAssignment):
         return renumber(ctx, filled([None if r in ctx.terminated_ranks else r for r in ranks]))
 
 
-def filled(seats: Sequence[int | None]) -> list[int]:
-    """Without the empty seats: ranks from the far end take those that remain."""
-    size = sum(rank is not None for rank in seats)
-    movers = (rank for rank in seats[size:] if rank is not None)
-    return [next(movers) if rank is None else rank for rank in seats[:size]]
+def filled(slots: Sequence[int | None]) -> list[int]:
+    """Without the empty slots: ranks from the far end take those that remain."""
+    size = sum(rank is not None for rank in slots)
+    movers = (rank for rank in slots[size:] if rank is not None)
+    return [next(movers) if rank is None else rank for rank in slots[:size]]

@@ -89,7 +89,7 @@ class Tree(KeyedAssignment):
 
 
 class _Branches:
-    """One assignment's working state. A seat is a place in the active numbering."""
+    """One assignment's working state. A slot is a place in the active numbering."""
 
     def __init__(self, layers: Sequence[Layer], columns: Sequence[Sequence[int]]) -> None:
         self._layers = layers
@@ -121,13 +121,13 @@ class _Branches:
     def repair(self, healthy: list[int], active_before: int) -> list[int]:
         """The active ranks in their new order."""
         staying = {rank for rank in healthy if rank < active_before and self.admit(rank)}
-        seats = [rank if rank in staying else None for rank in range(active_before)]
+        slots = [rank if rank in staying else None for rank in range(active_before)]
         spares = self.depth_first(rank for rank in healthy if rank not in staying)
         for depth in self._reach(LayerFlag.RESERVE):
-            spares = self._seat_spares(seats, spares, depth)
+            spares = self._fill_from_spares(slots, spares, depth)
         if depths := self._reach(LayerFlag.BACKFILL):
-            self._backfill(seats, depths[-1])
-        return [rank for rank in seats if rank is not None]
+            self._backfill(slots, depths[-1])
+        return [rank for rank in slots if rank is not None]
 
     def _reach(self, flag: LayerFlag) -> list[int]:
         """The depths to search, nearest first."""
@@ -138,24 +138,24 @@ class _Branches:
             depths.append(depth)
         return depths
 
-    def _seat_spares(self, seats: list[int | None], spares: list[int], depth: int) -> list[int]:
-        """Fill empty seats from the same branch at this depth. Returns the spares left over."""
+    def _fill_from_spares(self, slots: list[int | None], spares: list[int], depth: int) -> list[int]:
+        """Fill empty slots from the same branch at this depth. Returns the spares left over."""
         waiting: defaultdict[int, deque[int]] = defaultdict(deque)
         for spare in spares:
             waiting[self._paths[spare][depth]].append(spare)
-        for seat in range(len(seats)):
-            queue = waiting[self._paths[seat][depth]]
-            while seats[seat] is None and queue:
+        for slot in range(len(slots)):
+            queue = waiting[self._paths[slot][depth]]
+            while slots[slot] is None and queue:
                 # Branches only get fuller, so a spare that is refused once is out.
                 if self.admit(spare := queue.popleft()):
-                    seats[seat] = spare
+                    slots[slot] = spare
         return [spare for queue in waiting.values() for spare in queue]
 
-    def _backfill(self, seats: list[int | None], depth: int) -> None:
+    def _backfill(self, slots: list[int | None], depth: int) -> None:
         by_branch = defaultdict(list)
-        for seat, rank in enumerate(seats):
-            by_branch[self._paths[seat if rank is None else rank][depth]].append(seat)
+        for slot, rank in enumerate(slots):
+            by_branch[self._paths[slot if rank is None else rank][depth]].append(slot)
         for own in by_branch.values():
-            ranks = iter(filled([seats[seat] for seat in own]))
-            for seat in own:
-                seats[seat] = next(ranks, None)
+            ranks = iter(filled([slots[slot] for slot in own]))
+            for slot in own:
+                slots[slot] = next(ranks, None)

@@ -10,7 +10,7 @@ from nvres.wire.dial import Dial
 from nvres.wire.restarts import StoreAddress
 
 _hosted: deque[dist.TCPStore] = deque(maxlen=2)
-"""Slower ranks may still use the one before. The last outlives the call, as its group may."""
+"""Slower ranks may still use the previous store. The last outlives the call, as its group may."""
 
 
 def host_store(collector: Dial) -> StoreAddress:
@@ -27,7 +27,7 @@ def host_store(collector: Dial) -> StoreAddress:
 
 
 def open_port(collector: Dial) -> tuple[socket.socket, StoreAddress]:
-    """One that the other ranks can reach."""
+    """Listens on a port that the other ranks can reach."""
     own = _own_address(collector)
     anywhere = "::" if ":" in own else "0.0.0.0"
     listener = Address(own if collector.address.is_loopback else anywhere, 0).listen()

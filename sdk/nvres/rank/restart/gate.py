@@ -5,21 +5,18 @@ peers too. Every rank closes its gate before any rank aborts, so what the device
 the gate is open is sound.
 """
 
+import weakref
 from typing import Protocol
 
 from nvres import device
-from nvres.inprocess.monitor_thread import RankShouldRestart
-
-
-class PeerIsOut(RankShouldRestart):
-    """The device has found a peer to be out of the job, before the collector has said so."""
+from nvres.rank.errors import RankShouldRestart
 
 
 class QueuedWork(Protocol):
     """Steps that have passed the gate on the CPU, and that the device has yet to reach."""
 
     def stop(self) -> None:
-        """From any thread, with no call to the device."""
+        """Has the device skip their updates. Any thread may call it, and it never waits."""
 
     def check(self) -> None:
         """Raises PeerIsOut if the device has left one of them undone."""
@@ -29,6 +26,8 @@ class QueuedWork(Protocol):
 
 class Gate:
     def __init__(self) -> None:
+        self.resumed: weakref.WeakSet[object] = weakref.WeakSet()
+        """The optimizers whose updates a `Resume` takes through the gate."""
         self.reset()
 
     def reset(self) -> None:
@@ -38,13 +37,13 @@ class Gate:
         """How many collectives had been queued when the device was last waited for."""
 
     def wait(self) -> None:
-        """Until all that this thread has queued is done. Raises unless its results are sound."""
+        """Waits for all that this thread has queued, and raises unless its results are sound."""
         device.wait()
         self.checked_counts = device.collective_counts()
         self.check()
 
     def wait_for_collectives(self) -> None:
-        """Like `wait`, but a job that has none on a GPU is not held up."""
+        """Like `wait`, but a job that has no collectives on a GPU is not held up."""
         if device.initialized() and device.collective_counts():
             self.wait()
 
@@ -53,6 +52,3 @@ class Gate:
             raise RankShouldRestart
         for work in self.queued:
             work.check()
-
-
-GATE = Gate()

@@ -31,16 +31,14 @@ from nvres.wire.codec import FromCollector, FromRank
 from nvres.wire.processes import birth_of
 from nvres.wire.restarts import (
     Fault,
-    GateClosed,
     Goodbye,
     Hello,
     Order,
     Placement,
-    RankStatus,
     Saved,
 )
 from nvres.wire.session import Findings, Notice, Welcome
-from nvres.wire.telemetry import GpuReading, Pulse, StackWanted, StepRange
+from nvres.wire.telemetry import GpuReading, Pulse, StackWanted
 from nvres.wire.text import clip, plain
 from nvres.wire.views import Finding
 

@@ -9,9 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nvres.generators import is_generator
-from nvres.inprocess import process
-from nvres.inprocess.gate import GATE
-from nvres.inprocess.observers import AFTER_CALL, BEFORE_RERUN
 from nvres.rank.runtime import Runtime, get_runtime
 from nvres.training.checkpoints.contents import Staged, stage
 from nvres.training.checkpoints.folder import Folder
@@ -205,7 +202,7 @@ class _Attempt:
 
     def __init__(self, settings: _Settings, given: dict[str, Any], runtime: Runtime) -> None:
         if runtime.interrupt.armed:
-            process.keep_random_start()
+            runtime.keeps_random_start = True
         self._runtime, self._group = runtime, default_group()
         self._ended = self._is_looping = False
         self._objects = objects = Objects(given, settings.per_rank, runtime.progress)
@@ -257,7 +254,7 @@ class _Attempt:
                 self._at_boundary(ends_step=False)
             yield has_work
             if is_outermost and self._keeper:
-                GATE.wait()  # What follows the loop may count on all of its updates.
+                self._runtime.gate.wait()  # What follows the loop may count on all of its updates.
             if is_outermost and self._saver and has_work:
                 self._saver.at_end(self.loops.position.step, self._stage)
         finally:
@@ -345,5 +342,5 @@ def _forget_states() -> None:
     _kept.clear()
 
 
-BEFORE_RERUN.append(_keep_states)
-AFTER_CALL.append(_forget_states)
+get_runtime().before_rerun.append(_keep_states)
+get_runtime().after_call.append(_forget_states)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from nvres.rank.errors import RankDiscarded as RankDiscarded
 from nvres.inprocess.state import Mode, State
+from nvres.rank.errors import RankDiscarded as RankDiscarded
 
 
 @dataclass

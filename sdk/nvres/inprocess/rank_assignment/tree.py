@@ -138,7 +138,9 @@ class _Branches:
             depths.append(depth)
         return depths
 
-    def _fill_from_spares(self, slots: list[int | None], spares: list[int], depth: int) -> list[int]:
+    def _fill_from_spares(
+        self, slots: list[int | None], spares: list[int], depth: int
+    ) -> list[int]:
         """Fill empty slots from the same branch at this depth. Returns the spares left over."""
         waiting: defaultdict[int, deque[int]] = defaultdict(deque)
         for spare in spares:

@@ -197,9 +197,11 @@ class Call:
         with self._protocol() as protocol:
             if is_cause := protocol.raised(fault):
                 self._function.blame(error)  # Before the collector can have the abort hook run.
+            is_reported = fault in protocol.outgoing
         if is_cause:
             log.warning("rank %s: %s; restarting", run.placement.active_rank, fault.summary)
-        log.info("%s", fault.traceback)
+        if is_reported:
+            log.info("%s", fault.traceback)
 
     # Aborting and recovering. The first three methods also run on the link's thread.
 

@@ -28,7 +28,9 @@ _left_by_last_call: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 @contextmanager
-def prepared_process(runtime: Runtime, collector: Address | None, timeouts: Timeouts) -> Iterator[None]:
+def prepared_process(
+    runtime: Runtime, collector: Address | None, timeouts: Timeouts
+) -> Iterator[None]:
     if runtime.is_needed:
         raise RuntimeError("a Wrapper cannot be called from within a wrapped function")
     _require_no_group()

@@ -69,7 +69,7 @@ def await_restart(runtime: Runtime, is_ending: Callable[[], bool] = bool) -> Non
     deadline, heard = time.monotonic() + _RESTART_WAIT_SECONDS, False
     with not_a_hang(runtime.progress):
         while time.monotonic() < deadline:
-            order = runtime.order
+            order = runtime.protocol.order
             withdrawn = heard and order is not None and order.action in ("run", "carry_on")
             if is_ending() or (withdrawn and not runtime.save_wanted):
                 return

@@ -11,7 +11,6 @@ from pathlib import Path
 from torch.distributed.checkpoint.api import CheckpointException
 
 import nvres
-from nvres.inprocess.gate import GATE
 from nvres.log import log, warn_once
 from nvres.rank.faults import is_collective_error
 from nvres.rank.runtime import Runtime
@@ -251,7 +250,7 @@ class Saver:
         return self._writer.wait()
 
     def _begin(self, step: int, stage: _Stage) -> None:
-        GATE.wait()
+        self._runtime.gate.wait()
         staged = stage()
         self._begun, self._began_at, self._steps_put_off = step, time.monotonic(), 0
         self._writer.start(step, staged)

@@ -17,10 +17,10 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from nvres.inprocess import stores
-from nvres.inprocess.gate import PeerIsOut
 from nvres.log import warn_once
 from nvres.rank import identity
+from nvres.rank.errors import PeerIsOut
+from nvres.rank.restart import stores
 from nvres.rank.runtime import Runtime
 from nvres.training.memory.commit_votes import MAX_VOTES_AHEAD
 from nvres.training.memory.snapshots import Snapshot

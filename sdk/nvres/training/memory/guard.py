@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 
 import nvres
 from nvres import device
-from nvres.inprocess.gate import GATE, PeerIsOut
-from nvres.inprocess.kept_models import RESUMED
 from nvres.log import warn_once
+from nvres.rank.errors import PeerIsOut
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import nccl
 from nvres.training.memory.backups import History, PeerBackups
@@ -49,12 +48,12 @@ class UpdateGuard:
         loop_state: Callable[[], LoopState],
         runtime: Runtime,
     ) -> None:
-        self.backups, self._interrupt = backups, runtime.interrupt
+        self.backups, self._interrupt, self._gate = backups, runtime.interrupt, runtime.gate
         self._rollback, self._optimizers, self._loop_state = rollback, objects.stepping, loop_state
         self._snapshots = SnapshotTaker(rollback, objects.buffers)
         self._hooks: list[Any] = []
         self._holding = self._has_peers = False
-        RESUMED.update(self._optimizers)
+        self._gate.resumed.update(self._optimizers)
 
     def begin(self, version: StateVersion, position: Position) -> None:
         self._first = self._observe(version, position)
@@ -80,7 +79,7 @@ class UpdateGuard:
         self._release(deliver=False)
 
     def at_boundary(self, version: StateVersion, position: Position, *, ends_step: bool) -> None:
-        GATE.wait_for_collectives()  # A script may begin to use its GPU only inside the loop.
+        self._gate.wait_for_collectives()  # A script may begin to use its GPU only inside the loop.
         can_go_back = self._rollback.undoes or not (ends_step or self._holding)
         if not can_go_back:
             self._hold()
@@ -111,7 +110,7 @@ class UpdateGuard:
 
     def _before_update(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._rollback.undoes:
-            GATE.wait_for_collectives()
+            self._gate.wait_for_collectives()
             self._send_before_update()
             self._wait(self._version, is_in_step=True)
             self._rollback.update_begins()
@@ -175,7 +174,7 @@ class GpuUpdateGuard(UpdateGuard):
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         if any(group.get("capturable", True) for group in groups) and device.has_graphs():
             self._note_graph()
-        GATE.queued.append(self)
+        self._gate.queued.append(self)
 
     def open(self) -> None:
         super().open()
@@ -196,7 +195,7 @@ class GpuUpdateGuard(UpdateGuard):
             self._wait(None, is_in_step=True)
             votes.cast()
         elif self._voted_at != device.collective_counts() or None in self._voted_at.values():
-            GATE.wait()  # Ranks without such collectives would not join a vote.
+            self._gate.wait()  # Ranks without such collectives would not join a vote.
         unguarded = self._voted_at is None and not rollback.undoes
         votes.wait(MAX_VOTES_AHEAD if rollback.is_small and not unguarded else 0)
         self.check()

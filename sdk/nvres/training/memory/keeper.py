@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from nvres.inprocess.gate import GATE
 from nvres.rank.runtime import Runtime
 from nvres.training.memory.backups import History, PeerBackups
 from nvres.training.memory.guard import guard_for
@@ -52,7 +51,7 @@ class StateKeeper:
     ) -> None:
         self._rollback, self._objects, self._peers = rollback, objects, peers
         self._generation, self._loops, self._completed = runtime.generation, 0, 0
-        GATE.wait()  # DDP's broadcast of the weights may still be queued.
+        runtime.gate.wait()  # DDP's broadcast of the weights may still be queued.
         objects.gradients.note_boundary(ends_step=False)
         backups = PeerBackups(peers.rank, history, runtime)
         self.guard = guard_for(rollback, objects, peers, backups, loop_state, runtime)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from torch.nn.parallel import DistributedDataParallel
 
 from nvres.generators import Generators
-from nvres.inprocess.exception import RestartAbort
 from nvres.log import log, warn_once
+from nvres.rank.errors import RestartAbort
 from nvres.rank.identity import Ticket, digest
 from nvres.rank.runtime import Runtime
 from nvres.training.checkpoints.contents import load_newest

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 import nvres
 from nvres.generators import seed_all
-from nvres.inprocess.gate import GATE
 from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import length_of
@@ -187,7 +186,7 @@ class RunnerLoop:
         with nvres.section("metrics", kind="wait"):
             packed = torch.stack(list(sums.values()))
             dist.all_reduce(packed)
-            GATE.wait()
+            self._runtime.gate.wait()
         sums = dict(zip(sums, packed.tolist(), strict=True))
         context.metrics = means_of(sums, f"at step {context.step}")
         self._hooks.before_update(context)

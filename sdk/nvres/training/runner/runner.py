@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import nvres
-from nvres.inprocess.exception import JobAbort, RestartAbort
 from nvres.inprocess.wrapper import Wrapper
+from nvres.rank.errors import JobAbort, RestartAbort
 from nvres.rank.runtime import get_runtime
 from nvres.training.resume import whole_number
 from nvres.training.runner.loop import Display, RunnerLoop

@@ -5,6 +5,7 @@ A death only makes them wait. `Resume`'s votes are left out, so the gate has to 
 """
 
 from dataclasses import dataclass
+from signal import SIGCONT, SIGKILL
 
 from msgspec.structs import replace
 
@@ -97,15 +98,13 @@ class GpuRank(Rank):
             )
             self.think()
 
-    def terminate(self, grace):
-        """TERM and CONT, then KILL. A script that handles TERM lives on in between."""
-        if self.alive and not self.is_terminated:
-            self.is_terminated = True
-            if self.world.flip():
-                self.exit(-15)
-            else:
-                self.frozen = False
-                self.world.after(grace, self.exit, -9)
+    def on_signal(self, number):
+        """A script that handles TERM lives on until KILL."""
+        self.is_terminated |= self.alive
+        if number == SIGCONT:
+            self.frozen = False
+        elif number == SIGKILL or self.world.flip():
+            self.exit(-number)
 
     def finish(self):
         if self.order.finished is not None and self.job.is_called_again(self.order.finished):

@@ -208,7 +208,7 @@ class WorkerSupervisor(Supervisor):
 
     def _decide(self, now: float, outage: Outage | None) -> None:
         if self.outcome is None:
-            self.outcome = self.order.outcome or (outage and self._conclude_alone(outage))
+            self.outcome = self.order.outcome or (self._conclude_alone(outage) if outage else None)
             if self.outcome:
                 self._end_all_but((), now + self._launcher.shutdown_timeout)
             else:

@@ -228,14 +228,14 @@ class Link:
         hello = self._hello
         if not isinstance(hello, Hello) or self._close_by is not None:
             return None
-        if hello.launched:
+        if hello.launched and self._locator.fixed:
             run, address = "", self._locator.fixed
-        elif self.welcome and self.collector:
+        elif not hello.launched and self.welcome and self.collector:
             run, address = self.welcome.run, self.collector.address
         else:
             return None
         of_agent = NodeHello(job=hello.job, host=hello.host, node=hello.node, run=run)
-        return address and AgentClient(self._context, self._keys, self._id, of_agent, address)
+        return AgentClient(self._context, self._keys, self._id, of_agent, address)
 
     def _start_over(self) -> None:
         """On a new route. The pulse shows the collector the way, and fetches any missed order."""

@@ -1,0 +1,56 @@
+"""What the simulation does not reach: Slurm's signals, and a launcher without a collector."""
+
+from signal import SIGCONT, SIGKILL, SIGTERM, SIGUSR1
+
+import pytest
+
+from nvres.agent.supervisor import (
+    ForkServerReady,
+    LauncherSignalled,
+    Outage,
+    SchedulerSignalled,
+    SendSignal,
+    WorkerSupervisor,
+)
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Watch, Worker
+
+
+@pytest.fixture
+def supervisor():
+    """It has one worker running."""
+    supervisor = WorkerSupervisor("host", Launcher(1, 1, 1, "", shutdown_timeout=7), (SIGTERM,))
+    supervisor.handle(ForkServerReady(), 0)
+    supervisor.handle(NodeOrder(1, workers=(Worker(5, 0, 0, 1, 0, 1, "host", 1, 0, 0),)), 0)
+    supervisor.advance(0)
+    supervisor.handle(Watch(5, 100, 1), 0)
+    return supervisor
+
+
+def signals(actions):
+    return [action.signal for action in actions if isinstance(action, SendSignal)]
+
+
+def test_a_signal_that_slurm_sent_to_all_is_not_passed_on_but_still_stops_the_job(supervisor):
+    for number in (SIGUSR1, SIGTERM):
+        supervisor.handle(SchedulerSignalled(number), 10)
+        supervisor.handle(LauncherSignalled(number), 10.1)
+    assert signals(supervisor.advance(10.1)) == [SIGCONT]
+    supervisor.handle(LauncherSignalled(SIGUSR1), 12)
+    assert signals(supervisor.advance(17)) == [SIGUSR1]
+    assert signals(supervisor.advance(17.2)) == [SIGKILL]
+
+
+def test_a_new_agent_without_a_collector_leaves_the_workers_alone(supervisor):
+    supervisor.resume()
+    assert supervisor.advance(1000, Outage(1000, "it is away")) == []
+
+
+def test_a_new_agent_repeats_the_reports_that_no_order_has_confirmed(supervisor):
+    supervisor.handle(LauncherSignalled(SIGTERM), 1)
+    supervisor.handle(Exited(5, 0), 1)
+    reports = supervisor.advance(1)
+    supervisor.resume()
+    assert supervisor.advance(2) == reports and reports[-1].done
+    supervisor.handle(NodeOrder(2), 3)
+    supervisor.resume()
+    assert {type(report) for report in supervisor.advance(3)} == {Leaving}

@@ -21,7 +21,7 @@ _GOOD_REASONS_TO_STOP = (
     "no rank is left",
     "nothing was heard",
     "it was given up",
-    "it got SIGTERM",
+    "stopped by SIGTERM",
     "only a rank_assignment",
 )
 

@@ -110,7 +110,7 @@ class Node(Party):
 
     def __init__(self, site, host, launcher):
         self.host, self.id = host, f"id{len(site.parties)}"
-        self.processes, self.is_leaving = {}, False
+        self.processes, self.started, self.is_leaving = {}, set(), False
         self.supervisor = supervisor.WorkerSupervisor(host, launcher, (SIGTERM,))
         super().__init__(site, NodeHello(job=JOB, host=host, node=self.id, launcher=launcher))
         self.tell(supervisor.ForkServerReady())
@@ -123,6 +123,7 @@ class Node(Party):
         for action in self.supervisor.advance(self.site.now):
             match action:
                 case supervisor.StartWorker(worker):
+                    self.started.add(worker.incarnation)
                     self.processes[worker.incarnation] = Process(self, worker)
                     self.supervisor.handle(Watch(worker.incarnation, 1, 0), self.site.now)
                 case supervisor.SendSignal(watch) if not self.is_leaving:

@@ -161,7 +161,7 @@ def test_when_all_nodes_are_told_to_stop_nothing_restarts(policy):
         node.leave()
     site.wait()
     assert (site.state.phase, site.state.generation) == ("ended", 0)
-    assert site.state.outcome.summary == "stopped by SIGTERM"
+    assert site.state.outcome.summary == "nvres-run was stopped by SIGTERM"
 
 
 @each_kind
@@ -189,7 +189,7 @@ def test_without_a_spare_the_job_stops_and_says_why(policy):
     assert "waiting up to 30 s" in site.nodes[0].order.notice
     site.wait(32)
     assert site.nodes[0].order.outcome.summary == (
-        "ranks 2-3 on n1: killed\n"
+        "ranks 2-3 on n1: nvres-run was killed\n"
         "The job stopped because --nnodes asks for 2 nodes, and the job has 1."
     )
 

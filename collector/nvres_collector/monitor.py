@@ -1,12 +1,11 @@
 """Runs analysis and views on what control observes. The server calls it on a thread of its own."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 from msgspec import msgpack
 
-from nvres_collector.analysis.detectors import hang, unhealthy
-from nvres_collector.analysis.evidence import Evidence
-from nvres_collector.analysis.finding_ids import FindingIds
+from nvres_collector.analysis.findings import FindingIds, Guard
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
 from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
@@ -29,10 +28,14 @@ _RANKS_SAVED_PER_SECOND = 400
 
 
 class Monitor:
-    """Of all runs. `load_ledger` gives the ledger that an earlier collector kept of a run."""
+    """Follows all runs. `load_ledger` gives the ledger that an earlier collector kept of a run."""
 
-    def __init__(self, load_ledger: Callable[[str], Ledger] = lambda run: Ledger()) -> None:
-        self._load_ledger = load_ledger
+    def __init__(
+        self,
+        load_ledger: Callable[[str], Ledger] = lambda run: Ledger(),
+        guard: Guard = nullcontext,
+    ) -> None:
+        self._load_ledger, self._guard = load_ledger, guard
         self._runs: dict[str, _RunMonitor] = {}
 
     def apply(self, actions: Iterable[object], now: float) -> list[Result]:
@@ -61,13 +64,13 @@ class Monitor:
 
     def _of(self, run: str) -> "_RunMonitor":
         if run not in self._runs:
-            self._runs[run] = _RunMonitor(self._load_ledger(run))
+            self._runs[run] = _RunMonitor(self._load_ledger(run), Scorer(self._guard))
         return self._runs[run]
 
 
 class _RunMonitor:
-    def __init__(self, ledger: Ledger) -> None:
-        self.scorer = Scorer()
+    def __init__(self, ledger: Ledger, scorer: Scorer) -> None:
+        self.scorer = scorer
         self.view = JobView(ledger, self.scorer.breakdown)
         self._ledger = ledger
         self._ids: FindingIds | None = None
@@ -81,13 +84,10 @@ class _RunMonitor:
         self._ledger.repeats.note_step_length(batch.timings)
 
     def analyse(self, status: JobStatus) -> list[Result]:
-        self.scorer.enroll_all(status.ranks)
-        gpus = {r.rank: r.gpu for r in status.ranks if r.gpu and r.rank is not None and not r.out}
-        scores = self.scorer.evaluate(gpus, status.is_final)
-        evidence = Evidence(status.ranks, status.hang)
-        found = (*hang.detect(evidence), *unhealthy.detect(evidence), *scores.findings)
+        scores = self.scorer.evaluate_live(status)
         self._ids = self._ids or FindingIds(status.open_findings, status.time)
-        self.view.update(status, scores, self._ids.assign(found, status.time, self.scorer.samples))
+        findings = self._ids.assign(scores.findings, status.time, self.scorer.samples)
+        self.view.update(status, scores, findings)
         results: list[Result] = [Conclusions(status.run, scores.step_seconds, self._ids.open)]
         if status.is_final or status.time >= self._save_at:
             self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND

@@ -20,8 +20,7 @@ import tracemalloc
 import numpy as np
 from msgspec.structs import replace
 
-from nvres_collector.analysis.recording import score_recording
-from nvres_collector.analysis.scorer import Scorer
+from nvres_collector.analysis.scorer import Scorer, score_recording
 from nvres_collector.timings_csv import read_timings
 from tests.benchmarks.targets import Targets
 from tests.support.simulation import NOISY, QUIET, SimulatedJob, false_findings, healthy_work, named

@@ -12,7 +12,7 @@ from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
 from nvres.wire.views import Finding, Phases, Restart
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.analysis.results import RankScore, Scores, SectionTime
+from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control import reporting
 from nvres_collector.control.job import Job
 from nvres_collector.control.operators import request_restart

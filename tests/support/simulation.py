@@ -4,10 +4,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.analysis.alignment import Block
-from nvres_collector.analysis.judge import Judge
-from nvres_collector.analysis.roster import Roster
-from nvres_collector.analysis.scorer import Scorer, findings
+from nvres_collector.analysis.evidence import Evidence
+from nvres_collector.analysis.findings import detect
+from nvres_collector.analysis.intake import JobLayout, StepBlock
+from nvres_collector.analysis.measurements import Measurements
+from nvres_collector.analysis.scorer import Scorer
 
 WATCHED = (("data", "input"), ("forward", "work"), ("backward", "work"), ("collectives", "wait"))
 QUIET, NOISY = 0.01, 0.15
@@ -87,24 +88,25 @@ def healthy_work(ranks, noise, steps, random):
 def false_findings(ranks, noise, steps, seed, every=1):
     """What a healthy job is accused of, when judged after so many steps at a time.
 
-    Steps go straight to the judge, as making a message for each rank would take days. Noisy work
+    Steps skip the intake, as making a message for each rank would take days. Noisy work
     is uneven, so that finding is a true one there.
     """
-    roster = Roster()
+    layout = JobLayout()
     for rank in range(ranks):
-        roster.seat(rank, rank, f"host{rank // 8}")
-    roster.section("compute", "work")
-    roster.section("collectives", "wait")
-    judge, raised, before = Judge(roster), [], set()
+        layout.enroll(rank, rank, f"host{rank // 8}")
+    layout.section("compute", "work")
+    layout.section("collectives", "wait")
+    measured, raised, before = Measurements(layout), [], {}
     with np.errstate(all="ignore"):
-        judge.reseat()
+        measured.follow_ranks()
         for work in healthy_work(ranks, noise, steps, np.random.default_rng(seed)):
             wall = np.broadcast_to(work.max(1, keepdims=True) + 0.2, work.shape)
             seconds, unknown = np.stack([work, wall - work], 1), np.full_like(work, np.nan)
             for start in range(0, len(work), every):
                 rows = slice(start, start + every)
-                judge.observe(Block(seconds[rows], wall[rows], unknown[rows], unknown[rows]))
-                now = {(f.kind, f.ranks): f for f in findings(judge, {})}
+                measured.observe(StepBlock(seconds[rows], wall[rows], unknown[rows], unknown[rows]))
+                found = detect(Evidence(measured, {}, earlier=tuple(before.values())))
+                now = {(f.kind, f.ranks): f for f in found}
                 raised += [now[new] for new in now.keys() - before]
-                before = now.keys()
+                before = now
     return [f for f in raised if not (f.kind == "uneven_work" and noise > 0.05)]

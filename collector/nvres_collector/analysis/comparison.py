@@ -1,15 +1,29 @@
-"""Compares each rank with its peers, step by step, and folds quick steps into samples."""
+"""Compares each rank with its peers and with its own past, and the job with its own past."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, exp, log
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nvres_collector.analysis.alignment import Block
-from nvres_collector.analysis.arrays import Floats, mean, median, unknown, zeroed
-from nvres_collector.analysis.inbox import UNMEASURED
-from nvres_collector.analysis.peers import Peers
-from nvres_collector.analysis.roster import Roster
+from nvres.wire.telemetry import SectionKind
+from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
+from nvres_collector.analysis.statistics import (
+    MAD_TO_SD,
+    Flags,
+    Floats,
+    Ints,
+    Peers,
+    known,
+    mean,
+    median,
+    moved,
+    shifted,
+    unknown,
+    usual,
+    zeroed,
+)
 
 SAMPLE_SECONDS = 0.2
 """Shorter steps are averaged, so that a moment's hiccup is not many slow samples."""
@@ -17,16 +31,32 @@ _MOST_SAMPLES = 32
 _UNMARKED_SAMPLES = 5
 _MOST_SECTIONS_APART = 8
 
+RECENT = 16
+_LONGER = 48
+GC, OUTSIDE = -2, -1
+"""Where garbage collection and the time outside sections come, after the sections."""
+
+_SETTLING, _MEMORY, _LATELY = 8, 512, 8
+"""In samples: until a rank has a baseline, how far that looks back, and what counts as lately."""
+_SPIKE = 0.4
+
+_SLOWER, _RECOVERED = log(1.10), log(1.05)
+"""By how much a trend must rise to be a slowdown, and below what that ends."""
+_SURELY = 6
+_SPANS = (8, 16, 32)
+_SHORTEST_PAST, _LONGEST_PAST = 10, 256
+_LEAST_SECONDS = 5
+
 
 class Aspect(NamedTuple):
     """One way in which a rank can be slow."""
 
-    kind: Literal["work", "input", "untimed", "section", "history"]
+    kind: Literal["work", "input", "untimed", "section", "own_past"]
     section: int | None = None
 
 
 WORK, INPUT = Aspect("work"), Aspect("input")
-UNTIMED, HISTORY = Aspect("untimed"), Aspect("history")
+UNTIMED, OWN_PAST = Aspect("untimed"), Aspect("own_past")
 
 
 @dataclass
@@ -55,9 +85,10 @@ class Samples:
     has_units: bool
 
 
-def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
+def compare(block: StepBlock, layout: JobLayout, peers: Peers) -> Samples:
+    """Compares each rank with its peers, step by step."""
     seconds = block.seconds
-    work_places, input_places = roster.places("work"), roster.places("input")
+    work_places, input_places = layout.places("work"), layout.places("input")
     has_units = bool((block.work > 0).any())
     units: Floats | float = 1.0
     share: Floats | float = 1.0
@@ -78,7 +109,7 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
     busy = _total(seconds[:, work_places + input_places])
     untimed = np.maximum(wall - timed, 0)
     pauses = block.gc
-    if roster.mostly_on_gpu:
+    if layout.mostly_on_gpu:
         # A GPU works through its queue during a pause, which so costs only what the GPU lost.
         occupied = zeroed(busy) + zeroed(untimed)
         pauses = np.minimum(pauses, np.maximum(occupied - peers.typical(occupied), 0))
@@ -91,11 +122,11 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
     straggling = zeroed(slowest - np.fmax.reduce(typical_busy, -1))
     job_units = np.nan_to_num(mean(units, -1), nan=1) if isinstance(units, np.ndarray) else 1.0
 
-    fold = _Fold(block, step, roster.mostly_on_gpu)
+    fold = _Fold(block, step, layout.mostly_on_gpu)
     gaps = {WORK: fold.gap(work, peer_work, peer_work)}
     if input_places:
         gaps[INPUT] = fold.gap(data, peer_data, peer_busy)
-    if not roster.places("wait"):
+    if not layout.places("wait"):
         # A section that holds a collective evens out the totals, so each is also looked at alone.
         for place in work_places[:_MOST_SECTIONS_APART] if len(work_places) > 1 else ():
             own = shared[:, place] / share
@@ -121,7 +152,7 @@ def compare(block: Block, roster: Roster, peers: Peers) -> Samples:
 
 
 def _total(seconds: Floats) -> Floats:
-    """Over the sections, and unknown if none ran."""
+    """The sum over the sections, and unknown if none ran."""
     return np.where(np.isnan(seconds).all(1), np.float32(np.nan), zeroed(seconds).sum(1))
 
 
@@ -138,7 +169,9 @@ def _shared(seconds: Floats, peers: Peers) -> Floats:
 
 
 class _Fold:
-    def __init__(self, block: Block, step: Floats, on_gpu: bool) -> None:
+    """Averages quick steps into samples."""
+
+    def __init__(self, block: StepBlock, step: Floats, on_gpu: bool) -> None:
         steps = count = len(step)
         self.seconds_each: float | None = None
         # A GPU's steps are real ones even where only their sections say how long they took.
@@ -169,3 +202,168 @@ class _Fold:
         ratio = self.mean(excess) / self.mean(np.where(excess == excess, whole, np.nan))
         gap: Floats = np.log1p(np.clip(ratio, -0.999, 1e6))
         return gap
+
+
+class Window:
+    """The latest samples, from which ranks and findings are described."""
+
+    def __init__(self) -> None:
+        self.sections = unknown(0, 2, 0)
+        self.working = unknown(0, 0)
+        self.load = unknown(0, 0)
+        self.overload = unknown(0)
+        self.step = unknown(0)
+        self.samples = 0
+        """How many this generation has given."""
+
+    def move(self, origins: Ints) -> None:
+        self.sections = moved(self.sections, origins)
+        self.working, self.load = moved(self.working, origins), moved(self.load, origins)
+
+    def push(self, samples: Samples) -> None:
+        if new := samples.sections.shape[1] - self.sections.shape[1]:
+            self.sections = np.insert(self.sections, [GC] * new, np.nan, axis=1)
+        self.sections = shifted(self.sections, samples.sections, RECENT)
+        self.working = shifted(self.working, samples.working, RECENT)
+        self.load = shifted(self.load, samples.load, _LONGER)
+        self.overload = shifted(self.overload, samples.overload, _LONGER)
+        self.step = shifted(self.step, samples.step, RECENT)
+        self.samples += len(samples.step)
+
+    def step_seconds(self) -> float | None:
+        return known(median(self.step))
+
+    def share_of_step(self, seconds: float) -> float | None:
+        share = known(seconds / usual(self.step))
+        return None if share is None else round(min(max(share, 0), 0.99), 4)
+
+
+class StepProfile:
+    """Where each rank's usual step goes, beside its peers'. Figures are worked out when needed."""
+
+    def __init__(self, window: Window, peers: Peers, layout: JobLayout) -> None:
+        self.window, self.peers, self.ranks = window, peers, list(layout.ranks)
+        sampled = window.sections.shape[1] - 2
+        self.names = list(layout.sections)[:sampled]
+        self.kinds = layout.kinds[:sampled]
+        self.has_waits = "wait" in self.kinds
+
+    @cached_property
+    def own(self) -> Floats:
+        """Seconds a step, by section and rank. A section counts as 0 on steps that lack it."""
+        sections = self.window.sections
+        missing = np.isnan(sections)
+        skipped = missing & ~missing.all(1, keepdims=True) & ~missing.all(0)
+        return usual(np.where(skipped, np.float32(0), sections))
+
+    @cached_property
+    def theirs(self) -> Floats:
+        """The same for each rank's typical peer."""
+        return self.peers.others(self.own)
+
+    @cached_property
+    def working(self) -> Floats:
+        return usual(self.window.working)
+
+    @cached_property
+    def peer_working(self) -> Floats:
+        return self.peers.others(self.working)
+
+    def places(self, *kinds: SectionKind) -> Ints:
+        return np.flatnonzero([kind in kinds for kind in self.kinds])
+
+    def total(self, kind: SectionKind, seconds: Floats) -> Floats:
+        """Adds up the sections of a kind. `seconds` is from `own` or `theirs`."""
+        total: Floats = zeroed(seconds[self.places(kind)]).sum(0)
+        return total
+
+    def worst_section(self, column: int, kind: SectionKind) -> int | None:
+        """Where the rank loses most to its peers."""
+        places = self.places(kind)
+        losses = self.own[places, column] - self.theirs[places, column]
+        return None if np.isnan(losses).all() else int(places[np.nanargmax(losses)])
+
+
+class Baseline:
+    """Each rank's usual working time, for a rank that has no peers to be compared with."""
+
+    def __init__(self) -> None:
+        self.lately = unknown(0)
+        """Each rank's recent gap from its past."""
+        self._level = unknown(0)
+        """The logarithm of its usual working time per unit of work."""
+        self._count: Ints = np.zeros(0, np.intp)
+        self._first = unknown(0, 0)
+
+    def move(self, origins: Ints) -> None:
+        self._level, self._count = moved(self._level, origins), moved(self._count, origins, 0)
+        self._first, self.lately = moved(self._first, origins), moved(self.lately, origins)
+
+    def forget(self) -> None:
+        self.move(np.full(len(self._level), -1))
+
+    def update(self, per_unit: Floats, slow: Flags) -> Floats:
+        """The samples' gaps from each rank's past. A slow rank's past is kept as it was."""
+        logs = np.log(per_unit)
+        settled = self._count >= _SETTLING
+        gaps = unknown(*logs.shape)
+        for gap, sample in zip(gaps, logs, strict=True):
+            gap[settled] = (sample - self._level)[settled]
+            self._count += sample == sample
+            weight = np.where(slow, 0, 1 / np.clip(self._count, 1, _MEMORY))
+            self._level += zeroed(np.clip(gap, -_SPIKE, _SPIKE)) * weight
+            lately = zeroed(self.lately)
+            lately += np.clip(gap - lately, -_SPIKE, _SPIKE) / _LATELY
+            self.lately = np.where(gap == gap, lately, self.lately)
+        if not settled.all():
+            self._first = np.concatenate([self._first, logs])[-_SETTLING:]
+            self._level[~settled] = median(self._first[:, ~settled], 0)
+        return gaps
+
+
+@dataclass
+class Slowdown:
+    usual: float
+    now: float
+
+
+class Trend:
+    """Follows one figure, such as the step time, through its logarithm."""
+
+    def __init__(self) -> None:
+        self.slowdown: Slowdown | None = None
+        self._logs = unknown(0)
+        self._best = np.inf
+        """The lowest level that a long past has had, so that a slow creep is seen too."""
+        self._usual = 0.0
+        self._span = 0
+
+    def update(self, values: Floats, seconds_each: float | None) -> None:
+        logs = np.log(values[values > 0])
+        self._logs = shifted(self._logs, logs, _LONGEST_PAST + _SPANS[-1])
+        if not self.slowdown:
+            fewest = ceil(_LEAST_SECONDS / seconds_each) if seconds_each else 0
+            spans = [span for span in _SPANS if span >= min(fewest, _SPANS[-1])]
+            self._span = next((span for span in spans if self._is_slow(span)), 0)
+        if self._span:
+            now = float(median(self._logs[-self._span :]))
+            self.slowdown = Slowdown(exp(self._usual), exp(now))
+            if np.sort(self._logs[-self._span :])[self._span * 5 // 8] < self._usual + _RECOVERED:
+                self.slowdown, self._span = None, 0
+                self._logs = self._logs[self._logs < self._usual + _SLOWER]
+
+    def _is_slow(self, span: int) -> bool:
+        past, recent = self._logs[:-span], self._logs[-span:]
+        if len(past) < _SHORTEST_PAST:
+            return False
+        level = float(np.sort(past)[len(past) // 2])
+        if len(past) >= _LONGEST_PAST:
+            self._best = min(self._best, level)
+        self._usual = min(level, self._best)
+        # Nearly all must be slow, up to the last: spikes are common, and one on any rank counts.
+        if min(np.sort(recent)[span // 8], recent[-2:].max()) < self._usual + _RECOVERED:
+            return False
+        rise = float(median(recent)) - self._usual
+        sd = float(median(np.abs(past - level))) * MAD_TO_SD
+        error = sd * (1 / span + 1 / len(past)) ** 0.5
+        return bool(rise > max(_SLOWER, _RECOVERED + _SURELY * error))

@@ -174,9 +174,9 @@ class Ledger(Struct, omit_defaults=True):
     def follow_steps(self, status: JobStatus, step_seconds: float | None) -> None:
         """Call after `add`, which books all else."""
         if self.clock is None:
-            # Time that no collector has booked as lost counts as training.
-            unbooked = status.time - status.started - self._standstills()
-            self.clock = StepClock(max(unbooked, 0), status.time)
+            # Generations that no collector has followed count as training, less what was lost.
+            since = status.restarts[-1].time if status.restarts else status.started
+            self.clock = StepClock(max(since - status.started - self._standstills(), 0), since)
         pulses = ((rank.pulse, rank.pulse_at) for rank in status.ranks if rank.pulse)
         pulse, heard_at = max(pulses, key=lambda each: each[0].step or 0, default=(None, 0.0))
         if pulse and pulse.step is not None and step_seconds is not None:

@@ -22,7 +22,7 @@ class _Round(Struct):
 
 
 class StragglerReports:
-    """Of one generation. Round n holds each rank's nth report."""
+    """Gathers the reports of one generation. Round n holds each rank's nth report."""
 
     def __init__(self) -> None:
         self._rounds: dict[int, _Round] = {}

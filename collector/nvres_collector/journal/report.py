@@ -134,7 +134,7 @@ def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
     has_slowdown = any(is_slowdown(each.finding) for each in ledger.episodes)
     if has_slowdown or journal.path.stat().st_size > _SMALL_FILE_BYTES:
         return
-    from nvres_collector.analysis.recording import score_recording
+    from nvres_collector.analysis.scorer import score_recording
 
     hosts = {view.rank: view.host for view in last.ranks if view.rank is not None}
     scores = score_recording(journal.batches(), hosts)

@@ -5,9 +5,10 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.actions import Action
 from nvres_collector.control.status import (
     DetectorRequest,
@@ -29,7 +30,7 @@ _log = logging.getLogger("nvres")
 class MonitorThread:
     """The deciding thread calls `submit` and `take`, and neither ever blocks."""
 
-    def __init__(self, monitor: Monitor, clock: Callable[[], float]) -> None:
+    def __init__(self, load_ledger: Callable[[str], Ledger], clock: Callable[[], float]) -> None:
         self.problems: Counter[str] = Counter(analysis_behind=0, analysis_error=0)
         """How many observations were dropped, and how many raised an error."""
         self.cpu_seconds = 0.0
@@ -37,7 +38,7 @@ class MonitorThread:
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
-        self._monitor, self._clock = monitor, clock
+        self._monitor, self._clock = Monitor(load_ledger, self._guard), clock
         self._inbox: deque[tuple[Observation, int]] = deque()
         self._results: deque[Result] = deque()
         self._submitted = self._finished = 0
@@ -85,21 +86,23 @@ class MonitorThread:
                 self._wake.clear()
             for _ in range(len(self._inbox)):
                 observation, size = self._inbox.popleft()
-                self._handle(observation)
+                with self._guard():
+                    self._give(self._monitor.apply([observation], self._clock()))
                 self._finished += size
-            self._handle(None)
+            with self._guard():
+                self._give(self._monitor.tick(self._clock()))
             self.cpu_seconds = time.thread_time()
 
-    def _handle(self, observation: Observation | None) -> None:
-        """None stands for the passing of time."""
-        monitor, now = self._monitor, self._clock()
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
         try:
-            results = monitor.apply([observation], now) if observation else monitor.tick(now)
+            yield
         except Exception:
             self.problems["analysis_error"] += 1
             if self.problems["analysis_error"] <= _MOST_ERRORS_LOGGED:
                 _log.exception("internal error in analysis; carrying on")
-            return
+
+    def _give(self, results: list[Result]) -> None:
         if results:
             self._results.extend(results)
             with suppress(OSError):  # A full socket is readable already.

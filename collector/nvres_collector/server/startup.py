@@ -20,7 +20,6 @@ from nvres.wire.keys import load_keys
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive, Journal, layout
-from nvres_collector.monitor import Monitor
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.gate import Gate
 from nvres_collector.server.loop import EPOCH, Loop, clock
@@ -110,7 +109,7 @@ def _run(
         if metrics:
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
         tune_garbage_collection()
-        monitor = stack.enter_context(closing(MonitorThread(Monitor(_load_ledger), clock)))
+        monitor = stack.enter_context(closing(MonitorThread(_load_ledger, clock)))
         loop = Loop(gate, core, monitor, archive, backup, metrics)
         while not is_done():
             loop.turn()

@@ -17,8 +17,8 @@ from nvres.wire import limits
 from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import SectionKind, Step, Timings
 from nvres.wire.text import plain
-from nvres_collector.analysis.inbox import UNMEASURED
-from nvres_collector.analysis.recording import Batch
+from nvres_collector.analysis.intake import UNMEASURED
+from nvres_collector.analysis.scorer import Batch
 from nvres_collector.timings_csv.cells import (
     BadLine,
     DecimalColumn,

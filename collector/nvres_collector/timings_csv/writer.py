@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple, TextIO
 
 from nvres.wire.telemetry import SectionKind, Step
-from nvres_collector.analysis.recording import Batch
+from nvres_collector.analysis.scorer import Batch
 from nvres_collector.timings_csv.cells import escape_name
 
 

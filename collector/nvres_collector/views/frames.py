@@ -1,17 +1,35 @@
 """One screen's worth of a snapshot. Live view and replay both go through here."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from nvres.wire.operator import EventDetail, Frame, RankDetail, Wanted
-from nvres.wire.views import Event, Snapshot
-from nvres_collector.views.heat import heat_map
-from nvres_collector.views.history import History
-from nvres_collector.views.selection import select
+from nvres.wire.operator import (
+    Cell,
+    EventDetail,
+    Frame,
+    Grouping,
+    HeatMap,
+    RankDetail,
+    Runs,
+    Wanted,
+)
+from nvres.wire.views import Event, RankView, Snapshot
+from nvres_collector.views.history import History, percent
+from nvres_collector.views.selection import is_unhealthy, select
 
 _MOST_FINDINGS = 100
 _MOST_EVENTS = 500
+_STATES = {
+    "hung": Cell.HUNG,
+    "unreachable": Cell.UNREACHABLE,
+    "lost": Cell.LOST,
+    "excluded": Cell.EXCLUDED,
+    "starting": Cell.STARTING,
+    "spare": Cell.SPARE,
+    "waiting": Cell.WAITING,
+}
 
 
 def compose(snapshot: Snapshot, history: History, events: Sequence[Event], wanted: Wanted) -> Frame:
@@ -32,7 +50,7 @@ def compose(snapshot: Snapshot, history: History, events: Sequence[Event], wante
         step_seconds=tuple(history.step_seconds),
         loss=tuple(history.loss),
         table=select(ranks, wanted.table, history.trend) if wanted.table else None,
-        heat=heat_map(ranks, wanted.heat) if wanted.heat else None,
+        heat=_heat_map(ranks, wanted.heat) if wanted.heat else None,
         rank=None if wanted.rank is None else _rank_detail(snapshot, history, wanted.rank),
         stacks=snapshot.stacks if wanted.stacks else None,
         events=_headlines(events) if wanted.events else None,
@@ -61,6 +79,46 @@ def _event_detail(snapshot: Snapshot, events: Sequence[Event], number: int) -> E
     event = next((event for event in reversed(events) if event.number == number), None)
     if event is None:
         return None
-    told = event.kind in ("restart", "resumed", "lost")
-    restarts = (r for r in snapshot.restarts if told and r.generation == event.generation)
+    is_of_restart = event.kind in ("restart", "resumed", "lost")
+    restarts = (r for r in snapshot.restarts if is_of_restart and r.generation == event.generation)
     return EventDetail(event=event, restart=next(restarts, None))
+
+
+def _heat_map(ranks: Sequence[RankView], grouping: Grouping) -> HeatMap:
+    """All ranks, in one byte each."""
+    groups: dict[str, list[RankView]] = defaultdict(list)
+    for view in ranks:
+        groups[view.host if grouping == "host" else view.group or ""].append(view)
+    ordered = [view for group in groups.values() for view in group]
+    return HeatMap(
+        grouping=grouping,
+        names=tuple(groups),
+        sizes=tuple(map(len, groups.values())),
+        cells=bytes(map(_cell, ordered)),
+        initial_ranks=_pack(view.initial_rank for view in ordered),
+        ranks=_pack(-1 if view.rank is None else view.rank for view in ordered),
+    )
+
+
+def unpack(runs: Runs) -> list[int]:
+    return [number for first, count in runs for number in range(first, first + count)]
+
+
+def _pack(numbers: Iterable[int]) -> Runs:
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][0] + runs[-1][1] == number:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, 1])
+    return tuple((first, count) for first, count in runs)
+
+
+def _cell(view: RankView) -> int:
+    if view.state not in ("hung", "lost") and view.health and is_unhealthy(view):
+        return Cell.UNHEALTHY
+    if view.state in _STATES:
+        return _STATES[view.state]
+    if view.score is None:
+        return Cell.DONE if view.state == "done" else Cell.UNSCORED
+    return percent(view.score)

@@ -17,7 +17,7 @@ from nvres.wire.views import (
     StackGroup,
 )
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.analysis.results import RankScore, Scores, SectionTime
+from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control.status import JobStatus, RankStatus, ViewRequest
 from nvres_collector.views.frames import compose
 from nvres_collector.views.history import History, finite

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from nvres_collector.analysis.recording import score_recording
+from nvres_collector.analysis.scorer import score_recording
 from nvres_collector.timings_csv import read_timings
 from tests.support.simulation import SimulatedJob, named
 from tests.support.traces import CULPRITS, TRACES, blamed, steps_of, with_slow_rank

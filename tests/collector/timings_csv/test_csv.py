@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.text import plain
-from nvres_collector.analysis.recording import score_recording
+from nvres_collector.analysis.scorer import score_recording
 from nvres_collector.timings_csv import Row, read_timings, reader, rows_of, write_timings
 
 HEADER = "step,rank,section,seconds\n"

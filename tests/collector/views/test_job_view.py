@@ -16,7 +16,7 @@ from nvres.wire.operator import (
     Wanted,
 )
 from nvres.wire.views import Snapshot
-from nvres_collector.analysis.results import RankScore, SectionTime
+from nvres_collector.analysis.scorer import RankScore, SectionTime
 from nvres_collector.control.operators import request_restart
 from nvres_collector.views import History, compose
 from tests.simulation.job import Job

@@ -9,7 +9,7 @@ from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import Finding
-from nvres_collector.analysis.results import SectionTime
+from nvres_collector.analysis.scorer import SectionTime
 from nvres_tui.dashboard.app import Directory
 from nvres_tui.dashboard.drawing import stack
 from nvres_tui.dashboard.drawing.ascii import to_ascii

@@ -31,7 +31,7 @@ from nvres_tui.output import (
 )
 
 if TYPE_CHECKING:
-    from nvres_collector.analysis.results import Scores
+    from nvres_collector.analysis.scorer import Scores
 
 _MOST_RESTARTS = 20
 _MOST_ROWS = 16
@@ -161,7 +161,7 @@ def _host_row(host: HostRecord) -> tuple[object, ...]:
 
 
 def _print_file_report(name: str, as_json: bool) -> None:
-    from nvres_collector.analysis.recording import score_recording
+    from nvres_collector.analysis.scorer import score_recording
     from nvres_collector.timings_csv import read_timings
 
     scores = score_recording(read_timings(Path(name)))

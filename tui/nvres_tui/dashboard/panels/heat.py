@@ -8,7 +8,7 @@ from rich.cells import cell_len
 
 from nvres.wire.operator import Cell, Frame, Grouping, HeatMap, Wanted
 from nvres.wire.text import counted
-from nvres_collector.views.heat import unpack
+from nvres_collector.views.frames import unpack
 from nvres_tui.dashboard.drawing import figures
 from nvres_tui.dashboard.drawing.page import FAR
 from nvres_tui.dashboard.drawing.spans import Line, Span, flow, pad_name

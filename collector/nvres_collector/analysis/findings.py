@@ -1,15 +1,31 @@
-"""Gives each finding an id that lasts while it holds, and that is never used again in its run."""
+"""Runs the detectors, and gives each finding an id that lasts while it holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
 from nvres.wire.views import Finding
+from nvres_collector.analysis.detectors import DETECTORS
+from nvres_collector.analysis.evidence import Evidence
 from nvres_collector.control.status import OpenFindings
 
 _SECONDS_TO_FIND_AGAIN = 30.0
 _SAMPLES_TO_FIND_AGAIN = 64
+
+Guard = Callable[[], AbstractContextManager[object]]
+"""The server's way to log an error in one detector, and go on with the others."""
+
+
+def detect(evidence: Evidence, guard: Guard = nullcontext) -> tuple[Finding, ...]:
+    """A hang comes first, then failed checks, and then the costliest."""
+    found: list[Finding] = []
+    for detector in DETECTORS.values():
+        with guard():
+            found += detector(evidence)
+    found.sort(key=lambda each: (each.kind != "hang", each.kind != "unhealthy", -(each.cost or 0)))
+    return tuple(found)
 
 
 class FindingIds:

@@ -113,7 +113,7 @@ class JobView:
         snapshot = replace(
             self._without_ranks(status),
             ranks=ranks,
-            alive=sum(map(states.count, ("active", "waiting", "hung"))),
+            alive=sum(state in ("active", "waiting", "hung") for state in states),
             spares=states.count("spare"),
             starting=states.count("starting"),
             silent_seconds=min(silences, default=None),

@@ -48,12 +48,16 @@ class MonitorThread:
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
         self._thread.start()
 
+    @property
+    def backlog(self) -> int:
+        return self._submitted - self._finished
+
     def submit(self, actions: Iterable[Action]) -> None:
         for action in actions:
             if not isinstance(action, Observation):
                 continue
             size, most = _size_and_limit(action)
-            if self._submitted - self._finished >= most:
+            if self.backlog >= most:
                 if not self.problems["analysis_behind"]:
                     _log.warning("analysis has fallen behind: scores and views may have gaps")
                 self.problems["analysis_behind"] += 1

@@ -1,0 +1,126 @@
+"""A fault that arrives while a job of 16,384 ranks is being scored, beside one at a calm moment.
+
+The server's loop, its socket, the journal and the monitor's thread are real. The ranks are
+simulated on a simulated clock, and stand still while a fault is timed. Their messages skip the
+socket on the way in, and the socket drops their orders on the way out.
+"""
+
+import statistics
+import time
+from contextlib import closing
+
+from nvres.wire import codec
+from nvres.wire.address import Address
+from nvres.wire.keys import load_keys
+from nvres.wire.restarts import Fault, Hello
+from nvres.wire.session import JobRef
+from nvres_collector.analysis.ledger import Ledger
+from nvres_collector.control.collector import Collector
+from nvres_collector.journal import Archive
+from nvres_collector.server import loop
+from nvres_collector.server.gate import Gate
+from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.startup import tune_garbage_collection
+from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
+from tests.benchmarks.targets import Targets
+
+SIZE = 16_384
+SECONDS_INTO_SCORING = (0.01, 0.05, 0.1)
+
+
+class Socket(Gate):
+    def __init__(self):
+        super().__init__(Address("127.0.0.1", 0).listen(), load_keys())
+        self.incoming, self.sent = [], []
+
+    def receive(self, seconds, most):
+        incoming, self.incoming = self.incoming, []
+        return ((peer, frame, True) for peer, frame in incoming)
+
+    def send(self, peers, frame):
+        super().send(peers, frame)
+        self.sent.append((peers, frame))
+
+
+class LargeJob:
+    def __init__(self, gate, archive):
+        self.now, self.gate, self.generation = 1000.0, gate, 0
+        loop.clock = lambda: self.now
+        self.core = Collector("c", self.now, standalone=True)
+        self.monitor = MonitorThread(lambda run: Ledger(), loop.clock)
+        self.loop = loop.Loop(gate, self.core, self.monitor, archive, None, None)
+        cluster, job = Cluster(SIZE, 1), JobRef("key", "scale")
+        hello = {"job": job, "node": "n", "world_size": SIZE, "pid": 1}
+        self.ranks = {
+            b"%d" % n: SimulatedRank(
+                Hello(host=cluster.host(n), incarnation=n, initial_rank=n, **hello), cluster
+            )
+            for n in range(SIZE)
+        }
+
+    def say(self, packets):
+        self.gate.incoming += [(peer, codec.encode(packet)) for peer, packet in packets]
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            self.pulse()
+            self.loop.turn()
+            while self.gate.sent:
+                sent, self.gate.sent = self.gate.sent, []
+                for peers, frame in sent:
+                    message = codec.decode_answer(frame)
+                    for peer in peers:
+                        self.say((peer, p) for p in self.ranks[peer].receive(message, self.now))
+                self.loop.turn()
+            self.wait_until_calm()
+
+    def pulse(self):
+        self.say((peer, p) for peer, rank in self.ranks.items() for p in rank.tick(self.now))
+
+    def wait_until_calm(self):
+        """Until neither the monitor nor the journal has work left."""
+        while True:
+            self.loop.turn()
+            before = time.process_time()
+            time.sleep(0.15)
+            if time.process_time() - before < 0.005 and not self.monitor.backlog:
+                return
+
+    def fault(self, seconds_into_scoring=None):
+        """The CPU seconds of all threads, until every rank's order has been sent."""
+        self.run(4)
+        if seconds_into_scoring is not None:
+            while not self.monitor.backlog:
+                self.now += 0.5
+                self.loop.turn()
+            began = time.process_time()
+            while time.process_time() - began < seconds_into_scoring:
+                time.sleep(0.001)
+            assert self.monitor.backlog, "the scoring was over before the fault came"
+        self.gate.sent.clear()
+        outbox = self.ranks[b"0"].outbox
+        outbox.add(Fault(self.generation, "exception", "injected"))
+        self.say((b"0", packet) for packet in outbox.due())
+        self.generation += 1
+        began = time.process_time()
+        self.loop.turn()
+        spent = time.process_time() - began
+        assert sum(len(peers) for peers, _ in self.gate.sent) >= SIZE
+        return spent
+
+
+def main():
+    tune_garbage_collection()
+    with Targets() as targets, closing(Socket()) as gate:
+        with closing(Archive(Address("127.0.0.1", 1))) as archive:
+            job = LargeJob(gate, archive)
+            job.run(4)
+            calm = statistics.mean(job.fault() for _ in range(2))
+            busy = max(job.fault(seconds) for seconds in SECONDS_INTO_SCORING)
+        targets.note("16,384 ranks, fault until all are told to stop, CPU", f"{calm:.3f} s")
+        targets.at_most("  added by a scoring pass under way, worst", busy - calm, 0.1, " s")
+
+
+if __name__ == "__main__":
+    main()

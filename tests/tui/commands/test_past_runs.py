@@ -3,6 +3,7 @@ import io
 import json
 import math
 import random
+import re
 import sqlite3
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from nvres.wire.nodes import Outcome
 from nvres.wire.views import Finding, Restart
 from nvres_collector.control.status import RankTimings
+from nvres_tui.output import restart_lines
 from tests.support.journals import START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 
@@ -76,6 +78,15 @@ def test_text_from_a_job_stays_text_and_nan_is_null(nvres):
     assert nvres("events").out.count("\n") == 1
     assert nvres("events", "--json").json["text"] == NASTY + "\nforged"
     assert nvres("status", "--json").json["loss"] is None
+
+
+def test_a_new_kind_of_finding_and_a_new_cause_of_restart_are_printed(nvres):
+    leak = Finding(kind="memory_leak", ranks=(1,), summary="rank 1 grows", advice="Free it.")
+    record(state(ended=True), [snapshot(at, findings=(leak,)) for at in (5, 6)])
+    for command in ("status", "report"):
+        assert re.search("memory_leak: rank 1 grows.*\n +Next: Free it.", nvres(command).out)
+    restart = Restart(generation=1, time=START, cause="preempted", ranks=(1,), detail="by Slurm")
+    assert restart_lines([restart], 1)[1].endswith("preempted on rank 1: by Slurm")
 
 
 def test_exported_timings_read_back_to_the_same_finding(nvres, tmp_path):

@@ -1,11 +1,10 @@
 """Runs analysis and views on what control observes. The server calls it on a thread of its own."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 
 from msgspec import msgpack
 
-from nvres_collector.analysis.findings import FindingIds, Guard
+from nvres_collector.analysis.findings import NO_HOOKS, FindingIds, Hooks
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
 from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
@@ -33,9 +32,9 @@ class Monitor:
     def __init__(
         self,
         load_ledger: Callable[[str], Ledger] = lambda run: Ledger(),
-        guard: Guard = nullcontext,
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
-        self._load_ledger, self._guard = load_ledger, guard
+        self._load_ledger, self._hooks = load_ledger, hooks
         self._runs: dict[str, _RunMonitor] = {}
 
     def apply(self, actions: Iterable[object], now: float) -> list[Result]:
@@ -64,13 +63,13 @@ class Monitor:
 
     def _of(self, run: str) -> "_RunMonitor":
         if run not in self._runs:
-            self._runs[run] = _RunMonitor(self._load_ledger(run), Scorer(self._guard))
+            self._runs[run] = _RunMonitor(self._load_ledger(run), self._hooks)
         return self._runs[run]
 
 
 class _RunMonitor:
-    def __init__(self, ledger: Ledger, scorer: Scorer) -> None:
-        self.scorer = scorer
+    def __init__(self, ledger: Ledger, hooks: Hooks) -> None:
+        self.scorer, self._pause = Scorer(hooks), hooks.pause
         self.view = JobView(ledger, self.scorer.breakdown)
         self._ledger = ledger
         self._ids: FindingIds | None = None
@@ -87,10 +86,12 @@ class _RunMonitor:
         scores = self.scorer.evaluate_live(status)
         self._ids = self._ids or FindingIds(status.open_findings, status.time)
         findings = self._ids.assign(scores.findings, status.time, self.scorer.samples)
+        self._pause()
         self.view.update(status, scores, findings)
         results: list[Result] = [Conclusions(status.run, scores.step_seconds, self._ids.open)]
         if status.is_final or status.time >= self._save_at:
             self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND
+            self._pause()
             results.append(SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger)))
         return results
 

@@ -20,7 +20,7 @@ from nvres_collector.journal import Archive
 from nvres_collector.server import loop
 from nvres_collector.server.gate import Gate
 from nvres_collector.server.monitor_thread import MonitorThread
-from nvres_collector.server.startup import tune_garbage_collection
+from nvres_collector.server.startup import tune_interpreter
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 from tests.benchmarks.targets import Targets
 
@@ -64,7 +64,7 @@ class LargeJob:
     def run(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            self.pulse()
+            self.pulse(self.now)
             self.loop.turn()
             while self.gate.sent:
                 sent, self.gate.sent = self.gate.sent, []
@@ -75,8 +75,8 @@ class LargeJob:
                 self.loop.turn()
             self.wait_until_calm()
 
-    def pulse(self):
-        self.say((peer, p) for peer, rank in self.ranks.items() for p in rank.tick(self.now))
+    def pulse(self, now):
+        self.say((peer, p) for peer, rank in self.ranks.items() for p in rank.tick(now))
 
     def wait_until_calm(self):
         """Until neither the monitor nor the journal has work left."""
@@ -91,9 +91,10 @@ class LargeJob:
         """The CPU seconds of all threads, until every rank's order has been sent."""
         self.run(4)
         if seconds_into_scoring is not None:
-            while not self.monitor.backlog:
-                self.now += 0.5
-                self.loop.turn()
+            self.pulse(self.now + 2)
+            self.wait_until_calm()
+            self.now += 2.1  # A scoring pass is due.
+            self.loop.turn()
             began = time.process_time()
             while time.process_time() - began < seconds_into_scoring:
                 time.sleep(0.001)
@@ -111,7 +112,7 @@ class LargeJob:
 
 
 def main():
-    tune_garbage_collection()
+    tune_interpreter()
     with Targets() as targets, closing(Socket()) as gate:
         with closing(Archive(Address("127.0.0.1", 1))) as archive:
             job = LargeJob(gate, archive)

@@ -25,7 +25,7 @@ from nvres_collector.control.collector import Collector
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.monitor import Monitor
-from nvres_collector.server.startup import tune_garbage_collection
+from nvres_collector.server.startup import tune_interpreter
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 from nvres_tui.demo.simulation import SimulatedJob
 from tests.benchmarks.targets import Targets
@@ -148,7 +148,7 @@ def without_sockets(size):
         )
         for n in range(size)
     ]
-    tune_garbage_collection()
+    tune_interpreter()
     core, archive = Collector("c", 0, standalone=True), Archive(Address("127.0.0.1", size))
     memory = psutil.Process().memory_info().rss
     spent = longest = 0.0

@@ -1,8 +1,8 @@
 """Runs the detectors, and gives each finding an id that lasts while it holds."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -14,15 +14,25 @@ from nvres_collector.control.status import OpenFindings
 _SECONDS_TO_FIND_AGAIN = 30.0
 _SAMPLES_TO_FIND_AGAIN = 64
 
-Guard = Callable[[], AbstractContextManager[object]]
-"""The server's way to log an error in one detector, and go on with the others."""
+
+@dataclass(frozen=True)
+class Hooks:
+    """What the server lends to an analysis. By default errors are raised, and nothing pauses."""
+
+    guard: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Logs an error in one detector, so that the others still run."""
+    pause: Callable[[], None] = lambda: None
+    """Called between the stages of an analysis. It blocks while a restart needs the CPU."""
 
 
-def detect(evidence: Evidence, guard: Guard = nullcontext) -> tuple[Finding, ...]:
+NO_HOOKS = Hooks()
+
+
+def detect(evidence: Evidence, hooks: Hooks = NO_HOOKS) -> tuple[Finding, ...]:
     """A hang comes first, then failed checks, and then the costliest."""
     found: list[Finding] = []
     for detector in DETECTORS.values():
-        with guard():
+        with hooks.guard():
             found += detector(evidence)
     found.sort(key=lambda each: (each.kind != "hang", each.kind != "unhealthy", -(each.cost or 0)))
     return tuple(found)
@@ -45,15 +55,20 @@ class FindingIds:
     def open(self) -> OpenFindings:
         return OpenFindings((*self._holding, *self._inherited), self._used)
 
-    def assign(self, found: Iterable[Finding], now: float, samples: int) -> tuple[Finding, ...]:
+    def assign(self, found: Sequence[Finding], now: float, samples: int) -> tuple[Finding, ...]:
         """Takes all findings that hold. `samples` is how many the scorer has had."""
-        earlier: dict[object, list[Finding]] = defaultdict(list)
-        for finding in self.open.findings:
-            earlier[finding.kind, finding.ranks].append(finding)
-        self._holding = [
-            replace(finding, id=self._id_for(finding, earlier[finding.kind, finding.ranks]))
-            for finding in found
-        ]
+        earlier = self.open.findings
+        unchanged = set(map(_wording, found))
+        # Only their summaries tell apart two checks that fail on the same ranks.
+        same = {_wording(each): each.id for each in earlier}
+        reworded = {(e.kind, e.ranks): e.id for e in earlier if _wording(e) not in unchanged}
+        self._holding = []
+        for finding in found:
+            id = same.pop(_wording(finding), None) or reworded.pop(_wording(finding)[:2], None)
+            if id is None:
+                self._used += 1
+                id = f"{finding.kind}-{self._used}"
+            self._holding.append(replace(finding, id=id))
         ids = {finding.id for finding in self._holding}
         self._inherited = [
             finding
@@ -62,18 +77,13 @@ class FindingIds:
         ]
         return tuple(self._holding)
 
-    def _id_for(self, finding: Finding, earlier: list[Finding]) -> str | None:
-        if not earlier:
-            self._used += 1
-            return f"{finding.kind}-{self._used}"
-        # Only their summaries tell apart two checks that fail on the same ranks.
-        same = next((each for each in earlier if each.summary == finding.summary), earlier[0])
-        earlier.remove(same)
-        return same.id
-
     def _may_be_found_again(self, finding: Finding, now: float, samples: int) -> bool:
         if finding.kind == "hang" and samples:
             return False  # The job has taken steps since.
         needs_samples = finding.kind != "hang" and finding.cost is not None
         is_early = now - self._began < _SECONDS_TO_FIND_AGAIN
         return is_early or (needs_samples and samples < _SAMPLES_TO_FIND_AGAIN)
+
+
+def _wording(finding: Finding) -> tuple[str, tuple[int, ...], str]:
+    return finding.kind, finding.ranks, finding.summary

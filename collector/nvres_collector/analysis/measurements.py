@@ -1,5 +1,6 @@
 """All that has been measured of a job, and the ranks that it shows to be slow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,7 +97,7 @@ class Measurements:
         self._everyone = Peers([0] * len(ranks))
         self._name_culprits()
 
-    def observe(self, block: StepBlock) -> None:
+    def observe(self, block: StepBlock, pause: Callable[[], None] = lambda: None) -> None:
         samples = compare(block, self._layout, self._peers)
         self._notice_circumstances(samples)
         self.knows_steps = not np.isnan(block.wall).all()
@@ -106,6 +107,7 @@ class Measurements:
         self.window.push(samples)
         ranks, has_peers = len(self.is_culprit), self._peers.sizes > 1
         for aspect in samples.gaps.keys() | self.outliers.keys() - {OWN_PAST}:
+            pause()
             gaps = samples.gaps.get(aspect, unknown(len(samples.step), ranks))
             self._tracker(aspect).update(gaps, self._peers, has_peers)
         own = self.baseline.update(samples.per_unit, self.is_culprit)

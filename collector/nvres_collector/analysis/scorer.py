@@ -1,7 +1,6 @@
 """Scores a job's ranks and runs the detectors, as the job goes or over a recorded run."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,7 @@ from nvres.wire.text import duration, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import INPUT, OUTSIDE, OWN_PAST, RECENT, WORK, StepProfile
 from nvres_collector.analysis.evidence import Evidence, listing, name, percent
-from nvres_collector.analysis.findings import Guard, detect
+from nvres_collector.analysis.findings import NO_HOOKS, Hooks, detect
 from nvres_collector.analysis.intake import MOST_GROUPS, Aligner, JobLayout, ScoredRank, StepBuffer
 from nvres_collector.analysis.measurements import WARM_UP, Measurements
 from nvres_collector.analysis.statistics import (
@@ -82,8 +81,8 @@ class Scores(Struct, frozen=True):
 class Scorer:
     """Of one run. Give it timings as they come, and evaluate about once a second."""
 
-    def __init__(self, guard: Guard = nullcontext) -> None:
-        self._guard = guard
+    def __init__(self, hooks: Hooks = NO_HOOKS) -> None:
+        self._hooks = hooks
         self._layout = JobLayout()
         self._buffer = StepBuffer(self._layout)
         self._aligner = Aligner()
@@ -135,20 +134,23 @@ class Scorer:
             return self._scores
         with np.errstate(all="ignore"):  # Unknown is NaN throughout.
             block = self._aligner.release(buffer, layout, final)
+            self._hooks.pause()
             if has_moved := layout.changed:
                 measured.follow_ranks()
             if block:
-                measured.observe(block)
+                measured.observe(block, self._hooks.pause)
             if block or has_moved:
+                self._hooks.pause()
                 ranks = _score_ranks(measured)
                 notes = tuple(_notes(measured, layout, ranks))
                 self._scores = replace(self._scores, ranks=ranks, notes=notes)
+            self._hooks.pause()
             loss = buffer.take_loss()
             statuses, hang = (job.ranks, job.hang) if job else ((), None)
             evidence = Evidence(measured, gpus, statuses, hang, self._scores.findings)
             self._scores = replace(
                 self._scores,
-                findings=detect(evidence, self._guard),
+                findings=detect(evidence, self._hooks),
                 step_seconds=measured.window.step_seconds() if measured.knows_steps else None,
                 loss=self._scores.loss if loss is None else known(loss),
                 bad_samples=buffer.bad_samples,

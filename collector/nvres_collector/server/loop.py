@@ -1,4 +1,4 @@
-"""Reads, lets the core decide, journals, and only then sends."""
+"""The deciding thread: it reads, lets control decide, journals, and only then sends."""
 
 import logging
 import time
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.1
 _BATCH = 512
-_MANY = 256
-_GATHER_SECONDS = 0.004
+_MANY_CONNECTIONS = 256
+_BATCHING_SECONDS = 0.004
 _SLOWEST_PACE = 10.0
 _HELLOS = (Hello, NodeHello)
 _log = logging.getLogger("nvres")
@@ -60,8 +60,9 @@ class Loop:
         self._gate, self._core, self._archive, self._metrics = gate, core, archive, metrics
         self._backup, self._monitor = backup, monitor
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
-        """Runs whose journals were read or looked for. What the core has dropped stays out."""
+        """Runs whose journals were looked for already, so that a dropped run is not read again."""
         self._spent: dict[bytes, int] = defaultdict(int)
+        """How many messages each peer has sent in this second. A costly one counts as several."""
         self._tick_at = self._second_at = self._paced_at = clock()
         self._cpu = time.thread_time()
         self._last_batch = 0
@@ -76,7 +77,7 @@ class Loop:
             self._take_results()
             if (now := clock()) >= self._tick_at:
                 self._tick_at = now + _TICK_SECONDS
-                self._keep_accounts(now)
+                self._update_rates(now)
                 self._core.tick(now)
                 self._act(self._core.flush())
 
@@ -106,8 +107,8 @@ class Loop:
 
     def _read(self) -> None:
         core, spent, now = self._core, self._spent, 0.0
-        if core.connections >= _MANY and self._last_batch < _BATCH // 8:
-            time.sleep(_GATHER_SECONDS)  # A turn for each message would cost more than it does.
+        if core.connections >= _MANY_CONNECTIONS and self._last_batch < _BATCH // 8:
+            time.sleep(_BATCHING_SECONDS)  # Batches cost less CPU than single messages.
         wait, self._last_batch = max(0.0, self._tick_at - clock()), 0
         for peer, frame, may_control in self._gate.receive(wait, _BATCH):
             self._last_batch += 1
@@ -128,7 +129,7 @@ class Loop:
                 spent[peer] += core.receive(peer, packet, now, may_control=may_control)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
-        """One that was given up, or was served under another host name, is not read at start."""
+        """Reads a run that start-up skipped, since it was given up or served by another host."""
         if self._core.lacks(hello) and hello.run not in self._sought:
             self._sought.append(hello.run)
             if (found := self._archive.look_up(hello.run)) and found[0].ref.key == hello.job.key:
@@ -141,6 +142,7 @@ class Loop:
             self._core.refuse(peer, "too_fast", "too many messages in one second", retry=True)
 
     def _act(self, actions: list[Action]) -> None:
+        self._monitor.give_way_to(actions)
         if self._backup:
             self._backup.apply(actions)
         self._archive.apply(actions)
@@ -151,7 +153,7 @@ class Loop:
                 self._metrics.publish(action.snapshot)
         self._monitor.submit(actions)
 
-    def _keep_accounts(self, now: float) -> None:
+    def _update_rates(self, now: float) -> None:
         if now - self._second_at >= 1:
             self._second_at = now
             self._spent.clear()
@@ -161,7 +163,7 @@ class Loop:
         if now - self._paced_at >= 5:
             cpu = time.thread_time() + self._monitor.cpu_seconds  # They share the GIL.
             # Only many ranks can be the load; a flood from a few must not slow down the rest.
-            many = self._core.connections >= _MANY
+            many = self._core.connections >= _MANY_CONNECTIONS
             busy = (cpu - self._cpu) / (now - self._paced_at) if many else 0.0
             self._core.pace = next_pace(self._core.pace, busy)
             self._paced_at, self._cpu = now, cpu

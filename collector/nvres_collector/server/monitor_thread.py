@@ -8,8 +8,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from nvres.wire.restarts import Order
+from nvres_collector.analysis.findings import Hooks
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import Action
+from nvres_collector.control.actions import Action, Send
 from nvres_collector.control.status import (
     DetectorRequest,
     JobStatus,
@@ -21,6 +23,8 @@ from nvres_collector.monitor import Monitor, Result
 
 BACKLOG = 1 << 17
 """How much may wait. A status counts once for each of its ranks, and all else counts once."""
+_ORDERS_PER_SECOND = 16_000
+"""About how fast the deciding thread sends orders and takes in the answers."""
 _TICK_SECONDS = 0.1
 _CLOSING_SECONDS = 5.0
 _MOST_ERRORS_LOGGED = 20
@@ -28,7 +32,7 @@ _log = logging.getLogger("nvres")
 
 
 class MonitorThread:
-    """The deciding thread calls `submit` and `take`, and neither ever blocks."""
+    """The deciding thread calls the public methods, of which only `finish` may block."""
 
     def __init__(self, load_ledger: Callable[[str], Ledger], clock: Callable[[], float]) -> None:
         self.problems: Counter[str] = Counter(analysis_behind=0, analysis_error=0)
@@ -38,7 +42,8 @@ class MonitorThread:
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
-        self._monitor, self._clock = Monitor(load_ledger, self._guard), clock
+        self._monitor, self._clock = Monitor(load_ledger, Hooks(self._guard, self._pause)), clock
+        self._paused_until = 0.0
         self._inbox: deque[tuple[Observation, int]] = deque()
         self._results: deque[Result] = deque()
         self._submitted = self._finished = 0
@@ -51,6 +56,13 @@ class MonitorThread:
     @property
     def backlog(self) -> int:
         return self._submitted - self._finished
+
+    def give_way_to(self, actions: Iterable[Action]) -> None:
+        """Pause while these orders go out and are answered, since the threads share the GIL."""
+        sends = (action for action in actions if isinstance(action, Send))
+        if orders := sum(len(send.peers) for send in sends if isinstance(send.message, Order)):
+            until = time.monotonic() + orders / _ORDERS_PER_SECOND
+            self._paused_until = max(self._paused_until, until)
 
     def submit(self, actions: Iterable[Action]) -> None:
         for action in actions:
@@ -90,12 +102,17 @@ class MonitorThread:
                 self._wake.clear()
             for _ in range(len(self._inbox)):
                 observation, size = self._inbox.popleft()
+                self._pause()
                 with self._guard():
                     self._give(self._monitor.apply([observation], self._clock()))
                 self._finished += size
             with self._guard():
                 self._give(self._monitor.tick(self._clock()))
             self.cpu_seconds = time.thread_time()
+
+    def _pause(self) -> None:
+        if (seconds := self._paused_until - time.monotonic()) > 0:
+            time.sleep(seconds)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import resource
 import secrets
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -108,7 +109,7 @@ def _run(
             print(f"Listening on {address}. Give jobs NVRES_COLLECTOR={address}", flush=True)
         if metrics:
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
-        tune_garbage_collection()
+        tune_interpreter()
         monitor = stack.enter_context(closing(MonitorThread(_load_ledger, clock)))
         loop = Loop(gate, core, monitor, archive, backup, metrics)
         while not is_done():
@@ -160,10 +161,13 @@ def _announced(name: str, address: Address) -> Iterator[None]:
         discovery.withdraw(name, address)
 
 
-def tune_garbage_collection() -> None:
-    """The core makes few cycles, and a pass over a large job would hold up its restart."""
+def tune_interpreter() -> None:
+    """Keep the garbage collector and other threads from holding up a restart."""
+    # Control makes few cycles, and a pass over a large job's objects takes long.
     gc.freeze()
     gc.set_threshold(50_000)
+    # Each call into zmq or SQLite frees the GIL, which a busy thread then keeps for this long.
+    sys.setswitchinterval(0.0001)
 
 
 def _raise_descriptor_limit() -> int:

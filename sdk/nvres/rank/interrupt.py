@@ -28,7 +28,7 @@ class Interrupt:
         self.armed = False
         """The main thread is in code that may be interrupted."""
         self.is_deferred = False
-        """Unlike a hold, this lets the abort go on. Only the exception comes later."""
+        """Delays only the exception. A hold also delays the cut of the communicators."""
         self._aborted_at: float | None = None
         self._holds: list[Hold] = []
 
@@ -50,12 +50,12 @@ class Interrupt:
             yield
         finally:
             self.reset()
-            # Ignoring it first discards one that is still pending, which would else be fatal.
+            # Ignoring the signal discards a pending one, which would otherwise kill the process.
             signal.signal(_SIGNAL, signal.SIG_IGN)
             signal.signal(_SIGNAL, before or signal.SIG_DFL)
 
     def run_armed(self, work: Callable[[], None]) -> BaseException | None:
-        """Run it so that it can be interrupted, and return what it raised."""
+        """Runs `work` so that it can be interrupted, and returns what it raised."""
         try:
             try:
                 self.armed = True
@@ -75,7 +75,7 @@ class Interrupt:
         self._aborted_at = self._aborted_at or time.monotonic()
 
     def send(self) -> None:
-        """Repeat until the main thread is out: a finalizer swallows what is raised in it."""
+        """The caller has to repeat this, since an exception raised inside `__del__` is lost."""
         if self.armed and not self.is_held:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
@@ -91,7 +91,7 @@ class Interrupt:
         return hold
 
     def break_holds(self) -> None:
-        """The signal is pending on return, so it lands as soon as a blocking call ends."""
+        """Ends all holds, and interrupts the main thread as soon as its blocking call returns."""
         self._holds = []
         self.send()
 
@@ -107,7 +107,7 @@ class Interrupt:
         try:
             yield
         finally:
-            # By value, because an unpaired hold may have begun inside the block.
+            # A hold that began inside the block may outlast it, so this one need not be the last.
             with suppress(ValueError):
                 self._holds.remove(hold)
         self._deliver_here()
@@ -127,7 +127,7 @@ class Interrupt:
 
 
 def _is_unwinding() -> bool:
-    """The function's own clean-up after the interrupt is left to finish."""
+    """Whether the function is cleaning up after an interrupt, which it is left to finish."""
     error = sys.exc_info()[1]
     if isinstance(error, GeneratorExit):
         return True

@@ -26,7 +26,7 @@ class FillGaps(RankAssignment):
 
 
 def filled(slots: Sequence[int | None]) -> list[int]:
-    """Without the empty slots: ranks from the far end take those that remain."""
+    """Closes the empty slots by moving ranks from the far end into them."""
     size = sum(rank is not None for rank in slots)
     movers = (rank for rank in slots[size:] if rank is not None)
     return [next(movers) if rank is None else rank for rank in slots[:size]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nvres.rank.restart.protocol import AbortStep
+from nvres.rank.protocol import AbortStep
 from nvres.wire.restarts import Fault
 from tests.simulation.rank import Rank
 

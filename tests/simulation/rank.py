@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from nvres.inprocess.rank_assignment import RankDiscarded, is_builtin, keys_of, place
 from nvres.inprocess.state import State
-from nvres.rank.restart.protocol import (
+from nvres.rank.protocol import (
     Abort,
     AbortStep,
     Assign,

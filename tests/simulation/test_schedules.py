@@ -1,6 +1,6 @@
 import pytest
 
-from nvres.rank.restart.protocol import AbortStep, Assign, RankProtocol, Run
+from nvres.rank.protocol import AbortStep, Assign, RankProtocol, Run
 from nvres_collector.control import barrier, deadlines, gates, ranks, restarts
 from tests.simulation.schedules import is_on_gpus, play
 

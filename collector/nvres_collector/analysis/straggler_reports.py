@@ -6,7 +6,13 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from nvres.wire import limits
-from nvres.wire.straggler import FINDINGS, GATHER_SECONDS, DetectorScores, DetectorSummary, Meeting
+from nvres.wire.straggler import (
+    FINDINGS,
+    GATHER_SECONDS,
+    DetectorScores,
+    DetectorSummary,
+    SyncPoint,
+)
 from nvres.wire.views import Finding
 
 Answers = list[tuple[list[int], DetectorScores]]
@@ -27,13 +33,15 @@ class StragglerReports:
     def __init__(self) -> None:
         self._rounds: dict[int, _Round] = {}
         self._reports: dict[int, list[int]] = {}
-        self._meetings: deque[Meeting] = deque(maxlen=_ROUNDS_KEPT)
+        self._sync_points: deque[SyncPoint] = deque(maxlen=_ROUNDS_KEPT)
         self._findings: tuple[Finding, ...] = ()
 
     def add(self, rank: int, message: DetectorSummary, world_size: int, now: float) -> Answers:
         if message.proposal:
-            meeting = self._agree(message.report, message.proposal)
-            return [([rank], DetectorScores(message.report, message.generation, meeting=meeting))]
+            sync_point = self._agree(message.report, message.proposal)
+            return [
+                ([rank], DetectorScores(message.report, message.generation, sync_point=sync_point))
+            ]
         current = self._rounds.setdefault(message.report, _Round({}, []))
         if rank in current.summaries:
             return []
@@ -50,12 +58,12 @@ class StragglerReports:
         overdue = [each for each in self._rounds.values() if each.waiting and now >= each.deadline]
         return [answer for each in overdue for answer in self._answer(each)]
 
-    def _agree(self, call: int, proposal: Meeting) -> Meeting:
+    def _agree(self, call: int, proposal: SyncPoint) -> SyncPoint:
         """The first proposal binds all, and a rank that once missed an answer falls back in."""
-        for meeting in self._meetings:
-            if meeting.call > call and meeting.interval == proposal.interval:
-                return meeting
-        self._meetings.append(proposal)
+        for sync_point in self._sync_points:
+            if sync_point.call > call and sync_point.interval == proposal.interval:
+                return sync_point
+        self._sync_points.append(proposal)
         return proposal
 
     def _forget_oldest(self, rank: int, newest: int) -> None:

@@ -12,7 +12,7 @@ from nvres.inprocess.state import Mode, State
 from nvres.log import log
 from nvres.rank.errors import HealthCheckError
 from nvres.rank.faults import summarize
-from nvres.rank.restart.protocol import Assign, Run
+from nvres.rank.protocol import Assign, Run
 from nvres.rank.runtime import Runtime
 from nvres.wire import limits
 from nvres.wire.restarts import Placement

@@ -16,12 +16,12 @@ from nvres.link.connection import Link
 from nvres.link.locator import Locator
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
+from nvres.rank.gate import Gate
 from nvres.rank.identity import Identity, Ticket
 from nvres.rank.interrupt import Interrupt
 from nvres.rank.progress import Progress
+from nvres.rank.protocol import RankProtocol
 from nvres.rank.reports import Reports
-from nvres.rank.restart.gate import Gate
-from nvres.rank.restart.protocol import RankProtocol
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups, nccl
 from nvres.torch_private.dynamo import exempt_if_loaded
@@ -66,7 +66,7 @@ class Runtime:
         """Each rerun begins with the first run's random state, to build the same things."""
         self.identity: Identity | None = None
         self.pulse_seconds = 1.0
-        self.is_needed = False
+        self.needs_collector = False
         """A Wrapper depends on the collector, and raises its own error if there is none."""
         self._subscribers: dict[type, list[Callable[[Any], None]]] = {}
         self._lock = threading.Lock()
@@ -125,7 +125,7 @@ class Runtime:
         return True
 
     def disconnect(self, code: int = 0) -> None:
-        if self.is_needed:
+        if self.needs_collector:
             return  # A goodbye from inside a wrapped function would count as a death.
         with self._lock:
             if link := self.link:
@@ -159,7 +159,7 @@ class Runtime:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if error is not None and self.protocol.status.stage != "left":
             self.report_fault(faults.describe(error, self.progress.generation, ends="rank"))
-        self.is_needed = False
+        self.needs_collector = False
         self.disconnect(0 if error is None else 1)
 
     # Talking to the collector, from any thread.
@@ -284,7 +284,7 @@ class Runtime:
         """One rank warns for the job, or one on each host if no collector was ever reached."""
         who, was_connected = self.identity, bool(self.link and self.link.welcome)
         warns = who is None or (who.rank if was_connected else who.local_rank) == 0
-        if warns and (was_connected or not self.is_needed):
+        if warns and (was_connected or not self.needs_collector):
             warn_once("collector", f"{problem}. Training goes on.")
         else:
             log.debug("%s", problem)

@@ -2,7 +2,7 @@
 
 import time
 
-from nvres.rank.restart.protocol import AbortStep
+from nvres.rank.protocol import AbortStep
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
 from nvres_collector.control import gates

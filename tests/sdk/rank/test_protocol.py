@@ -2,7 +2,7 @@
 
 import pytest
 
-from nvres.rank.restart.protocol import Abort, AbortStep, Finish, Leave, RankProtocol
+from nvres.rank.protocol import Abort, AbortStep, Finish, Leave, RankProtocol
 from nvres.wire.restarts import Fault, Order, Placement, Policy, Roster, StoreAddress
 from nvres.wire.telemetry import Pulse, StepRange
 

@@ -7,7 +7,7 @@ import resource
 from msgspec.structs import replace
 
 from nvres.link.outbox import Outbox
-from nvres.rank.restart import protocol
+from nvres.rank import protocol
 from nvres.wire import limits
 from nvres.wire.codec import FromCollector, Packet
 from nvres.wire.errors import NvresError, UsageError

@@ -1,1 +1,1 @@
-"""Restarting a function in place. `protocol.py` decides, and the other modules act."""
+"""Restarts a function in place, by carrying out what `rank/protocol.py` decides."""

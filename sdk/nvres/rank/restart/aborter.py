@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from nvres import device
 from nvres.log import log
-from nvres.rank.restart.protocol import AbortStep
+from nvres.rank.protocol import AbortStep
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart
 

@@ -14,9 +14,9 @@ from nvres.generators import Generators
 from nvres.log import log
 from nvres.rank import errors, faults
 from nvres.rank.identity import Ticket
+from nvres.rank.protocol import Abort, Action, Assign, Finish, GetReady, Leave, Recover, Run
 from nvres.rank.restart import cleanup, stores
 from nvres.rank.restart.aborter import Aborter
-from nvres.rank.restart.protocol import Abort, Action, Assign, Finish, GetReady, Leave, Recover, Run
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart, groups
 from nvres.wire.dial import Dial

@@ -31,7 +31,7 @@ _left_by_last_call: "weakref.WeakSet[object]" = weakref.WeakSet()
 def prepared_process(
     runtime: Runtime, collector: Address | None, timeouts: Timeouts
 ) -> Iterator[None]:
-    if runtime.is_needed:
+    if runtime.needs_collector:
         raise RuntimeError("a Wrapper cannot be called from within a wrapped function")
     _require_no_group()
     runtime.identity = runtime.identity or identity.identify(last_resort=identity.may_stand_alone())
@@ -83,7 +83,7 @@ def _linked(runtime: Runtime, collector: Address | None, timeouts: Timeouts) -> 
     if not runtime.connect(collector=collector) or runtime.link is None:
         raise RuntimeError("a Wrapper must be called by the rank itself, not by its child process")
     usual, runtime.pulse_seconds = runtime.pulse_seconds, timeouts.heartbeat_interval
-    runtime.is_needed, code = True, 1
+    runtime.needs_collector, code = True, 1
     try:
         _await_collector(runtime.link, timeouts.barrier)
         yield
@@ -92,7 +92,7 @@ def _linked(runtime: Runtime, collector: Address | None, timeouts: Timeouts) -> 
         code = int(leaving.code not in (None, 0))
         raise
     finally:
-        runtime.pulse_seconds, runtime.is_needed = usual, False
+        runtime.pulse_seconds, runtime.needs_collector = usual, False
         if not outlives_call:
             runtime.disconnect(code)
 

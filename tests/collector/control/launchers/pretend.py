@@ -5,7 +5,7 @@ import itertools
 import msgspec
 from msgspec.structs import replace
 
-from nvres.rank.restart import protocol
+from nvres.rank import protocol
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
 from nvres.wire.operator import RestartRequest

@@ -381,7 +381,11 @@ class _Recording:
         weighed.sort(key=lambda pair: -pair[0])
         if len(weighed) > _MOST_FINDINGS:
             notes.append(f"{len(weighed) - _MOST_FINDINGS} findings that cost less are left out")
-        findings = tuple(finding for _, finding in weighed[:_MOST_FINDINGS])
+        # The "r" keeps these ids apart from those that the run's collector gave out.
+        findings = tuple(
+            replace(finding, id=f"{finding.kind}-r{number}")
+            for number, (_, finding) in enumerate(weighed[:_MOST_FINDINGS], 1)
+        )
         return replace(self._scores, findings=findings, notes=tuple(notes))
 
 

@@ -16,7 +16,7 @@ from nvres_collector.control.job import Hang, Job
 from nvres_collector.control.operators import request_restart
 from nvres_collector.control.state import JobState, Member
 from nvres_collector.views import Board
-from nvres_tui.sources.base import Source
+from nvres_tui.sources import Source
 
 START = 1_800_000_000.0
 STEP_SECONDS = 0.25

@@ -8,7 +8,7 @@ from pathlib import Path
 from nvres.wire.address import Address
 from nvres_collector.journal import Journal
 from nvres_tui.client import Unreachable
-from nvres_tui.dashboard.app import Directory
+from nvres_tui.dashboard.picker import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
@@ -94,7 +94,7 @@ async def test_ascii():
 async def test_the_picker():
     scenes = (Scene().run(), Scene(16, name="mixtral").run().hang(1))
     jobs = [LiveJob(Address("node000", 7411), s.board.summary(), True) for s in scenes]
-    async with viewing(None, directory=Directory(jobs, lambda: jobs, None)) as viewer:
+    async with viewing(None, directory=JobDirectory(jobs, lambda: jobs, None)) as viewer:
         await shows(viewer, "picker")
 
 

@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from nvres.wire.address import Address
 from nvres_collector.journal import Journal
-from nvres_tui.dashboard.app import Directory
+from nvres_tui.dashboard.picker import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
@@ -54,7 +54,9 @@ async def test_stacks_are_asked_for_on_opening_and_unfold():
             source.scene.hang(2)
         await viewer.sees("4 Hang", "Rank 2 HUNG", "(+11) layer11.py")
         await viewer.press("enter")
-        await viewer.sees("torch/layer0.py", "more lines")
+        await viewer.sees("torch/layer0.py")
+        assert "loss.backward()" not in viewer.words
+        assert viewer.app.screen.query_one("StacksPanel").show_vertical_scrollbar
         await viewer.press("end")
         await viewer.sees("loss.backward()")
         await viewer.press("R")
@@ -127,7 +129,7 @@ async def test_picking_a_job_and_then_another():
         LiveJob(Address("node000", 7411), replace(each.scene.board.summary(), run=name), True)
         for name, each in sources.items()
     ]
-    directory = Directory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
+    directory = JobDirectory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
     async with viewing(None, directory=directory) as viewer:
         await viewer.press("down", "enter")
         await viewer.sees("mixtral RUNNING")
@@ -196,7 +198,7 @@ async def test_a_new_run_is_followed_unless_the_old_one_is_being_read(monkeypatc
     monkeypatch.setattr("nvres_tui.dashboard.app._LOOK_SECONDS", 0.1)
     old, new, jobs = Scene().run().end("interrupted"), Scene().run(), []
     summary = replace(new.board.summary(), run="run-2", started=new.job.now)
-    directory = Directory([], lambda: jobs, lambda job: SceneSource(new))
+    directory = JobDirectory([], lambda: jobs, lambda job: SceneSource(new))
     async with viewing(SceneSource(old), directory=directory) as viewer:
         await viewer.press("5")
         jobs.append(LiveJob(Address("node000", 1), summary, True))

@@ -1,12 +1,20 @@
-"""Everything a key can do. This one list makes the bindings, the key bar and the help."""
+"""Everything that a key can do. This one list makes the bindings, the footer, the help and the
+command palette, and says what a read-only dashboard or a replay leaves out."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen, Screen
+from textual.widgets import Footer
+from textual.widgets._footer import FooterKey
 
-from nvres_tui.dashboard.drawing.page import FAR
-from nvres_tui.dashboard.situation import Situation
+from nvres_tui.dashboard.feed import ScreenState
+from nvres_tui.dashboard.text import BLANK, BOLD, DIM, HEADING, fit, flow, line, pad, paragraph
+from nvres_tui.dashboard.widgets import TO_THE_END, TextView
 
 View = Literal["ranks", "heat", "findings", "stacks", "timeline", "rank"]
 TABS: dict[View, str] = {
@@ -20,111 +28,173 @@ TABS: dict[View, str] = {
 
 @dataclass(frozen=True)
 class Action:
-    shown: str
-    """Its keys, as people write them."""
+    keys: str
+    """As people write them."""
     calls: dict[str, str]
-    """For each key or comma-separated keys, the action of the job screen that it runs."""
-    help: str
-    label: str | None = None
-    """For the key bar."""
+    """The Textual action that each key runs. `JobScreen.action_perform` has the namespaces."""
+    help: str | None
+    footer: str = ""
+    palette: tuple[str, ...] = ()
+    """A name for each of the calls."""
     views: tuple[View, ...] = ()
-    """Where it applies; none means everywhere."""
+    """Where it applies. Empty means everywhere."""
     needs: Literal["live", "replay", "control"] | None = None
+    restarts: bool = False
 
-    def offered(self, situation: Situation) -> bool:
-        """Whether this dashboard has it at all."""
+    def is_offered(self, state: ScreenState) -> bool:
+        """Whether this dashboard has the action at all."""
         if self.needs == "control":
-            return not situation.read_only
-        return self.needs in (None, "replay" if situation.playback else "live")
+            return not state.read_only
+        return self.needs in (None, "replay" if state.playback else "live")
 
-    def applies(self, view: View, situation: Situation) -> bool:
-        return self.offered(situation) and (not self.views or view in self.views)
+    def applies(self, view: View, state: ScreenState) -> bool:
+        is_off = self.restarts and state.why_no_restart
+        return self.is_offered(state) and not is_off and (not self.views or view in self.views)
 
 
-_TABLE: tuple[View, ...] = ("ranks",)
-
+# Where several actions have the same key, the first one that applies runs.
+# fmt: off
 ACTIONS = (
-    Action(
-        "1-5",
-        {str(n): f"show('{view}')" for n, view in enumerate(TABS, 1)},
-        "Show that view",
-    ),
+    Action("1-5", {str(n): f"show('{view}')" for n, view in enumerate(TABS, 1)}, "Show that view",
+           palette=tuple(f"Show the {name.lower()}" for name in TABS.values())),
     Action("Tab", {"tab": "next_view(1)", "shift+tab": "next_view(-1)"}, "The next view"),
-    Action("↑ ↓ k j", {"up,k": "move(-1)", "down,j": "move(1)"}, "Move, or scroll"),
-    Action(
-        "← → h l",
-        {"left,h": "sideways(-1)", "right,l": "sideways(1)"},
-        "Walk the heat map",
-        views=("heat",),
-    ),
-    Action("PgUp PgDn", {"pageup": "page(-1)", "pagedown": "page(1)"}, "A page at a time"),
-    Action("Home End", {"home,g": f"move({-FAR})", "end,G": f"move({FAR})"}, "To either end"),
-    Action("R", {"R": "restart"}, "Restart; it asks first", "restart", needs="control"),
-    Action("Space", {"space": "play"}, "Play or pause the replay", "play", needs="replay"),
-    Action(
-        "[ ]",
-        {"left_square_bracket": "wind(-10)", "right_square_bracket": "wind(10)"},
-        "Back or on by 10 s",
-        "seek",
-        needs="replay",
-    ),
-    Action(
-        "{ }",
-        {"left_curly_bracket": "leap(-0.1)", "right_curly_bracket": "leap(0.1)"},
-        "A tenth back or on",
-        needs="replay",
-    ),
-    Action(
-        "- +",
-        {"minus": "speed(0.5)", "plus,equals_sign": "speed(2)"},
-        "Play slower or faster",
-        "speed",
-        needs="replay",
-    ),
-    Action(
-        "Enter",
-        {"enter": "open"},
-        "On a rank: its detail",
-        "open",
-        views=("ranks", "heat", "findings"),
-    ),
-    Action(
-        "Enter",
-        {"enter": "unfold"},
-        "On a stack: unfold it",
-        "unfold",
-        ("stacks", "rank", "timeline"),
-    ),
-    Action(
-        "J K",
-        {"J": "scroll_detail(1)", "K": "scroll_detail(-1)"},
-        "Scroll an event's detail",
-        "scroll detail",
-        ("timeline",),
-    ),
-    Action("Esc", {"escape": "back"}, "Back from a rank's detail", "back", ("rank",)),
+    Action("↑ ↓ k j", {"up,k": "panel.move(-1)", "down,j": "panel.move(1)"}, "Move, or scroll"),
+    Action("← → h l", {"left,h": "heat.sideways(-1)", "right,l": "heat.sideways(1)"},
+           "Walk the heat map", views=("heat",)),
+    Action("PgUp PgDn", {"pageup": "panel.page(-1)", "pagedown": "panel.page(1)"},
+           "A page at a time"),
+    Action("Home End",
+           {"home,g": f"panel.move({-TO_THE_END})", "end,G": f"panel.move({TO_THE_END})"},
+           "To either end"),
+
+    Action("R", {"R": "restart"}, "Restart; it asks first", "restart", ("Restart the job…",),
+           needs="control", restarts=True),
+    Action("R", {"R": "explain_no_restart"}, None, "restart (off)", needs="control"),
+    Action("R", {"R": "explain_no_restart"}, None),
+
+    Action("Space", {"space": "replay.play"}, "Play or pause the replay", "play",
+           ("Play or pause",), needs="replay"),
+    Action("[ ]", {"[": "replay.wind(-10)", "]": "replay.wind(10)"}, "Back or on by 10 s", "seek",
+           ("Go back by 10 s", "Go on by 10 s"), needs="replay"),
+    Action("{ }", {"{": "replay.leap(-0.1)", "}": "replay.leap(0.1)"}, "A tenth back or on", "",
+           ("Go back by a tenth of the run", "Go on by a tenth of the run"), needs="replay"),
+    Action("- +", {"-": "replay.speed(0.5)", "+,=": "replay.speed(2)"}, "Play slower or faster",
+           "speed", ("Play slower", "Play faster"), needs="replay"),
+
+    Action("Enter", {"enter": "open"}, "On a rank: its detail", "open",
+           ("Open the selected rank",), ("ranks", "heat", "findings")),
+    Action("Enter", {"enter": "detail.unfold"}, "On a stack: unfold it", "unfold",
+           ("Unfold or fold stacks",), ("stacks", "rank", "timeline")),
+    Action("J K", {"J": "detail.page(0.5)", "K": "detail.page(-0.5)"}, "Scroll an event's detail",
+           "scroll detail", views=("timeline",)),
+    Action("Esc", {"escape": "back"}, "Back from a rank's detail", "back", views=("rank",)),
     Action("Esc", {"escape": "reset"}, "To all ranks, worst first", views=tuple(TABS)),
-    Action("/", {"slash": "filter"}, "Filter: 7, 8-15, a host…", "filter", _TABLE),
-    Action("s", {"s": "sort"}, "On the table: next order", "sort", _TABLE),
-    Action("S", {"S": "reverse"}, "Reverse the order", views=_TABLE),
-    Action("p", {"p": "problems"}, "Only ranks with a problem", "problems", _TABLE),
-    Action("Space", {"space": "pause"}, "Hold the table still", "hold", _TABLE, "live"),
-    Action("b", {"b": "regroup"}, "Map by host or peer group", "by host/group", ("heat",)),
-    Action("w", {"w": "worst"}, "To the map's worst cell", "worst", ("heat",)),
-    Action(
-        "s", {"s": "stacks"}, "On a rank or stacks: ask", "get stack", ("stacks", "rank"), "live"
-    ),
-    Action("o", {"o": "app.pick_job"}, "Another job", needs="live"),
-    Action("t", {"t": "app.switch_theme"}, "Light or dark"),
-    Action("?", {"question_mark": "help"}, "This help", "help"),
-    Action("q", {"q": "app.quit"}, "Quit; only a demo job ends", "quit"),
+
+    Action("/", {"/": "filter"}, "Filter: 7, 8-15, a host…", "filter",
+           ("Filter the ranks…",), ("ranks",)),
+    Action("s", {"s": "table.sort"}, "On the table: next order", "sort",
+           ("Sort by the next column",), ("ranks",)),
+    Action("S", {"S": "table.reverse"}, "Reverse the order", "",
+           ("Reverse the order",), ("ranks",)),
+    Action("p", {"p": "table.problems"}, "Only ranks with a problem", "problems",
+           ("Show problems only, or all ranks",), ("ranks",)),
+    Action("Space", {"space": "hold"}, "Hold the table still", "hold",
+           ("Hold the table still, or release it",), ("ranks",), "live"),
+    Action("b", {"b": "heat.regroup"}, "Map by host or peer group", "by host/group",
+           ("Group by host or by peer group",), ("heat",)),
+    Action("w", {"w": "heat.select(None)"}, "To the map's worst cell", "worst",
+           ("Go to the worst cell",), ("heat",)),
+    Action("s", {"s": "ask_for_stacks"}, "On a rank or stacks: ask", "get stack",
+           ("Ask for fresh stacks",), ("stacks", "rank"), "live"),
+
+    Action("o", {"o": "app.pick_job"}, "Another job", "", ("Open another job…",), needs="live"),
+    Action("t", {"t": "app.switch_theme"}, "Light or dark", "", ("Switch to light or dark",)),
+    Action(": Ctrl+P", {":,ctrl+p": "palette"}, "Find a command by name"),
+    Action("?", {"?": "help"}, "This help", "help", ("Help",)),
+    Action("q", {"q": "app.quit"}, "Quit; only a demo job ends", "quit", ("Quit",)),
 )
+# fmt: on
 
 
-def bindings() -> list[BindingType]:
-    """With priority, so that keys typed ahead reach the dialog that an earlier key opened."""
+def perform(index: int, call: str) -> str:
+    """The screen's action for one call of `ACTIONS[index]`. It runs only where that applies."""
+    return f"perform({index}, {call!r})"
+
+
+def bindings() -> list[Binding]:
+    """They have priority, so that keys typed ahead reach the dialog that an earlier key opened."""
     return [
-        Binding(keys, f"press({index}, {call!r})", priority=True)
+        Binding(keys, perform(index, call), action.footer, n == 0, action.keys, priority=True)
         for index, action in enumerate(ACTIONS)
-        for keys, call in action.calls.items()
+        for n, (keys, call) in enumerate(action.calls.items())
     ]
+
+
+class KeyFooter(Footer):
+    """Shows the bindings that apply and fit, with the last two, help and quit, on the right.
+
+    `Footer` mounts its keys anew at each change, which would double the cost of switching views.
+    """
+
+    def compose(self) -> ComposeResult:
+        self._keys = [
+            FooterKey(each.key, each.key_display or "", each.description, each.action)
+            for each in Binding.make_bindings(bindings())
+            if each.show
+        ]
+        yield Horizontal(*self._keys[:-2])
+        yield from self._keys[-2:]
+
+    def bindings_changed(self, screen: Screen[object]) -> None:
+        active = {each.binding.action for each in screen.active_bindings.values()}
+        room = self.app.size.width
+        for key in self._keys[-2:] + self._keys[:-2]:
+            width = len(f" {key.key_display} {key.description} ")
+            key.display = key.action in active and width <= room
+            room -= width * key.display
+
+
+_KEY_WIDTH, _ENTRY_WIDTH = 10, 36
+_MEANINGS = {
+    "score": "Peers' working time ÷ this rank's; 0.50 is twice as slow.",
+    "slowest": "The section in which it loses most time to its peers.",
+    "wait": "The share of a step spent waiting. A culprit waits least.",
+    "goodput": "The share of wall time spent on steps that were kept.",
+    "–": "Unknown, which is not the same as healthy.",
+}
+
+
+class HelpDialog(ModalScreen[None], inherit_bindings=False):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,?,q,enter", "dismiss", priority=True),
+        Binding("down,j,pagedown", "move(5)", priority=True),
+        Binding("up,k,pageup", "move(-5)", priority=True),
+    ]
+
+    def __init__(self, state: ScreenState) -> None:
+        super().__init__()
+        self._state = state
+        self._box = VerticalScroll(TextView(self._write), classes="dialog", can_focus=False)
+        self._box.border_title = "Help · Esc closes"
+
+    def compose(self) -> ComposeResult:
+        yield self._box
+
+    def action_move(self, lines: int) -> None:
+        self._box.scroll_relative(y=lines)
+
+    def on_click(self) -> None:
+        self.dismiss()
+
+    def _write(self, width: int) -> list[Content]:
+        entries = [
+            fit(line((pad(action.keys, _KEY_WIDTH), HEADING), action.help), _ENTRY_WIDTH)
+            for action in ACTIONS
+            if action.help and action.is_offered(self._state)
+        ]
+        lines = [*flow(entries, width, gap=1), BLANK]
+        for word, meaning in _MEANINGS.items():
+            lines += paragraph(meaning, width, lead=(pad(word, _KEY_WIDTH), BOLD))
+        if why := self._state.read_only:
+            lines += paragraph(f"Restarts are off: {why}.", width, DIM)
+        return lines

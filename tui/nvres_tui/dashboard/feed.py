@@ -1,57 +1,113 @@
-"""The one thread that talks to a source, so that the screen never waits for it."""
+"""Fetches frames from a source without blocking the screen, and keeps what they said."""
 
 import asyncio
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-from textual.message_pump import MessagePump
+from textual.widget import Widget
 
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Frame, Wanted
-from nvres_tui.sources.base import Playback, Source
+from nvres.wire.views import ENDED_STATES, Event
+from nvres_tui.dashboard import wording
+from nvres_tui.sources import Playback, Source
 
+STALE_SECONDS = 4.0
 _T = TypeVar("_T")
-_CLOSE_SECONDS = 0.5
+_EXIT_SECONDS = 0.25
+"""How long a call that is stuck may delay quitting."""
 _HURRIED_FRAMES = 10
-_BURST = 5
+_BURST_FRAMES = 5
 _RANKS_PER_SECOND = 80_000
-"""A frame costs the collector time for each rank, so a key that is held down gets fewer."""
+"""A frame costs the collector time for each rank, so this limits what a held key can ask for."""
+
+
+@dataclass
+class ScreenState:
+    """What the widgets of one job's screen share: the last frame, and how far to trust it."""
+
+    read_only: str | None
+    clock: Callable[[], float]
+    frame: Frame | None = None
+    playback: Playback | None = None
+    received: float = 0
+    error: str | None = None
+    """Why the last request for a frame failed."""
+    events: tuple[Event, ...] = ()
+    """From the last frame that had them, the newest first."""
+    selected_rank: int | None = None
+    """The initial rank that the cursor is on."""
+    has_new_run: bool = False
+    """A later run of the same job is under way."""
+
+    def take(self, frame: Frame, playback: Playback | None) -> None:
+        self.frame, self.playback, self.error, self.received = frame, playback, None, self.clock()
+        if frame.events is not None:
+            self.events = frame.events[::-1]
+
+    @property
+    def is_over(self) -> bool:
+        return self.frame is not None and self.frame.job.state in ENDED_STATES
+
+    @property
+    def is_stale(self) -> bool:
+        is_late = self.playback is None and self.clock() - self.received > STALE_SECONDS
+        return self.frame is None or self.error is not None or is_late
+
+    @property
+    def age(self) -> float:
+        """Seconds since any rank was last heard."""
+        silent = self.frame.job.silent_seconds if self.frame else None
+        return self.clock() - self.received + (silent or 0)
+
+    @property
+    def why_no_restart(self) -> str | None:
+        if self.read_only:
+            return self.read_only
+        if self.frame is None:
+            return "the collector has not answered yet"
+        if self.is_over:
+            return "the job has ended"
+        if self.is_stale:
+            return f"the data is {wording.age(self.age)} old; wait for the collector"
+        return self.frame.job.cannot_restart
+
+
+async def in_background(function: Callable[[], _T]) -> _T:
+    """For workers. Quitting would wait for a thread worker, and a collector may never answer."""
+    call = BackgroundCall(function, "dashboard")
+    while not call.is_done:
+        await asyncio.to_thread(call.wait, _EXIT_SECONDS)
+    return call.result()
+
+
+class _Call(NamedTuple):
+    work: Callable[[Source], Any]
+    done: Callable[[Any], None] | None
+    failed: Callable[[NvresError], None]
 
 
 class Feed:
     """Fetches a frame every `interval`, and at once when something else is wanted.
 
-    The callbacks run on the thread of `owner`, between its other messages.
+    It makes one call to the source at a time, in order. Callbacks run as messages of `owner`.
     """
 
     interval = 1.0
 
-    def __init__(
-        self,
-        source: Source,
-        owner: MessagePump,
-        on_frame: Callable[[Frame, Wanted, Playback | None], None],
-        on_error: Callable[[Exception], None],
-    ) -> None:
-        self._source, self._on_frame, self._on_error = source, on_frame, on_error
-        self._owner = owner
+    def __init__(self, source: Source, owner: Widget) -> None:
+        self._source, self._owner = source, owner
+        self._source_lock = threading.Lock()
         self._wanted = Wanted()
-        self._hurried = 0
-        self._fetched: deque[float] = deque(maxlen=_BURST)
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._wake = threading.Event()
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="nvres-feed", daemon=True)
-
-    def start(self, wanted: Wanted) -> None:
-        self._wanted = wanted
-        self._thread.start()
+        self._calls: deque[_Call] = deque()
+        self._wake = asyncio.Event()
+        self._hurried_frames = 0
 
     def want(self, wanted: Wanted) -> None:
         if wanted != self._wanted:
@@ -59,57 +115,70 @@ class Feed:
             self._wake.set()
 
     def hurry(self) -> None:
-        """The next few frames come quickly, since an answer is on its way."""
-        self._hurried = _HURRIED_FRAMES
+        """Fetches the next few frames quickly, since an answer is on its way."""
+        self._hurried_frames = _HURRIED_FRAMES
 
     def call(
         self,
         work: Callable[[Source], _T],
         failed: Callable[[NvresError], None],
-        done: Callable[[_T], None] = lambda _: None,
+        done: Callable[[_T], None] | None = None,
     ) -> None:
-        """Do `work` on the feed's thread. A fresh frame follows."""
-
-        def attempt() -> None:
-            try:
-                self._deliver(partial(done, work(self._source)))
-            except NvresError as error:
-                self._deliver(partial(failed, error))
-
-        self._calls.put(attempt)
+        """Queues `work`. A fresh frame follows it."""
+        self._calls.append(_Call(work, done, failed))
         self._wake.set()
+
+    async def run(
+        self,
+        on_frame: Callable[[Frame, Wanted, Playback | None], None],
+        on_error: Callable[[NvresError], None],
+    ) -> None:
+        """The body of a worker. `on_frame` also gets the `Wanted` that the frame answers."""
+        fetched: deque[float] = deque(maxlen=_BURST_FRAMES)
+        while True:
+            self._wake.clear()
+            while self._calls:
+                await self._make_call(self._calls.popleft())
+            try:
+                frame, wanted, playback = await self._use_source(self._fetch)
+            except NvresError as error:
+                self._owner.call_later(on_error, error)
+            else:
+                self._owner.call_later(on_frame, frame, wanted, playback)
+                fetched.append(now := time.monotonic())
+                if len(fetched) == _BURST_FRAMES:
+                    burst_seconds = _BURST_FRAMES * frame.job.world_size / _RANKS_PER_SECOND
+                    await asyncio.sleep(fetched[0] + burst_seconds - now)
+            self._hurried_frames = max(0, self._hurried_frames - 1)
+            pause = self.interval / (5 if self._hurried_frames else 1)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), pause)
 
     async def close(self) -> None:
-        self._closed = True
-        self._wake.set()
-        await asyncio.to_thread(self._thread.join, _CLOSE_SECONDS)
+        def finish() -> None:
+            with self._source_lock, closing(self._source):
+                while self._calls:  # A restart confirmed just before quitting still goes out.
+                    with suppress(NvresError):
+                        self._calls.popleft().work(self._source)
 
-    def _run(self) -> None:
-        while not self._closed:
-            self._wake.clear()
-            try:
-                self._make_calls()
-                wanted = self._wanted
-                frame = self._source.frame(wanted)
-                self._deliver(partial(self._on_frame, frame, wanted, self._source.playback()))
-                self._keep_pace(frame.job.world_size)
-            except Exception as error:
-                self._deliver(partial(self._on_error, error))
-            self._hurried = max(0, self._hurried - 1)
-            self._wake.wait(self.interval / (5 if self._hurried else 1))
-        with suppress(Exception):
-            self._make_calls()  # An order that was confirmed just before quitting still goes out.
-        self._source.close()
+        await asyncio.to_thread(BackgroundCall(finish, "dashboard").wait, 2 * _EXIT_SECONDS)
 
-    def _keep_pace(self, ranks: int) -> None:
-        self._fetched.append(now := time.monotonic())
-        if len(self._fetched) == _BURST:
-            time.sleep(max(0, self._fetched[0] + _BURST * ranks / _RANKS_PER_SECOND - now))
+    def _fetch(self, source: Source) -> tuple[Frame, Wanted, Playback | None]:
+        wanted = self._wanted
+        return source.frame(wanted), wanted, source.playback()
 
-    def _make_calls(self) -> None:
-        while not self._calls.empty():
-            self._calls.get()()
+    async def _make_call(self, call: _Call) -> None:
+        try:
+            result = await self._use_source(call.work)
+        except NvresError as error:
+            self._owner.call_later(call.failed, error)
+        else:
+            if call.done:
+                self._owner.call_later(call.done, result)
 
-    def _deliver(self, callback: Callable[[], None]) -> None:
-        if not self._closed:
-            self._owner.call_later(callback)
+    async def _use_source(self, work: Callable[[Source], _T]) -> _T:
+        def locked() -> _T:
+            with self._source_lock:
+                return work(self._source)
+
+        return await in_background(locked)

@@ -1,169 +1,174 @@
-"""The top of the screen: is the job healthy, and if not, who, why, the cost and what to press."""
+"""The top of the screen: whether the job is healthy, and if not, who, why and what to press."""
 
 from typing import NamedTuple
+
+from textual.content import Content
 
 from nvres.wire.operator import Frame
 from nvres.wire.text import name_ranks
 from nvres.wire.views import Finding, Snapshot
-from nvres_tui.dashboard.drawing import figures
-from nvres_tui.dashboard.drawing.canvas import Canvas
-from nvres_tui.dashboard.drawing.charts import sparkline
-from nvres_tui.dashboard.drawing.spans import (
-    Line,
-    Span,
+from nvres_tui.dashboard import wording
+from nvres_tui.dashboard.feed import STALE_SECONDS, ScreenState
+from nvres_tui.dashboard.text import (
+    ACCENT,
+    BAD,
+    BAD_BOLD,
+    BLANK,
+    BOLD,
+    DIM,
+    GOOD,
+    HEADING,
+    WARN,
+    WARN_BOLD,
+    Styled,
+    Values,
     labelled,
+    line,
     paragraph,
     shorten,
+    sparkline,
     spread,
-    width_of,
 )
-from nvres_tui.dashboard.situation import STALE_SECONDS, Situation
+from nvres_tui.dashboard.widgets import TextView
 
-_STATE_TONES = {"running": "good", "finished": "good", "hung": "bad", "failed": "bad"}
-_MARKS = {"good": "✓", "warn": "▲", "bad": "▲"}
-_GAP = Span("  ")
+WIDE = 160
+"""From this many columns, the headline needs one line and panels stand side by side."""
+_STATE_STYLES = {"running": GOOD, "finished": GOOD, "hung": BAD, "failed": BAD}
+_MARKS = {GOOD: "✓", WARN: "▲", BAD: "▲"}
 
 
 class Headline(NamedTuple):
-    tone: str
+    style: str
     sentence: str
     next_step: str = ""
 
 
-class Header(Canvas):
-    def __init__(self, situation: Situation) -> None:
-        super().__init__("header")
-        self._situation = situation
+class JobHeader(TextView):
+    def __init__(self, state: ScreenState) -> None:
+        super().__init__(self._lines)
+        self._state = state
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        situation, frame = self._situation, self._situation.frame
+    def _lines(self, width: int) -> list[Content]:
+        state, frame = self._state, self._state.frame
+        height = 4 if self.app.size.width >= WIDE else 5
         if frame is None:
-            return paragraph(situation.error or "Connecting…", width, "warn")
-        tone, sentence, next_step = headline(situation, frame)
-        mark, room = Span(f"{_MARKS.get(tone, '●')} ", tone), height - 3
-        lines = paragraph(sentence, width, f"{tone} strong", mark)
-        if len(lines) > room > 0:
-            lines[room - 1][1] = lines[room - 1][1]._replace(
-                text=shorten(f"{lines[room - 1][1].text} …", width - 2)
-            )
-        return [
-            _identity(situation, frame.job, width),
-            _figures(frame, width),
-            *lines[:room],
-            [_GAP, Span(next_step)],
-        ]
+            lines = [*paragraph(state.error or "Connecting…", width, WARN)]
+        else:
+            style, sentence, next_step = _headline(state, frame.job)
+            mark, room = (f"{_MARKS.get(style, '●')} ", style), height - 3
+            headline = [*paragraph(sentence, width, f"{style} bold", mark)]
+            if len(headline) > room:
+                headline[room - 1 :] = [line(headline[room - 1], (" …", style))]
+            lines = [_title(state, frame.job, width), _figures(frame, width), *headline]
+            lines.append(line(f"  {next_step}"))
+        lines = (lines + [BLANK] * height)[:height]
+        if state.read_only and not state.playback:
+            lines[-1] = spread(lines[-1], line(("read-only", DIM)), width)
+        return lines
 
 
-def headline(situation: Situation, frame: Frame) -> Headline:
-    job = frame.job
-    last = job.restarts[-1] if job.restarts else None
-    new_run = "A new run of this job has started. Press o to open it." * situation.has_new_run
-    if situation.is_over:
-        ended = f"The job {job.state}" + (f": {job.outcome}" if job.outcome else ".")
-        return Headline(_STATE_TONES[job.state], ended, new_run or "Press 5 for the timeline.")
-    if situation.is_stale:
-        why = situation.error or "the collector does not answer"
-        return Headline(
-            "bad", f"No fresh data: {why}", new_run or "Actions are off. Trying again each second."
-        )
-    if job.state == "restarting" and last:
-        who = f" on {name_ranks(last.ranks)}" if last.ranks else ""
-        why = f"asked by {last.asked_by}" if last.asked_by else f"{last.cause}{who}"
-        detail = f": {last.detail}" if last.detail else ""
-        return Headline("warn", f"Restarting ({why}){detail}", "Press 5 for the timeline.")
-    found = _verdict(situation, job)
-    if pending := job.pending_restart:
-        waits = f"A restart waits for the next checkpoint; {pending.asked_by} asked for it."
-        return found._replace(next_step=waits)
-    return found
-
-
-def _verdict(situation: Situation, job: Snapshot) -> Headline:
-    if job.findings:
-        top = job.findings[0]
-        return Headline(
-            figures.finding_tone(top),
-            figures.sentence(top.summary),
-            _next_step(situation, job, top),
-        )
-    if job.state == "starting" or (job.step is None and not (job.alive or job.generation)):
-        return Headline("accent", f"Starting: {job.alive:,} of {job.world_size:,} ranks are here.")
-    if (missing := job.world_size - job.alive) > 0:
-        absent = f"{missing:,} of {job.world_size:,} ranks are not reporting."
-        return Headline("warn", absent, "Press 1, then p, to see which.")
-    unjudged = f"Not judged: {job.notes[0]}" if job.notes else ""
-    if not job.scored:
-        why = job.notes[0] if job.notes else "no timings have arrived yet."
-        return Headline("accent", f"No scores: {why}")
-    if job.scored < job.alive or job.notes:
-        partly = f"No findings so far; {job.scored:,} of {job.alive:,} ranks have a score."
-        return Headline("accent", partly, unjudged)
-    return Headline("good", "Healthy: no rank is holding the job back.")
-
-
-def _next_step(situation: Situation, job: Snapshot, top: Finding) -> str:
-    keys = ["4 for the stacks" if top.kind == "hang" else "3 for evidence and advice"]
-    if (top.restart_helps or top.kind == "hang") and not situation.why_no_orders:
-        keys.append("R to restart")
-    cost = "" if top.cost is None else f"Costs {figures.share(top.cost)} of step time. "
-    return f"{cost}Press {', '.join(keys)}."
-
-
-def _identity(situation: Situation, job: Snapshot, width: int) -> Line:
-    alive = "strong" if job.alive >= job.world_size or situation.is_over else "warn strong"
-    spares = f" +{job.spares} spare" if job.spares else ""
-    state = Span(f" {job.state.upper()} ", f"{_STATE_TONES.get(job.state, 'warn')} strong inverse")
-    facts = [
-        _GAP,
-        state._replace(tone="dim") if situation.is_stale and not situation.is_over else state,
-        *([Span(" "), Span(" SIMULATED ", "accent strong inverse")] if job.simulated else []),
-        _GAP,
-        *labelled("ranks", f"{job.alive}/{job.world_size}{spares}", alive),
-        _GAP,
-        *labelled("step", figures.number(job.step)),
-    ]
-    right = [_freshness(situation, job)]
-    name = shorten(job.job, max(8, min(40, width - width_of(facts + right) - 1)))
-    left = [Span(name, "strong"), *facts]
-    for label, value in (
-        ("generation", job.generation),
-        ("up", figures.age(job.time - job.started)),
-    ):
-        extra = [_GAP, *labelled(label, str(value), "")]
-        if width_of(left + extra + right) + 3 < width:
-            left += extra
+def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
+    badge = f"{_STATE_STYLES.get(job.state, WARN)} bold reverse"
+    ranks = f"{job.alive}/{job.world_size}" + (f" +{job.spares} spare" if job.spares else "")
+    facts = line(
+        "  ",
+        (f" {job.state.upper()} ", DIM if state.is_stale and not state.is_over else badge),
+        line(" ", (" SIMULATED ", f"{HEADING} reverse")) if job.simulated else "",
+        labelled("  ranks", ranks, WARN_BOLD if _missing(job) and not state.is_over else BOLD),
+        labelled("  step", wording.number(job.step), BOLD),
+    )
+    right = line(_freshness(state, job))
+    room = width - right.cell_length
+    left = line((shorten(job.job, max(8, min(40, room - facts.cell_length - 1))), BOLD), facts)
+    up = wording.age(job.time - job.started)
+    for extra in (labelled("  generation", job.generation), labelled("  up", up)):
+        if left.cell_length + extra.cell_length + 3 < room:
+            left = line(left, extra)
     return spread(left, right, width)
 
 
-def _freshness(situation: Situation, job: Snapshot) -> Span:
-    if situation.playback:
-        return Span(f"REPLAY {figures.time_of_day(job.time)}", "accent strong")
-    if situation.is_over:
-        return Span(f"as of {figures.time_of_day(job.time)}", "dim")
-    old = f"{figures.age(situation.age)} old"
-    if situation.is_stale:
-        return Span(f" STALE: {old} ", "bad strong inverse")
-    return Span(f"data {old}", "warn strong" if situation.age > STALE_SECONDS else "dim")
+def _missing(job: Snapshot) -> int:
+    """How many ranks do not report, not counting those that are still starting."""
+    return max(0, job.world_size - job.alive - job.starting)
 
 
-def _figures(frame: Frame, width: int) -> Line:
+def _freshness(state: ScreenState, job: Snapshot) -> Styled:
+    if state.playback:
+        return f"REPLAY {wording.time_of_day(job.time)}", HEADING
+    if state.is_over:
+        return f"as of {wording.time_of_day(job.time)}", DIM
+    old = f"{wording.age(state.age)} old"
+    if state.is_stale:
+        return f" STALE: {old} ", f"{BAD_BOLD} reverse"
+    return f"data {old}", WARN_BOLD if state.age > STALE_SECONDS else DIM
+
+
+def _figures(frame: Frame, width: int) -> Content:
     job = frame.job
-    step_time = labelled("step time", figures.duration(job.step_seconds))
-    loss = labelled("  loss", figures.number(job.loss, ".4g"))
     bound = "≤" if job.goodput_is_upper_bound and job.goodput is not None else ""
-    rest = [
-        *labelled("  restarts", str(job.restart_count)),
-        *labelled("  goodput", bound + figures.share(job.goodput)),
-    ]
-    # The usual figures leave 56 columns taken; trends keep their width unless longer ones need it.
-    room = max(0, min(40, (width - max(56, width_of(step_time + loss + rest))) // 2 - 1))
+    step_time = labelled("step time", wording.duration(job.step_seconds), BOLD)
+    loss = labelled("  loss", wording.number(job.loss, ".4g"), BOLD)
+    rest = line(
+        labelled("  restarts", job.restart_count, BOLD),
+        labelled("  goodput", bound + wording.percent(job.goodput), BOLD),
+    )
+    # The usual figures take 56 columns. Trends keep their width unless longer figures need it.
+    taken = max(56, step_time.cell_length + loss.cell_length + rest.cell_length)
+    room = max(0, min(40, (width - taken) // 2 - 1))
 
-    def trend(values: tuple[float | None, ...]) -> Line:
-        known = any(value is not None for value in values)
-        return (
-            [Span(f" {sparkline(values, min(room, len(values))).ljust(room)}", "accent")]
-            if known
-            else []
-        )
+    def trend(values: Values) -> Styled:
+        marks = sparkline(values, min(room, len(values)))
+        return f" {marks.ljust(room)}" if marks.strip() else "", ACCENT
 
-    return [*step_time, *trend(frame.step_seconds), *loss, *trend(frame.loss), *rest]
+    return line(step_time, trend(frame.step_seconds), loss, trend(frame.loss), rest)
+
+
+def _headline(state: ScreenState, job: Snapshot) -> Headline:
+    new_run = "A new run of this job has started. Press o to open it." * state.has_new_run
+    if state.is_over:
+        ended = f"The job {job.state}" + (f": {job.outcome}" if job.outcome else ".")
+        return Headline(_STATE_STYLES[job.state], ended, new_run or "Press 5 for the timeline.")
+    if state.is_stale:
+        why = state.error or "the collector does not answer"
+        next_step = new_run or "Actions are off. Trying again each second."
+        return Headline(BAD, f"No fresh data: {why}", next_step)
+    if job.state == "restarting" and job.restarts:
+        last = job.restarts[-1]
+        who = f" on {name_ranks(last.ranks)}" if last.ranks else ""
+        why = f"asked by {last.asked_by}" if last.asked_by else wording.words(last.cause) + who
+        detail = f": {last.detail}" if last.detail else ""
+        return Headline(WARN, f"Restarting ({why}){detail}", "Press 5 for the timeline.")
+    headline = _finding_headline(state, job.findings[0]) if job.findings else _calm_headline(job)
+    if pending := job.pending_restart:
+        waits = f"A restart waits for the next checkpoint; {pending.asked_by} asked for it."
+        return headline._replace(next_step=waits)
+    return headline
+
+
+def _finding_headline(state: ScreenState, finding: Finding) -> Headline:
+    is_hang = finding.kind == "hang"
+    keys = "4 for the stacks" if is_hang else "3 for evidence and advice"
+    if (finding.restart_helps or is_hang) and not state.why_no_restart:
+        keys += ", R to restart"
+    cost = "" if finding.cost is None else f"Costs {wording.percent(finding.cost)} of step time. "
+    summary = wording.sentence(finding.summary)
+    return Headline(wording.finding_style(finding), summary, f"{cost}Press {keys}.")
+
+
+def _calm_headline(job: Snapshot) -> Headline:
+    """Without findings, the job is healthy only if every rank reports and was judged."""
+    of_all = f"of {job.world_size:,} ranks"
+    if job.state == "starting" or (job.step is None and not (job.alive or job.generation)):
+        return Headline(ACCENT, f"Starting: {job.alive:,} {of_all} are here.")
+    if missing := _missing(job):
+        absent = f"{missing:,} {of_all} are not reporting."
+        return Headline(WARN, absent, "Press 1, then p, to see which.")
+    if job.alive < job.world_size:
+        return Headline(ACCENT, f"{job.world_size - job.alive:,} {of_all} are still starting.")
+    if not job.scored:
+        why = job.notes[0] if job.notes else "no timings have arrived yet."
+        return Headline(ACCENT, f"No scores: {why}")
+    if job.scored < job.alive or job.notes:
+        partly = f"No findings so far; {job.scored:,} of {job.alive:,} ranks have a score."
+        return Headline(ACCENT, partly, f"Not judged: {job.notes[0]}" if job.notes else "")
+    return Headline(GOOD, "Healthy: no rank is holding the job back.")

@@ -1,4 +1,4 @@
-"""Leaves when the terminal does. Textual alone would spin on its input, or block on its output."""
+"""Copes with terminals that go away, and with those that show only ASCII."""
 
 import asyncio
 import os
@@ -7,19 +7,34 @@ import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
+from rich.cells import cell_len
+from rich.segment import Segment
 from textual.app import App
+from textual.color import Color
+from textual.filter import LineFilter
 
 _CHECK_SECONDS = 0.5
 _SIGNALS = (signal.SIGHUP, signal.SIGTERM)
+_LOOKALIKES = {
+    **dict(zip("▁▂▃▄▅▆▇█", "__.-=+*#", strict=True)),
+    **dict(zip("▪░▒▓", ".:+*", strict=True)),
+    **dict(zip("━╌─▔│┤▌▎▊", "#.--|||||", strict=True)),
+    **dict(zip("▶▲▼●✓↑↓←→", ">^v*+^v<>", strict=True)),
+    **dict(zip("…·–×≤≥÷°µ", "~--x<>/ u", strict=True)),
+    **dict.fromkeys("╭╮╰╯┌┐└┘", "+"),
+}
 
 
 def run_until_hangup(app: App[None]) -> None:
-    """Returns in the ordinary way, so that the caller can clean up after itself."""
+    """Runs the app, and returns normally if the terminal closes, so that the caller can clean up.
+
+    Textual alone would spin on the dead terminal's input, or block on its output.
+    """
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     output = sys.__stderr__
     had_terminal = os.isatty(0)
     try:
-        sys.__stderr__ = _Forgiving(output) if output else None  # type: ignore[misc, assignment]
+        sys.__stderr__ = _IgnoreWriteErrors(output) if output else None  # type: ignore[misc, assignment]
         asyncio.run(_run(app, had_terminal))
     finally:
         sys.__stderr__ = output  # type: ignore[misc]
@@ -54,7 +69,7 @@ def _discard_output() -> None:
     os.close(nowhere)
 
 
-class _Forgiving:
+class _IgnoreWriteErrors:
     """Textual's writer thread dies of the first error, and its queue then blocks the app."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -70,3 +85,17 @@ class _Forgiving:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+def to_ascii(text: str) -> str:
+    """The result is as wide as `text`."""
+    if text.isascii():
+        return text
+    return "".join(c if c.isascii() else _LOOKALIKES.get(c) or "?" * cell_len(c) for c in text)
+
+
+class AsciiFilter(LineFilter):
+    """Filters all that reaches the terminal, including borders and a job's own text."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(to_ascii(text), style, control) for text, style, control in segments]

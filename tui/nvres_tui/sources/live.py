@@ -8,7 +8,7 @@ from nvres.wire.operator import Frame, Wanted
 from nvres.wire.text import clip
 from nvres_tui.client import Client
 from nvres_tui.live_jobs import LiveJob
-from nvres_tui.sources.base import Source
+from nvres_tui.sources import Source
 
 _FRAME_SECONDS = 5.0
 

@@ -8,7 +8,7 @@ from nvres.wire.operator import Frame, Wanted
 from nvres_collector.journal import Journal
 from nvres_collector.views import History, compose
 from nvres_collector.views.history import SAMPLES
-from nvres_tui.sources.base import Playback, Source
+from nvres_tui.sources import Playback, Source
 
 _RANKS_PER_SEEK = 32_768
 """Bounds how many earlier snapshots are read to draw the trends."""

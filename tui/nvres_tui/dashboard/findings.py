@@ -1,0 +1,77 @@
+"""What is wrong, with evidence, cost and advice, and then what could not be judged."""
+
+from functools import lru_cache
+
+from textual import events
+from textual.content import Content
+
+from nvres.wire.text import counted, name_ranks
+from nvres.wire.views import Finding
+from nvres_tui.dashboard import wording
+from nvres_tui.dashboard.feed import ScreenState
+from nvres_tui.dashboard.stacks import stack_lines
+from nvres_tui.dashboard.text import BLANK, BOLD, DIM, line, paragraph
+from nvres_tui.dashboard.widgets import CursorList
+
+_STACK_LINES = 4
+_RESTART = {True: " A restart should help.", False: " A restart will not help.", None: ""}
+
+
+class FindingList(CursorList):
+    def __init__(self, state: ScreenState, has_cursor: bool = True) -> None:
+        super().__init__(has_cursor=has_cursor, classes="panel")
+        self.state = state
+
+    def cursor_rank(self) -> int | None:
+        frame = self.state.frame
+        return frame.culprits[self.index] if frame and frame.culprits else None
+
+    def action_move(self, lines: int) -> None:
+        """Scrolls through a finding that does not fit, and only then moves to the next."""
+        index, top = self.index, self.scroll_offset.y
+        if index + 1 >= len(self.keys) and lines > 0:
+            should_scroll = True  # The notes follow the last finding.
+        elif lines == 1:
+            should_scroll = self.starts[index + 1] - 1 > top + self.room.height
+        else:
+            should_scroll = not self.keys or (lines == -1 and self.starts[index] < top)
+        if should_scroll:
+            self.scroll_relative(y=lines, animate=False)
+        else:
+            self.go_to(index + lines)
+
+    def on_click(self, event: events.Click) -> None:
+        if event.chain > 1 and self.has_cursor:
+            self.post_message(self.Opened())
+
+    def redraw(self) -> None:
+        job, width = self.state.frame.job if self.state.frame else None, self.room.width - 1
+        findings = job.findings if job else ()
+        self.set_title(counted(len(findings), "finding") if findings else "Findings")
+        notes = [] if findings else [line((" None.", DIM)), BLANK]
+        for note in job.notes if job else ():
+            notes += paragraph(note, width, lead=(" not judged  ", DIM))
+        # A finding in an old journal has no id.
+        items = {each.id or n: _item(each, width) for n, each in enumerate(findings)}
+        self.show(items, self.item(*notes))
+
+
+@lru_cache(maxsize=256)
+def _item(finding: Finding, width: int) -> Content:
+    facts = (
+        name_ranks(finding.ranks) if finding.ranks else "whole job",
+        finding.section,
+        None if finding.cost is None else f"costs {wording.percent(finding.cost)} of step time",
+    )
+    kind = f" {wording.words(finding.kind).upper()}", f"{wording.finding_style(finding)} bold"
+    lines = [line(kind, ("  " + " · ".join(filter(None, facts)), BOLD))]
+    lines += paragraph(wording.sentence(finding.summary), width, lead=(" ", ""))
+    for n, evidence in enumerate(finding.evidence):
+        if "\n" in evidence:
+            frames = stack_lines(evidence, width - 10, most_lines=_STACK_LINES)
+            lines += [line(" " * 10, frame) for frame in frames]
+        else:
+            lines += paragraph(evidence, width, lead=(f" {'' if n else 'evidence':9}· ", DIM))
+    mentions_restart = "restart" in finding.advice.lower()
+    advice = finding.advice + ("" if mentions_restart else _RESTART[finding.restart_helps])
+    return CursorList.item(*lines, *paragraph(advice, width, lead=(" advice   → ", DIM)), BLANK)

@@ -10,13 +10,14 @@ CHECKS = """
     import os, time
     import msgspec, torch
     import nvres
-    from nvres.health import checks, cuda_driver
-    from nvres.health.restart import check_all
-    from nvres.rank.session import SESSION
+    from nvres.device import cuda_devices
+    from nvres.health import checks
+    from nvres.health.checks import check_all
+    from nvres.rank.runtime import get_runtime
     from tests.support.jobs import say
 
     def contexts():
-        return [device.index for device in cuda_driver.devices() or () if device.in_use]
+        return [device.index for device in cuda_devices() or () if device.in_use]
 
     def plain(results):
         return {result.check: [result.status, result.broken] for result in results}
@@ -29,21 +30,21 @@ CHECKS = """
     torch.cuda.set_device(last)
     held = torch.ones(2**28, dtype=torch.uint8, device="cuda")
     results = plain(check_all())
-    while not (SESSION.activity.gpu and SESSION.activity.gpu.memory_used >= len(held)):
+    while not (get_runtime().progress.gpu and get_runtime().progress.gpu.memory_used >= len(held)):
         time.sleep(0.05)
     card = torch.cuda.get_device_properties(last)
-    gpu = msgspec.to_builtins(SESSION.activity.gpu)
+    gpu = msgspec.to_builtins(get_runtime().progress.gpu)
     say(gpu=gpu, uuid=str(card.uuid), memory=card.total_memory, results=results)
     say(used=contexts(), last=last)
 
     held.add_(1)
-    graph, looked_at = torch.cuda.CUDAGraph(), SESSION.activity.gpu
+    graph, looked_at = torch.cuda.CUDAGraph(), get_runtime().progress.gpu
     with torch.cuda.graph(graph):
         held.add_(1)
         for _ in range(2):  # One whole look falls inside the capture.
-            while SESSION.activity.gpu is looked_at:
+            while get_runtime().progress.gpu is looked_at:
                 time.sleep(0.05)
-            looked_at = SESSION.activity.gpu
+            looked_at = get_runtime().progress.gpu
     graph.replay()
     say(replayed=held[0].item())
 
@@ -90,11 +91,11 @@ def run_module(start_job, module):
 
 
 def test_doctor(start_job, gpu_count):
-    report = run_module(start_job, "nvres.doctor")
+    report = run_module(start_job, "nvres.health.doctor")
     assert re.search(r"^(ok|warn) +GPU \d", report, re.MULTILINE)
     assert bool(re.search(r"^\w+ +speed", report, re.MULTILINE)) == (gpu_count > 1)
 
 
 def test_the_doctor_s_product_is_exact(start_job):
-    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.doctor.product"))
+    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.health.doctor.matmul"))
     assert 1e11 < float(rate[1]) < 1e17

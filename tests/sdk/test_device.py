@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nvres import device
-from nvres.training.parts import Part
+from nvres.training.state.values import ObjectState
 from tests.support.fake_cuda import FakeCuda
 
 
@@ -34,7 +34,7 @@ def test_where_the_allocator_keeps_no_count_the_driver_is_asked(cuda, monkeypatc
 
     cuda.memory_reserved = refuse
     devices = [SimpleNamespace(index=index, in_use=index == 2) for index in range(4)]
-    monkeypatch.setattr("nvres.health.cuda_driver.devices", lambda: devices)
+    monkeypatch.setattr("nvres.device.cuda_devices", lambda: devices)
     device.wait()
     assert cuda.waited == [2]
 
@@ -48,6 +48,8 @@ def test_a_capture_is_not_broken_by_waiting(cuda):
 def test_kept_state_goes_back_to_the_rank_s_own_device(cuda, monkeypatch):
     loaded = {}
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, place: place)
-    part = Part({"average": ("nvres.tensor", "average", "cuda")}, {"average": torch.ones(1)}, {})
+    part = ObjectState(
+        {"average": ("nvres.tensor", "average", "cuda")}, {"average": torch.ones(1)}, {}
+    )
     part.load_into(SimpleNamespace(load_state_dict=loaded.update))
     assert loaded == {"average": torch.device("cuda", 2)}

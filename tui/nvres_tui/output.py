@@ -15,6 +15,7 @@ import msgspec
 from nvres.wire import text
 from nvres.wire.text import counted, name_ranks, what_was_lost
 from nvres.wire.views import ENDED_STATES, Finding, RankView, Restart, Snapshot
+from nvres_collector.views.selection import worst_first
 
 UNKNOWN = "-"
 
@@ -160,8 +161,6 @@ def _snapshot_header(snapshot: Snapshot, is_live: bool) -> list[str]:
 
 
 def _rank_table(ranks: Sequence[RankView]) -> list[str]:
-    from nvres_collector.views import worst_first  # It loads numpy, which is slow.
-
     lines = table(
         _RANK_COLUMNS.split(), [_rank_row(view) for view in worst_first(ranks)[:_MOST_RANKS]]
     )

@@ -24,13 +24,13 @@ class History:
         self.loss: deque[float | None] = deque(maxlen=SAMPLES)
         self._samples: deque[NDArray[np.float16]] = deque(maxlen=SAMPLES)
         """Each by figure and initial rank, with NaN for unknown."""
+        self._last_mark: object = None
 
     def add(self, snapshot: Snapshot) -> None:
         """For replay: the journalled snapshots that lead up to a moment, oldest first."""
         ranks = snapshot.ranks
         self.sample(
-            snapshot.step_seconds,
-            snapshot.loss,
+            snapshot,
             [view.initial_rank for view in ranks],
             [view.score for view in ranks],
             [view.wait_share for view in ranks],
@@ -39,15 +39,20 @@ class History:
 
     def sample(
         self,
-        step_seconds: float | None,
-        loss: float | None,
+        job: Snapshot,
         initial_ranks: Sequence[int],
         scores: Sequence[float | None],
         wait_shares: Sequence[float | None],
         gpus: Sequence[GpuReading | None],
     ) -> None:
-        self.step_seconds.append(step_seconds)
-        self.loss.append(loss)
+        # A job that stands still would else push its trends out of view with a flat line. So only
+        # progress adds a mark, and a hang leaves one gap however long it lasts.
+        is_hung = job.state == "hung"
+        mark = "hung" if is_hung else (job.generation, job.step, job.step_seconds, job.loss)
+        if mark != self._last_mark:
+            self._last_mark = mark
+            self.step_seconds.append(None if is_hung else job.step_seconds)
+            self.loss.append(None if is_hung else job.loss)
         figures = [scores, wait_shares]
         if any(gpus):
             figures += [[getattr(gpu, name, None) for gpu in gpus] for name in _GPU_FIGURES]

@@ -1,15 +1,23 @@
-"""Describes an exception as text. The exception itself is never copied, pickled or trusted."""
+"""Describes exceptions and stacks as text. An exception is never copied, pickled or trusted."""
 
 import re
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Literal
 
-from nvres.rank.progress import is_plumbing
 from nvres.wire import limits
 from nvres.wire.restarts import Fault
 from nvres.wire.text import clip
 
+_PLUMBING_PATHS = (
+    "/nvres/launch/",
+    "/nvres/inprocess/",
+    "/nvres/rank/interrupt.py",
+    "/nvres/rank/restart/",
+    "<frozen runpy>",
+    "/runpy.py",
+)
+"""These files only start the script or its function, so tracebacks and stacks leave them out."""
 _COLLECTIVE_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
 _COLLECTIVE_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|connectFullMesh|Application timeout caused"
@@ -25,12 +33,12 @@ def describe(
     cause: Literal["exception", "hang", "unhealthy", "membership"] = "exception",
     ends: Literal["rank", "job"] | None = None,
 ) -> Fault:
-    """`point` is where in training it happened; without it, the fault never counts as a repeat."""
+    """`point` says where in training the error came. Without one, it never counts as a repeat."""
     frames = traceback.extract_tb(error.__traceback__)
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     summary = summarize(error)
     try:
-        text = "".join(traceback.format_exception(type(error), error, _own_part(error)))
+        text = "".join(traceback.format_exception(type(error), error, _without_plumbing(error)))
     except Exception:
         text = "".join(frames.format()) + summary
     signature = "" if point is None else f"{type(error).__name__} at {where}, {point}"
@@ -45,7 +53,19 @@ def describe(
     )
 
 
-def _own_part(error: BaseException) -> TracebackType | None:
+def format_stack(frame: FrameType | None) -> str:
+    if frame is None:
+        return "The training thread has ended.\n"
+    frames = traceback.extract_stack(frame)
+    own = [each for each in frames[:-1] if not is_plumbing(each.filename)]
+    return clip("".join(traceback.format_list([*own, frames[-1]])), limits.TEXT_CHARS)
+
+
+def is_plumbing(path: str) -> bool:
+    return any(part in path for part in _PLUMBING_PATHS)
+
+
+def _without_plumbing(error: BaseException) -> TracebackType | None:
     trace = error.__traceback__
     while trace and trace.tb_next and is_plumbing(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
@@ -58,6 +78,7 @@ def summarize(error: BaseException) -> str:
 
 
 def is_collective_error(error: BaseException) -> bool:
+    """Such an error usually only echoes a fault on another rank."""
     if type(error).__name__ in _COLLECTIVE_TYPES:
         return True
     return isinstance(error, RuntimeError) and bool(_COLLECTIVE_WORDS.search(message_of(error)))

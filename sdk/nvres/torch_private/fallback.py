@@ -31,7 +31,7 @@ _R = TypeVar("_R")
 
 class Feature:
     def __init__(self, name: str, *, instead: str, needs: "Feature | None" = None) -> None:
-        """`instead` says what happens without it. It goes off with the one it `needs`."""
+        """`instead` says what happens without it. It is also off while the one it `needs` is."""
         self._name, self._instead, self._needs = name, instead, needs
         self._has_failed = False
 
@@ -80,6 +80,18 @@ class Feature:
             return guarded
 
         return decorate
+
+
+@contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute that exists, until the block ends."""
+    # From a class, `getattr` would give a method without the descriptor that binds it.
+    original = getattr(owner, "__dict__", {}).get(name, getattr(owner, name))
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def nothing(*args: object, **kwargs: object) -> None:

@@ -4,25 +4,34 @@ It imports no torch, because the link's thread reads the progress in any process
 """
 
 import json
+import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from nvres.torch_private import groups
-from nvres.torch_private.fallback import Feature, nothing
+from nvres.torch_private.fallback import Feature, nothing, patched
 from nvres.wire.background import BackgroundCall
 
 FOLLOWING = Feature(
     "following the GPU's collectives", instead="A hang may name all ranks", needs=groups.READING
 )
 
+# Each variable has two names, of which torch prefers the first and warns of the second.
+TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
+BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+TRACKING_DEFAULTS = {TIMING: "1", BUFFER_SIZE: "2000"}
+
+_TIMING_SPARES_CAPTURE = (2, 9)
+"""In older releases, the watchdog queries start events and so breaks a CUDA graph's capture."""
+
 
 class Progress(NamedTuple):
-    """The numbers of a group's last collectives to have got so far. None is unknown."""
+    """The number of a group's last collective to reach each stage. None means unknown."""
 
     queued: int
     started: int | None
@@ -34,7 +43,7 @@ class Progress(NamedTuple):
 
     @property
     def may_wait(self) -> bool:
-        """The device is in one of them, or might be."""
+        """Whether the device is inside one of the collectives, or might be."""
         return self.is_pending and (self.started is None or self.started != self.completed)
 
 
@@ -43,13 +52,13 @@ _put_off: dict[Any, Callable[[], None]] = {}
 
 
 def accelerator_type() -> str:
-    """What torch was built for, or has had plugged in. Initialises nothing."""
+    """The type of device that torch was built for, or a plug-in added. Initialises nothing."""
     accelerators = sys.modules.get("torch.accelerator")
     found = getattr(accelerators, "current_accelerator", lambda: None)()
     return found.type if found else "cuda"
 
 
-# Without it nothing is aborted, and no memory outlives a restart.
+# With this feature off nothing is aborted, so a restart needs new processes.
 @groups.READING.or_else(nothing)
 def backend_of(group: Any) -> Any:
     """None unless the group's collectives run on the device, after their calls have returned."""
@@ -68,7 +77,7 @@ def backends() -> list[Any]:
 
 
 def abort_all(seconds: float) -> None:
-    """From any thread. Raises TimeoutError if that takes longer, else the first abort's error.
+    """Aborts from any thread. Raises TimeoutError after `seconds`, else the first abort's error.
 
     The groups stay registered, for the training thread to destroy.
     """
@@ -84,7 +93,7 @@ def abort_all(seconds: float) -> None:
 
 @contextmanager
 def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
-    """Makes `destroy_process_group()` put off the shutdown of NCCL's groups otherwise.
+    """Makes `destroy_process_group()` put off the shutdown of an NCCL group unless `is_safe()`.
 
     A shutdown waits for kernels that may never end, and holds the lock that an abort needs.
     """
@@ -97,7 +106,7 @@ def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
         else:
             _put_off[group] = partial(shutdown, group, *more, **named)
 
-    with patch.object(kind, "shutdown", shut_down_or_put_off):
+    with patched(kind, "shutdown", shut_down_or_put_off):
         try:
             yield
         finally:
@@ -105,7 +114,7 @@ def shutdowns_only_if(is_safe: Callable[[], bool]) -> Iterator[None]:
 
 
 def finish_shutdowns() -> None:
-    """Once their groups are aborted, or all ranks are done."""
+    """Runs the shutdowns that were put off. Call once their groups are aborted or idle."""
     while _put_off:
         _, shutdown = _put_off.popitem()
         shutdown()
@@ -118,7 +127,7 @@ def counts() -> dict[str, int | None]:
 
 
 def progress() -> dict[str, Progress]:
-    """By group name, as torch's watchdog last saw it. This makes no call to the device."""
+    """Gives each group's progress as torch's watchdog last saw it, with no call to the device."""
     found = {name: (group, backend_of(group)) for group, name in groups.names().items()}
     found = {name: pair for name, pair in found.items() if pair[1] is not None}
     return _tracked(found) if found else {}
@@ -160,3 +169,32 @@ def _progress(queued: int | None, status: dict[str, str] | None) -> Progress:
     if started < 0 or started > enqueued or enqueued > queued:
         return Progress(enqueued, None, completed)
     return Progress(enqueued, max(started, completed), completed)
+
+
+def ask_for_progress() -> None:
+    """Has torch's watchdog track which collectives the device has started and completed.
+
+    Call before any group is created, because torch reads the variables only then.
+    """
+    os.environ.update(missing_variables())
+
+
+def missing_variables() -> dict[str, str]:
+    """The defaults for which the user has set no value, under either name."""
+    unset = [names for names in TRACKING_DEFAULTS if not any(name in os.environ for name in names)]
+    if TIMING in unset and _torch_version() < _TIMING_SPARES_CAPTURE:
+        unset.remove(TIMING)
+    return {names[0]: TRACKING_DEFAULTS[names] for names in unset}
+
+
+def _torch_version() -> tuple[int, ...]:
+    """Empty if torch is not installed."""
+    text = getattr(sys.modules.get("torch"), "__version__", None)
+    if text is None:
+        from importlib import metadata  # Slow to import, and seldom needed.
+
+        try:
+            text = metadata.version("torch")
+        except metadata.PackageNotFoundError:
+            return ()
+    return tuple(map(int, re.findall(r"\d+", str(text))[:2]))

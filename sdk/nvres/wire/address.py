@@ -4,7 +4,8 @@ import ipaddress
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ class Unresolved(NvresError):
 
 
 def until_resolved(attempt: Callable[[], _T], seconds: float) -> _T:
-    """Repeats what looks up a name, for at most this long."""
+    """Repeat `attempt` while it raises `Unresolved`, for at most this long."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -49,7 +50,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def resolved(self) -> "Address":
-        """With a numeric host, IPv4 if it has one."""
+        """This address with a numeric host. IPv4 is preferred."""
         if self.is_numeric:
             return self
         try:
@@ -76,7 +77,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        """By its spelling: a host's own name may resolve to loopback there and not elsewhere."""
+        """This goes by spelling, since a host's name may resolve to loopback on that host alone."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -91,3 +92,19 @@ class Address:
             backlog=8192,
             dualstack_ipv6=numeric.host == "::" and socket.has_dualstack_ipv6(),
         )
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Holds a port for a server that is yet to start, such as rank 0's store.
+
+    It is bound but not listening, so the kernel gives it to nobody else. The server can bind it
+    all the same, because both sockets allow their address's reuse.
+    """
+    both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as held:
+        if both:
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        held.bind(("", 0))
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield held.getsockname()[1]

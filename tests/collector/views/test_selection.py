@@ -1,7 +1,7 @@
 import pytest
 
 from nvres.wire.operator import Selection
-from nvres_collector.views import select
+from nvres_collector.views.selection import select
 from tests.support.scenes import Scene
 
 
@@ -11,7 +11,7 @@ def ranks():
     scene.scores |= {0: 0.97, 1: 0.96, 2: None, 3: 0.9}
     scene.slow(7, 0.8).slow(9, 0.5).fail_check(10)
     scene.job.state.members[5].out = "lost"
-    return scene.board.snapshot().ranks
+    return scene.snapshot().ranks
 
 
 @pytest.mark.parametrize(

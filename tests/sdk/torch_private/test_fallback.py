@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from nvres.torch_private.fallback import Feature
+from nvres.torch_private.fallback import Feature, patched
 from tests.sdk.launch.scripts import WRAPPED, stepped
 from tests.support.cli import nvres, status
 
@@ -20,7 +20,7 @@ change(*os.environ["CHANGE"].split())
 TRAIN = """
 import os, pathlib, signal, sys
 import nvres, torch, torch.distributed as dist
-from nvres.rank.session import SESSION
+from nvres.rank.runtime import get_runtime
 from tests.support.jobs import say
 
 def train(steps):
@@ -53,7 +53,7 @@ def steps(**objects):
             fail_once(step)
         with nvres.section("step"):
             yield step
-    SESSION.activity.pulse()  # Else the job may end before the link's thread has looked.
+    get_runtime().progress.pulse()  # Else the job may end before the link's thread has looked.
 
 nvres.watch()
 nvres.inprocess.Wrapper()(train)(steps)
@@ -203,7 +203,7 @@ def test_a_compiled_model_trains_though_nvres_cannot_hide(start_job, weight):
     assert turned_off(job.output) == ["hiding from torch.compile"]
 
 
-def test_ranks_meet_over_gloo_without_the_roll_call(start_job):
+def test_ranks_meet_over_gloo_without_the_check_between_hosts(start_job):
     script = """
 import torch.distributed as dist
 from nvres.torch_private import gloo_setup
@@ -218,7 +218,9 @@ dist.destroy_process_group()
 
 def test_workers_are_not_bound_if_torch_cannot_say_where(start_job):
     pytest.importorskip("torch.numa.binding", reason="torch 2.8 has no --numa-binding")
-    script = "from nvres.torch_private import numa\nassert numa.cpus_near_gpu(0, True) is None"
+    script = (
+        "from nvres.torch_private import startup\nassert startup.cpus_near_gpu(0, True) is None"
+    )
     env = {"CHANGE": "takes torch.numa.binding._get_logical_cpus_to_bind_to"}
     job = start_job(CHANGE + script, ranks=1, env=env)
     assert (job.wait(), turned_off(job.output)) == ([0], ["--numa-binding"])
@@ -276,3 +278,14 @@ def test_an_error_that_is_no_change_in_torch_leaves_the_feature_on(argument):
     with pytest.raises(RuntimeError if argument == "out of memory" else TypeError):
         add(argument)
     assert feature.is_on
+
+
+def test_a_patched_method_of_a_compiled_class_is_put_back_as_it_was():
+    kind = torch.distributed.ProcessGroupGloo
+    before = vars(kind)["__init__"]
+    with pytest.raises(KeyError), patched(kind, "__init__", print):
+        assert kind.__init__ is print
+        raise KeyError
+    assert vars(kind)["__init__"] is before
+    with pytest.raises(AttributeError), patched(kind, "absent", print):
+        pass

@@ -3,6 +3,7 @@ import io
 import json
 import math
 import random
+import re
 import sqlite3
 from contextlib import closing
 
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.views import Finding, Restart
-from nvres_collector.control.actions import SaveTimings
+from nvres_collector.control.status import RankTimings
+from nvres_tui.output import restart_lines
 from tests.support.journals import START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 
@@ -21,7 +23,7 @@ NASTY = "[bold]\x1b[2J\x9b\u202e\r"
 
 def slow_run():
     batches = [
-        SaveTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
+        RankTimings("llama-1", 0, rank, timings(0, 60, slowdown=3 if rank == 3 else 1))
         for rank in range(4)
     ]
     return record(state(ended=True), [snapshot(6, step=60)], [event(1)], batches)
@@ -76,6 +78,15 @@ def test_text_from_a_job_stays_text_and_nan_is_null(nvres):
     assert nvres("events").out.count("\n") == 1
     assert nvres("events", "--json").json["text"] == NASTY + "\nforged"
     assert nvres("status", "--json").json["loss"] is None
+
+
+def test_a_new_kind_of_finding_and_a_new_cause_of_restart_are_printed(nvres):
+    leak = Finding(kind="memory_leak", ranks=(1,), summary="rank 1 grows", advice="Free it.")
+    record(state(ended=True), [snapshot(at, findings=(leak,)) for at in (5, 6)])
+    for command in ("status", "report"):
+        assert re.search("memory_leak: rank 1 grows.*\n +Next: Free it.", nvres(command).out)
+    restart = Restart(generation=1, time=START, cause="preempted", ranks=(1,), detail="by Slurm")
+    assert restart_lines([restart], 1)[1].endswith("preempted on rank 1: by Slurm")
 
 
 def test_exported_timings_read_back_to_the_same_finding(nvres, tmp_path):

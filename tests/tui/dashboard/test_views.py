@@ -1,6 +1,10 @@
+import re
+from functools import partial
+
 from msgspec.structs import replace
 
 from nvres.wire.address import Address
+from nvres.wire.views import Finding
 from nvres_collector.journal import Journal
 from nvres_tui.dashboard.picker import JobDirectory
 from nvres_tui.live_jobs import LiveJob
@@ -80,7 +84,7 @@ async def test_the_timeline_keeps_its_event_as_others_come():
 async def test_the_headline_claims_health_only_when_every_rank_was_judged():
     scene = Scene()
     scene.scores = dict.fromkeys(range(4))
-    scene.job.scores = replace(scene.job.scores, notes=("no peers: each group has one rank",))
+    scene.analysis = replace(scene.analysis, notes=("no peers: each group has one rank",))
     source = SceneSource(scene.run())
     async with viewing(source) as viewer:
         await viewer.sees("No scores: no peers: each group", "active no peers")
@@ -92,7 +96,7 @@ async def test_the_headline_claims_health_only_when_every_rank_was_judged():
         await viewer.sees("not judged no peers")
         with source.lock:
             scene.presence(1).peer = None
-            scene.board.observe()
+            scene.analyse()
         await viewer.sees("1 of 4 ranks are not reporting")
         with source.lock:
             scene.end("rank 1 was killed")
@@ -126,7 +130,7 @@ async def test_help_themes_resizing_and_quitting():
 async def test_picking_a_job_and_then_another():
     sources = {name: SceneSource(Scene(name=name).run()) for name in ("llama", "mixtral")}
     jobs = [
-        LiveJob(Address("node000", 7411), replace(each.scene.board.summary(), run=name), True)
+        LiveJob(Address("node000", 7411), replace(each.scene.summary(), run=name), True)
         for name, each in sources.items()
     ]
     directory = JobDirectory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
@@ -141,7 +145,7 @@ async def test_picking_a_job_and_then_another():
 
 async def test_the_controls_of_a_replay():
     scene, now = Scene(), [0]
-    snapshots = [scene.run().board.snapshot() for _ in range(101)]
+    snapshots = [scene.run().snapshot() for _ in range(101)]
     path = record(scene.job.state, snapshots, scene.job.events)
     async with viewing(Replay(Journal(path), lambda: now[0])) as viewer:
         await viewer.sees("REPLAY 08:00:01")
@@ -180,7 +184,7 @@ async def test_stacks_from_before_a_restart_give_way_to_fresh_ones_that_stay():
         await viewer.sees("The job is restarting")
         assert "data.py" not in viewer.words and not source.stacks_wanted
         with source.lock:
-            scene.job.hang, scene.job.findings = None, ()
+            scene.job.hang, scene.findings = None, ()
             answer(None)
             scene.resume(step=0)
         await viewer.sees("Asking…")
@@ -197,7 +201,7 @@ async def test_stacks_from_before_a_restart_give_way_to_fresh_ones_that_stay():
 async def test_a_new_run_is_followed_unless_the_old_one_is_being_read(monkeypatch):
     monkeypatch.setattr("nvres_tui.dashboard.app._LOOK_SECONDS", 0.1)
     old, new, jobs = Scene().run().end("interrupted"), Scene().run(), []
-    summary = replace(new.board.summary(), run="run-2", started=new.job.now)
+    summary = replace(new.summary(), run="run-2", started=new.job.now)
     directory = JobDirectory([], lambda: jobs, lambda job: SceneSource(new))
     async with viewing(SceneSource(old), directory=directory) as viewer:
         await viewer.press("5")
@@ -217,9 +221,9 @@ async def test_a_rank_that_was_left_out_comes_last():
 
 async def test_trends_give_way_to_long_figures():
     scene = Scene().run(30)
-    scene.job.scores = replace(scene.job.scores, loss=0.0001234)
+    scene.analysis = replace(scene.analysis, loss=0.0001234)
     scene.job.state.restart_count = 1234
-    scene.board.observe()
+    scene.analyse()
     async with viewing(SceneSource(scene)) as viewer:
         await viewer.sees("loss 0.0001234", "restarts 1234 goodput 100%")
 
@@ -227,3 +231,47 @@ async def test_trends_give_way_to_long_figures():
 async def test_workers_that_are_still_importing_are_no_alarm():
     async with viewing(SceneSource(Scene())) as viewer:
         await viewer.sees("Starting: 0 of 4 ranks are here")
+
+
+async def test_a_rank_that_is_still_starting_is_no_alarm():
+    scene = Scene().run()
+    scene.presence(1).peer = scene.job.state.members[1].pid = None
+    scene.analyse()
+    async with viewing(SceneSource(scene)) as viewer:
+        await viewer.sees("1 of 4 ranks are still starting", "1 node000 starting")
+        await viewer.press("2")
+        await viewer.sees("init starting")
+        await viewer.press("right", "enter")
+        await viewer.sees("starting score")
+
+
+async def test_a_hang_leaves_the_trends_as_they_were():
+    source = SceneSource(Scene().run(30))
+
+    def trends():
+        return re.findall("[▁-▇]+", viewer.text.split("\n")[1])
+
+    async with viewing(source, LARGE) as viewer:
+        await viewer.sees("step 120")
+        before = trends()
+        with source.lock:
+            source.scene.run(60, stepping=False)  # Until the collector calls it a hang.
+            source.scene.run = partial(source.scene.run, stepping=False)
+            source.scene.hang(1).run(200)
+        await viewer.sees("HUNG")
+        assert trends() == before and len(set(before[1])) > 3
+
+
+async def test_the_cursor_stays_on_a_finding_of_any_kind_while_it_changes():
+    def finding(id, *ranks, cost):
+        return Finding(id=id, kind="odd_socks", ranks=ranks, cost=cost, summary=id, advice="")
+
+    source = SceneSource(Scene().find(finding("a", 0, cost=0.5)).find(finding("b", 1, cost=0.1)))
+    async with viewing(source) as viewer:
+        await viewer.sees("node000 ODD SOCKS")
+        await viewer.press("3", "down")
+        await viewer.sees("▶ ODD SOCKS rank 1")
+        with source.lock:
+            source.scene.findings = source.scene.findings[:1]
+            source.scene.find(finding("c", 2, cost=0.3)).find(finding("b", 1, 3, cost=0.2))
+        await viewer.sees("▶ ODD SOCKS ranks 1, 3")

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 from textual.content import Content
 
-from nvres.wire.operator import Cell, Frame, Grouping, HeatMap, Wanted
+from nvres.wire.operator import Cell, Frame, Grouping, HeatMap, Runs, Wanted
 from nvres.wire.text import counted
 from nvres.wire.views import RankView
-from nvres_collector.views.heat import unpack
 from nvres_tui.dashboard import text, wording
 from nvres_tui.dashboard.feed import ScreenState
 from nvres_tui.dashboard.text import BOLD, DIM, Styled, flow, labelled, line, pad_host
@@ -124,7 +123,7 @@ class HeatMapPanel(DrawnPanel):
         if frame.heat and frame.heat != self._map:
             self._map, self._drawn = frame.heat, None
             self._badness = frame.heat.cells.translate(_BADNESS)
-            self._initial_ranks = unpack(frame.heat.initial_ranks)
+            self._initial_ranks = _unpack(frame.heat.initial_ranks)
             self._group_ends = list(accumulate(frame.heat.sizes))
 
     def cursor_rank(self) -> int | None:
@@ -224,7 +223,7 @@ class HeatMapPanel(DrawnPanel):
         if detail and detail.rank.initial_rank == self.cursor_rank():
             return _describe(detail.rank)
         cell = self._cursor_cell()  # Until the detail arrives, say what the map itself knows.
-        rank = unpack(self._map.ranks)[cell]
+        rank = _unpack(self._map.ranks)[cell]
         name = f"initial rank {self._initial_ranks[cell]}" if rank < 0 else f"rank {rank}"
         return line((name, BOLD), f" on {self._group_of(cell)}" * (self._map.grouping == "host"))
 
@@ -237,6 +236,10 @@ class HeatMapPanel(DrawnPanel):
         for cell, meaning in entries:
             face, style = _face(cell, tile_width)
             yield line((face.strip(), style), (f" {meaning}", DIM))
+
+
+def _unpack(runs: Runs) -> list[int]:
+    return [number for first, length in runs for number in range(first, first + length)]
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ from textual.widgets import Input
 from nvres.wire import limits
 from nvres.wire.operator import Frame, Row, Selection, SortKey, Table, Wanted
 from nvres.wire.text import counted
-from nvres_collector.views import select
+from nvres_collector.views.selection import select
 from nvres_tui.dashboard.columns import COLUMNS, Layout, lay_out, row_text
 from nvres_tui.dashboard.feed import ScreenState
 from nvres_tui.dashboard.text import ACCENT, BLANK, DIM, HEADING, fit, line, pad

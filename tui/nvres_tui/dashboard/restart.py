@@ -15,10 +15,9 @@ from textual.screen import ModalScreen
 from textual.widgets import Button
 
 from nvres.wire.errors import NvresError
-from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest, Verdict
+from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest, Verdict, orders_for
 from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import ENDED_STATES, Restart, Snapshot
-from nvres_collector.views.choices import orders_for
 from nvres_tui.client import Refusal
 from nvres_tui.dashboard import wording
 from nvres_tui.dashboard.actions import TABS
@@ -176,7 +175,8 @@ class RestartOffer:
         return [*paragraph(self._consequence(choice), width)]
 
     def _orders(self) -> dict[Choice, RestartRequest]:
-        return orders_for(self._request, self._rank.rank if self._rank else None)
+        view = self._rank.rank if self._rank else None
+        return orders_for(self._request, view and view.rank, view and view.host)
 
     def _why_not(self, choice: Choice) -> str | None:
         now = self._state.frame.job if self._state.frame else self._job

@@ -1,0 +1,107 @@
+"""Runs analysis and views on what control observes. The server calls it on a thread of its own."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+
+from msgspec import msgpack
+
+from nvres_collector.analysis.findings import FindingIds, Guard
+from nvres_collector.analysis.ledger import Ledger
+from nvres_collector.analysis.scorer import Scorer
+from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
+from nvres_collector.control.actions import SaveSnapshot, Send
+from nvres_collector.control.status import (
+    Conclusions,
+    DetectorRequest,
+    JobStatus,
+    NewGeneration,
+    RankTimings,
+    RunForgotten,
+    ViewRequest,
+)
+from nvres_collector.views.job import JobView
+
+Result = Conclusions | SaveSnapshot | Send
+
+_RANKS_SAVED_PER_SECOND = 400
+"""A large job's snapshots are journalled less often than once a second."""
+
+
+class Monitor:
+    """Follows all runs. `load_ledger` gives the ledger that an earlier collector kept of a run."""
+
+    def __init__(
+        self,
+        load_ledger: Callable[[str], Ledger] = lambda run: Ledger(),
+        guard: Guard = nullcontext,
+    ) -> None:
+        self._load_ledger, self._guard = load_ledger, guard
+        self._runs: dict[str, _RunMonitor] = {}
+
+    def apply(self, actions: Iterable[object], now: float) -> list[Result]:
+        """Takes control's actions in their order, and ignores those that are no observations."""
+        results: list[Result] = []
+        for action in actions:
+            match action:
+                case RankTimings():
+                    self._of(action.run).add_timings(action)
+                case JobStatus():
+                    results += self._of(action.run).analyse(action)
+                case NewGeneration():
+                    self._of(action.run).scorer.begin_generation()
+                case DetectorRequest():
+                    results += self._of(action.run).gather(action, now)
+                case ViewRequest():
+                    view = self._of(action.status.run).view
+                    results.append(Send([action.peer], view.answer(action)))
+                case RunForgotten():
+                    self._runs.pop(action.run, None)
+        return results
+
+    def tick(self, now: float) -> list[Result]:
+        """Answers the `straggler.Detector` reports that have waited long enough for late ranks."""
+        return [send for run in self._runs.values() for send in run.answer_overdue(now)]
+
+    def _of(self, run: str) -> "_RunMonitor":
+        if run not in self._runs:
+            self._runs[run] = _RunMonitor(self._load_ledger(run), Scorer(self._guard))
+        return self._runs[run]
+
+
+class _RunMonitor:
+    def __init__(self, ledger: Ledger, scorer: Scorer) -> None:
+        self.scorer = scorer
+        self.view = JobView(ledger, self.scorer.breakdown)
+        self._ledger = ledger
+        self._ids: FindingIds | None = None
+        self._save_at = 0.0
+        self._reports, self._reports_generation = StragglerReports(), 0
+        self._peers: dict[int, bytes] = {}
+        """The connection of each rank that has sent a part of a report."""
+
+    def add_timings(self, batch: RankTimings) -> None:
+        self.scorer.add(batch.rank, batch.timings)
+        self._ledger.repeats.note_step_length(batch.timings)
+
+    def analyse(self, status: JobStatus) -> list[Result]:
+        scores = self.scorer.evaluate_live(status)
+        self._ids = self._ids or FindingIds(status.open_findings, status.time)
+        findings = self._ids.assign(scores.findings, status.time, self.scorer.samples)
+        self.view.update(status, scores, findings)
+        results: list[Result] = [Conclusions(status.run, scores.step_seconds, self._ids.open)]
+        if status.is_final or status.time >= self._save_at:
+            self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND
+            results.append(SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger)))
+        return results
+
+    def gather(self, request: DetectorRequest, now: float) -> list[Send]:
+        if (generation := request.summary.generation) != self._reports_generation:
+            self._reports, self._reports_generation = StragglerReports(), generation
+        self._peers[request.rank] = request.peer
+        return self._send(self._reports.add(request.rank, request.summary, request.world_size, now))
+
+    def answer_overdue(self, now: float) -> list[Send]:
+        return self._send(self._reports.tick(self.view.findings, now))
+
+    def _send(self, answers: Answers) -> list[Send]:
+        return [Send([self._peers[rank] for rank in ranks], scores) for ranks, scores in answers]

@@ -1,0 +1,46 @@
+"""The fresh store that the active rank 0 hosts for each generation."""
+
+import socket
+from collections import deque
+
+import torch.distributed as dist
+
+from nvres.wire.address import Address
+from nvres.wire.dial import Dial
+from nvres.wire.restarts import StoreAddress
+
+_hosted: deque[dist.TCPStore] = deque(maxlen=2)
+"""Slower ranks may still use the previous store. The last outlives the call, as its group may."""
+
+
+def host_store(collector: Dial) -> StoreAddress:
+    own, (listener, address) = _own_address(collector), open_port(collector)
+    server = dist.TCPStore(
+        own,
+        address.port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    _hosted.append(server)
+    return address
+
+
+def open_port(collector: Dial) -> tuple[socket.socket, StoreAddress]:
+    """Listens on a port that the other ranks can reach."""
+    own = _own_address(collector)
+    anywhere = "::" if ":" in own else "0.0.0.0"
+    listener = Address(own if collector.address.is_loopback else anywhere, 0).listen()
+    beside_collector = own == collector.numeric.host or Address(own, 0).is_loopback
+    return listener, StoreAddress("" if beside_collector else own, listener.getsockname()[1])
+
+
+def _own_address(collector: Dial) -> str:
+    target = collector.numeric  # A restart asks no name server.
+    with socket.socket(target.family, socket.SOCK_DGRAM) as route:
+        route.connect((target.host, target.port))  # Sends nothing; it only picks the interface.
+        return str(route.getsockname()[0])
+
+
+def locate_store(store: StoreAddress, collector: Dial) -> Address:
+    return Address(store.host or collector.numeric.host, store.port)

@@ -2,7 +2,7 @@
 command palette, and says what a read-only dashboard or a replay leaves out."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -145,9 +145,9 @@ class KeyFooter(Footer):
         yield Horizontal(*self._keys[:-2])
         yield from self._keys[-2:]
 
-    def bindings_changed(self, screen: Screen[object]) -> None:
+    def bindings_changed(self, screen: Screen[Any]) -> None:
         active = {each.binding.action for each in screen.active_bindings.values()}
-        room = self.app.size.width
+        room = self.app.size.width + 1  # The space after the last key on the left may be cut.
         for key in self._keys[-2:] + self._keys[:-2]:
             width = len(f" {key.key_display} {key.description} ")
             key.display = key.action in active and width <= room

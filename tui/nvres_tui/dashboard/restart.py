@@ -175,8 +175,9 @@ class RestartOffer:
         return [*paragraph(self._consequence(choice), width)]
 
     def _orders(self) -> dict[Choice, RestartRequest]:
-        view = self._rank.rank if self._rank else None
-        return orders_for(self._request, view and view.rank, view and view.host)
+        if self._rank is None:
+            return orders_for(self._request)
+        return orders_for(self._request, self._rank.rank.rank, self._rank.rank.host)
 
     def _why_not(self, choice: Choice) -> str | None:
         now = self._state.frame.job if self._state.frame else self._job

@@ -78,7 +78,10 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self._dialog: RestartDialog | None = None
 
     def compose(self) -> ComposeResult:
-        extras = {"ranks": [self._findings_below, self._events_below], "timeline": [self._event]}
+        extras: dict[View, list[Panel]] = {
+            "ranks": [self._findings_below, self._events_below],
+            "timeline": [self._event],
+        }
         yield self._header
         with Horizontal(id="body"):
             with self._tabs:
@@ -284,7 +287,8 @@ class JobScreen(Screen[None], inherit_bindings=False):
 
     def _below_table(self) -> tuple[list[Panel], int | None]:
         """Returns the panels that fit below the table, and the table's height if there are any."""
-        height, frame = self._tabs.outer_size.height - 1, self.state.frame
+        bars = 3 if self.state.playback else 2  # The tabs, the footer and a replay's position.
+        height, frame = self.size.height - self._header.outer_size.height - bars, self.state.frame
         needed = max(self._table.total, 1) + 3
         if height < _TALL:
             fits = needed + _LEAST_TIMELINE_LINES <= height

@@ -5,6 +5,7 @@ Each repaints only the text that has changed, since a repaint costs far more tha
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate, zip_longest
+from typing import Any
 
 from rich.segment import Segment
 from textual import events
@@ -160,7 +161,7 @@ class CursorList(OptionList, Panel, can_focus=False):
         """Puts a column for the cursor before the lines."""
         return join_lines(line((" ", ACCENT), each) for each in lines)
 
-    def show(self, items: Mapping[Hashable, Content], footnote: Content | None = None) -> None:
+    def show(self, items: Mapping[Any, Content], footnote: Content | None = None) -> None:
         texts = [*items.values(), *([footnote] if footnote else [])]
         self.keys = list(items)
         index = self.index if items and self.has_cursor else None

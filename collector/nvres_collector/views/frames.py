@@ -100,10 +100,6 @@ def _heat_map(ranks: Sequence[RankView], grouping: Grouping) -> HeatMap:
     )
 
 
-def unpack(runs: Runs) -> list[int]:
-    return [number for first, count in runs for number in range(first, first + count)]
-
-
 def _pack(numbers: Iterable[int]) -> Runs:
     runs: list[list[int]] = []
     for number in numbers:

@@ -24,7 +24,7 @@ class History:
         self.loss: deque[float | None] = deque(maxlen=SAMPLES)
         self._samples: deque[NDArray[np.float16]] = deque(maxlen=SAMPLES)
         """Each by figure and initial rank, with NaN for unknown."""
-        self._was_hung = False
+        self._last_mark: object = None
 
     def add(self, snapshot: Snapshot) -> None:
         """For replay: the journalled snapshots that lead up to a moment, oldest first."""
@@ -45,12 +45,14 @@ class History:
         wait_shares: Sequence[float | None],
         gpus: Sequence[GpuReading | None],
     ) -> None:
-        # A hang leaves one gap however long it lasts, so that the trends before it stay in view.
+        # A job that stands still would else push its trends out of view with a flat line. So only
+        # progress adds a mark, and a hang leaves one gap however long it lasts.
         is_hung = job.state == "hung"
-        if not (is_hung and self._was_hung):
+        mark = "hung" if is_hung else (job.generation, job.step, job.step_seconds, job.loss)
+        if mark != self._last_mark:
+            self._last_mark = mark
             self.step_seconds.append(None if is_hung else job.step_seconds)
             self.loss.append(None if is_hung else job.loss)
-        self._was_hung = is_hung
         figures = [scores, wait_shares]
         if any(gpus):
             figures += [[getattr(gpu, name, None) for gpu in gpus] for name in _GPU_FIGURES]

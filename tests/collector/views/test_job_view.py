@@ -18,7 +18,8 @@ from nvres.wire.operator import (
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.scorer import RankScore, SectionTime
 from nvres_collector.control.operators import request_restart
-from nvres_collector.views import History, compose
+from nvres_collector.views.frames import compose
+from nvres_collector.views.history import History
 from tests.simulation.job import Job
 from tests.simulation.world import World
 from tests.support.scenes import STUCK, WAITING, Scene

@@ -1,8 +1,12 @@
+import re
+from functools import partial
+
 from msgspec.structs import replace
 
 from nvres.wire.address import Address
+from nvres.wire.views import Finding
 from nvres_collector.journal import Journal
-from nvres_tui.dashboard.app import Directory
+from nvres_tui.dashboard.picker import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
@@ -54,7 +58,9 @@ async def test_stacks_are_asked_for_on_opening_and_unfold():
             source.scene.hang(2)
         await viewer.sees("4 Hang", "Rank 2 HUNG", "(+11) layer11.py")
         await viewer.press("enter")
-        await viewer.sees("torch/layer0.py", "more lines")
+        await viewer.sees("torch/layer0.py")
+        assert "loss.backward()" not in viewer.words
+        assert viewer.app.screen.query_one("StacksPanel").show_vertical_scrollbar
         await viewer.press("end")
         await viewer.sees("loss.backward()")
         await viewer.press("R")
@@ -127,7 +133,7 @@ async def test_picking_a_job_and_then_another():
         LiveJob(Address("node000", 7411), replace(each.scene.summary(), run=name), True)
         for name, each in sources.items()
     ]
-    directory = Directory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
+    directory = JobDirectory(jobs, lambda: jobs, lambda job: sources[job.summary.run])
     async with viewing(None, directory=directory) as viewer:
         await viewer.press("down", "enter")
         await viewer.sees("mixtral RUNNING")
@@ -196,7 +202,7 @@ async def test_a_new_run_is_followed_unless_the_old_one_is_being_read(monkeypatc
     monkeypatch.setattr("nvres_tui.dashboard.app._LOOK_SECONDS", 0.1)
     old, new, jobs = Scene().run().end("interrupted"), Scene().run(), []
     summary = replace(new.summary(), run="run-2", started=new.job.now)
-    directory = Directory([], lambda: jobs, lambda job: SceneSource(new))
+    directory = JobDirectory([], lambda: jobs, lambda job: SceneSource(new))
     async with viewing(SceneSource(old), directory=directory) as viewer:
         await viewer.press("5")
         jobs.append(LiveJob(Address("node000", 1), summary, True))
@@ -225,3 +231,47 @@ async def test_trends_give_way_to_long_figures():
 async def test_workers_that_are_still_importing_are_no_alarm():
     async with viewing(SceneSource(Scene())) as viewer:
         await viewer.sees("Starting: 0 of 4 ranks are here")
+
+
+async def test_a_rank_that_is_still_starting_is_no_alarm():
+    scene = Scene().run()
+    scene.presence(1).peer = scene.job.state.members[1].pid = None
+    scene.analyse()
+    async with viewing(SceneSource(scene)) as viewer:
+        await viewer.sees("1 of 4 ranks are still starting", "1 node000 starting")
+        await viewer.press("2")
+        await viewer.sees("init starting")
+        await viewer.press("right", "enter")
+        await viewer.sees("starting score")
+
+
+async def test_a_hang_leaves_the_trends_as_they_were():
+    source = SceneSource(Scene().run(30))
+
+    def trends():
+        return re.findall("[▁-▇]+", viewer.text.split("\n")[1])
+
+    async with viewing(source, LARGE) as viewer:
+        await viewer.sees("step 120")
+        before = trends()
+        with source.lock:
+            source.scene.run(60, stepping=False)  # Until the collector calls it a hang.
+            source.scene.run = partial(source.scene.run, stepping=False)
+            source.scene.hang(1).run(200)
+        await viewer.sees("HUNG")
+        assert trends() == before and len(set(before[1])) > 3
+
+
+async def test_the_cursor_stays_on_a_finding_of_any_kind_while_it_changes():
+    def finding(id, *ranks, cost):
+        return Finding(id=id, kind="odd_socks", ranks=ranks, cost=cost, summary=id, advice="")
+
+    source = SceneSource(Scene().find(finding("a", 0, cost=0.5)).find(finding("b", 1, cost=0.1)))
+    async with viewing(source) as viewer:
+        await viewer.sees("node000 ODD SOCKS")
+        await viewer.press("3", "down")
+        await viewer.sees("▶ ODD SOCKS rank 1")
+        with source.lock:
+            source.scene.findings = source.scene.findings[:1]
+            source.scene.find(finding("c", 2, cost=0.3)).find(finding("b", 1, 3, cost=0.2))
+        await viewer.sees("▶ ODD SOCKS ranks 1, 3")

@@ -16,9 +16,11 @@ import sys
 import time
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from nvres.wire.telemetry import Step, Timings
 from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
-from nvres_collector.control.state import Member
+from nvres_collector.control.members import Member, Membership
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Archive, Journal, layout
 from tests.benchmarks.targets import Targets
@@ -32,7 +34,7 @@ def job_of(ranks):
     members = {
         n: Member(2**50 + n, n, f"node{n // 8:04}", f"node{n // 8:04}") for n in range(ranks)
     }
-    return state(f"job-{ranks}", members=members)
+    return replace(state(f"job-{ranks}"), members=Membership(ranks, ranks, ranks, members))
 
 
 def commit_ms(apply, job, number):

@@ -183,9 +183,9 @@ def without_sockets(size):
     archive.close()
     spent += time.process_time() - time.thread_time() - background
     (run,) = core.runs.values()
-    named = [f.ranks for f in run.job.state.open_findings.findings if f.kind == "slow_rank"] == [
-        (cluster.straggler,)
-    ]
+    named = [
+        f.ranks for f in run.job.state.timeline.open_findings.findings if f.kind == "slow_rank"
+    ] == [(cluster.straggler,)]
     grown = psutil.Process().memory_info().rss - memory
     print(json.dumps([spent / STEADY_SECONDS, grown / 1e6, named, longest]))
 

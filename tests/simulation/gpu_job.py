@@ -49,7 +49,7 @@ class GpuJob(Job):
         world, patience = self.world, self.policy.timeouts.heartbeat
         member = self._member(world.latest_state, rank)
         is_given_up = member is None or member.out or member.exited
-        silent = rank if member is None and world.latest_state.succeeds else rank.node
+        silent = rank if member is None and world.latest_state.predecessor else rank.node
         assert is_given_up and world.longest_silence(silent) >= patience, (
             f"{what} took in garbage on rank {rank.hello.initial_rank} in {rank.generation}"
         )
@@ -70,8 +70,8 @@ class GpuJob(Job):
             if not rank.awaits_cut or not (member := self._member(state, rank)):
                 continue
             # Launchers also end workers to start them anew, and with their node or their job.
-            ended = member.out == "lost" if state.launcher else member.ending
-            if ended and state.phase != "ended" and rank not in self._ended:
+            ended = member.out == "lost" if state.nodes.launcher else member.ending
+            if ended and state.lifecycle.phase != "ended" and rank not in self._ended:
                 assert self._is_suspect(rank), f"a healthy rank was ended: {member.why}"
         self._ended = {
             rank

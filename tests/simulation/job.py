@@ -109,6 +109,7 @@ class Job:
             rank.alarms.clear()
 
     def check_journal(self):
+        self.world.replay()
         told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}
         for rank in self.ranks:
             acked = rank.outbox.wrap(rank.status).acked

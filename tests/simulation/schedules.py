@@ -82,7 +82,7 @@ def _order(job):
             {"when": "checkpoint"},
             {
                 "exclude_ranks": (chance.randrange(3),),
-                "generation": state.generation if state else 0,
+                "generation": state.lifecycle.generation if state else 0,
             },
             {"exclude_hosts": (chance.choice(job.nodes).hello.host,)},
         ]
@@ -159,6 +159,7 @@ def _play_harmless(world, job):
         world.after(world.random.random() * _STORM_SECONDS, _trouble_the_monitor, job)
     world.run(3 * _STORM_SECONDS)
     assert job.is_stepping(0), "a healthy job was harmed"
+    job.check_journal()
     return "unharmed"
 
 
@@ -185,13 +186,13 @@ def play(seed, world=None):
     world.crash_at_next_decision = False
 
     for _ in range(_SECONDS_TO_SETTLE):
-        if (state := world.state) and state.phase == "ended":
+        if (state := world.state) and state.has_ended:
             break
         if not state and not job.living() and not any(node.alive for node in job.nodes):
             return "never heard of"
         world.run(1)
     else:
-        assert not state and not job.living(), f"it neither runs nor ends: {state and state.phase}"
+        assert not state and not job.living(), "it neither runs nor ends"
         return "never heard of"
     job.check_journal()
     if isinstance(job, GpuJob):
@@ -200,18 +201,18 @@ def play(seed, world=None):
 
 
 def _judge(job, state):
-    if state.outcome.ok:
+    if state.lifecycle.outcome.ok:
         assert job.returned or any(rank.exits_with_0 for rank in job.ranks), (
             "it finished, and no rank had"
         )
         return "finished"
-    summary = state.outcome.summary
+    summary = state.lifecycle.outcome.summary
     if "disagree on their numbers" in summary and not job.has_journal:
         # Only the journal knew it, if the job had shrunk and its ranks were between two runs.
         return "stopped: its numbering went with the journal"
-    if "killed by" in summary and not state.recovery and job.returned:
+    if "killed by" in summary and not state.restarts.recovery and job.returned:
         return "killed on its way out"
-    if "The job stopped because" in summary or not state.recovery:
+    if "The job stopped because" in summary or not state.restarts.recovery:
         reasons = [reason for reason in _GOOD_REASONS_TO_STOP if reason in summary]
         assert reasons, summary
         return f"stopped: {reasons[0]}"

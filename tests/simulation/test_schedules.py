@@ -1,7 +1,12 @@
 import pytest
 
 from nvres.rank.restart.protocol import AbortStep, Assign, RankProtocol, Run
-from nvres_collector.control import barrier, deadlines, gates, ranks, restarts
+from nvres_collector.control import ranks
+from nvres_collector.control.changes import ChangeLog
+from nvres_collector.control.deadlines import Deadlines
+from nvres_collector.control.gates import Gates
+from nvres_collector.control.members import Membership
+from nvres_collector.control.protocol import RestartProtocol
 from tests.simulation.schedules import is_on_gpus, play
 
 
@@ -23,27 +28,35 @@ def run_without_waiting_for_go(monkeypatch):
 
 
 def ignore_exclusions(monkeypatch):
-    honest = restarts.remove
+    honest = RestartProtocol.remove
     monkeypatch.setattr(
-        restarts,
+        RestartProtocol,
         "remove",
-        lambda job, member, out, *rest: out == "excluded" or honest(job, member, out, *rest),
+        lambda self, member, out, *rest: out == "excluded" or honest(self, member, out, *rest),
     )
 
 
 def never_time_out(monkeypatch):
-    monkeypatch.setattr(deadlines, "_end_hang", lambda *_: None)
+    monkeypatch.setattr(Deadlines, "_check_hang", lambda *_: None)
 
 
 def keep_the_store(monkeypatch):
-    honest = barrier._go
+    honest = Membership.agree
 
-    def go(job, live):
-        store = job.state.store
-        honest(job, live)
-        job.state.store = store or job.state.store
+    def agree(members):
+        store = members.store
+        honest(members)
+        members._change(store=store or members.store)
 
-    monkeypatch.setattr(barrier, "_go", go)
+    monkeypatch.setattr(Membership, "agree", agree)
+
+
+def change_without_journalling(monkeypatch):
+    def note(log, location, values):
+        honest(log, None if "pid" in values else location, values)
+
+    honest = ChangeLog._note
+    monkeypatch.setattr(ChangeLog, "_note", note)
 
 
 def acknowledge_without_journalling(monkeypatch):
@@ -65,22 +78,22 @@ def keep_quiet_about_the_gate(monkeypatch):
 
 
 def cut_after_the_first_gate(monkeypatch):
-    monkeypatch.setattr(gates, "is_open", lambda *_: False)
+    monkeypatch.setattr(Gates, "is_open", lambda *_: False)
 
 
 def pass_over(monkeypatch, is_passed_over):
-    honest = gates.is_open
+    honest = Gates.is_open
     monkeypatch.setattr(
-        gates, "is_open", lambda job, m, g: honest(job, m, g) and not is_passed_over(job, m)
+        Gates, "is_open", lambda self, m, g: honest(self, m, g) and not is_passed_over(self.job, m)
     )
 
 
 def pass_over_silent_ranks(monkeypatch):
-    pass_over(monkeypatch, lambda job, member: not job.reachable(member))
+    pass_over(monkeypatch, lambda job, member: not job.contact.reaches(member))
 
 
 def pass_over_ranks_that_save(monkeypatch):
-    pass_over(monkeypatch, lambda job, member: job.presence(member).saving)
+    pass_over(monkeypatch, lambda job, member: job.contact.of(member).saving)
 
 
 def pass_over_ranks_that_are_out(monkeypatch):
@@ -88,7 +101,7 @@ def pass_over_ranks_that_are_out(monkeypatch):
 
 
 def forget_who_waits_at_the_gate(monkeypatch):
-    monkeypatch.setattr(gates, "awaits_cut", lambda *_: False)
+    monkeypatch.setattr(Gates, "awaits_cut", lambda *_: False)
 
 
 def never_free_a_stuck_save(monkeypatch):
@@ -123,6 +136,7 @@ def test_a_planted_bug_is_found_on_gpus(monkeypatch, plant, complaint):
         (never_time_out, "neither runs nor ends"),
         (keep_the_store, "store"),
         (acknowledge_without_journalling, "not in the journal"),
+        (change_without_journalling, "do not give the live state"),
     ],
 )
 def test_a_planted_bug_is_found(monkeypatch, plant, complaint):

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from collections import defaultdict
 
 import msgspec
 
@@ -10,13 +11,14 @@ from nvres.link.outbox import Outbox
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
-from nvres_collector.control.actions import SaveEvent, SaveState, Send
+from nvres_collector.control.actions import SaveEvent, SaveState, Send, StateEncoder
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState
 from nvres_collector.control.status import Conclusions
 from nvres_collector.monitor import Monitor
 
 TICK_SECONDS = 1.0
+_states = msgspec.msgpack.Decoder(JobState)
 
 
 class World:
@@ -27,7 +29,7 @@ class World:
         self.now = 1000.0
         self.loss = self.repeats = self.delay = 0.0
         self.states, self.events = {}, []
-        """The journal."""
+        """The journal. For each run: its entries, and the live state that they should give."""
         self.collector = None
         self.crash_at_next_decision = False
         self.on_save = lambda state: None
@@ -62,12 +64,19 @@ class World:
     @property
     def state(self):
         """The first run's, as journalled."""
-        blob = next(iter(self.states.values()), None)
-        return blob and msgspec.msgpack.decode(blob, type=JobState)
+        saved = next(iter(self.states.values()), None)
+        return saved and _states.decode(saved[1])
 
     @property
     def latest_state(self):
-        return msgspec.msgpack.decode(list(self.states.values())[-1], type=JobState)
+        return _states.decode(list(self.states.values())[-1][1])
+
+    def replay(self):
+        """Each run's state, from the changes in its journal."""
+        states = [JobState.restore(entries) for entries, _ in self.states.values()]
+        live = [_states.decode(state) for _, state in self.states.values()]
+        assert states == live, "the journal's changes do not give the live state"
+        return states
 
     def longest_silence(self, party):
         """The longest that one collector has gone without a word from it."""
@@ -79,9 +88,9 @@ class World:
             self._listens_since = self.now
             self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
             self.monitor = Monitor()
-            for run, blob in self.states.items():
-                state = msgspec.msgpack.decode(blob, type=JobState)
-                self.collector.recover(state, [e for r, e in self.events if r == run])
+            self._encoders = defaultdict(StateEncoder)
+            for state in self.replay():
+                self.collector.recover(state, [e for run, e in self.events if run == state.run])
 
     def crash_collector(self, seconds):
         self._stop_collector()
@@ -149,7 +158,10 @@ class World:
     def _journal(self, actions):
         for action in actions:
             if type(action) is SaveState:
-                self.states[action.state.run] = msgspec.msgpack.encode(action.state)
+                run = action.state.run
+                entry, is_whole = self._encoders[run].encode(action)
+                entries = (entry,) if is_whole else (*self.states[run][0], entry)
+                self.states[run] = entries, msgspec.msgpack.encode(action.state)
                 self.on_save(action.state)
             elif type(action) is SaveEvent:
                 self.events.append((action.run, action.event))

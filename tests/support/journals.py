@@ -9,6 +9,9 @@ from nvres.wire.telemetry import Step, Timings
 from nvres.wire.views import Event, RankView, Snapshot
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
+from nvres_collector.control.members import Membership
+from nvres_collector.control.phases import Lifecycle
+from nvres_collector.control.restarts import Restarts
 from nvres_collector.control.state import JobState
 from nvres_collector.journal import Archive, Journal, layout
 
@@ -17,11 +20,18 @@ START = 1_700_000_000.0
 _SECTIONS = (("data", "input"), ("forward", "work"), ("backward", "work"))
 
 
-def state(run="llama-1", name="llama", started=START, ended=False, **fields):
+def state(run="llama-1", name="llama", started=START, ended=False, restarts=(), **fields):
+    """`fields` are the lifecycle's."""
     if ended:
         fields = {"phase": "ended", "outcome": Outcome(True)} | fields
-    count = len(fields.get("restarts", ()))
-    return JobState(run, JobRef(run, name), started, 4, 4, restart_count=count, **fields)
+    return JobState(
+        run,
+        JobRef(run, name),
+        started,
+        lifecycle=Lifecycle(**fields),
+        members=Membership(4, 4, 4),
+        restarts=Restarts(len(restarts), dict(enumerate(restarts, 1))),
+    )
 
 
 def event(number, at=0, text="something", **fields):

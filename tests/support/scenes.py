@@ -3,7 +3,7 @@
 import threading
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.operator import Frame, GetFrame
@@ -15,8 +15,10 @@ from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.results import RankScore, Scores, SectionTime
 from nvres_collector.control import reporting
 from nvres_collector.control.job import Job
-from nvres_collector.control.operators import request_restart
-from nvres_collector.control.state import JobState, Member
+from nvres_collector.control.members import Member, Membership
+from nvres_collector.control.phases import Lifecycle
+from nvres_collector.control.run import Run
+from nvres_collector.control.state import JobState
 from nvres_collector.control.status import Hang, ViewRequest
 from nvres_collector.views.job import JobView
 from nvres_tui.sources.base import Source
@@ -39,25 +41,31 @@ WAITING = "".join(
 ) + ('  File "/home/train.py", line 42, in train\n    loss.backward()\n')
 
 
+def force(record, **fields):
+    """Sets fields of the job's state behind control's back."""
+    for name, value in fields.items():
+        force_setattr(record, name, value)
+
+
 class Scene:
     """A job whose ranks step four times a second, until something is made to happen."""
 
     def __init__(self, ranks=4, *, gpus=False, name="llama", per_host=2, simulated=False):
-        state = JobState(
-            run="run-1",
-            ref=JobRef("key", name, simulated),
-            started=START,
-            world_size=ranks,
-            active_world_size=ranks,
-            phase="running",
-            policy=Policy(),
-        )
+        self.members = {}
         for rank in range(ranks):
             host = f"node{rank // per_host:03}"
-            state.members[rank] = Member(
-                rank + 1, rank, host, host, 4000 + rank, rank=rank, standing=RankStatus("running")
+            self.members[rank] = Member(
+                rank + 1, rank, host, host, 4000 + rank, rank=rank, status=RankStatus("running")
             )
-        self.job = job = Job(state, START, [])
+        state = JobState(
+            "run-1",
+            JobRef("key", name, simulated),
+            START,
+            lifecycle=Lifecycle("running"),
+            members=Membership(ranks, ranks, ranks, self.members, Policy()),
+        )
+        self.job = job = Job(state, START)
+        self.control = Run(job)
         self.ledger = Ledger()
         self.view = JobView(self.ledger, lambda rank: self.breakdown(rank))
         self.analysis, self.findings, self.steps_lost = Scores(), (), None
@@ -88,16 +96,16 @@ class Scene:
         return self.view.answer(ViewRequest(b"viewer", request, self.status(), refusals))
 
     def presence(self, initial_rank):
-        return self.job.presence(self.job.state.members[initial_rank])
+        return self.job.contact.of(self.members[initial_rank])
 
     def run(self, seconds=1, *, stepping=True):
         job = self.job
         for _ in range(seconds):
-            job.now += 1
+            job.clock.now += 1
             self.step += 4 * stepping
             pulse = self._pulse()
-            for member in job.live():
-                presence = job.presence(member)
+            for member in job.members.live():
+                presence = job.contact.of(member)
                 presence.peer, presence.heard, presence.pulsed = b"peer", job.now, job.now
                 presence.pulse = pulse
                 presence.gpu = self._gpu(member.initial_rank) if self.gpus else None
@@ -112,7 +120,7 @@ class Scene:
 
     def slow(self, rank, score=0.62):
         self.scores[rank] = score
-        host = self.job.state.members[rank].host
+        host = self.members[rank].host
         finding = Finding(
             kind="slow_rank",
             ranks=(rank,),
@@ -142,37 +150,36 @@ class Scene:
             advice="Restart the job.",
             restart_helps=True,
         )
-        others = frozenset(job.state.members) - {rank}
+        others = frozenset(self.members) - {rank}
         job.hang = Hang((rank,), others, 5.0, "stuck in data")
-        for each in job.state.members:
+        for each in self.members:
             self.presence(each).stack = STUCK if each == rank else WAITING
         return self.find(finding)
 
     def crash(self, rank, resume_from, detail="ValueError: the batch is empty"):
         """An exception, and its restart."""
-        job, state = self.job, self.job.state
-        state.generation += 1
-        state.restart_count += 1
-        state.restarts.append(
-            Restart(
-                generation=state.generation,
-                time=job.now,
-                cause="exception",
-                ranks=(rank,),
-                hosts=(state.members[rank].host,),
-                detail=detail,
-                traceback=TRACEBACK,
-                step=self.step,
-            )
+        job, restarts = self.job, self.job.restarts
+        force(job.lifecycle, generation=job.generation + 1)
+        force(restarts, count=restarts.count + 1)
+        restarts.by_number[restarts.count] = Restart(
+            generation=job.generation,
+            time=job.now,
+            cause="exception",
+            ranks=(rank,),
+            hosts=(self.members[rank].host,),
+            detail=detail,
+            traceback=TRACEBACK,
+            step=self.step,
         )
         job.record("restart", f"restarting: rank {rank} raised {detail}", [rank])
         return self.resume(resume_from)
 
     def resume(self, step):
-        job, state = self.job, self.job.state
+        job = self.job
         phases = Phases(detect=0.004, abort=0.031, checks=0.002, barrier=0.023, first_step=0.25)
-        state.restarts[-1] = replace(state.restarts[-1], state="done", seconds=0.31, phases=phases)
-        state.phase, state.recovery = "running", None
+        job.restarts.amend_past(job.restarts.count, state="done", seconds=0.31, phases=phases)
+        job.restarts.finish()
+        force(job.lifecycle, phase="running")
         job.record("resumed", "restarted in place in 0.31 s")
         if self.numbered:
             self.steps_lost = (self.steps_lost or 0) + self.step - step
@@ -184,14 +191,14 @@ class Scene:
         return self.run()
 
     def end(self, why=""):
-        self.job.state.outcome, self.job.state.phase = Outcome(not why, why), "ended"
+        force(self.job.lifecycle, outcome=Outcome(not why, why), phase="ended")
         self.analyse()
         return self
 
     def _pulse(self):
         number = self.step if self.numbered else None
         last = Step(max(self.step - self.resumed_from - 1, 0), (), STEP_SECONDS, number)
-        generation = self.job.state.generation
+        generation = self.job.generation
         return Pulse(generation, self.step, "data", timings=Timings((), (last,)))
 
     def _scored(self, rank, score):
@@ -256,7 +263,7 @@ class SceneSource(Source):
     def restart(self, request):
         with self.lock:
             self.orders.append(request)
-            return request_restart(self.scene.job, request)
+            return self.scene.control.request_restart(request)
 
     def close(self):
         self.closed = True

@@ -1,4 +1,4 @@
-"""All jobs of one collector: who is on each connection, and what each may do."""
+"""All runs of one collector: who is on each connection, and which run a hello belongs to."""
 
 import re
 from collections import Counter
@@ -6,24 +6,24 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import get_args
 
+from msgspec.structs import replace
+
 from nvres.wire import limits, operator
 from nvres.wire.codec import FromCollector, FromOperator, Packet
 from nvres.wire.nodes import NodeHello
-from nvres.wire.restarts import Hello, Order
-from nvres.wire.session import HelloWanted, Refused, Welcome
+from nvres.wire.restarts import Hello
+from nvres.wire.session import HelloWanted, Refused
 from nvres.wire.views import Event
-from nvres_collector.control import admission, gates, operators, reporting, restarts, takeover
-from nvres_collector.control.actions import Action, SaveState, Send
+from nvres_collector.control import reporting
+from nvres_collector.control.actions import Action, Send
 from nvres_collector.control.job import Job
-from nvres_collector.control.run import Run
-from nvres_collector.control.state import Epoch, JobState, Member, Node
+from nvres_collector.control.members import Member, Node
+from nvres_collector.control.run import Run, sender_of
+from nvres_collector.control.state import Epoch, JobState
 from nvres_collector.control.status import Conclusions, RunForgotten
 
 ENDED_RUNS_KEPT_SECONDS = 60.0
 _DEAF_SECONDS = 2.0
-_SERIAL_LEAP = 1_000_000
-"""Beyond any serial that the collector before this one gave out and did not journal."""
-_MOST_SERIAL = 2**52
 _OPENERS = frozenset(get_args(Hello | NodeHello | FromOperator))
 _NO_EPOCH = Epoch()
 _JOURNAL_LOST = "the job's journal is lost or has a gap, and nvres-run cannot restart without it"
@@ -50,31 +50,27 @@ class Collector:
         self.most_connections = limits.PROCESSES
         self._name = name
         """Makes this collector's run ids differ from any other's."""
-        self._standalone = standalone
-        self._only = only
+        self._standalone, self._only, self._epoch = standalone, only, epoch
         self._now = self._ticked = now
         self._actions: list[Action] = []
         self._senders: dict[bytes, tuple[Run, Member | Node]] = {}
         self._latest: dict[str, Run] = {}
         """By job key."""
         self._runs_begun = 0
-        self._epoch = epoch
         self._abandoned: dict[str, tuple[JobState, Sequence[Event]]] = {}
         """The latest runs that were given up for their silence. They may only be suspended."""
-        self._gap_checks: dict[str, takeover.GapCheck] = {}
 
     @property
     def connections(self) -> int:
         return len(self._senders)
 
     def recover(self, state: JobState, events: Sequence[Event] = ()) -> None:
-        """Carry on with a run from the journal. An abandoned one waits until it is heard."""
-        if state.before_silence:
+        """Carries on with a run from the journal. An abandoned one waits until it is heard."""
+        if state.lifecycle.before_silence:
             self._set_aside(state, events)
-        elif state.phase != "ended":
-            self._gap_checks[state.run] = takeover.GapCheck(state)
+        elif not state.has_ended:
             news = "the collector was started again, and carries on from its journal"
-            self._carry_on(state, events, news)
+            self._take_over(state, state.serials.term, events, news, state.serials.newest)
 
     def lacks(self, hello: Hello | NodeHello) -> bool:
         """Whether the hello is of a run that is unknown here, and that a journal might bring."""
@@ -86,7 +82,7 @@ class Collector:
         """Returns how many messages this one counts as."""
         self._now, body = now, packet.body
         if may_control and (known := self._senders.get(peer)) and type(body) not in _OPENERS:
-            known[0].job.set_time(now)
+            known[0].job.clock.set(now)
             known[0].hear(known[1], packet)
         elif isinstance(body, FromOperator):
             return self._answer(peer, body, may_control)
@@ -101,14 +97,14 @@ class Collector:
     def conclude(self, conclusions: Conclusions, now: float) -> None:
         self._now = now
         if run := self.runs.get(conclusions.run):
-            run.job.set_time(now)
-            reporting.conclude(run.job, conclusions)
+            run.job.clock.set(now)
+            with run.job.decision:
+                reporting.conclude(run.job, conclusions)
 
     def skip(self, peer: bytes, sequence: int) -> bool:
-        """Pass over an event that cannot be read. False if it is none of a known sender."""
-        known = self._senders.get(peer)
-        if known and sequence == known[1].seen + 1:
-            known[1].seen = sequence
+        """Passes over an event that cannot be read. False if it is none of a known sender."""
+        if known := self._senders.get(peer):
+            known[0].skip(known[1], sequence)
         return known is not None
 
     def refuse(self, peer: bytes, kind: str, reason: str, *, retry: bool = False) -> None:
@@ -118,13 +114,12 @@ class Collector:
     def tick(self, now: float) -> None:
         was_deaf, self._now, self._ticked = now - self._ticked > _DEAF_SECONDS, now, now
         for run in list(self.runs.values()):
-            job, state = run.job, run.job.state
-            job.set_time(now)
-            job.pace = self.pace
+            job = run.job
+            job.clock.set(now)
+            job.contact.pace = self.pace
             if was_deaf:
-                job.listening_since = job.now
-            is_old = job.now - state.phase_began > ENDED_RUNS_KEPT_SECONDS
-            if state.phase == "ended" and is_old and not job.changed:
+                job.clock.restart_timers()
+            if job.phase.is_final and job.now - job.lifecycle.phase_began > ENDED_RUNS_KEPT_SECONDS:
                 self._forget(run)
             else:
                 with self.guard():
@@ -132,14 +127,16 @@ class Collector:
 
     def flush(self) -> list[Action]:
         for run in list(self.runs.values()):
-            run.job.set_time(self._now)
+            job = run.job
+            job.clock.set(self._now)
             with self.guard():
-                run.flush()
-            if run.job.state.abandoned:
+                run.settle()
+            if job.lifecycle.before_silence:
                 self._forget(run)
-                self._set_aside(run.job.state, list(run.job.events))
-        actions = self._actions.copy()
-        self._actions.clear()
+                self._set_aside(job.state, list(job.events))
+            else:
+                self._actions += run.take_actions()
+        actions, self._actions = self._actions, []
         return actions
 
     def _answer(self, peer: bytes, request: FromOperator, may_control: bool) -> int:
@@ -150,105 +147,31 @@ class Collector:
         if (run := self.runs.get(request.run)) is None:
             self.refuse(peer, "unknown_run", "the collector has no such job; see `nvres jobs`")
             return 1
-        run.job.set_time(self._now)
+        job = run.job
+        job.clock.set(self._now)
         if isinstance(request, operator.GetEvents):
-            events = (event for event in run.job.events if event.number > request.after)
-            self._send(peer, operator.Events(tuple(events)))
+            events = (event for event in job.events if event.number > request.after)
+            job.send([peer], operator.Events(tuple(events)))
         elif not isinstance(request, operator.RestartRequest):
-            self._actions.append(run.view_request(peer, request))
+            job.actions.append(run.view_request(peer, request))
         elif may_control:
-            self._send(peer, operators.request_restart(run.job, request))
+            job.send([peer], run.request_restart(request))
         else:
             self.refuse(peer, "view_only", _VIEW_ONLY)
         ranks_per_message = 200 if isinstance(request, operator.GetFrame) else 20
-        return 4 + len(run.job.state.members) // ranks_per_message
+        return 4 + len(job.members) // ranks_per_message
 
     def _greet(self, peer: bytes, hello: Hello | NodeHello, packet: Packet) -> None:
-        found = self._find_run(peer, hello, packet.order)
-        if isinstance(found, Refused):
-            self.refusals["hello"] += not found.retry
-            self._send(peer, found)
+        run = self._turn_away(peer, hello) or self._find_run(hello, packet)
+        if isinstance(run, Refused):
+            self.refusals["hello"] += not run.retry
+            self._send(peer, run)
             return
-        job, state = found.job, found.job.state
-        job.set_time(self._now)
-        if state.serial < packet.order < _MOST_SERIAL:
-            state.serial, job.changed = packet.order + _SERIAL_LEAP, True
-        if check := self._gap_checks.get(state.run):
-            check.note_welcome(hello)
-        sender = admission.seat(job, hello)
-        self._send(peer, Welcome(state.run, state.generation, self._standalone))
-        if sender is None:
-            reason = "its place in the job has gone to another process"
-            cut = gates.cut_for_replaced(job)
-            self._send(peer, Order(state.serial, state.generation, "leave", reason=reason, cut=cut))
-            return
-        presence = job.presence(sender)
-        if presence.peer != peer:
-            self._senders.pop(presence.peer or b"", None)
-            # The sender resends all that is unacknowledged; a new process counts from the start.
-            sender.seen = min(max(sender.seen, packet.acked), packet.sent)
-            presence.backlog = packet.sent
-        presence.peer = peer
-        job.hear(presence)
-        self._senders[peer] = found, sender
-        job.unsettled = True
-        found.catch_up(sender, presence, packet)
-
-    def _find_run(self, peer: bytes, hello: Hello | NodeHello, order: int) -> Run | Refused:
-        if refusal := self._turn_away(peer, hello):
-            return refusal
-        self._bring_up_to_date(hello, order)
-        latest = self._latest.get(hello.job.key)
-        if run := self.runs.get(hello.run):
-            return run if run.job.state.ref.key == hello.job.key else Refused("it is another job's")
-        if latest and hello.run and latest.job.state.succeeds == hello.run:
-            return latest
-        if isinstance(hello, NodeHello) and hello.launcher is None:
-            return Refused("its run is not known here", retry=True)
-        if latest and hello.run and latest.job.state.phase != "ended":
-            return Refused("the job has been started again without this process")
-        if hello.run in self._abandoned:
-            return Refused("the job was given up for its silence")
-        if latest and not hello.run:
-            latest.job.set_time(self._now)
-            verdict = admission.judge_newcomer(latest.job, hello)
-            if verdict != "new run":
-                return latest if verdict == "join" else verdict
-            if latest.job.state.phase != "ended":
-                restarts.stop(latest.job, "it was started again")
-                restarts.end(latest.job)
-        return self._begin_run(hello)
-
-    def _bring_up_to_date(self, hello: Hello | NodeHello, order: int) -> None:
-        """A hello may show that its run is alive after all, or has got further than was saved."""
-        if hello.run in self._abandoned:
-            state, events = self._abandoned[hello.run]
-            was_let_go = order >= state.serial  # As spares are, which could still be heard.
-            if state.ref.key == hello.job.key and not (was_let_go or self._has_successor(hello)):
-                del self._abandoned[hello.run]
-                news = "heard again after it was given up; it carries on"
-                self._carry_on(takeover.awakened(state), events, news)
-        elif check := self._gap_checks.get(hello.run):
-            run = self.runs[hello.run]
-            if run.job.state.ref.key == hello.job.key and check.finds_gap(hello, order):
-                self._drop_outdated(run)
-
-    def _has_successor(self, hello: Hello | NodeHello) -> bool:
-        latest = self._latest.get(hello.job.key)
-        state = latest.job.state if latest else None
-        return state is not None and (state.phase != "ended" or state.succeeds == hello.run)
-
-    def _drop_outdated(self, run: Run) -> None:
-        job, state = run.job, run.job.state
-        job.set_time(self._now)
-        self._forget(run)  # So nobody is sent an order from this state.
-        if state.launcher:
-            restarts.stop(job, "its journal has a gap; it may be training on, unwatched")
-            restarts.end(job)
-            self._actions.append(SaveState(state))
-        else:
-            news = "its journal has a gap, so its ranks say where it stands"
-            self._carry_on(takeover.history_of(state, job.now), list(job.events), news)
+        run.job.clock.set(self._now)
+        sender, old_peer = run.greet(peer, hello, packet, standalone=self._standalone)
+        if sender:
+            self._senders.pop(old_peer or b"", None)
+            self._senders[peer] = run, sender
 
     def _turn_away(self, peer: bytes, hello: Hello | NodeHello) -> Refused | None:
         if self._only not in (None, hello.job.key):
@@ -258,12 +181,66 @@ class Collector:
         if isinstance(hello, Hello) and hello.initial_rank >= hello.world_size:
             return Refused("its rank is not below its world size")
         if known := self._senders.get(peer):
-            sender = known[1]
+            run, sender = known
             was = sender.incarnation if isinstance(sender, Member) else sender.id
-            now = hello.incarnation if isinstance(hello, Hello) else hello.node
-            if (known[0].job.state.ref.key, was) != (hello.job.key, now):
+            if (run.job.state.ref.key, was) != (hello.job.key, sender_of(hello)):
                 return Refused("a connection speaks for one process")
         return None
+
+    def _find_run(self, hello: Hello | NodeHello, packet: Packet) -> Run | Refused:
+        self._bring_up_to_date(hello, packet)
+        latest = self._latest.get(hello.job.key)
+        if run := self.runs.get(hello.run):
+            return run if run.job.state.ref.key == hello.job.key else Refused("it is another job's")
+        if latest and hello.run and latest.job.state.predecessor == hello.run:
+            return latest
+        if isinstance(hello, NodeHello) and hello.launcher is None:
+            return Refused("its run is not known here", retry=True)
+        if latest and hello.run and not latest.job.phase.is_final:
+            return Refused("the job has been started again without this process")
+        if hello.run in self._abandoned:
+            return Refused("the job was given up for its silence")
+        if latest and not hello.run:
+            latest.job.clock.set(self._now)
+            if isinstance(hello, NodeHello) and latest.job.nodes.launcher:
+                return latest
+            if (
+                isinstance(hello, Hello)
+                and (verdict := latest.ranks.judge_newcomer(hello)) != "new run"
+            ):
+                return latest if verdict == "join" else verdict
+            with latest.job.decision:
+                latest.protocol.give_up("it was started again")
+        return self._begin_run(hello)
+
+    def _bring_up_to_date(self, hello: Hello | NodeHello, packet: Packet) -> None:
+        """A hello may show that its run is alive after all, or has got further than was saved."""
+        if hello.run in self._abandoned:
+            state, events = self._abandoned[hello.run]
+            # Spares, which could still be heard, were let go.
+            was_let_go = (packet.term, packet.order) >= state.serials.newest
+            if state.ref.key == hello.job.key and not (was_let_go or self._has_successor(hello)):
+                del self._abandoned[hello.run]
+                news = "heard again after it was given up; it carries on"
+                self._take_over(state.before_silence(), state.serials.term, events, news)
+            return
+        run = self.runs.get(hello.run)
+        if not (run and run.job.state.ref.key == hello.job.key and run.shows_gap(hello, packet)):
+            return
+        job, state = run.job, run.job.state
+        job.clock.set(self._now)
+        if job.nodes.launcher:
+            with job.decision:
+                run.protocol.give_up("its journal has a gap; it may be training on, unwatched")
+        self._forget(run)  # Nobody is sent an order from this state.
+        if not job.nodes.launcher:
+            news = "its journal has a gap, so its ranks say where it stands"
+            self._take_over(state.only_history(job.now), state.serials.term, list(job.events), news)
+
+    def _has_successor(self, hello: Hello | NodeHello) -> bool:
+        latest = self._latest.get(hello.job.key)
+        state = latest.job.state if latest else None
+        return state is not None and (not state.has_ended or state.predecessor == hello.run)
 
     def _begin_run(self, hello: Hello | NodeHello) -> Run | Refused:
         if hello.run and (isinstance(hello, NodeHello) or hello.launched):
@@ -271,48 +248,65 @@ class Collector:
         if isinstance(hello, Hello) and hello.launched:
             return Refused("its launcher is not known here", retry=True)
         if len(self.runs) >= limits.JOBS:
-            ended = (run for run in self.runs.values() if run.job.state.phase == "ended")
-            if (oldest := next((run for run in ended if not run.job.changed), None)) is None:
+            ended = (run for run in self.runs.values() if run.job.phase.is_final)
+            if (oldest := next(ended, None)) is None:
                 return Refused(f"the collector serves {limits.JOBS} jobs; start another")
             self._forget(oldest)
         self._runs_begun += 1
         label = re.sub(r"[^A-Za-z0-9]+", "-", hello.job.name)[:32].strip("-") or "job"
-        state = admission.first_state(hello, f"{label}-{self._name}-{self._runs_begun}", self._now)
-        run = self._add(state)
-        run.job.record("job", "started" if not hello.run else "picked up while running")
-        if state.world_size > self.most_connections:
-            run.job.record(
-                "job",
-                f"the collector may open only {self.most_connections} connections, too few for "
-                f"{state.world_size} ranks; raise the hard limit (ulimit -Hn) where it runs",
-            )
-        run.job.changed = True
+        run = self._add(
+            JobState.first(hello, f"{label}-{self._name}-{self._runs_begun}", self._now)
+        )
+        job, size = run.job, run.job.members.world_size
+        with job.decision:
+            job.record("job", "picked up while running" if hello.run else "started")
+            if size > self.most_connections:
+                job.record(
+                    "job",
+                    f"the collector may open only {self.most_connections} connections, too few for "
+                    f"{size} ranks; raise the hard limit (ulimit -Hn) where it runs",
+                )
         return run
 
-    def _carry_on(self, state: JobState, events: Sequence[Event], news: str) -> None:
-        job = self._add(state, takeover.skew(state, events, self._epoch, self._now)).job
+    def _take_over(
+        self,
+        state: JobState,
+        last_term: int,
+        events: Sequence[Event],
+        news: str,
+        journalled: tuple[int, int] | None = None,
+    ) -> None:
+        job = self._add(state, self._skew(state, events), journalled).job
         job.events.extend(events)
-        state.events = max([state.events, *(event.number for event in job.events)])
-        state.serial += _SERIAL_LEAP
-        job.record("job", news)
-        job.decided()
+        with job.decision:
+            job.state.serials.outrank(last_term)
+            job.record("job", news)
+
+    def _skew(self, state: JobState, events: Sequence[Event]) -> float:
+        """What to add to this collector's time, so that the run's goes on without a jump."""
+        if self._epoch.boot and self._epoch.boot == state.epoch.boot:
+            return state.epoch.offset - self._epoch.offset
+        # Only the wall clock links two hosts or two boots, but time must not go back.
+        last = max(state.lifecycle.phase_began, events[-1].time if events else 0)
+        return max(0.0, last - self._now)
 
     def _set_aside(self, state: JobState, events: Sequence[Event]) -> None:
         self._abandoned[state.run] = state, events
         if len(self._abandoned) > limits.JOBS:
             del self._abandoned[next(iter(self._abandoned))]
 
-    def _add(self, state: JobState, skew: float = 0) -> Run:
-        state.epoch = Epoch(self._epoch.boot, self._epoch.offset + skew)
-        run = Run(Job(state, self._now, self._actions, skew))
+    def _add(
+        self, state: JobState, skew: float = 0, journalled: tuple[int, int] | None = None
+    ) -> Run:
+        state = replace(state, epoch=Epoch(self._epoch.boot, self._epoch.offset + skew))
+        run = Run(Job(state, self._now, skew), journalled)
         self.runs[state.run] = self._latest[state.ref.key] = run
         return run
 
     def _forget(self, run: Run) -> None:
         state = run.job.state
+        self._actions += [*run.take_actions(is_last=True), RunForgotten(state.run)]
         del self.runs[state.run]
-        self._actions.append(RunForgotten(state.run))
-        self._gap_checks.pop(state.run, None)
         if self._latest.get(state.ref.key) is run:
             del self._latest[state.ref.key]
         self._senders = {

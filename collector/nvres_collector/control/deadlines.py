@@ -1,168 +1,190 @@
-"""What happens when time passes in silence. Nothing else in the core acts on a timer."""
+"""What happens when time passes in silence. The table of phases says which deadlines run when."""
+
+from collections.abc import Callable
 
 from nvres.wire.text import name_ranks
-from nvres_collector.control import barrier, gates, restarts, standstill
-from nvres_collector.control.blame import Trouble
-from nvres_collector.control.job import Job
-from nvres_collector.control.standstill import Sighting
-from nvres_collector.control.state import Member, Node
+from nvres_collector.control.hangs import JobProgress
+from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.members import Member, Node
+from nvres_collector.control.phases import Deadline
+from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.restarts import Trouble
 
-GHOST_SECONDS = 120.0
-
-
-def enforce(job: Job) -> None:
-    state = job.state
-    if state.phase in ("open", "running"):
-        sightings = standstill.sight(job)
-        job.hang = standstill.find_hang(job, sightings)
-        _end_hang(job, sightings)
-    if state.phase == "running" and not job.is_silent:
-        _end_completion(job)
-    elif state.phase == "gathering" and not job.is_silent:
-        _end_gathering(job)
-        if job.restarting:
-            gates.note_deserted_save(job)
-    elif state.phase == "stopping" and not state.launcher:
-        _end_stopping(job)
-    restarts.end_lingerers(job, job.timeouts.hard)
-    if state.phase != "ended" and _is_ghost(job):
-        restarts.abandon(job, f"nothing was heard from it for {GHOST_SECONDS:.0f} s")
+_ABANDON_SECONDS = 120.0
+_LAST_CALL_SECONDS = 2.0
+"""Before a failed job's workers are ended, so that the summary can name all that failed alike."""
+_EXITING_SECONDS = 10.0
+"""For a worker that has reported its own failure, and whose exit code is yet to come."""
 
 
-def _end_hang(job: Job, sightings: list[Sighting]) -> None:
-    state = job.state
-    limit = job.timeouts.soft if state.phase == "running" else None
-    if limit is None and state.launcher:
-        limit = state.launcher.hang_timeout
-    if limit is None or not (stuck := _hung(job, sightings, limit)):
-        return
-    first = stuck[0]
-    stack = job.presence(first.member).stack or ""
-    point = (first.pulse.step, first.pulse.collectives if first.pulse.step is None else None)
-    line = stack.rstrip().rpartition('File "')[2].partition("\n")[0]
-    trouble = Trouble(
-        "hang",
-        f"{standstill.where(first)}, with no progress for {first.idle:.0f} s",
-        [s.member for s in stuck],
-        traceback=stack,
-        signature=f"hang at {line}, {point}",
-        age=first.idle,
-    )
-    restarts.restart(job, trouble)
+class Deadlines:
+    def __init__(self, protocol: RestartProtocol, launchers: Launchers) -> None:
+        self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
 
+    def enforce(self) -> None:
+        job = self._job
+        checks: dict[Deadline, Callable[[], None]] = {
+            "hang": self._check_hang,
+            "completion": self._check_completion,
+            "barrier": self._check_barrier,
+            "exit": self._end_workers if job.nodes.launcher else self._end_ranks,
+            "rendezvous": self._check_rendezvous,
+        }
+        for deadline, check in checks.items():
+            if deadline in job.phase.deadlines:
+                check()
+        # These run in every phase.
+        self._protocol.end_lingerers(job.timeouts.hard)
+        if self._has_vanished():
+            self._abandon("it")
+        for node in list(job.nodes):
+            if node.launcher and not job.phase.is_final:
+                self._check_node(node, node.launcher.node_timeout)
 
-def _hung(job: Job, sightings: list[Sighting], limit: float) -> list[Sighting]:
-    overdue = [s for s in sightings if s.idle >= limit]
-    if not overdue:
-        return []
-    if len(overdue) == len(sightings):
-        if standstill.is_heard(job, sightings):
-            return standstill.culprits(sightings)
-        return []
-    # Someone is still at work, so only a rank that is evidently late for a collective is hung.
-    standstill.compare(sightings)
-    return [s for s in overdue if s.behind and not s.silent and not s.waits]
+    def _check_hang(self) -> None:
+        job, launcher, progress = self._job, self._job.nodes.launcher, JobProgress.now(self._job)
+        job.hang = progress.to_report()
+        timeout = launcher.hang_timeout if launcher else None
+        if job.phase.in_wrapper:
+            timeout = job.timeouts.soft
+        if timeout is not None and (trouble := progress.to_restart_for(timeout)):
+            self._protocol.restart(trouble)
 
+    def _check_completion(self) -> None:
+        job, first = self._job, self._job.lifecycle.first_returned_at
+        if first is None or job.contact.all_are_silent:
+            return
+        if job.clock.since(max(first, job.contact.protected_at)) >= job.timeouts.completion:
+            late = [m for m in job.members.active() if not m.has_returned(job.generation)]
+            detail = "did not return within completion_timeout of the first rank"
+            self._protocol.restart(Trouble("hang", detail, late, signature=detail))
 
-def _end_completion(job: Job) -> None:
-    if job.first_returned_at is None:
-        return
-    if job.since(max(job.first_returned_at, job.protected_at)) >= job.timeouts.completion:
-        late = [member for member in job.active() if not barrier.has_returned(job, member)]
-        detail = "did not return within completion_timeout of the first rank"
-        restarts.restart(job, Trouble("hang", detail, late, signature=detail))
-
-
-def _end_gathering(job: Job) -> None:
-    state, timeouts = job.state, job.timeouts
-    awaited = [member for member in state.members.values() if barrier.is_awaited(state, member)]
-    restarting = job.restarting
-    # At the start, a rank may be busy for long before its Wrapper. That shrinks no job.
-    unstarted = [] if restarting else [m for m in awaited if not _has_entered(job, m)]
-    record = state.recovery.record if state.recovery else None
-    hung = set(record.ranks) if record and record.cause == "hang" else set()
-    hung_gpus = standstill.hung_gpus(job, hung) if awaited else set()
-    for member in awaited:
-        if not (restarting or _has_entered(job, member)):
-            continue
-        stuck_for = (record.phases.detect or 0) if record and member.label in hung else 0
-        if why := _why_overdue(job, member, stuck_for, member.initial_rank in hung_gpus):
-            restarts.lose(job, member, Trouble("hang", why, [member]), end=True)
-    lacking = unstarted or barrier.missing(state) > 0
-    if lacking and job.since(state.phase_began) >= timeouts.barrier:
-        present = {member.initial_rank for member in state.members.values()}
-        absent = {m.initial_rank for m in unstarted} | (set(range(state.world_size)) - present)
-        restarts.stop(
-            job,
-            f"{name_ranks(absent)} did not reach the Wrapper within barrier_timeout "
-            f"({timeouts.barrier:g} s)",
+    def _check_barrier(self) -> None:
+        job, members, recovery = self._job, self._job.members, self._job.restarts.recovery
+        if job.contact.all_are_silent:
+            return
+        awaited = [member for member in members if members.is_awaited(member, job.generation)]
+        # At the start, a rank may be busy for long before its Wrapper. That shrinks no job.
+        absent = {m.initial_rank for m in awaited if not self._is_expected(m)}
+        hang = recovery.record if recovery and recovery.record.cause == "hang" else None
+        hung = set(hang.ranks if hang else ())
+        hung_gpus = JobProgress.before_restart(job, members.live() if awaited else ()).hung_gpus(
+            hung
         )
+        for member in (member for member in awaited if member.initial_rank not in absent):
+            stuck_for = (hang.phases.detect or 0) if hang and member.label in hung else 0
+            if why := self._why_overdue(member, stuck_for, member.initial_rank in hung_gpus):
+                self._protocol.lose(member, Trouble("hang", why, [member]), end=True)
+        if (absent or members.missing() > 0) and job.seconds_in_phase >= job.timeouts.barrier:
+            absent |= set(range(members.world_size)) - members.by_initial_rank.keys()
+            why = f"{name_ranks(absent)} did not reach the Wrapper within barrier_timeout"
+            self._protocol.stop(f"{why} ({job.timeouts.barrier:g} s)")
+        if job.restarts.under_way:
+            self._protocol.gates.note_deserted_save()
 
+    def _is_expected(self, member: Member) -> bool:
+        job, status = self._job, member.status
+        has_entered = status.stage != "outside" and status.generation >= job.lifecycle.call_began
+        return has_entered or job.restarts.under_way
 
-def _has_entered(job: Job, member: Member) -> bool:
-    standing = member.standing
-    return standing.stage != "outside" and standing.generation >= job.state.call_began
+    def _why_overdue(self, member: Member, stuck_for: float, gpu_hangs: bool) -> str | None:
+        """`stuck_for` is how long it had been hung when the restart began."""
+        job, gates, timeouts = self._job, self._protocol.gates, self._job.timeouts
+        presence, since, began = job.contact.of(member), job.clock.since, job.lifecycle.phase_began
+        if member.status.stage == "outside":
+            is_late = since(max(began, member.started)) >= timeouts.barrier
+            return "did not reach the Wrapper within barrier_timeout" if is_late else None
+        if presence.saving and job.contact.reaches_node_of(member):
+            presence.busy_at = job.now
+            return None
+        if not job.contact.reaches(member):
+            return self._why_silent_too_long(member)
+        allowed = timeouts.hard
+        if member.is_ready(job.generation) or job.restarts.recovery is None:
+            waited = since(max(began, job.members.assigned_at))
+            return "did not finish rank assignment" if waited >= allowed else None
+        if gates.awaits_cut(member):
+            return None
+        waited = since(max(began, presence.busy_at, gates.cut_at))
+        if gpu_hangs and waited >= timeouts.grace:
+            return "has a GPU kernel that does not end, and no abort can end it"
+        if not presence.recovering:
+            allowed = max(allowed - stuck_for, min(allowed, timeouts.grace))
+        return "did not abort within hard_timeout" if waited >= allowed else None
 
+    def _why_silent_too_long(self, member: Member) -> str | None:
+        job, gates, timeouts = self._job, self._protocol.gates, self._job.timeouts
+        silence = job.contact.silence(member)
+        if not job.contact.reaches_node_of(member):
+            is_late = silence >= timeouts.heartbeat
+            return "did not respond within heartbeat_timeout" if is_late else None
+        # If it waits for its GPU with the GIL held, it can neither close its gate nor be freed.
+        if gates.closing is not None and gates.is_open(member, gates.closing):
+            is_late = min(silence, job.clock.since(gates.closing_since)) >= timeouts.grace
+            # A new collector has heard nobody yet.
+            if is_late and silence >= job.contact.reach_seconds and self._protocol.can_replace():
+                return "is replaced, since it does not answer, as when a GPU call holds the GIL"
+        return "did not respond within hard_timeout" if silence >= timeouts.hard else None
 
-def _why_overdue(job: Job, member: Member, stuck_for: float, gpu_hangs: bool) -> str | None:
-    """`stuck_for` is how long it had been hung when the restart began."""
-    state, timeouts = job.state, job.timeouts
-    if member.standing.stage == "outside":
-        if job.since(max(state.phase_began, member.started)) >= timeouts.barrier:
-            return "did not reach the Wrapper within barrier_timeout"
-        return None
-    presence = job.presence(member)
-    if presence.saving and job.node_is_reachable(member):
-        presence.busy_at = job.now
-        return None
-    if not job.reachable(member):
-        return _why_silence_is_too_long(job, member)
-    allowed = timeouts.hard
-    if barrier.is_ready(state, member) or state.recovery is None:
-        waited = job.since(max(state.assigned, state.phase_began))
-        return "did not finish rank assignment" if waited >= allowed else None
-    if gates.awaits_cut(job, member):
-        return None
-    waited = job.since(max(state.phase_began, presence.busy_at, job.cut_at))
-    if gpu_hangs and waited >= timeouts.grace:
-        return "has a GPU kernel that does not end, and no abort can end it"
-    if not presence.recovering:
-        allowed = max(allowed - stuck_for, min(allowed, timeouts.grace))
-    return "did not abort within hard_timeout" if waited >= allowed else None
+    def _end_ranks(self) -> None:
+        """A rank that cannot obey the order to stop has to be ended."""
+        job, gates, hard = self._job, self._protocol.gates, self._job.timeouts.hard
+        for member in job.members.live() if job.seconds_in_phase >= hard else ():
+            was_just_cut = job.contact.of(member).closed and job.clock.since(gates.cut_at) < hard
+            if not (was_just_cut or gates.awaits_cut(member)):
+                if member.status.stage != "outside":
+                    job.members.end(member)
+                self._protocol.remove(member, "lost", "did not stop within hard_timeout")
 
+    def _end_workers(self) -> None:
+        job, waited = self._job, self._job.seconds_in_phase
+        for member in () if job.lifecycle.signalled else job.members:
+            if waited >= (_EXITING_SECONDS if member.out == "lost" else _LAST_CALL_SECONDS):
+                job.members.end(member)
 
-def _why_silence_is_too_long(job: Job, member: Member) -> str | None:
-    silence, timeouts = job.silence(member), job.timeouts
-    if not job.node_is_reachable(member):
-        return "did not respond within heartbeat_timeout" if silence >= timeouts.heartbeat else None
-    # If it waits for its GPU with the GIL held, it can neither close its gate nor be freed.
-    if (closing := job.closing) and gates.is_open(job, member, closing.generation):
-        overdue = min(silence, job.since(closing.began)) >= timeouts.grace
-        # A new collector has heard nobody yet.
-        if overdue and silence >= job.reach_seconds and restarts.can_replace(job):
-            return "is replaced, since it does not answer, as when a GPU call holds the GIL"
-    return "did not respond within hard_timeout" if silence >= timeouts.hard else None
+    def _check_rendezvous(self) -> None:
+        """When the wait for the first nodes is over, one of them is asked for a port."""
+        if self._job.nodes.launches == 0 and self._launchers.port_owner():
+            self._job.log.renew_orders()
 
+    def _check_node(self, node: Node, timeout: float) -> None:
+        job, nodes, contact = self._job, self._job.nodes, self._job.contact
+        if contact.silence(node) < timeout:
+            if node.may_return and contact.reaches(node):
+                nodes.take_back(node)
+                job.record("member", f"node {node.host} is back, as a spare")
+            return
+        if node.role == "retired" and node.written_off:
+            return
+        is_training = node.role == "active" and job.phase.trains
+        if (contact.all_are_silent and not job.phase.is_over) or (
+            is_training and not any(map(contact.reaches, nodes.with_role("active")))
+        ):
+            # It may be the collector that is cut off, so no spare gets a second copy of the job.
+            senders: list[Member | Node] = [*job.members.live(), *nodes.with_role("active")]
+            if min(map(contact.silence, senders), default=0) >= _ABANDON_SECONDS:
+                self._abandon("its nodes")
+        elif not (is_training and self._trains_on()):
+            nodes.note_silence(node)
+            self._launchers.write_off(node, f"its node was silent for {timeout:g} s")
 
-def _end_stopping(job: Job) -> None:
-    """A rank that cannot obey the order to stop has to be ended."""
-    if job.since(job.state.phase_began) < job.timeouts.hard:
-        return
-    for member in job.live():
-        if gates.awaits_cut(job, member) and job.reachable(member):
-            continue
-        if not job.presence(member).closed or job.since(job.cut_at) >= job.timeouts.hard:
-            member.ending = member.standing.stage != "outside"
-            restarts.remove(job, member, "lost", "did not stop within hard_timeout")
+    def _trains_on(self) -> bool:
+        """Then a silent node is merely out of reach."""
+        job, contact = self._job, self._job.contact
+        heard = any(contact.reaches(m) or contact.reaches_node_of(m) for m in job.members.active())
+        return heard and job.hang is None
 
+    def _has_vanished(self) -> bool:
+        """Spares don't count, and are not promoted: the silent ranks may be training on."""
+        job, is_running = self._job, self._job.phase.runs_function
+        if job.seconds_in_phase < _ABANDON_SECONDS:
+            return False
+        members = job.members.active() if is_running else job.members.live()
+        hosts = {member.node for member in members}
+        nodes = [node for node in job.nodes if node.id in hosts or not (hosts or is_running)]
+        senders: list[Member | Node] = [*members, *nodes]
+        return all(job.contact.silence(sender) >= _ABANDON_SECONDS for sender in senders)
 
-def _is_ghost(job: Job) -> bool:
-    """Spares don't count, and are not promoted: the silent ranks may be training all the same."""
-    state = job.state
-    if job.since(state.phase_began) < GHOST_SECONDS:
-        return False
-    voices: list[Member | Node] = [*job.active()] if state.phase == "running" else [*job.live()]
-    hosts = {voice.node for voice in voices if isinstance(voice, Member)}
-    any_host = not hosts and state.phase != "running"
-    voices += [node for node in state.nodes.values() if node.id in hosts or any_host]
-    return all(job.silence(voice) >= GHOST_SECONDS for voice in voices)
+    def _abandon(self, whom: str) -> None:
+        why = f"nothing was heard from {whom} for {_ABANDON_SECONDS:.0f} s"
+        self._protocol.give_up(why, may_wake=True)

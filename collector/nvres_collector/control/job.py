@@ -1,31 +1,60 @@
-"""One job as the collector knows it: what was decided, what was last heard, and what to do."""
+"""One job in a collector: its decided state, what was last heard from it, and its clock."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
+from nvres.wire.codec import FromCollector
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
-from nvres.wire.views import Event, EventKind, Restart
-from nvres_collector.control.actions import Action, SaveEvent
-from nvres_collector.control.state import JobState, Member, Node, Phase
+from nvres.wire.views import Event, EventKind
+from nvres_collector.control.actions import Action, SaveEvent, Send
+from nvres_collector.control.changes import ChangeLog
+from nvres_collector.control.members import Member, Node
+from nvres_collector.control.phases import PHASES, Phase, PhaseEvent
+from nvres_collector.control.state import JobState, Serials
 from nvres_collector.control.status import Hang
 
 RECENT_EVENTS = 500
 _DEFAULT_TIMEOUTS = Timeouts()
 _MISSED_PULSES = 3
-_MOST_UNSAID = 16
+
+
+class Clock:
+    """The run's time. Silence counts only while the collector was there to hear."""
+
+    def __init__(self, now: float, skew: float) -> None:
+        self._skew = skew
+        self.now = self._listening_since = now + skew
+
+    def set(self, collector_time: float) -> None:
+        self.now = collector_time + self._skew
+
+    def since(self, moment: float) -> float:
+        return self.now - max(moment, self._listening_since)
+
+    def restart_timers(self) -> None:
+        self._listening_since = self.now
 
 
 class Presence(Struct, gc=False):
-    """What was last heard from a process. A new collector hears it all again."""
+    """What was last heard from a process. It is no decision: a new collector hears it again."""
 
     heard: float
     peer: bytes | None = None
     back_at: float = 0
     """When it was last heard after having been out of reach."""
+    backlog: int = 0
+    """How many events it had posted when it said hello."""
+    status_is_current: bool = False
+    """Its status is its own latest word, and not a journal's or an old event's."""
+    failed: tuple[int, int] = (0, 0)
+    """The number of the last event whose decision raised, and how often it has."""
+    pace: float = 0
+    pulse: Pulse | None = None
+    pulsed: float = 0
     recovering: bool = False
     atomic: bool = False
     saving: bool = False
@@ -33,206 +62,158 @@ class Presence(Struct, gc=False):
     busy_at: float = 0
     """When it was last saving, or getting on with a copy of its state."""
     copied: int = 0
+    saved_in: int | None = None
+    """The generation in which it saved the checkpoint that an operator's restart waits for."""
     closed: GateClosed | None = None
-    out_at: float = 0
     ending_at: float | None = None
     """When its node was known to have the order to end it."""
-    order: int = 0
-    """The serial of the newest order that a node has."""
-    backlog: int = 0
-    """How many events it had posted when it said hello."""
-    has_stood: bool = False
-    """Its standing is its own latest word, and not a journal's or an old event's."""
-    pulse: Pulse | None = None
-    pulsed: float = 0
+    order: tuple[int, int] = (0, 0)
+    """The term and the serial of the newest order that a node has."""
     gpu: GpuReading | None = None
     health: dict[str, Health] = field(default_factory=dict)
+    health_events: int = 0
     stack: str | None = None
     stack_asked: float = 0
-    saved: bool = False
-    pace: float = 0
-    health_events: int = 0
 
 
-class Closing(Struct):
-    """Some ranks have closed their gates on a generation, and wait for the others to."""
+class Contact:
+    """Which of a job's processes can be reached, and how long each has been silent."""
 
-    generation: int
-    began: float
-    is_slow: bool = False
-    awaited: list[Member] = field(default_factory=list)
-
-
-class Job:
-    def __init__(self, state: JobState, now: float, actions: list[Action], skew: float = 0) -> None:
-        self.state = state
-        self.now = now = now + skew
-        self._skew = skew
-        """The run's clock less the collector's."""
-        self.actions = actions
-        self.presences: dict[int | str, Presence] = {}
+    def __init__(self, state: JobState, clock: Clock, log: ChangeLog) -> None:
+        self._state, self._clock, self._log = state, clock, log
+        self._presences: dict[int | str, Presence] = {}
         """By a member's incarnation or a node's id."""
-        self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
-        self.step_seconds: float | None = None
-        """The usual length of a step, as analysis last gave it."""
-        self.hang: Hang | None = None
+        self._heard = clock.now
         self.pace = 0.0
-        self.protected_at = now
+        """The least time between pulses that the collector asks for."""
+        self.protected_at = clock.now
         """When a rank was last seen inside `disable_hang_protection()`."""
-        self.listening_since = now
-        """Silence counts only while the collector was there to hear."""
-        self._heard = now
-        self.also_blamed: list[Member] = []
-        """Those with the same cause as the restart under way, and not yet in its record."""
-        self.awaited: list[Member] = []
-        """Those that the barrier may still wait for, so that it need not look at all each time."""
-        self.closing: Closing | None = None
-        self.cut: int | None = None
-        """The last generation of which all gates are closed."""
-        self.cut_at = 0.0
-        self.save_is_deserted = False
-        """A restart waits for an `atomic()` block that some rank can no longer join."""
-        self.first_returned_at: float | None = None
-        self.first_saved_at: float | None = None
-        self.changed = False
-        """The state is to be journalled."""
-        self.reordered = False
-        """Everyone is to be sent their order."""
-        self.unsettled = False
-        """Something happened that may let the job move on."""
-        self.nodes_to_tell: set[str] = set()
-        self._by_incarnation: dict[int, Member] = {}
 
-    def set_time(self, now: float) -> None:
-        self.now = now + self._skew
+    def of(self, sender: Member | Node) -> Presence:
+        key = sender.incarnation if isinstance(sender, Member) else sender.id
+        found = self._presences.get(key)
+        if found is None:
+            found = self._presences[key] = Presence(heard=self._clock.now)
+        return found
 
-    @property
-    def is_silent(self) -> bool:
-        """All of it may be suspended or cut off, so no one part is to blame for its silence."""
-        return self.since(self._heard) >= self.reach_seconds
+    def forget(self, member: Member) -> None:
+        self._log.put(self._presences, None, member.incarnation, None)
 
-    @property
-    def timeouts(self) -> Timeouts:
-        return self.state.policy.timeouts if self.state.policy else _DEFAULT_TIMEOUTS
+    def hear(self, sender: Member | Node) -> Presence:
+        presence, now = self.of(sender), self._clock.now
+        if now - presence.heard > _MISSED_PULSES:
+            presence.back_at = now
+            if now - self._heard > max(_MISSED_PULSES, self.pace):
+                self._clock.restart_timers()  # The whole job was cut off, or suspended.
+        presence.heard = self._heard = now
+        return presence
 
     @property
     def reach_seconds(self) -> float:
         """The silence after which a process is out of reach."""
-        return _MISSED_PULSES * max(self.timeouts.heartbeat_interval, self.pace, 1.0)
+        policy = self._state.members.policy
+        interval = policy.timeouts.heartbeat_interval if policy else 0
+        return _MISSED_PULSES * max(interval, self.pace, 1.0)
 
     @property
-    def over(self) -> bool:
-        return self.state.outcome is not None
+    def all_are_silent(self) -> bool:
+        """The job may be suspended or cut off, so no one part is to blame for its silence."""
+        return self._clock.since(self._heard) >= self.reach_seconds
 
-    @property
-    def restarting(self) -> bool:
-        return self.state.recovery is not None and self.state.recovery.begun
-
-    def live(self) -> list[Member]:
-        return [member for member in self.state.members.values() if member.out is None]
-
-    def active(self) -> list[Member]:
-        return [member for member in self.live() if member.active_rank is not None]
-
-    def member_of(self, incarnation: int) -> Member | None:
-        members = self.state.members
-        member = self._by_incarnation.get(incarnation)
-        if member is None or members.get(member.initial_rank) is not member:
-            self._by_incarnation = {member.incarnation: member for member in members.values()}
-        return self._by_incarnation.get(incarnation)
-
-    def waits_for(self, is_due: Callable[[Member], bool], known: list[Member]) -> bool:
-        """Asked after every message, so it looks at all members only when the known ones are in."""
-        while known and not is_due(known[-1]):
-            known.pop()
-        if not known:
-            known.extend(filter(is_due, self.state.members.values()))
-        return bool(known)
-
-    def presence(self, of: Member | Node) -> Presence:
-        key = of.incarnation if isinstance(of, Member) else of.id
-        found = self.presences.get(key)
-        if found is None:
-            found = self.presences[key] = Presence(heard=self.now)
-        return found
-
-    def silence(self, of: Member | Node) -> float:
+    def silence(self, sender: Member | Node) -> float:
         """A rank's counts from its node's return, since it may be about to reconnect too."""
-        node = self.presences.get(of.node) if isinstance(of, Member) else None
-        return self.since(max(self.presence(of).heard, node.back_at if node else 0))
+        node = self._presences.get(sender.node) if isinstance(sender, Member) else None
+        return self._clock.since(max(self.of(sender).heard, node.back_at if node else 0))
 
-    def hear(self, presence: Presence) -> None:
-        if self.now - presence.heard > _MISSED_PULSES:
-            presence.back_at = self.now
-            if self.now - self._heard > max(_MISSED_PULSES, self.pace):
-                self.listening_since = self.now  # The whole job was cut off, or suspended.
-        presence.heard = self._heard = self.now
+    def reaches(self, sender: Member | Node) -> bool:
+        presence = self.of(sender)
+        return presence.peer is not None and self._clock.since(presence.heard) < self.reach_seconds
 
-    def since(self, moment: float) -> float:
-        return self.now - max(moment, self.listening_since)
+    def reaches_node_of(self, member: Member) -> bool:
+        node = self._state.nodes.by_id.get(member.node)
+        return node is not None and self.reaches(node)
 
-    def node_is_reachable(self, member: Member) -> bool:
-        node = self.state.nodes.get(member.node)
-        return node is not None and self.reachable(node)
-
-    def reachable(self, of: Member | Node) -> bool:
-        presence = self.presence(of)
-        return presence.peer is not None and self.since(presence.heard) < self.reach_seconds
+    def spare_nodes(self) -> list[Node]:
+        return [node for node in self._state.nodes.with_role("spare") if self.reaches(node)]
 
     def pulse(self, member: Member) -> Pulse | None:
         """Its last pulse, if that is of the generation that runs now."""
-        pulse = self.presence(member).pulse
-        return pulse if pulse and pulse.generation == self.state.generation else None
+        pulse = self.of(member).pulse
+        return pulse if pulse and pulse.generation == self._state.lifecycle.generation else None
 
-    def decided(self) -> None:
-        """Orders have changed."""
-        self.state.serial += 1
-        self.changed = self.reordered = self.unsettled = True
+    def peers(self, members: Iterable[Member]) -> list[bytes]:
+        return [peer for member in members if (peer := self.of(member).peer)]
 
-    def enter(self, phase: Phase) -> None:
-        self.state.phase, self.state.phase_began = phase, self.now
-        self.first_returned_at = self.first_saved_at = self.hang = None
-        self.awaited, self.save_is_deserted = [], False
-        self.decided()
 
-    def tell_node(self, node: str) -> None:
-        """One node's order has changed, in a way that a new collector would work out again."""
-        self.state.serial += 1
-        self.nodes_to_tell.add(node)
+class Decision:
+    """A `with` block whose changes and actions all hold, or none of them if it raises."""
 
-    def say(self, text: str) -> None:
-        """In the job's own output."""
-        self.state.unsaid = [*self.state.unsaid, text][-_MOST_UNSAID:]
-        self.changed = True
+    def __init__(self, log: ChangeLog, actions: list[Action], serials: Serials) -> None:
+        self._log, self._actions, self._serials = log, actions, serials
+        self._actions_before = 0
 
-    def record(
-        self,
-        kind: EventKind,
-        text: str,
-        ranks: Iterable[int] = (),
-        detail: str = "",
-        restart: Restart | None = None,
-        finding: str | None = None,
-    ) -> None:
-        state = self.state
-        state.events += 1
-        event = Event(
-            number=state.events,
-            time=self.now,
-            generation=state.generation,
-            kind=kind,
-            text=text,
-            ranks=tuple(ranks),
-            detail=detail,
-            finding=finding,
-        )
-        if restart:
-            event = replace(
-                event,
-                generation=restart.generation,
-                steps_lost=restart.steps_lost,
-                resumed_step=restart.resumed_step,
-                why_lost=restart.why_lost,
-            )
+    def __enter__(self) -> None:
+        self._actions_before = len(self._actions)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error:
+            self._log.rollback()
+            del self._actions[self._actions_before :]
+            return
+        if self._log.renews_orders:
+            self._serials.advance(for_all=True)
+        self._log.commit()
+
+
+class Job:
+    """What every decision about a job is made from. It decides nothing itself."""
+
+    def __init__(self, state: JobState, now: float, skew: float = 0) -> None:
+        self.state, self.log = state, ChangeLog()
+        state.attach(self.log, ())
+        self.lifecycle, self.restarts = state.lifecycle, state.restarts
+        self.members, self.nodes = state.members, state.nodes
+        self.clock = Clock(now, skew)
+        self.contact = Contact(state, self.clock, self.log)
+        self.actions: list[Action] = []
+        self.decision = Decision(self.log, self.actions, state.serials)
+        self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self.hang: Hang | None = None
+        self.step_seconds: float | None = None
+        """The usual length of a step, as analysis last gave it."""
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
+
+    @property
+    def phase(self) -> Phase:
+        return PHASES[self.lifecycle.phase]
+
+    @property
+    def seconds_in_phase(self) -> float:
+        return self.clock.since(self.lifecycle.phase_began)
+
+    @property
+    def generation(self) -> int:
+        return self.lifecycle.generation
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self.members.policy.timeouts if self.members.policy else _DEFAULT_TIMEOUTS
+
+    def fire(self, event: PhaseEvent) -> None:
+        self.lifecycle.fire(event, self.now)
+        self.hang = None
+
+    def send(self, peers: Sequence[bytes], message: FromCollector) -> None:
+        self.actions.append(Send(peers, message))
+
+    def record(self, kind: EventKind, text: str, ranks: Iterable[int] = (), **more: Any) -> None:
+        """Puts an event on the timeline. `more` holds further fields of `Event`."""
+        number = self.state.timeline.next_number(self.events[-1].number if self.events else 0)
+        fields = {"time": self.now, "generation": self.generation, **more}
+        event = Event(number=number, kind=kind, text=text, ranks=tuple(ranks), **fields)
         self.events.append(event)
-        self.actions.append(SaveEvent(state.run, event))
+        self.log.on_rollback(self.events.pop)
+        self.actions.append(SaveEvent(self.state.run, event))

@@ -1,203 +1,297 @@
-"""What each message from a rank means for its job."""
+"""What a rank's hello, its messages and its exit mean for its job."""
+
+from typing import Literal
 
 from nvres.wire import limits
 from nvres.wire.nodes import Exited
-from nvres.wire.restarts import Fault, GateClosed, Goodbye, RankStatus
-from nvres.wire.telemetry import Health, Pulse
-from nvres_collector.control import gates, restarts
-from nvres_collector.control.blame import Trouble, blame
-from nvres_collector.control.job import Job, Presence
-from nvres_collector.control.state import Member, Recovery
-from nvres_collector.control.status import RankTimings
+from nvres.wire.restarts import (
+    Capabilities,
+    Fault,
+    GateClosed,
+    Goodbye,
+    Hello,
+    LastCheckpoint,
+    RankStatus,
+    Resumed,
+)
+from nvres.wire.session import Refused
+from nvres.wire.straggler import DetectorSummary
+from nvres.wire.telemetry import Health, Pulse, Stack, StepRange
+from nvres.wire.text import what_was_lost
+from nvres.wire.views import Restart
+from nvres_collector.control.job import Presence
+from nvres_collector.control.members import Member
+from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.restarts import Trouble
+from nvres_collector.control.status import DetectorRequest, RankTimings
 
 _MOST_HEALTH_EVENTS = 500
 """For one process. A check that flaps beyond this still shows, but no longer on the timeline."""
+_STACK_KEPT_SECONDS = 10.0
 
 
-def on_pulse(job: Job, member: Member, presence: Presence, pulse: Pulse) -> None:
-    state = job.state
-    presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
-    presence.atomic = pulse.atomic
-    if pulse.copied > presence.copied:
-        presence.copied, presence.busy_at = pulse.copied, job.now
-    if pulse.gpu is not None:
-        presence.gpu = pulse.gpu
-    if pulse.generation != state.generation or member.out is not None:
-        return
-    if pulse.still == 0 and job.now - presence.stack_asked > 10:
-        presence.stack = None
-    presence.pulse, presence.pulsed = pulse, job.now
-    if pulse.protected:
-        job.protected_at = job.now
-    if pulse.timings is not None and (rank := member.active_rank) is not None:
-        job.actions.append(RankTimings(state.run, state.generation, rank, pulse.timings))
+class Ranks:
+    def __init__(self, protocol: RestartProtocol) -> None:
+        self._job, self._protocol = protocol.job, protocol
 
+    def judge_newcomer(self, hello: Hello) -> Literal["join", "new run"] | Refused:
+        """A process that was in no run yet has the key of this one."""
+        job, members, contact = self._job, self._job.members, self._job.contact
+        holder = members.get(hello.initial_rank)
+        if job.nodes.launcher or (holder and holder.incarnation == hello.incarnation):
+            return "join"
+        if job.phase.is_final:
+            return "new run"
+        fits = hello.world_size == members.first_world_size and not job.phase.is_over
+        if holder is None and fits:
+            return "join"
+        if all(contact.silence(member) > contact.reach_seconds for member in members.live()):
+            return "new run"
+        if holder and holder.out == "excluded":
+            return Refused(f"rank {hello.initial_rank} was left out of this job: {holder.why}")
+        is_silent = holder and not holder.out and contact.silence(holder) > contact.reach_seconds
+        if fits and holder and (holder.out == "lost" or is_silent):
+            return "join"
+        return Refused(
+            f"rank {hello.initial_rank} of this job is taken; if two jobs are meant, "
+            "give each its own MASTER_PORT",
+            retry=True,
+        )
 
-def on_standing(job: Job, member: Member, standing: RankStatus) -> None:
-    state = job.state
-    member.standing, presence = standing, job.presence(member)
-    presence.has_stood |= member.seen > presence.backlog
-    if member.out is not None or standing.stage == "outside":
-        return
-    job.unsettled = True
-    state.policy = standing.policy or state.policy
-    if standing.stage == "left":
-        _leave(job, member)
-        return
-    if state.succeeds and not job.over:
-        if _is_left_behind(job, member):
-            _drop_if_left_behind(job, member)
+    def admit(self, hello: Hello) -> Member | None:
+        """Returns None for a process whose place has gone to another."""
+        job, members = self._job, self._job.members
+        holder = members.get(hello.initial_rank)
+        if holder and holder.incarnation == hello.incarnation:
+            members.note_process(holder, hello.pid, hello.born)
+            return holder
+        is_barred = hello.host in members.excluded_hosts or (holder and hello.run)
+        if is_barred or job.nodes.launcher or hello.initial_rank >= members.first_world_size:
+            return None
+        if holder:
+            self._protocol.lose(holder, Trouble("died", "came back as a new process", [holder]))
+            job.contact.forget(holder)
+            job.restarts.amend(how="replaced")
+        member = Member(
+            hello.incarnation,
+            hello.initial_rank,
+            hello.host,
+            hello.node,
+            hello.pid,
+            hello.born,
+            started=job.now,
+            rank=holder.rank if holder else hello.initial_rank,
+            placement=holder.placement if holder else None,
+        )
+        members.add(member)
+        if holder:
+            members.drop_roster()
+            is_unwrapped = job.phase.trains and not job.phase.in_wrapper
+            if is_unwrapped and not any(other.out == "lost" for other in members):
+                job.restarts.finish()  # With no Wrapper, there is no more to recovering than this.
+        # Its node's order lists it now. No other order has changed.
+        job.state.serials.advance(for_all=False)
+        return member
+
+    def hear(self, member: Member, presence: Presence, body: object) -> None:
+        match body:
+            case Pulse():
+                self._on_pulse(member, presence, body)
+                self.on_steps(member, body.steps, is_last=False)
+            case RankStatus():
+                self._on_status(member, presence, body)
+                self.on_steps(member, body.steps, is_last=True)
+            case GateClosed():
+                self._on_gate_closed(member, body)
+            case Fault() if member.out is None:
+                self._on_fault(member, body)
+            case Health():
+                self._on_health(member, presence, body)
+            case Goodbye() if member.worker is None:  # A launcher knows better how workers end.
+                self.on_exit(member, Exited(member.incarnation, body.code))
+            case _:
+                self._on_report(member, presence, body)
+
+    def on_exit(self, member: Member, exited: Exited) -> None:
+        job, outcome = self._job, self._job.lifecycle.outcome
+        if member.out == "done" and outcome and not outcome.ok:
+            return  # It did as it was told.
+        # A rank that cannot reach the collector finishes on its own.
+        is_finishing = job.lifecycle.first_returned_at is not None
+        may_exit = job.phase.is_over or (is_finishing and not job.contact.reaches(member))
+        if exited.code == 0 and (may_exit or member.status.stage not in ("ready", "running")):
+            if member.out is None:
+                self._protocol.remove(member, "done", "exited")
+        elif exited.code is not None or member.out is None:
+            trouble = Trouble("died", exited.in_words(), [member], exited.traceback)
+            self._protocol.lose(member, trouble)
+
+    def on_steps(self, member: Member, steps: StepRange | None, *, is_last: bool) -> None:
+        job = self._job
+        if steps and steps.generation <= job.generation and member.active_rank is not None:
+            self._tell_loss(
+                job.state.lost_steps.on_steps(member, steps, job.restarts, is_last=is_last)
+            )
+
+    def _on_pulse(self, member: Member, presence: Presence, pulse: Pulse) -> None:
+        job, now = self._job, self._job.clock.now
+        presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
+        presence.atomic = pulse.atomic
+        if pulse.copied > presence.copied:
+            presence.copied, presence.busy_at = pulse.copied, now
+        if pulse.gpu is not None:
+            presence.gpu = pulse.gpu
+        if pulse.generation != job.lifecycle.generation or member.out is not None:
             return
-        _adopt(job, member, standing)
-    _catch_up(job, standing)
-    if standing.stage == "returned" and standing.generation == state.generation:
-        job.first_returned_at = job.first_returned_at or job.now
-    elif standing.stage == "ready" and state.phase == "open":
-        _begin_call(job, standing)
-    elif state.phase == "running" and standing.generation > state.generation:
-        restarts.restart(job, Trouble("exception", "left the function", [member], secondary=True))
+        if pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:
+            presence.stack = None
+        presence.pulse, presence.pulsed = pulse, now
+        if pulse.protected:
+            job.contact.protected_at = now
+        if pulse.timings is not None and (rank := member.active_rank) is not None:
+            job.actions.append(RankTimings(job.state.run, pulse.generation, rank, pulse.timings))
 
-
-def on_gate_closed(job: Job, member: Member, closed: GateClosed) -> None:
-    state = job.state
-    gates.on_closed(job, member, closed)
-    # Its fault went with the journal, or it gave up a hang while it had no collector.
-    if member.out is None and state.phase == "running" and closed.generation == state.generation:
-        restarts.restart(job, Trouble("exception", "left the function", [member], secondary=True))
-
-
-def on_fault(job: Job, member: Member, fault: Fault) -> None:
-    state = job.state
-    if member.out is not None:
-        return
-    trouble = Trouble(
-        fault.cause,
-        fault.summary,
-        [] if fault.of_peer else [member],
-        fault.traceback,
-        fault.signature,
-        fault.secondary,
-    )
-    if fault.ends == "job":
-        if not job.over and state.restarts and state.recovery is None:
-            _blame_last_restart(job)
-        restarts.stop(job, fault.summary)
-    elif fault.ends == "rank" and fault.cause == "membership":
-        restarts.remove(job, member, "excluded", fault.summary)
-    elif fault.ends == "rank":
-        restarts.lose(job, member, trouble)
-    elif fault.generation == state.generation and state.phase == "running":
-        restarts.restart(job, trouble)
-    elif state.recovery and fault.generation + 1 == state.recovery.record.generation:
-        blame(job, trouble)
-
-
-def on_goodbye(job: Job, member: Member, goodbye: Goodbye) -> None:
-    if member.worker is None:  # A launcher knows better how its workers end.
-        on_exit(job, member, Exited(member.incarnation, goodbye.code))
-
-
-def on_exit(job: Job, member: Member, exited: Exited) -> None:
-    if member.out == "done" and job.state.outcome and not job.state.outcome.ok:
-        return  # It did as it was told.
-    # One that cannot reach the collector finishes on its own.
-    finished_alone = job.first_returned_at is not None and not job.reachable(member)
-    inside = member.standing.stage in ("ready", "running") and not (job.over or finished_alone)
-    if exited.code == 0 and not inside:
-        if member.out is None:
-            restarts.remove(job, member, "done", "exited")
-    elif exited.code is not None or member.out is None:
-        restarts.lose(job, member, Trouble("died", exited.in_words(), [member], exited.traceback))
-
-
-def on_health(job: Job, member: Member, health: Health) -> None:
-    known = job.presence(member).health
-    before = known.get(health.check)
-    if before == health or (before is None and len(known) >= limits.HEALTH_CHECKS):
-        return
-    known[health.check] = health
-    if health.status == "fail" and health.broken == "hardware":
-        member.bad_hardware = job.changed = True
-    presence = job.presence(member)
-    if "fail" in (health.status, before and before.status):
-        presence.health_events += 1
-        if presence.health_events > _MOST_HEALTH_EVENTS:
+    def _on_status(self, member: Member, presence: Presence, status: RankStatus) -> None:
+        job, lifecycle = self._job, self._job.lifecycle
+        job.members.note_status(member, status)
+        if not presence.status_is_current and member.seen > presence.backlog:
+            job.log.set(presence, None, {"status_is_current": True})
+        if member.out is not None or status.stage == "outside":
             return
-        result = {"pass": "passes", "fail": "failed", "unknown": "is unknown"}[health.status]
-        detail = f": {health.detail}" if health.detail else ""
-        text = f"rank {member.label} on {member.host}: check {health.check} {result}{detail}"
-        job.record("health", text, [member.label])
+        if status.stage == "left":
+            self._on_leaving(member)
+            return
+        if status.placement and not job.phase.is_over and not self._learn_from(member):
+            return
+        if status.stage == "returned" and status.generation == lifecycle.generation:
+            lifecycle.note_return(job.now)
+        elif status.stage == "ready" and lifecycle.can("wrapper_entered"):
+            self._protocol.begin_call(status)
+        elif status.generation > lifecycle.generation:
+            self._on_leaving_function(member)
 
+    def _on_gate_closed(self, member: Member, closed: GateClosed) -> None:
+        self._protocol.gates.on_closed(member, closed)
+        if member.out is None and closed.generation == self._job.generation:
+            self._on_leaving_function(member)
 
-def _leave(job: Job, member: Member) -> None:
-    """It left the Wrapper, and no fault of its own is known."""
-    state = job.state
-    was_running = state.phase == "running" and member.active_rank is not None
-    # Its fault, or the order that sent it away, may have gone with the journal.
-    is_lost = member.standing.forced_out and not job.over
-    restarts.remove(job, member, "lost" if is_lost else "done", "left the job")
-    if was_running:
-        restarts.restart(job, Trouble("membership", "left the job", [member]))
+    def _on_leaving_function(self, member: Member) -> None:
+        """Its fault went with the journal, or it gave up a hang while it had no collector."""
+        if self._job.phase.runs_function:
+            trouble = Trouble("exception", "left the function", [member], secondary=True)
+            self._protocol.restart(trouble)
 
+    def _on_leaving(self, member: Member) -> None:
+        """It has left the Wrapper, and no fault of its own is known."""
+        job = self._job
+        was_running = job.phase.runs_function and member.active_rank is not None
+        # Its fault, or the order that sent it away, may have gone with the journal.
+        is_lost = member.status.forced_out and not job.phase.is_over
+        self._protocol.remove(member, "lost" if is_lost else "done", "left the job")
+        if was_running:
+            self._protocol.restart(Trouble("membership", "left the job", [member]))
 
-def _begin_call(job: Job, standing: RankStatus) -> None:
-    state = job.state
-    if state.finished_generation == state.generation:
-        if standing.generation <= state.generation:
-            return  # A spare that has yet to hear of the finish.
-        state.generation += 1
-        state.call_began = state.generation
-    state.roster = None
-    job.enter("gathering")
+    def _on_fault(self, member: Member, fault: Fault) -> None:
+        job, protocol = self._job, self._protocol
+        recovery, last = job.restarts.recovery, job.restarts.last
+        members = [] if fault.of_peer else [member]
+        trouble = Trouble(
+            fault.cause, fault.summary, members, fault.traceback, fault.signature, fault.secondary
+        )
+        if fault.ends == "job":
+            # A limit that ends the job just after a restart was reached because of that restart.
+            if last and last.generation == job.generation and not (recovery or job.phase.is_over):
+                job.restarts.blame_last(job.now)
+            protocol.stop(fault.summary)
+        elif fault.ends == "rank" and fault.cause == "membership":
+            protocol.remove(member, "excluded", fault.summary)
+        elif fault.ends == "rank":
+            protocol.lose(member, trouble)
+        elif fault.generation == job.generation and job.phase.runs_function:
+            protocol.restart(trouble)
+        elif recovery and fault.generation + 1 == recovery.record.generation:
+            protocol.blame(trouble)
 
+    def _on_health(self, member: Member, presence: Presence, health: Health) -> None:
+        job, before = self._job, presence.health.get(health.check)
+        if before == health or (before is None and len(presence.health) >= limits.HEALTH_CHECKS):
+            return
+        job.log.put(presence.health, None, health.check, health)
+        if health.status == "fail" and health.broken == "hardware":
+            job.members.note_bad_hardware(member)
+        is_news = "fail" in (health.status, before and before.status)
+        if is_news and presence.health_events < _MOST_HEALTH_EVENTS:
+            presence.health_events += 1
+            result = {"pass": "passes", "fail": "failed", "unknown": "is unknown"}[health.status]
+            detail = f": {health.detail}" if health.detail else ""
+            text = f"rank {member.label} on {member.host}: check {health.check} {result}{detail}"
+            job.record("health", text, [member.label])
 
-def _adopt(job: Job, member: Member, standing: RankStatus) -> None:
-    """With no journal to go by, take the ranks' word for where the job stands."""
-    state, placement = job.state, standing.placement
-    # What a rank said first may be an old event that it sent again, with an earlier numbering.
-    is_current = standing.stage != "ready" and standing.generation >= state.generation
-    if (member.placement and not is_current) or placement is None or state.store is not None:
-        return
-    if standing.stage == "ready" and standing.generation == 0:
-        return  # Nothing has run, and its placement may never have been agreed on.
-    member.placement, member.rank = placement, placement.rank
-    state.world_size, state.active_world_size = placement.world_size, placement.active_world_size
-    if state.phase == "open":
-        ran = standing.generation - (standing.stage == "ready")
-        state.generation, state.call_began = ran, standing.call_began
-        job.enter("running")
+    def _on_report(self, member: Member, presence: Presence, body: object) -> None:
+        job, state = self._job, self._job.state
+        match body:
+            case Capabilities():
+                job.members.note_capabilities(member, body)
+                if body.reports_resume:
+                    state.lost_steps.expect_reports()
+            case Resumed() if body.generation <= job.generation:
+                knows_all = not state.predecessor
+                self._tell_loss(
+                    state.lost_steps.on_resumed(body, job.restarts, knows_all=knows_all)
+                )
+            case LastCheckpoint():
+                job.nodes.note_checkpoint(body.path)
+            case Stack():
+                job.log.set(presence, None, {"stack": body.text})
+            case DetectorSummary() if body.generation == job.generation:
+                if presence.peer and (rank := member.active_rank) is not None:
+                    size = job.members.active_world_size
+                    job.actions.append(DetectorRequest(state.run, presence.peer, rank, size, body))
 
+    def _tell_loss(self, restart: Restart | None) -> None:
+        if restart:
+            self._job.state.timeline.say(what_was_lost(restart))
+            self._job.record(
+                "lost",
+                what_was_lost(restart),
+                generation=restart.generation,
+                steps_lost=restart.steps_lost,
+                resumed_step=restart.resumed_step,
+                why_lost=restart.why_lost,
+            )
 
-def _is_left_behind(job: Job, member: Member) -> bool:
-    """No generation runs until all of its members are ready for it."""
-    state, standing = job.state, member.standing
-    ran = state.generation - (state.phase == "gathering")
-    return standing.placement is not None and standing.generation < ran
+    # When the journal was lost, or is behind the ranks
 
+    def _learn_from(self, member: Member) -> bool:
+        """Catches up with a rank that has a placement. False if the job has gone on without it."""
+        job, status = self._job, member.status
+        ran = status.generation - (status.stage == "ready")
+        if job.state.predecessor:
+            if self._drop_if_left_behind(member):
+                return False
+            self._adopt_placement(member, ran)
+        if ran > job.generation - job.phase.at_barrier:  # Generations never go back.
+            self._protocol.follow_ranks(ran, status.call_began, has_restarted=True)
+            for other in job.members.live() if job.state.predecessor else ():
+                self._drop_if_left_behind(other)
+        return True
 
-def _drop_if_left_behind(job: Job, member: Member) -> None:
-    """Only the journal knew that it was out. An old event that it sends again proves nothing."""
-    if job.presence(member).has_stood and _is_left_behind(job, member):
-        restarts.remove(job, member, "lost", "the job has gone on without it")
-        member.rank = member.placement = None
+    def _adopt_placement(self, member: Member, ran: int) -> None:
+        job, status = self._job, member.status
+        # What a rank said first may be an old event that it sent again, with an earlier numbering.
+        is_current = status.stage != "ready" and status.generation >= job.generation
+        # Before anything has run, a placement may never have been agreed on.
+        if ran >= 0 and job.members.store is None and (is_current or not member.placement):
+            job.members.place(member, status.placement)
+            if job.lifecycle.can("wrapper_entered"):
+                self._protocol.follow_ranks(ran, status.call_began, has_restarted=False)
 
-
-def _catch_up(job: Job, standing: RankStatus) -> None:
-    """A journal that could not be written is behind the ranks, and generations never go back."""
-    state = job.state
-    ran = standing.generation - (standing.stage == "ready")
-    overtaken = ran > state.generation or (ran == state.generation and state.phase == "gathering")
-    if overtaken and standing.placement and not job.over:
-        state.generation, state.call_began = ran, standing.call_began
-        state.roster, state.pending = None, None
-        job.enter("running")
-        for member in job.live() if state.succeeds else ():
-            _drop_if_left_behind(job, member)
-        restarts.resume(job)
-
-
-def _blame_last_restart(job: Job) -> None:
-    """A limit that ends the job just after a restart was reached because of that restart."""
-    last = job.state.restarts[-1]
-    if last.generation == job.state.generation:
-        job.state.recovery = Recovery(last, job.now)
+    def _drop_if_left_behind(self, member: Member) -> bool:
+        """No generation runs until all its members are ready, so one in an older one is out."""
+        job, status = self._job, member.status
+        if status.placement is None or status.generation >= job.generation - job.phase.at_barrier:
+            return False
+        if job.contact.of(member).status_is_current:  # An old event proves nothing.
+            self._protocol.remove(member, "lost", "the job has gone on without it")
+            job.members.place(member, None)
+        return True

@@ -3,11 +3,9 @@
 from nvres.wire import views
 from nvres.wire.operator import Choice, RestartRequest, Wanted, orders_for
 from nvres.wire.session import Findings
-from nvres_collector.control import lost_steps
-from nvres_collector.control.actions import Send
 from nvres_collector.control.job import Job
+from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
-from nvres_collector.control.state import Member
 from nvres_collector.control.status import Conclusions, JobStatus, RankStatus
 
 
@@ -18,13 +16,13 @@ def summary(job: Job) -> views.JobSummary:
         run=state.run,
         started=state.started,
         state=_job_state(job),
-        generation=state.generation,
-        world_size=state.active_world_size,
+        generation=job.generation,
+        world_size=job.members.active_world_size,
     )
 
 
 def status(job: Job) -> JobStatus:
-    state = job.state
+    state, members, outcome = job.state, job.members.by_initial_rank, job.lifecycle.outcome
     return JobStatus(
         job=state.ref.name,
         run=state.run,
@@ -32,26 +30,26 @@ def status(job: Job) -> JobStatus:
         time=job.now,
         started=state.started,
         state=_job_state(job),
-        is_final=state.phase == "ended",
-        generation=state.generation,
-        world_size=state.active_world_size,
-        ranks=tuple(_rank_status(job, state.members[each]) for each in sorted(state.members)),
+        is_final=job.phase.is_final,
+        generation=job.generation,
+        world_size=job.members.active_world_size,
+        ranks=tuple(_rank_status(job, members[each]) for each in sorted(members)),
         hang=job.hang,
-        restarts=tuple(state.restarts),
-        restart_count=state.restart_count,
+        restarts=tuple(job.restarts.history),
+        restart_count=job.restarts.count,
         events=tuple(job.events),
-        open_findings=state.open_findings,
+        open_findings=state.timeline.open_findings,
         cannot_restart=why_not_restartable(job),
         pending_restart=_pending(job),
-        outcome=state.outcome.summary if state.outcome else None,
-        steps_lost=state.steps_lost,
-        steps_lost_is_pending=lost_steps.is_pending(state),
+        outcome=outcome.summary if outcome else None,
+        steps_lost=state.lost_steps.total,
+        steps_lost_is_pending=not outcome and state.lost_steps.is_pending(job.restarts.last),
     )
 
 
 def refusals(job: Job, wanted: Wanted) -> dict[Choice, str]:
     """Why each restart that the dashboard offers would be refused, for those that would."""
-    member = None if wanted.rank is None else job.state.members.get(wanted.rank)
+    member = None if wanted.rank is None else job.members.get(wanted.rank)
     plain = RestartRequest(job.state.run, id="", asked_by="")
     orders = orders_for(plain, _rank(member), member.host) if member else orders_for(plain)
     return {choice: why for choice, order in orders.items() if (why := why_refused(job, order))}
@@ -59,34 +57,33 @@ def refusals(job: Job, wanted: Wanted) -> dict[Choice, str]:
 
 def conclude(job: Job, conclusions: Conclusions) -> None:
     """Put findings that came or went on the timeline, and tell rank 0."""
-    state, job.step_seconds = job.state, conclusions.step_seconds
-    before = {finding.id: finding for finding in state.open_findings.findings}
+    timeline, job.step_seconds = job.state.timeline, conclusions.step_seconds
+    before = {finding.id: finding for finding in timeline.open_findings.findings}
     now = {finding.id: finding for finding in conclusions.open_findings.findings}
     if now.keys() == before.keys():
         return
-    state.open_findings, job.changed = conclusions.open_findings, True
+    timeline.note_findings(conclusions.open_findings)
     for id, finding in (now | before).items():
         if finding.kind == "unhealthy":  # Health has events of its own.
             continue
         if id not in before:
             detail = "\n".join(finding.evidence)
-            job.record("finding", finding.summary, finding.ranks, detail, finding=id)
-        elif id not in now and not job.over:
+            job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
+        elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
-    first = (job.presence(member).peer for member in job.live() if member.active_rank == 0)
-    job.actions.append(Send([peer for peer in first if peer], Findings(tuple(now.values()))))
+    first = (member for member in job.members.live() if member.active_rank == 0)
+    job.send(job.contact.peers(first), Findings(tuple(now.values())))
 
 
 def _job_state(job: Job) -> views.JobState:
-    state = job.state
-    if state.outcome:
-        return "finished" if state.outcome.ok else "failed"
-    if state.restarts and state.restarts[-1].state == "restarting":
+    if outcome := job.lifecycle.outcome:
+        return "finished" if outcome.ok else "failed"
+    if (last := job.restarts.last) and last.state == "restarting":
         return "restarting"
     if job.hang:
         return "hung"
-    arriving = len(state.members) < state.world_size and job.step_seconds is None
-    return "starting" if arriving or state.phase in ("launching", "gathering") else "running"
+    arriving = len(job.members) < job.members.world_size and job.step_seconds is None
+    return "starting" if arriving or job.phase.is_starting else "running"
 
 
 def _rank(member: Member) -> int | None:
@@ -94,7 +91,7 @@ def _rank(member: Member) -> int | None:
 
 
 def _rank_status(job: Job, member: Member) -> RankStatus:
-    presence = job.presence(member)
+    presence = job.contact.of(member)
     return RankStatus(
         member.initial_rank,
         _rank(member),
@@ -102,9 +99,9 @@ def _rank_status(job: Job, member: Member) -> RankStatus:
         member.pid,
         member.out,
         member.why,
-        job.reachable(member),
+        job.contact.reaches(member),
         presence.heard,
-        job.pulse(member),
+        job.contact.pulse(member),
         presence.pulsed,
         presence.gpu,
         tuple(presence.health.values()),
@@ -113,7 +110,7 @@ def _rank_status(job: Job, member: Member) -> RankStatus:
 
 
 def _pending(job: Job) -> views.PendingRestart | None:
-    if (request := job.state.pending) is None:
+    if (request := job.state.requests.pending) is None:
         return None
     return views.PendingRestart(
         asked_by=request.asked_by,

@@ -1,234 +1,376 @@
-"""The ladder: rerun in place, restart all processes, or stop and name the first cause."""
+"""A job's restarts: the first cause of each, how many are allowed, and the steps that they lose."""
 
-from typing import Literal
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-from msgspec import msgpack
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from nvres.wire.nodes import Outcome
+from nvres.wire.restarts import Resumed
+from nvres.wire.telemetry import StepRange
 from nvres.wire.text import name_ranks
-from nvres_collector.control import gates
-from nvres_collector.control.blame import Trouble, amend, blame, in_words
-from nvres_collector.control.job import Job
-from nvres_collector.control.state import Member, Recovery
-from nvres_collector.control.status import NewGeneration
+from nvres.wire.views import Cause, Phases, Restart
+from nvres_collector.control.changes import Part
+from nvres_collector.control.members import Member
 
-KEPT_RESTARTS = 200
-_RESUMED = {
-    "in_process": "restarted in place, running",
-    "replaced": "replaced processes, running",
-    "all_processes": "restarted all processes, starting",
-}
+_KEPT_RESTARTS = 200
+_MOST_HOSTS = 16
+_PAUSES_BEFORE_REPEATS = (0.0, 0.0, 0.5, 1.0, 2.0)
+"""A fault that comes straight back may be a file server's bad moment."""
+_NO_FAULTS: tuple[Cause, ...] = ("operator", "membership")
 
 
-def restart(job: Job, trouble: Trouble) -> None:
-    """Start the cheapest restart that can work, or join the one under way."""
-    state = job.state
-    recovery = blame(job, trouble)
-    if state.phase == "running":
-        _next_generation(job, recovery)
-        recovery.not_before = job.now + job.timeouts.last_call
-        job.enter("gathering")
-    elif state.launcher and not job.over and not recovery.begun:
-        restart_all(job)
+class Trouble(Struct):
+    """A reason to restart."""
+
+    cause: Cause
+    detail: str
+    members: Sequence[Member] = ()
+    traceback: str = ""
+    signature: str = ""
+    """Equal for the same fault at the same point of training."""
+    secondary: bool = False
+    """A collective's error, which most likely only echoes another rank's fault."""
+    age: float = 0
+    asked_by: str | None = None
 
 
-def restart_all(job: Job) -> None:
-    """Have the launchers end every worker and start them anew."""
-    state = job.state
-    if state.recovery is None or not charge(job):
-        stop(job, budget_spent(job))
-        return
-    if not state.recovery.begun:
-        _next_generation(job, state.recovery)
-    amend(job, how="all_processes")
-    for member in state.members.values():
-        member.ending = True
-    state.master = None
-    job.enter("launching")
+class Recovery(Struct, frozen=True, omit_defaults=True):
+    """A fault or an order, from when it is noticed until the job runs again or has ended."""
+
+    record: Restart
+    noticed: float
+    begun: bool = False
+    """It has started a generation, and `record` is the last of the job's restarts."""
+    signature: str = ""
+    judged: bool = False
+    """It has been compared with the faults before it."""
+    secondary: bool = False
+    """The cause so far is a collective's error, and yields to any other."""
+    peer_died: bool = False
+    charged: bool = False
+    """--max-restarts has nothing more to count for it."""
+    not_before: float = 0
+    exit_code: int | None = None
+    """Of a worker that reported the cause itself, and then exited."""
+    gaps_checked: int = 0
+    """The serial at which all had last been done that can be for the ranks that are out."""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.record.cause not in _NO_FAULTS
 
 
-def can_replace(job: Job) -> bool:
-    """Whether --max-restarts allows new processes for this fault."""
-    state, recovery = job.state, job.state.recovery
-    if recovery is None or state.launcher is None:
-        return False
-    return recovery.charged or state.restarts_charged < state.launcher.max_restarts
+class Restarts(Part, frozen=True):
+    """The restart under way and the latest ones. The first cause stands, in any order of news."""
 
+    count: int = 0
+    by_number: dict[int, Restart] = field(default_factory=dict)
+    recovery: Recovery | None = None
+    also_blamed: dict[int, str] = field(default_factory=dict)
+    """The hosts of ranks that share the cause, and are not yet in its record."""
 
-def charge(job: Job) -> bool:
-    """Count new processes against --max-restarts, once for each fault. False if it is spent."""
-    state, recovery = job.state, job.state.recovery
-    if recovery is None or state.launcher is None:
-        return False
-    must_leave = any(member.traits.needs_new_process for member in state.members.values())
-    is_fault = recovery.peer_died and not must_leave
-    chosen = recovery.record.cause in ("operator", "membership") and not is_fault
-    if recovery.charged or chosen:
-        return True
-    if not can_replace(job):
-        return False
-    state.restarts_charged += 1
-    recovery.charged = True
-    return True
+    @property
+    def history(self) -> list[Restart]:
+        return [self.by_number[number] for number in sorted(self.by_number)]
 
+    @property
+    def last(self) -> Restart | None:
+        return self.by_number.get(self.count)
 
-def budget_spent(job: Job) -> str:
-    allowed = job.state.launcher.max_restarts if job.state.launcher else 0
-    return f"new processes are needed, and --max-restarts={allowed} allows no more"
+    @property
+    def under_way(self) -> bool:
+        return self.recovery is not None and self.recovery.begun
 
-
-def lose(job: Job, member: Member, trouble: Trouble, *, end: bool = False) -> None:
-    """Go on without a rank that died, failed a check or has to be ended."""
-    state = job.state
-    member.ending |= end
-    if member.out not in (None, "done"):
-        return
-    had_part = member.out is None and member.active_rank is not None
-    remove(job, member, "lost", trouble.detail, trouble.traceback)
-    if state.phase == "ended":
-        if state.outcome and state.outcome.ok:
-            state.outcome = Outcome(
-                False, f"rank {member.label} on {member.host}: {trouble.detail}"
-            )
-    elif had_part or state.phase in ("open", "stopping"):
-        blame(job, trouble).peer_died = True
-        restart(job, trouble)
-
-
-def remove(
-    job: Job,
-    member: Member,
-    out: Literal["done", "lost", "excluded"],
-    why: str,
-    detail: str = "",
-) -> None:
-    member.out, member.why = out, why
-    job.presence(member).out_at = job.now
-    if member.incarnation in job.state.roster_ranks:
-        job.state.roster = None
-    job.unsettled = True
-    if out != "done" or job.state.phase in ("gathering", "running"):
-        job.record("member", f"rank {member.label} on {member.host}: {why}", [member.label], detail)
-        job.decided()
-
-
-def end_lingerers(job: Job, patience: float) -> None:
-    """A rank that is out and cannot leave the Wrapper would hold its allocation for ever."""
-    for member in job.state.members.values():
-        if member.out and not (member.exited or member.ending):
-            inside = member.standing.stage not in ("outside", "left")
-            presence = job.presence(member)
-            if gates.awaits_cut(job, member) and job.reachable(member):
-                continue
-            began = max(presence.out_at, job.cut_at) if presence.closed else presence.out_at
-            if inside and job.since(began) >= patience:
-                member.ending = True
-                job.decided()
-
-
-def resume(job: Job) -> None:
-    """The new generation is under way."""
-    state = job.state
-    job.actions.append(NewGeneration(state.run))
-    for member in job.active():
-        job.presence(member).saved = False
-    if (recovery := state.recovery) and recovery.begun:
-        phases = recovery.record.phases
-        waited = max(0.0, job.now - recovery.noticed - (phases.abort or 0) - (phases.checks or 0))
-        seconds = job.now - recovery.record.time
-        amend(job, state="done", seconds=seconds, phases=replace(phases, barrier=waited))
-        record = recovery.record
-        text = (
-            f"{_RESUMED[record.how]} after {seconds:.2f} s, "
-            f"world size {state.active_world_size} ({in_words(record)})"
+    def notice(self, trouble: Trouble, generation: int, step: int | None, now: float) -> None:
+        """For a job that had no trouble. `generation` is the one that a restart would start."""
+        record = Restart(
+            generation=generation,
+            time=now - trouble.age,
+            phases=Phases(detect=trouble.age),
+            step=step,
+            **_facts(trouble),
         )
-        job.record("resumed", text, record.ranks, record.traceback)
-        if record.how == "in_process" or not state.launcher:  # Launchers tell of new processes.
-            what = "restarted in place" if record.how == "in_process" else "replaced processes"
-            job.say(f"{what} for generation {record.generation}: {in_words(record)}")
-    state.recovery = None
+        recovery = Recovery(record, now, signature=trouble.signature, secondary=trouble.secondary)
+        self._change(recovery=recovery, also_blamed={})
+
+    def blame(self, trouble: Trouble) -> None:
+        """Takes a further trouble as the cause, adds its ranks to the cause, or ignores it."""
+        assert self.recovery is not None
+        record = self.recovery.record
+        if self.recovery.secondary and not trouble.secondary and trouble.cause != "operator":
+            self.amend(**_facts(trouble))
+            self.note(secondary=False, signature=trouble.signature)
+            self._change(also_blamed={})
+        elif (record.cause, record.detail) == (trouble.cause, trouble.detail):
+            for member in trouble.members:
+                self._put("also_blamed", member.label, member.host)
+
+    def merge_blame(self) -> None:
+        """Runs once for a batch of messages, since thousands of ranks may fail alike."""
+        if others := self.also_blamed:
+            self._change(also_blamed={})
+            if self.recovery:
+                record = self.recovery.record
+                hosts = sorted({*record.hosts, *others.values()})[:_MOST_HOSTS]
+                self.amend(ranks=tuple(sorted({*record.ranks, *others})), hosts=tuple(hosts))
+
+    def blame_last(self, now: float) -> None:
+        """Makes the cause of the last restart that of the job's end."""
+        self._change(recovery=self.last and Recovery(self.last, now))
+
+    def begin(self, generation: int) -> Recovery:
+        self._change(count=self.count + 1)
+        self.note(begun=True)
+        self.amend(generation=generation)
+        if self.count - _KEPT_RESTARTS in self.by_number:
+            self._put("by_number", self.count - _KEPT_RESTARTS, None)
+        assert self.recovery is not None
+        return self.recovery
+
+    def note(self, **fields: Any) -> None:
+        """Changes the recovery, if there is one."""
+        if self.recovery:
+            self._change(recovery=replace(self.recovery, **fields))
+
+    def amend(self, **fields: Any) -> None:
+        """Changes the recovery's record, and its copy among the restarts."""
+        if self.recovery:
+            self.note(record=replace(self.recovery.record, **fields))
+            if self.recovery.begun and self.recovery.record != self.last:
+                self._put("by_number", self.count, self.recovery.record)
+
+    def amend_past(self, number: int, **fields: Any) -> Restart:
+        self._put("by_number", number, replace(self.by_number[number], **fields))
+        return self.by_number[number]
+
+    def finish(self) -> None:
+        self._change(recovery=None)
 
 
-def note_first_steps(job: Job) -> None:
-    """A restart is over when the last rank has finished a step."""
-    state = job.state
-    last = state.restarts[-1] if state.restarts else None
-    if not last or last.generation != state.generation or last.seconds is None:
-        return
-    if last.phases.first_step is None:
-        slowest = 0.0
-        for member in job.active():
-            if (pulse := job.pulse(member)) is None or pulse.first_step is None:
-                return
-            slowest = max(slowest, pulse.first_step)
-        phases = replace(last.phases, first_step=slowest)
-        state.restarts[-1] = replace(last, seconds=last.seconds + slowest, phases=phases)
-        job.changed = True
+def _facts(trouble: Trouble) -> dict[str, Any]:
+    return {
+        "cause": trouble.cause,
+        "ranks": tuple(sorted(member.label for member in trouble.members)),
+        "hosts": tuple(sorted({member.host for member in trouble.members}))[:_MOST_HOSTS],
+        "detail": trouble.detail,
+        "traceback": trouble.traceback,
+        "asked_by": trouble.asked_by,
+    }
 
 
-def stop(job: Job, why: str) -> None:
-    if not job.over:
-        job.state.outcome = Outcome(False, why)
-        job.state.pending = None
-        job.state.teller = next((m.initial_rank for m in job.live() if job.reachable(m)), None)
-        amend(job, state="failed")
-        job.enter("stopping")
+def in_words(record: Restart) -> str:
+    if record.cause == "operator":
+        return f"asked by {record.asked_by}" + (f": {record.detail}" if record.detail else "")
+    if not record.ranks:
+        return record.detail
+    return f"{name_ranks(record.ranks)} on {', '.join(record.hosts)}: {record.detail}"
 
 
-def conclusion(job: Job) -> Outcome:
-    """The outcome with its first cause, which may still be corrected while the job stops."""
-    outcome, recovery = job.state.outcome, job.state.recovery
-    if job.state.phase == "ended" and outcome:
-        return outcome
-    if outcome is None:
-        if recovery and recovery.peer_died:
-            return Outcome(False, in_words(recovery.record), recovery.record.traceback)
-        if any(member.out == "done" for member in job.state.members.values()):
-            return Outcome(True)
-        outcome = Outcome(False, "no rank is left")
-    if recovery is None or job.state.signalled:
-        return outcome
-    code = f" (exit code {recovery.exit_code})" if (recovery.exit_code or 0) > 0 else ""
-    summary = f"{in_words(recovery.record)}{code}\nThe job stopped because {outcome.summary}."
-    return Outcome(False, summary, recovery.record.traceback)
+class Budget(Part, frozen=True):
+    """What counts against --max-restarts, and against a Wrapper's `max_repeated_faults`."""
+
+    allowed: int = 0
+    used: int = 0
+    last_signature: str = ""
+    repeats: int = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.used >= self.allowed
+
+    @property
+    def why_spent(self) -> str:
+        return f"new processes are needed, and --max-restarts={self.allowed} allows no more"
+
+    def spend(self) -> None:
+        self._change(used=self.used + 1)
+
+    def count_fault(self, signature: str, *, has_moved_on: bool) -> float:
+        """Returns how many seconds after the fault the job may run again."""
+        is_repeat = bool(signature) and signature == self.last_signature and not has_moved_on
+        self._change(repeats=self.repeats + 1 if is_repeat else 0, last_signature=signature)
+        return _PAUSES_BEFORE_REPEATS[min(self.repeats, len(_PAUSES_BEFORE_REPEATS) - 1)]
 
 
-def end(job: Job) -> None:
-    state = job.state
-    outcome = state.outcome = conclusion(job)
-    if state.recovery and state.recovery.record.state == "restarting":
-        amend(job, state="failed")
-    end_lingerers(job, job.timeouts.grace)
-    job.enter("ended")
-    ranks = state.recovery.record.ranks if state.recovery and not outcome.ok else ()
-    text = "finished" if outcome.ok else "failed: " + outcome.summary.replace("\n", ". ")
-    job.record("job", text, ranks, outcome.traceback)
+class Trained(Struct, frozen=True, omit_defaults=True):
+    """The training of one generation, in the job's own step numbers."""
+
+    generation: int
+    start: int
+    """The last step that it took over."""
+    heard: int
+    """The furthest step of any pulse, as of the last restart."""
+    final: int | None = None
+    """The furthest step of the ranks that have stopped for a restart."""
+    report: Resumed | None = None
+    why_unsaved: str = ""
+    """Why the checkpoint that an operator asked for was not saved."""
 
 
-def abandon(job: Job, why: str) -> None:
-    job.state.before_silence = msgpack.encode(job.state)
-    stop(job, why)
-    job.state.abandoned = True
-    end(job)
+class LostSteps(Part, frozen=True):
+    """What each restart cost: how far training had got before it, and where it went on from.
+
+    A method that finds steps to be lost returns their restart, so that the user can be told.
+    """
+
+    total: int | None = None
+    """None until the job turns out to number its steps."""
+    trained: Trained | None = None
+    """Of the last generation that is known to have got as far as training."""
+    had_no_steps: bool = False
+    """A rank stopped before the job's first numbered step."""
+
+    def is_pending(self, last: Restart | None) -> bool:
+        """Whether the job is sure to say where it goes on from after that restart, and has not."""
+        if last is None or self.total is None:
+            return False
+        return self.trained is None or self.trained.generation < last.generation
+
+    def expect_reports(self) -> None:
+        self._change(total=self.total or 0)
+
+    def note_unsaved(self, why: str) -> None:
+        self._amend(why_unsaved=why)
+
+    def keep_heard(self) -> None:
+        """Pulses raise the step too often to journal it, so that is done only in a restart."""
+        if self.trained:
+            self._amend(heard=self._furthest_heard(self.trained))
+
+    def on_resumed(
+        self, resumed: Resumed, restarts: Restarts, *, knows_all: bool
+    ) -> Restart | None:
+        """`knows_all` unless earlier reports may have been lost with a journal."""
+        before, costly = self.trained, None
+        if before is None or resumed.generation > before.generation:
+            costly = self._begin(resumed, *self._reached_before(resumed, knows_all), restarts)
+        elif resumed.generation < before.generation or resumed == before.report:
+            return None
+        elif resumed.reached is not None and resumed.reached > resumed.step:
+            # A script with several loops restores each in turn, and any may be the one that lost.
+            costly = self._book(resumed, resumed.reached, True, restarts)
+        self._start_at(resumed, report=resumed)
+        return costly
+
+    def on_steps(
+        self, member: Member, steps: StepRange, restarts: Restarts, *, is_last: bool
+    ) -> Restart | None:
+        """`is_last` if the rank will take no further step in that generation."""
+        costly = None
+        if steps.first is None or steps.last is None:
+            if is_last:
+                self._on_no_steps(member, steps.generation)
+            return None
+        if self.trained is None or steps.generation > self.trained.generation:
+            if member.capabilities.reports_resume and not is_last:
+                return None  # Rank 0's report is on its way, and has the reason.
+            costly = self._begin_from_numbers(steps.generation, steps.first, restarts)
+        if self.trained and steps.generation == self.trained.generation:
+            self._heard[steps.generation] = max(self._furthest_heard(self.trained), steps.last)
+            if restarts.recovery:
+                self.keep_heard()
+                if is_last:
+                    self._amend(final=max(self.trained.final or 0, steps.last))
+        return costly
+
+    def _on_no_steps(self, member: Member, generation: int) -> None:
+        """Only a rank that numbers all of its steps can vouch that there were none."""
+        if (trained := self.trained) is None:
+            self._change(had_no_steps=True)
+        elif generation == trained.generation and member.capabilities.reports_resume:
+            self._amend(final=max(trained.final or 0, trained.start))
+
+    def _begin_from_numbers(
+        self, generation: int, first: int, restarts: Restarts
+    ) -> Restart | None:
+        """For a script that resumes by itself. Its first step may be number 0, which follows -1."""
+        reason = "the script's own step numbers went back"
+        resumed = Resumed(generation, first - 1, "", reason=reason)
+        if before := self.trained:
+            costly = self._begin(resumed, self._reached(before), before.final is not None, restarts)
+        else:
+            costly = self._begin(resumed, first - 1 if self.had_no_steps else None, True, restarts)
+        self._start_at(resumed)
+        return costly
+
+    def _reached_before(self, resumed: Resumed, knows_all: bool) -> tuple[int | None, bool]:
+        """The furthest step before a restart, and whether that is more than a lower bound."""
+        before, reached = self.trained, resumed.reached
+        if before is None:  # With no earlier report, there was no training to lose.
+            return (resumed.step if reached is None and knows_all else reached), True
+        known, is_exact = self._reached(before), before.final is not None
+        if reached is None:
+            # A script may save a step before it numbers it. Any further, and this is another loop.
+            is_comparable = not is_exact or resumed.step <= known + 1
+            return (known if is_comparable else None), is_exact
+        if before.report and before.report.reached == reached and known == before.start:
+            return before.start, True  # A rank that was cut short still tells of the last loss.
+        if resumed.generation > before.generation + 1 and is_exact:
+            return max(reached, known), True  # Ranks may have gone back without a report.
+        return reached, True
+
+    def _begin(
+        self, resumed: Resumed, reached: int | None, is_exact: bool, restarts: Restarts
+    ) -> Restart | None:
+        before = self.trained
+        self.expect_reports()
+        if before and before.why_unsaved:
+            resumed = replace(resumed, reason=before.why_unsaved)
+        if reached is not None:
+            # Restarts that were cut short by the next one lost nothing of their own.
+            for number, restart in list(restarts.by_number.items()):
+                if (before.generation if before else 0) < restart.generation < resumed.generation:
+                    restarts.amend_past(number, steps_lost=0)
+        is_known = before or reached is not None
+        return self._book(resumed, reached, is_exact, restarts) if is_known else None
+
+    def _book(
+        self, resumed: Resumed, reached: int | None, is_exact: bool, restarts: Restarts
+    ) -> Restart | None:
+        by_number = restarts.by_number
+        number = next((n for n in by_number if by_number[n].generation == resumed.generation), None)
+        # A first start is no restart, and nor is a second call of a Wrapper.
+        if number is None or (restart := by_number[number]).steps_lost:
+            return None
+        lost = None if reached is None else max(0, reached - resumed.step)
+        if not (lost or is_exact):
+            lost = None
+        restart = restarts.amend_past(
+            number,
+            step=restart.step if lost is None else max(reached or 0, 0),
+            steps_lost=lost,
+            steps_lost_is_lower_bound=lost is not None and not is_exact,
+            resumed_step=max(resumed.step, 0),
+            resumed_from=resumed.source or None,
+            why_lost=(resumed.reason or _usual_reason(restart, resumed)) if lost else "",
+        )
+        self._change(total=(self.total or 0) + (lost or 0))
+        return None if lost == 0 else restart
+
+    def _start_at(self, resumed: Resumed, report: Resumed | None = None) -> None:
+        self._change(trained=Trained(resumed.generation, resumed.step, resumed.step, report=report))
+        for generation in list(self._heard):
+            self._log.put(self._heard, None, generation, None)
+
+    def _reached(self, trained: Trained) -> int:
+        return self._furthest_heard(trained) if trained.final is None else trained.final
+
+    def _furthest_heard(self, trained: Trained) -> int:
+        return self._heard.get(trained.generation, trained.heard)
+
+    def _amend(self, **fields: Any) -> None:
+        if self.trained:
+            self._change(trained=replace(self.trained, **fields))
+
+    @cached_property
+    def _heard(self) -> dict[int, int]:
+        """The furthest step of any pulse, by generation."""
+        return {}
 
 
-def who(members: list[Member]) -> str:
-    return name_ranks([member.label for member in members])
-
-
-def _next_generation(job: Job, recovery: Recovery) -> None:
-    state = job.state
-    note_first_steps(job)
-    state.generation += 1
-    state.pending = None
-    recovery.begun = True
-    recovery.record = replace(recovery.record, generation=state.generation)
-    state.restarts.append(recovery.record)
-    state.restart_count += 1
-    del state.restarts[:-KEPT_RESTARTS]
-    record = recovery.record
-    # The first news may be an echo; the event that ends the restart has the settled cause.
-    cause = "a collective failed" if recovery.secondary else in_words(record)
-    ranks = () if recovery.secondary else record.ranks
-    job.record("restart", f"restarting: {cause}", ranks)
+def _usual_reason(restart: Restart, resumed: Resumed) -> str:
+    anew = restart.how == "all_processes" or resumed.reached is None
+    reason = "all processes were started anew" if anew else "no rank had a later state"
+    return f"{reason}, and there was no checkpoint" if resumed.source == "fresh" else reason

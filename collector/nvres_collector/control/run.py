@@ -1,244 +1,277 @@
-"""One run of one job: hands each message to the part that understands it, and keeps the beat."""
+"""One run of one job. Each message, deadline and step towards the next phase is one decision."""
 
 from collections.abc import Iterable
 
 from nvres.wire.codec import Packet
-from nvres.wire.nodes import Exited, Leaving, PortOffer
-from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks
-from nvres.wire.restarts import (
-    Capabilities,
-    Fault,
-    GateClosed,
-    Goodbye,
-    LastCheckpoint,
-    RankStatus,
-    Resumed,
-    Saved,
-)
-from nvres.wire.session import Ack, Notice
-from nvres.wire.straggler import DetectorSummary
-from nvres.wire.telemetry import Health, Pulse, Stack, StackWanted
-from nvres_collector.control import (
-    deadlines,
-    gates,
-    launchers,
-    lost_steps,
-    nodes,
-    orders,
-    ranks,
-    reporting,
-    restarts,
-)
-from nvres_collector.control.actions import SaveState, Send
+from nvres.wire.nodes import NodeHello
+from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
+from nvres.wire.restarts import Hello, Saved
+from nvres.wire.session import Ack, Welcome
+from nvres.wire.telemetry import StackWanted
+from nvres_collector.control import reporting
+from nvres_collector.control.actions import Action, SaveEvent, SaveState, Send
+from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.job import Job, Presence
-from nvres_collector.control.settle import settle
-from nvres_collector.control.state import Member, Node
-from nvres_collector.control.status import DetectorRequest, JobStatus, ViewRequest
+from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.members import Member, Node
+from nvres_collector.control.operators import Operators
+from nvres_collector.control.orders import Orders
+from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.status import JobStatus, ViewRequest
 
 _RANKS_INSPECTED_PER_SECOND = 4_000
 _RANKS_SCORED_PER_SECOND = 8_000
 _FRAME_FRESH_SECONDS = 1.5
-_RANKS_REACHED_PER_SECOND = {"gathering": 1_000, "running": 8_000}
 _MOST_SECONDS_IN_FLIGHT = 2.0
-_NEED_NO_SAVE = frozenset((RankStatus, Capabilities, Health, Fault, GateClosed))
-"""What is acknowledged must be journalled. These are said again, or see to it."""
+_MOST_SECONDS_UNSAVED = 0.1
+_MOST_TRIES = 3
+"""An event whose decision raises this often is passed over, or it would hold up all later ones."""
+_MOST_TERM = 2**20
+"""Only a damaged hello has a higher one, and roster numbers could not hold it."""
 
 
 class Run:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self._behind: list[Member] = []
+    def __init__(self, job: Job, journalled: tuple[int, int] | None = None) -> None:
+        """`journalled` is the term and the serial that the run was recovered at, if it was."""
+        self.job, self._journalled = job, journalled
+        self.protocol = RestartProtocol(job)
+        self.ranks = Ranks(self.protocol)
+        self._launchers = Launchers(self.protocol, self.ranks)
+        self._operators = Operators(self.protocol, self._launchers)
+        self._deadlines = Deadlines(self.protocol, self._launchers)
+        self._orders = Orders(self.protocol, self._launchers)
+        self._greeted: set[int | str] = set()
+        self._settled_version = 0
         self._inspect_at = self._score_at = 0.0
+        self._saved_at: float | None = None
         self._reported_hang = False
-        self._latest: tuple[object, JobStatus] | None = None
+        self._latest: tuple[int, JobStatus] | None = None
         """The last status and the version that it was of. Viewers share it while it is fresh."""
 
-    def hear(self, sender: Member | Node, packet: Packet) -> None:
-        job, body = self.job, packet.body
-        presence = job.presence(sender)
-        job.hear(presence)
-        if packet.sequence:
-            sender.seen = max(sender.seen, packet.acked)
-            if packet.sequence != sender.seen + 1:
-                return  # A repeat, or one that overtook another. Its sender keeps trying.
-            sender.seen += 1
-            job.changed |= type(body) not in _NEED_NO_SAVE
-        elif (
-            packet.order < job.state.serial
-            or packet.sent > packet.acked
-            or presence.pace != job.pace
-        ) and not self._restart_in_flight():
-            self.catch_up(sender, presence, packet)
-        if isinstance(sender, Member):
-            self._hear_rank(sender, presence, body)
-        else:
-            presence.order = max(presence.order, packet.order)
-            self._hear_node(sender, body)
+    def shows_gap(self, hello: Hello | NodeHello, packet: Packet) -> bool:
+        """Whether a process's first hello shows an order that was given and never journalled.
 
-    def catch_up(self, sender: Member | Node, presence: Presence, packet: Packet) -> None:
-        job = self.job
-        if presence.peer and (packet.sent > packet.acked or presence.pace != job.pace):
-            presence.pace = job.pace
-            job.actions.append(Send([presence.peer], Ack(sender.seen, job.pace)))
-        if packet.order < job.state.serial:
-            if isinstance(sender, Node):
-                job.nodes_to_tell.add(sender.id)
+        That happens on a full disk. To act on such a state would end processes that are healthy.
+        """
+        if self._journalled is None or sender_of(hello) in self._greeted:
+            return False
+        return (packet.term, packet.order) > self._journalled
+
+    def greet(
+        self, peer: bytes, hello: Hello | NodeHello, packet: Packet, *, standalone: bool
+    ) -> tuple[Member | Node | None, bytes | None]:
+        """Returns the sender, unless it has no place in the job, and its connection until now."""
+        job, serials, old_peer = self.job, self.job.state.serials, None
+        sender: Member | Node | None
+        with job.decision:
+            # A term that this collector did not give out is that of one whose journal is lost.
+            is_own = packet.term == serials.term and sender_of(hello) in self._greeted
+            if packet.term < _MOST_TERM and not is_own:
+                serials.outrank(packet.term)
+            if isinstance(hello, Hello):
+                sender = self.ranks.admit(hello)
             else:
-                self._behind.append(sender)
+                sender = self._launchers.admit(hello)
+            job.send([peer], Welcome(job.state.run, job.generation, standalone))
+            if sender is None:
+                job.send([peer], self._orders.dismissal())
+            elif (presence := job.contact.of(sender)).peer != peer:
+                old_peer = presence.peer
+                # The sender repeats all that is unacknowledged; a new process counts from 1.
+                self._note_seen(sender, min(max(sender.seen, packet.acked), packet.sent))
+                job.log.set(presence, None, {"peer": peer, "backlog": packet.sent})
+        if sender:
+            if sender_of(hello) not in self._greeted and not job.nodes.launcher:
+                self._orders.repeat_to_node(hello.node)
+            self._catch_up(sender, job.contact.hear(sender), packet)
+        self._greeted.add(sender_of(hello))
+        return sender, old_peer
+
+    def hear(self, sender: Member | Node, packet: Packet) -> None:
+        job, presence = self.job, self.job.contact.hear(sender)
+        if not packet.sequence:
+            self._catch_up(sender, presence, packet, can_wait=True)
+        elif packet.sequence != sender.seen + 1:
+            with job.decision:
+                self._note_seen(sender, max(sender.seen, packet.acked))
+            if packet.sequence != sender.seen + 1:
+                return  # It is a repeat, or overtook another. Its sender keeps trying.
+        try:
+            with job.decision:
+                if packet.sequence:
+                    self._note_seen(sender, packet.sequence)
+                if isinstance(sender, Node):
+                    presence.order = max(presence.order, (packet.term, packet.order))
+                    self._launchers.hear(sender, packet.body)
+                elif isinstance(packet.body, Saved):
+                    self._operators.on_saved(presence, packet.body)
+                else:
+                    self.ranks.hear(sender, presence, packet.body)
+        except Exception:
+            self._note_failure(sender, presence, packet)
+            raise
+
+    def skip(self, sender: Member | Node, sequence: int) -> None:
+        if sequence == sender.seen + 1:
+            with self.job.decision:
+                self._note_seen(sender, sequence)
+
+    def request_restart(self, request: RestartRequest) -> Verdict:
+        with self.job.decision:
+            return self._operators.request_restart(request)
 
     def view_request(self, peer: bytes, request: GetSnapshot | GetFrame | GetStacks) -> ViewRequest:
         job = self.job
         if isinstance(request, GetStacks) and request.refresh:
-            members = (m for m in job.live() if request.initial_rank in (None, m.initial_rank))
-            self._ask_for_stacks(members, forget=True)
+            asked = (
+                m for m in job.members.live() if request.initial_rank in (None, m.initial_rank)
+            )
+            self._ask_for_stacks(asked, forget=True)
         if not isinstance(request, GetFrame):
             return ViewRequest(peer, request, self._status())
-        version, status = self._latest or (None, self._status())
-        if version != self._version() or job.now - status.time > _FRAME_FRESH_SECONDS:
+        version, status = self._latest or (job.log.version, self._status())
+        is_stale = version != job.log.version and not self._restart_in_flight()
+        if is_stale or job.now - status.time > _FRAME_FRESH_SECONDS:
             status = self._status()
         refusals = reporting.refusals(job, request.wanted) if request.wanted.refusals else None
         return ViewRequest(peer, request, status, refusals)
 
     def tick(self) -> None:
-        job, state = self.job, self.job.state
-        gates.note_endings(job)
-        if state.phase == "ended":
+        job, size = self.job, len(self.job.members)
+        self.protocol.gates.note_endings()
+        if job.phase.is_final:
             return
-        size = len(state.members)
-        job.unsettled |= state.phase != "running" or state.pending is not None
-        if self._restart_in_flight():
-            return
-        if job.now >= self._inspect_at:
+        is_due = job.now >= self._inspect_at and not self._restart_in_flight()
+        if is_due:
             self._inspect_at = job.now + max(0.2, size / _RANKS_INSPECTED_PER_SECOND)
             self._inspect()
-        is_due = job.now >= self._score_at and state.phase != "gathering"
-        if (is_due or self._reported_hang != bool(job.hang)) and not self._restart_in_flight():
+        is_scored = job.now >= self._score_at and not job.phase.at_barrier
+        if (is_scored or self._reported_hang != bool(job.hang)) and not self._restart_in_flight():
             self._score_at = job.now + max(1.0, size / _RANKS_SCORED_PER_SECOND)
             self._reported_hang = bool(job.hang)
             job.actions.append(self._status())
+        if not job.phase.runs_function or job.state.requests.pending:
+            self._step()  # It may be waiting for a time to pass.
 
-    def flush(self) -> None:
-        """Draw the consequences of what was heard, and say them."""
-        job, state = self.job, self.job.state
-        settle(job)
-        gates.advance(job)
-        if state.unsaid:
-            self._send_notices()
-        if job.changed:
-            job.actions.append(SaveState(state))
-            if state.phase == "ended":
-                job.actions.append(self._status())
-        if job.reordered or self._behind:
-            orders.send_to_ranks(job, state.members.values() if job.reordered else self._behind)
-        if job.reordered or job.nodes_to_tell:
-            told = [n for n in state.nodes.values() if job.reordered or n.id in job.nodes_to_tell]
-            nodes.send_to_nodes(job, filter(job.reachable, told) if state.abandoned else told)
-        job.changed = job.reordered = False
-        job.nodes_to_tell.clear()
-        self._behind.clear()
+    def settle(self) -> None:
+        """Moves the job on as far as what is known allows, and sends the orders for that."""
+        job, gates = self.job, self.protocol.gates
+        try:
+            while self._settled_version != job.log.version:
+                self._settled_version = job.log.version
+                self._step()
+            if gates.closing is not None:
+                with job.decision:
+                    gates.advance()
+        finally:  # The decisions before one that raised still hold.
+            with job.decision:
+                self._orders.send()
+
+    def take_actions(self, *, is_last: bool = False) -> list[Action]:
+        """Changes are saved before anything is sent. Until then they may wait a little."""
+        job = self.job
+        actions = job.actions.copy()
+        job.actions.clear()
+        if self._saved_at is None:
+            actions.append(SaveState(job.state))
+        elif job.log.unsaved and (
+            is_last
+            or job.now - self._saved_at >= _MOST_SECONDS_UNSAVED
+            or any(type(action) in (Send, SaveEvent) for action in actions)
+        ):
+            actions.append(SaveState(job.state, job.log.unsaved))
+        else:
+            return actions
+        self._saved_at, job.log.unsaved = job.now, []
+        return [*actions, self._status()] if job.phase.is_final else actions
+
+    def _step(self) -> None:
+        """Looks for the event that the phase is waiting for."""
+        job, protocol, launchers = self.job, self.protocol, self._launchers
+        can, is_launched = job.lifecycle.can, job.nodes.launcher is not None
+        with job.decision:
+            job.restarts.merge_blame()
+            if can("all_gone") and protocol.all_are_gone():
+                protocol.end()
+            elif can("workers_started"):
+                launchers.launch()
+            elif can("all_ready"):
+                if not is_launched or launchers.fill_gaps():
+                    protocol.gather()
+            elif job.phase.trains:
+                if is_launched:
+                    launchers.grow()
+                if can("all_returned"):
+                    protocol.finish_if_all_returned()
+                    protocol.restart_if_ranks_wait()
+            if job.state.requests.pending and job.phase.trains:
+                self._operators.restart_if_saved()
+
+    def _inspect(self) -> None:
+        job, was_hung = self.job, self.job.hang is not None
+        with job.decision:
+            self._deadlines.enforce()
+            if job.phase.trains:
+                self.protocol.note_first_steps()
+            if job.hang and not was_hung:
+                self._ask_for_stacks(job.members.live(), forget=False)
+
+    def _catch_up(
+        self, sender: Member | Node, presence: Presence, packet: Packet, *, can_wait: bool = False
+    ) -> None:
+        job, serials, pace = self.job, self.job.state.serials, self.job.contact.pace
+        needs_ack = packet.sent > packet.acked or presence.pace != pace
+        is_behind = (packet.term, packet.order) < (serials.term, serials.serial)
+        if not (needs_ack or is_behind) or (can_wait and self._restart_in_flight()):
+            return
+        if needs_ack and presence.peer:
+            presence.pace = pace
+            job.send([presence.peer], Ack(sender.seen, pace))
+        if is_behind and isinstance(sender, Node):
+            self._orders.repeat_to_node(sender.id)
+        elif is_behind and isinstance(sender, Member):
+            self._orders.repeat_to_rank(sender)
+
+    def _note_seen(self, sender: Member | Node, seen: int) -> None:
+        if isinstance(sender, Member):
+            self.job.members.note_seen(sender, seen)
+        else:
+            self.job.nodes.note_seen(sender, seen)
+
+    def _note_failure(self, sender: Member | Node, presence: Presence, packet: Packet) -> None:
+        """An event that was not taken is not acknowledged either, so it comes again."""
+        if not packet.sequence:
+            return
+        sequence, tries = presence.failed
+        tries = tries + 1 if sequence == packet.sequence else 1
+        presence.failed = packet.sequence, tries
+        if tries >= _MOST_TRIES:
+            with self.job.decision:
+                self._note_seen(sender, packet.sequence)
+                what = f"a {type(packet.body).__name__} message from {sender.host}"
+                self.job.record("job", f"passed over {what}, which ran into a bug in nvres")
 
     def _restart_in_flight(self) -> bool:
         """While a large job's orders and answers are on their way, all else can wait."""
-        state = self.job.state
-        if (rate := _RANKS_REACHED_PER_SECOND.get(state.phase)) is None:
+        job = self.job
+        if (rate := job.phase.ranks_per_second) is None:
             return False
-        seconds = min(_MOST_SECONDS_IN_FLIGHT, len(state.members) / rate)
-        return self.job.now - state.phase_began < seconds
-
-    def _hear_rank(self, member: Member, presence: Presence, body: object) -> None:
-        job = self.job
-        match body:
-            case Pulse():
-                ranks.on_pulse(job, member, presence, body)
-                lost_steps.on_steps(job, member, body.steps)
-            case RankStatus():
-                ranks.on_standing(job, member, body)
-                lost_steps.on_steps(job, member, body.steps, is_last=True)
-            case Fault():
-                ranks.on_fault(job, member, body)
-            case GateClosed():
-                ranks.on_gate_closed(job, member, body)
-            case Health():
-                ranks.on_health(job, member, body)
-            case Goodbye():
-                ranks.on_goodbye(job, member, body)
-            case Stack():
-                presence.stack, self._latest = body.text, None
-            case DetectorSummary() if body.generation == job.state.generation:
-                if presence.peer and (rank := member.active_rank) is not None:
-                    run, size = job.state.run, job.state.active_world_size
-                    job.actions.append(DetectorRequest(run, presence.peer, rank, size, body))
-            case _:
-                self._hear_of_checkpoints(member, presence, body)
-
-    def _hear_of_checkpoints(self, member: Member, presence: Presence, body: object) -> None:
-        job, state = self.job, self.job.state
-        match body:
-            case Capabilities():
-                member.traits = body
-                if body.reports_resume:
-                    lost_steps.expect_reports(job)
-            case Resumed():
-                lost_steps.on_resumed(job, body)
-            case LastCheckpoint():
-                state.checkpoint = body.path
-            case Saved() if body.generation == state.generation and state.pending:
-                presence.saved = job.unsettled = True
-                job.first_saved_at = job.first_saved_at or job.now
-                if body.problem and state.stretch:
-                    state.stretch.unsaved = body.problem
-
-    def _hear_node(self, node: Node, body: object) -> None:
-        job = self.job
-        match body:
-            case Exited():
-                nodes.on_exited(job, node, body)
-            case PortOffer():
-                launchers.take_port(job, node, body)
-            case Leaving():
-                launchers.leave(job, node, body)
-
-    def _send_notices(self) -> None:
-        job, state = self.job, self.job.state
-        speakers: list[Node] | list[Member]
-        if state.launcher:
-            speakers = sorted(
-                (node for node in state.nodes.values() if node.launcher),
-                key=lambda node: (node.role != "active", node.place),
-            )
-        else:
-            speakers = sorted(job.active(), key=lambda member: member.label)
-        peers = (job.presence(speaker).peer for speaker in speakers if job.reachable(speaker))
-        if peer := next(peers, None):
-            job.actions += [Send([peer], Notice(text)) for text in state.unsaid]
-            state.unsaid, job.changed = [], True
-
-    def _inspect(self) -> None:
-        job = self.job
-        was_hung = job.hang is not None
-        deadlines.enforce(job)
-        if job.state.launcher and not job.state.abandoned:
-            launchers.enforce_deadlines(job)
-        if job.state.phase in ("open", "running"):
-            restarts.note_first_steps(job)
-        if job.hang and not was_hung:
-            self._ask_for_stacks(job.live(), forget=False)
+        seconds = min(_MOST_SECONDS_IN_FLIGHT, len(job.members) / rate)
+        return job.now - job.lifecycle.phase_began < seconds
 
     def _status(self) -> JobStatus:
-        self._latest = self._version(), reporting.status(self.job)
+        self._latest = self.job.log.version, reporting.status(self.job)
         return self._latest[1]
 
-    def _version(self) -> object:
-        state = self.job.state
-        return state.serial, state.events, lost_steps.is_pending(state)
-
     def _ask_for_stacks(self, members: Iterable[Member], *, forget: bool) -> None:
-        asked = list(members)
-        for presence in map(self.job.presence, asked):
-            presence.stack_asked = self.job.now
+        job, asked = self.job, list(members)
+        for presence in map(job.contact.of, asked):
+            presence.stack_asked = job.now
             if forget:
                 presence.stack = None
-        self.job.actions.append(Send(self._peers(asked), StackWanted()))
+        job.send(job.contact.peers(asked), StackWanted())
 
-    def _peers(self, members: Iterable[Member]) -> list[bytes]:
-        return [peer for member in members if (peer := self.job.presence(member).peer)]
+
+def sender_of(hello: Hello | NodeHello) -> int | str:
+    return hello.incarnation if isinstance(hello, Hello) else hello.node

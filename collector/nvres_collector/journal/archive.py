@@ -58,7 +58,7 @@ class Archive:
 
     def apply(self, actions: Iterable[Action]) -> None:
         """On return, states and events are in the file; the rest follows within a second."""
-        states: dict[Recorder, JobState | None] = {}
+        decided: set[Recorder] = set()
         has_ended = False
         with self._failures(), self._registering:
             for action in actions:
@@ -66,17 +66,15 @@ class Archive:
                     batch = (action.generation, action.rank, action.timings)
                     self._recorder(action.run).batches.append(batch)
                 elif isinstance(action, SaveState):
-                    states[self._recorder(action.state.run)] = action.state
+                    decided.add(recorder := self._recorder(action.state.run))
+                    recorder.add_state(action)
                 elif isinstance(action, SaveEvent):
-                    states.setdefault(recorder := self._recorder(action.run))
+                    decided.add(recorder := self._recorder(action.run))
                     recorder.add_event(action.event)
                 elif isinstance(action, SaveSnapshot):
                     self._recorder(action.snapshot.run).add_snapshot(action.snapshot, action.ledger)
                     has_ended |= action.snapshot.state in ENDED_STATES
-            for recorder, state in states.items():
-                if state:
-                    recorder.add_state(state)
-        if urgent := [recorder for recorder in states if recorder not in self._troubled]:
+        if urgent := list(decided - self._troubled):
             self._wait_for(lambda: self._commit(urgent), _COMMIT_PATIENCE)
         if has_ended:
             self._flush_now.set()  # A script may ask for the report next.
@@ -95,7 +93,8 @@ class Archive:
             with suppress(NvresError):
                 refresh(layout.folder())
                 with Journal(layout.path_of(run), purpose="recover") as journal:
-                    found.append((journal.state(), journal.last_events(_RECOVERED_EVENTS)))
+                    if state := journal.state():
+                        found.append((state, journal.last_events(_RECOVERED_EVENTS)))
 
         self._wait_for(read, _RECOVERY_PATIENCE)
         return found[0] if found else None
@@ -140,9 +139,10 @@ class Archive:
         for path, record in reversed(runs.items()):
             if not record.ended and (record.machine, record.port) == here:
                 with self._failures(), Journal(path, purpose="recover") as journal:
-                    found.append((journal.state(), journal.last_events(_RECOVERED_EVENTS)))
-                    with self._registering:
-                        self._recorder(record.run).resume(record)
+                    if state := journal.state():
+                        found.append((state, journal.last_events(_RECOVERED_EVENTS)))
+                        with self._registering:
+                            self._recorder(record.run).resume(record)
 
     def _flush_often(self) -> None:
         swept = -_SWEEP_SECONDS

@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,8 +14,10 @@ from nvres.wire.home import home
 from nvres.wire.nodes import Outcome
 from nvres.wire.telemetry import Timings
 from nvres.wire.views import JobState, Restart
+from nvres_collector.control.changes import replay
 
-VERSION = 1
+VERSION = 2
+"""What is written. Every earlier format is read."""
 APPLICATION_ID = int.from_bytes(b"nvrs", "big")
 FOLDER = "journals"
 SUFFIX = ".sqlite"
@@ -28,6 +31,7 @@ CREATE TABLE run (
     ended INTEGER NOT NULL, machine TEXT NOT NULL, port INTEGER NOT NULL
 );
 CREATE TABLE documents (name TEXT PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE decisions (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, body BLOB NOT NULL);
 CREATE TABLE events (number INTEGER PRIMARY KEY, time REAL NOT NULL, body BLOB NOT NULL);
 CREATE TABLE snapshots (
     id INTEGER PRIMARY KEY, block INTEGER NOT NULL, time REAL NOT NULL, body BLOB NOT NULL
@@ -43,6 +47,8 @@ Series = Literal["snapshots", "timings"]
 """The tables that are thinned, a block at a time."""
 Batch = tuple[int, int, Timings]
 """A generation, an active rank, and what it sent."""
+Entry = tuple[int, bytes, bool]
+"""A term, a row for the table `decisions`, and whether that is a whole state."""
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,199}")
 _LARGEST_BLOB = 512 * 1024 * 1024
@@ -70,20 +76,20 @@ class RunRecord(msgspec.Struct, frozen=True):
     """With `machine`, where it was last served."""
 
 
-class Mending(msgspec.Struct, frozen=True):
+class LastFault(msgspec.Struct, frozen=True):
     record: Restart
 
 
 class Decisions(msgspec.Struct, frozen=True):
-    """What every later version must find in the document `state`.
+    """What every later version must find in a run's state, laid out as in format 1.
 
-    The rest of it serves only to recover a running job, so the core is free to change it.
+    The rest of it serves only to recover a running job, so control is free to change it.
     """
 
     restarts: tuple[Restart, ...] = ()
     restart_count: int = 0
     pending: object = None
-    recovery: Mending | None = None
+    recovery: LastFault | None = None
     outcome: Outcome | None = None
 
 
@@ -106,15 +112,17 @@ def side_files(path: Path) -> list[Path]:
     return [path.with_name(path.name + ending) for ending in ("-wal", "-shm", "-journal")]
 
 
-def check_format(rows_of: Callable[[str], Iterable[Any]], path: Path) -> None:
+def check_format(rows_of: Callable[[str], Iterable[Any]], path: Path) -> int:
+    """Returns the format."""
     [(application,)], [(version,)] = map(rows_of, ("PRAGMA application_id", "PRAGMA user_version"))
     if application != APPLICATION_ID:
         raise JournalError(f"{path} is not an nvres journal; `nvres jobs` lists the recorded runs")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise JournalError(
-            f"{path} has journal format {version}, and this nvres reads format {VERSION}; "
+            f"{path} has journal format {version}, and this nvres reads up to {VERSION}; "
             "open it with the nvres that wrote it, or a newer one"
         )
+    return int(version)
 
 
 def encode(value: object) -> bytes:
@@ -122,11 +130,31 @@ def encode(value: object) -> bytes:
 
 
 def decode(body: bytes, kind: type[_T]) -> _T:
-    """Damage is a `DecodeError`, and nothing else is."""
     decoder = msgspec.msgpack.Decoder(kind)
-    try:
+    with decoding():
         return decoder.decode(body)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+
+
+def decisions_in(entries: Iterable[bytes]) -> Decisions:
+    with decoding():
+        state = replay(entries)
+        restarts = state.get("restarts", {})
+        found = {
+            "restarts": [each for _, each in sorted(restarts.get("by_number", {}).items())],
+            "restart_count": restarts.get("count", 0),
+            "recovery": restarts.get("recovery"),
+            "pending": state.get("requests", {}).get("pending"),
+            "outcome": state.get("lifecycle", {}).get("outcome"),
+        }
+    return msgspec.convert(found, Decisions)
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Turns every sign of a damaged blob into a `DecodeError`."""
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
         # As for text that is no UTF-8, or a map that serves as a key.
         raise msgspec.DecodeError(str(error)) from None
 

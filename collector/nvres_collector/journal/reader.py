@@ -41,7 +41,7 @@ class Journal:
                 raise NothingRecorded(f"{path} is empty; `nvres jobs` lists the recorded runs")
             self._access = Access(path, patience, purpose)
             try:
-                layout.check_format(self._access.rows, path)
+                self.format = layout.check_format(self._access.rows, path)
                 self.record()
             except BaseException:
                 self.close()
@@ -71,12 +71,18 @@ class Journal:
 
     def decisions(self) -> Decisions:
         with self._reading():
-            return layout.decode(self._document("state") or b"", Decisions)
+            if self.format == 1:
+                return layout.decode(self._document("state") or b"", Decisions)
+            return layout.decisions_in(self._entries())
 
-    def state(self) -> JobState:
-        """For recovery alone: another version's may not decode."""
+    def state(self) -> JobState | None:
+        """For recovery. None for an earlier format, whose ranks no collector of today serves."""
         with self._reading():
-            return layout.decode(self._document("state") or b"", JobState)
+            if self.format != layout.VERSION:
+                return None
+            entries = self._entries()
+            with layout.decoding():
+                return JobState.restore(entries)
 
     def ledger(self) -> Ledger:
         with self._reading():
@@ -146,6 +152,12 @@ class Journal:
         with self._reading():
             count, last = self._rows(tuple[int, int], query)[0]
             return count < last
+
+    def _entries(self) -> list[bytes]:
+        """A collector that has been succeeded may still write, so only the last term counts."""
+        last_term = "SELECT max(term) FROM decisions"
+        query = f"SELECT body FROM decisions WHERE term = ({last_term}) ORDER BY id"
+        return [body for (body,) in self._rows(tuple[bytes], query)]
 
     def _document(self, name: str) -> bytes | None:
         rows = self._rows(tuple[bytes], "SELECT body FROM documents WHERE name = ?", name)

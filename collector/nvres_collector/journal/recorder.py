@@ -8,9 +8,9 @@ from collections import deque
 from msgspec.structs import replace
 
 from nvres.wire.views import Event, Snapshot
-from nvres_collector.control.state import JobState
+from nvres_collector.control.actions import SaveState, StateEncoder
 from nvres_collector.journal import layout
-from nvres_collector.journal.layout import Batch, RunRecord
+from nvres_collector.journal.layout import Batch, Entry, RunRecord
 from nvres_collector.journal.thinning import thin
 from nvres_collector.journal.writer import Writer
 
@@ -32,7 +32,8 @@ class Recorder:
         self.batches: deque[Batch] = deque(maxlen=_WAITING_BATCHES)
         self._port, self._cap = port, cap
         self._record: RunRecord | None = None
-        self._state: bytes | None = None
+        self._encoder = StateEncoder()
+        self._entries: list[Entry] = []
         self._events: deque[Event] = deque(maxlen=_WAITING_EVENTS)
         self._snapshots: deque[tuple[Snapshot, bytes]] = deque(maxlen=_WAITING_SNAPSHOTS)
         self._adding = threading.Lock()
@@ -49,31 +50,34 @@ class Recorder:
 
     @property
     def is_written(self) -> bool:
-        return not (self._state or self._events or self._snapshots or self.batches)
+        return not (self._entries or self._events or self._snapshots or self.batches)
 
     def resume(self, record: RunRecord) -> None:
         self._record = record
 
-    def add_state(self, state: JobState) -> None:
-        last = self._record
+    def add_state(self, save: SaveState) -> None:
+        state, lifecycle, last = save.state, save.state.lifecycle, self._record
         word = last.state if last else "starting"
-        if state.outcome:
-            word = "finished" if state.outcome.ok else "failed"
+        if lifecycle.outcome:
+            word = "finished" if lifecycle.outcome.ok else "failed"
         record = RunRecord(
             run=state.run,
             job=state.ref.name,
             started=state.started,
-            updated=max(state.started, state.phase_began, last.updated if last else 0),
+            updated=max(state.started, lifecycle.phase_began, last.updated if last else 0),
             state=word,
-            generation=state.generation,
-            world_size=state.active_world_size,
-            ended=state.phase == "ended",
+            generation=lifecycle.generation,
+            world_size=state.members.active_world_size,
+            ended=state.has_ended,
             machine=socket.gethostname(),
             port=self._port,
         )
-        body = layout.encode(state)
+        body, is_whole = self._encoder.encode(save)
         with self._adding:
-            self._record, self._state = record, body
+            self._record = record
+            if is_whole:
+                self._entries = []
+            self._entries.append((state.serials.term, body, is_whole))
 
     def add_event(self, event: Event) -> None:
         with self._adding:
@@ -89,12 +93,13 @@ class Recorder:
         """The state and the events, together or not at all. After a failure they still wait."""
         with self._saving:
             with self._adding:
-                record, state, events = self._record, self._state, list(self._events)
-            if not (state or events):
+                record, waiting, events = self._record, self._entries, list(self._events)
+                entries = list(waiting)
+            if not (entries or events):
                 return
-            self.writer.save(record, {"state": state} if state else {}, events)
+            self.writer.save(record, {}, events, entries)
             with self._adding:
-                self._state = None if self._state is state else self._state
+                del waiting[: len(entries)]  # A whole state may have begun another list meanwhile.
                 while events and self._events and self._events[0].number <= events[-1].number:
                     self._events.popleft()
 
@@ -124,7 +129,7 @@ class Recorder:
         )
         self._snapshot_block += 1
         with self._saving:  # Or an older record could overwrite a newer one.
-            record = None if self._state else self._record
+            record = None if self._entries else self._record
             self.writer.save(record, {"ledger": ledger})
 
     def _write_batches(self, batches: list[Batch]) -> None:

@@ -13,7 +13,7 @@ import psutil
 from nvres.wire.home import private_folder
 from nvres.wire.views import Event
 from nvres_collector.journal import layout
-from nvres_collector.journal.layout import RunRecord, Series
+from nvres_collector.journal.layout import Entry, RunRecord, Series
 
 _LOCAL_FILE_SYSTEMS = frozenset(
     "apfs bcachefs btrfs ext2 ext3 ext4 f2fs hfs overlay ramfs tmpfs xfs zfs".split()  # noqa: SIM905
@@ -49,7 +49,11 @@ class Writer:
                 yield connection
 
     def save(
-        self, record: RunRecord | None, documents: Mapping[str, bytes], events: Iterable[Event] = ()
+        self,
+        record: RunRecord | None,
+        documents: Mapping[str, bytes],
+        events: Iterable[Event] = (),
+        entries: Iterable[Entry] = (),
     ) -> None:
         rows = [(event.number, event.time, layout.encode(event)) for event in events]
         with self.transaction() as connection:
@@ -58,6 +62,10 @@ class Writer:
                 connection.execute("REPLACE INTO run VALUES (?,?,?,?,?,?,?,?,?,?)", row)
             connection.executemany("REPLACE INTO documents VALUES (?,?)", documents.items())
             connection.executemany("REPLACE INTO events VALUES (?,?,?)", rows)
+            for term, body, is_whole in entries:
+                if is_whole:
+                    connection.execute("DELETE FROM decisions WHERE term <= ?", [term])
+                connection.execute("INSERT INTO decisions VALUES (NULL,?,?)", (term, body))
 
     def append(self, series: Series, block: int, time: float, body: bytes) -> None:
         with self.transaction() as connection:

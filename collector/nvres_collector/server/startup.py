@@ -74,7 +74,7 @@ def serve_job(
         if not jobs:
             return clock() >= began + _UNUSED_SECONDS
         return all(
-            job.state.phase == "ended" and job.now >= job.state.phase_began + _LINGER_SECONDS
+            job.phase.is_final and job.now >= job.lifecycle.phase_began + _LINGER_SECONDS
             for job in jobs
         )
 
@@ -132,7 +132,7 @@ def _recover(core: Collector, archive: Archive, backup: Backup | None) -> None:
     found = {state.run: (state, events) for state, events in archive.recover()}
     for state in backup.read() if backup else ():
         journalled, events = found.get(state.run, (state, []))
-        if state.serial >= journalled.serial:
+        if state.serials.newest >= journalled.serials.newest:
             found[state.run] = state, events
     for state, events in found.values():
         core.recover(state, events)

@@ -37,7 +37,7 @@ def test_without_step_numbers_it_is_an_upper_bound_after_a_restart():
 
 def test_it_stands_still_once_the_job_has_ended():
     scene = Scene().run(50).end()
-    scene.job.now += 500
+    scene.job.clock.now += 500
     scene.analyse()
     assert goodput(scene) == 1
 

@@ -71,7 +71,7 @@ def fuzz(seed):
     for _ in range(300):
         fuzzer.send()
         world.run(world.random.choice([0.01, 0.01, 0.01, 0.3]))
-    assert (world.state.generation, job.is_stepping(0)) == (0, True)
+    assert (world.state.lifecycle.generation, job.is_stepping(0)) == (0, True)
 
 
 def test_random_messages_crash_nothing_and_leave_another_job_alone():
@@ -102,7 +102,8 @@ def test_jobs_and_checks_are_capped_and_a_connection_has_one_identity():
     ]
     for number in range(1000):
         core.receive(b"0", Packet(Health(str(number), "pass")), 0, may_control=True)
-    (presence,) = next(iter(core.runs.values())).job.presences.values()
+    job = next(iter(core.runs.values())).job
+    (presence,) = map(job.contact.of, job.members)
     assert len(presence.health) == limits.HEALTH_CHECKS
 
 

@@ -111,14 +111,14 @@ def test_the_step_of_a_restart_is_the_devices_and_not_the_cpus(world):
         rank.steps = steps
     job.order_restart()
     assert size_after_restart(job, 6) == 4
-    assert world.state.restarts[-1].step == 41
+    assert world.state.restarts.history[-1].step == 41
 
 
 def test_a_rank_with_a_hung_gpu_is_named_and_ended_without_waiting_for_hard_timeout(world):
     job = running(world)
     job.ranks[2].hang_gpu()
     assert size_after_restart(job, TIMEOUTS.soft + 6 * TIMEOUTS.grace) == 3
-    assert [(r.cause, r.ranks) for r in world.state.restarts] == [("hang", (2,))]
+    assert [(r.cause, r.ranks) for r in world.state.restarts.history] == [("hang", (2,))]
 
 
 def test_a_host_that_is_cut_off_for_heartbeat_timeout_is_the_one_exception(world):
@@ -282,7 +282,10 @@ def test_a_rank_whose_order_to_run_went_with_the_journal_restarts_the_job(world,
     job = running(world, 2, 1)
     first, second = job.ranks
     first.raise_()
-    assert world.run(3, until=lambda: world.state.phase == "running" and world.state.generation)
+    assert world.run(
+        3,
+        until=lambda: world.state.lifecycle.phase == "running" and world.state.lifecycle.generation,
+    )
     second.cut = True
     world.run(2)
     job.lose_journal(0.1)
@@ -301,7 +304,7 @@ def test_how_a_rank_left_is_known_when_the_journal_is_lost(world, fault_ends, co
     world.run(1)
     job.lose_journal(0.1)
     assert world.run(LONG, until=lambda: not leaver.alive)
-    assert world.state.members[0].out == counts_as
+    assert world.state.members.get(0).out == counts_as
 
 
 def test_the_cut_of_one_call_does_not_serve_for_the_next(world):

@@ -25,10 +25,10 @@ def standstill(pulses):
         rank.hung, rank.frozen = True, fields is SILENT
         rank.pulse = lambda pulse=rank.pulse, fields=fields: replace(pulse(), **fields)
     (run,) = world.collector.runs.values()
-    assert world.run(2 * TIMEOUTS.soft, until=lambda: world.state.open_findings.findings)
-    (finding,) = world.state.open_findings.findings
-    assert world.run(TIMEOUTS.soft, until=lambda: run.job.state.restarts)
-    return finding, run.job.state.restarts[0]
+    assert world.run(2 * TIMEOUTS.soft, until=lambda: world.state.timeline.open_findings.findings)
+    (finding,) = world.state.timeline.open_findings.findings
+    assert world.run(TIMEOUTS.soft, until=lambda: run.job.state.restarts.history)
+    return finding, run.job.state.restarts.history[0]
 
 
 @pytest.mark.parametrize(

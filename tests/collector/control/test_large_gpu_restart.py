@@ -5,9 +5,9 @@ import time
 from nvres.rank.restart.protocol import AbortStep
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
-from nvres_collector.control import gates
 from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.gates import Gates
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 
 
@@ -66,8 +66,8 @@ class LargeJob:
 
 
 def test_each_gate_is_looked_at_a_few_times_and_each_rank_gets_one_more_order(monkeypatch):
-    size, looks, honest = 1024, [], gates.is_open
-    monkeypatch.setattr(gates, "is_open", lambda *gate: looks.append(1) or honest(*gate))
+    size, looks, honest = 1024, [], Gates.is_open
+    monkeypatch.setattr(Gates, "is_open", lambda *gate: looks.append(1) or honest(*gate))
     _, on_cpus = LargeJob(size, SimulatedRank).restart()
     assert not looks
     _, on_gpus = LargeJob(size, GpuRank).restart()

@@ -36,7 +36,7 @@ def test_an_echo_yields_to_the_death_behind_it(world):
     world.run(1)
     job.nodes[1].cut = False
     assert world.run(9, until=lambda: job.is_stepping(1))
-    (restart,) = world.state.restarts
+    (restart,) = world.state.restarts.history
     assert (restart.cause, restart.ranks, restart.detail) == ("died", (3,), "killed by SIGKILL")
 
 
@@ -46,7 +46,7 @@ def test_a_collectives_timeout_yields_to_the_rank_that_was_late(world):
     world.run(4)
     job.ranks[0].raise_(secondary=True)
     assert world.run(2, until=lambda: job.is_stepping(1))
-    assert [(r.cause, r.ranks) for r in world.state.restarts] == [("hang", (2,))]
+    assert [(r.cause, r.ranks) for r in world.state.restarts.history] == [("hang", (2,))]
 
 
 def test_a_late_fault_of_an_old_generation_restarts_nothing(world):
@@ -55,7 +55,7 @@ def test_a_late_fault_of_an_old_generation_restarts_nothing(world):
     assert world.run(2, until=lambda: job.is_stepping(1))
     job.ranks[1].post(Fault(0, "exception", "late"))
     world.run(5)
-    assert (world.state.generation, job.is_stepping(1)) == (1, True)
+    assert (world.state.lifecycle.generation, job.is_stepping(1)) == (1, True)
 
 
 def test_a_requester_is_told_accepted_merged_or_refused(world):
@@ -67,7 +67,7 @@ def test_a_requester_is_told_accepted_merged_or_refused(world):
     assert world.run(5, until=lambda: job.is_stepping(1))
     stale = verdict(job, generation=0, exclude_ranks=(1,))
     assert (stale.verdict, "moved on" in stale.reason) == ("refused", True)
-    assert len(world.state.restarts) == 1
+    assert len(world.state.restarts.history) == 1
 
 
 def test_an_order_that_a_keyed_policy_would_turn_into_the_end_is_refused(world):
@@ -82,7 +82,7 @@ def test_a_host_out_of_reach_triggers_nothing_until_the_job_fails(world):
     for party in (job.nodes[1], *job.ranks[2:]):
         party.cut = True
     world.run(200)
-    assert (world.state.generation, job.is_stepping(0)) == (0, True)
+    assert (world.state.lifecycle.generation, job.is_stepping(0)) == (0, True)
     job.ranks[0].raise_()
     assert world.run(3, until=lambda: job.is_stepping(1))
     assert len(job.runners[1]) == 2
@@ -93,7 +93,7 @@ def test_nobody_is_hung_for_the_time_that_the_collector_was_away(world):
     job = running(world)
     world.crash_collector(10 * TIMEOUTS.hard)
     world.run(11 * TIMEOUTS.hard)
-    assert (world.state.generation, job.is_stepping(0)) == (0, True)
+    assert (world.state.lifecycle.generation, job.is_stepping(0)) == (0, True)
     assert not [event for _, event in world.events if event.kind == "finding"]
 
 
@@ -117,7 +117,7 @@ def test_spares_are_let_go_when_all_active_ranks_vanish_with_their_host(world):
     job = running(world, 2, 2, policies.MaxActiveWorldSize(2))
     job.nodes[0].die()
     assert world.run(200, until=lambda: not job.living())
-    assert "nothing was heard" in world.state.outcome.summary
+    assert "nothing was heard" in world.state.lifecycle.outcome.summary
 
 
 def test_spares_are_let_go_when_they_are_all_that_a_new_collector_hears(world):
@@ -131,14 +131,14 @@ def test_a_job_whose_policy_discards_every_rank_has_failed(world):
     pairs = policies.FilterCountGroupedByKey(lambda s: str(s.initial_rank), lambda count: count > 1)
     Job(world, 2, 1, Compose(policies.ShiftRanks(), pairs))
     world.run(10)
-    assert (world.state.phase, world.state.outcome.ok) == ("ended", False)
+    assert (world.state.lifecycle.phase, world.state.lifecycle.outcome.ok) == ("ended", False)
 
 
 def test_ranks_that_obey_a_stop_are_not_its_cause(world):
     job = Job(world)
     job.ranks[3].frozen = True
     world.run(TIMEOUTS.barrier + 2 * TIMEOUTS.hard)
-    assert world.state.outcome.summary.startswith("rank 3 did not reach the Wrapper")
+    assert world.state.lifecycle.outcome.summary.startswith("rank 3 did not reach the Wrapper")
 
 
 def test_a_host_that_dies_at_the_first_barrier_is_done_without(world):
@@ -178,7 +178,7 @@ def test_a_suspended_job_does_not_wake_up_to_an_order_to_stop(world):
         party.frozen = True
         party.arrive = lambda peer, message: queued.append(message)
     world.run(130)
-    assert (world.state.abandoned, queued) == (True, [])
+    assert (bool(world.state.lifecycle.before_silence), queued) == (True, [])
 
 
 @pytest.mark.parametrize("when", ["training", "restarting", "with the collector started again"])
@@ -187,8 +187,8 @@ def test_a_suspended_job_carries_on_as_the_same_run(world, when, seconds):
     job = running(world)
     if when == "restarting":
         job.ranks[0].raise_()
-        assert world.run(1, until=lambda: world.state.phase == "gathering")
-    generation = world.state.generation
+        assert world.run(1, until=lambda: world.state.lifecycle.phase == "gathering")
+    generation = world.state.lifecycle.generation
     for party in job.ranks + job.nodes:
         party.frozen = True
     world.run(seconds)
@@ -231,7 +231,7 @@ def test_a_protected_rank_may_hold_the_gil(world):
     world.run(2)
     job.ranks[0].frozen = True
     world.run(5 * TIMEOUTS.hard)
-    assert world.state.generation == 0
+    assert world.state.lifecycle.generation == 0
 
 
 def test_a_rank_that_stays_cut_off_finishes_with_the_others(world):
@@ -242,7 +242,7 @@ def test_a_rank_that_stays_cut_off_finishes_with_the_others(world):
     world.run(3)
     job.ranks[3].exit(0)
     world.run(5)
-    assert (world.state.generation, world.state.outcome.ok) == (0, True)
+    assert (world.state.lifecycle.generation, world.state.lifecycle.outcome.ok) == (0, True)
 
 
 def test_after_a_hang_the_checks_still_get_all_of_hard_timeout(world):
@@ -259,7 +259,7 @@ def test_a_rank_that_is_late_out_of_one_call_is_not_late_for_the_next(world):
     for rank, seconds in zip(job.ranks, (0, 0, 0, 3), strict=True):
         rank.finish = lambda rank=rank, seconds=seconds: rank.call_again(seconds)
     job.is_done = True
-    assert world.run(10, until=lambda: world.state.finished_generation == 0)
+    assert world.run(10, until=lambda: world.state.lifecycle.finished_generation == 0)
     job.is_done = False
     assert world.run(10, until=lambda: job.is_stepping(1))
     assert len(job.runners[1]) == 4
@@ -280,4 +280,4 @@ def test_a_repeated_hello_does_not_have_old_events_taken_again(world):
         rank.send(packet)
         world.run(0.01)
     (run,) = world.collector.runs.values()
-    assert run.job.state.members[0].standing.placement is not None
+    assert run.job.members.get(0).status.placement is not None

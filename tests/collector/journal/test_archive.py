@@ -36,6 +36,7 @@ def run_python(source):
     prelude = """
         import os, signal
         from nvres_collector.control.actions import *
+        from nvres_collector.control.changes import ChangeLog
         from nvres_collector.journal import Archive, writer
         from tests.support.journals import *
     """
@@ -47,10 +48,12 @@ def test_decisions_survive_a_kill_straight_after_apply(file_system, archive, hom
     done = run_python(f"""
         writer.is_local = lambda path: {file_system == "local"}
         archive, job = Archive(ADDRESS), state()
+        job.attach(log := ChangeLog(), ())
         for number in range(1, 601):
-            job.generation = number
-            archive.apply([SaveState(job), SaveEvent(job.run, event(number))])
-        job.generation = 999
+            job.lifecycle.begin_generation(number, 0)
+            archive.apply([SaveState(job, log.unsaved), SaveEvent(job.run, event(number))])
+            log.unsaved = []
+        job.lifecycle.begin_generation(999, 0)
         os.kill(os.getpid(), signal.SIGKILL)
     """)
     assert done.returncode == -9, done.stderr
@@ -138,7 +141,7 @@ def test_a_journal_that_cannot_be_written_costs_one_warning(trouble, home, caplo
         path.write_bytes(b"garbage!" * 1000)
     else:
         with closing(sqlite3.connect(path)) as newer:
-            newer.execute("PRAGMA user_version = 2")
+            newer.execute("PRAGMA user_version = 3")
     before = path.read_bytes()
     with closing(Archive(ADDRESS)) as archive:
         assert archive.recover() == []
@@ -201,7 +204,7 @@ def test_old_runs_are_removed_but_no_file_in_use_or_of_another_kind(home):
     old = [record(state(run)) for run in ("old", "in-use", "newer-format")]
     record(state("recent"))
     with closing(sqlite3.connect(old[2])) as newer:
-        newer.execute("PRAGMA user_version = 2")
+        newer.execute("PRAGMA user_version = 3")
     now = time.time()
     for path in old:
         os.utime(path, (now - 31 * 86_400,) * 2)

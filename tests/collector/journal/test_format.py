@@ -1,6 +1,7 @@
 """A journal that was once written must always open. The sample is from record_sample.sh."""
 
 import shutil
+import socket
 import sqlite3
 import zlib
 from contextlib import closing
@@ -8,14 +9,17 @@ from pathlib import Path
 
 import msgspec
 
-from nvres.wire.operator import Selection, Wanted
-from nvres.wire.views import Event, Snapshot
+from nvres.wire.nodes import Outcome
+from nvres.wire.operator import RestartRequest, Selection, Wanted
+from nvres.wire.views import Event, Restart, Snapshot
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.state import JobState, Recovery
-from nvres_collector.journal import Journal
-from nvres_collector.journal.layout import Batch, Decisions, Mending
+from nvres_collector.control.restarts import Recovery
+from nvres_collector.journal import Archive, Journal
+from nvres_collector.journal.layout import Batch, Decisions, LastFault
 from nvres_collector.journal.report import report_on
 from nvres_tui.sources.replay import Replay
+from tests.support.journals import ADDRESS, record, state
+from tests.support.scenes import force
 
 SAMPLE = Path(__file__).with_name("format-1.sqlite")
 
@@ -54,21 +58,48 @@ def test_every_stored_value_is_still_read():
                 assert_nothing_lost(msgspec.msgpack.decode(raw), read, table)
 
 
-def test_the_core_still_stores_the_decisions_that_are_read():
-    for read, stored in ((Decisions, JobState), (Mending, Recovery)):
-        assert set(read.__struct_encode_fields__) <= set(stored.__struct_encode_fields__)
+def test_control_still_stores_the_decisions_that_are_read():
+    restart = Restart(generation=1, time=0, cause="died")
+    job = state(ended=True, restarts=[restart])
+    force(job.restarts, recovery=Recovery(restart, 0))
+    force(job.requests, pending=RestartRequest(job.run, "1", "ada"))
+    with Journal(record(job)) as journal:
+        read = journal.decisions()
+    assert read.pending["asked_by"] == "ada"
+    assert read == Decisions((restart,), 1, read.pending, LastFault(restart), Outcome(True))
+
+
+def test_a_run_of_format_1_that_never_ended_opens_and_is_left_as_it_is(home):
+    (home / "journals").mkdir(parents=True, mode=0o700)
+    with Journal(SAMPLE) as journal:
+        run, events = journal.record().run, list(journal.events())
+    path = shutil.copy(SAMPLE, home / "journals" / f"{run}.sqlite")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        [(body,)] = connection.execute("SELECT body FROM documents WHERE name = 'state'")
+        running = msgspec.msgpack.decode(body) | {"phase": "running", "outcome": None}
+        change = "UPDATE documents SET body = ? WHERE name = 'state'"
+        connection.execute(change, [msgspec.msgpack.encode(running)])
+        change = "UPDATE run SET ended = 0, state = 'running', machine = ?, port = ?"
+        connection.execute(change, [socket.gethostname(), ADDRESS.port])
+    before = path.read_bytes()
+    with closing(Archive(ADDRESS)) as archive:
+        assert (archive.recover(), archive.look_up(run)) == ([], None)
+    assert path.read_bytes() == before
+    with Journal(path) as journal:
+        assert (journal.last_snapshot().state, list(journal.events())) == ("running", events)
+        assert report_on(journal, (), is_live=False).restart_count == 1
 
 
 def test_a_past_run_opens_whatever_became_of_the_rest_of_its_state(tmp_path):
     path = shutil.copy(SAMPLE, tmp_path / "run.sqlite")
     with closing(sqlite3.connect(path)) as connection, connection:
         [(body,)] = connection.execute("SELECT body FROM documents WHERE name = 'state'")
-        state = msgspec.msgpack.decode(body)
-        changed = msgspec.msgpack.encode(state | {"members": "of another shape"})
+        stored = msgspec.msgpack.decode(body)
+        changed = msgspec.msgpack.encode(stored | {"members": "of another shape"})
         connection.execute("UPDATE documents SET body = ? WHERE name = 'state'", [changed])
     with Journal(path) as journal:
-        assert_nothing_lost(state["restarts"], journal.last_snapshot().restarts, "restarts")
-        assert_nothing_lost(state["outcome"], journal.decisions().outcome, "outcome")
+        assert_nothing_lost(stored["restarts"], journal.last_snapshot().restarts, "restarts")
+        assert_nothing_lost(stored["outcome"], journal.decisions().outcome, "outcome")
         assert report_on(journal, (), is_live=False).restart_count == 1
 
 

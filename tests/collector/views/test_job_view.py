@@ -17,11 +17,10 @@ from nvres.wire.operator import (
 )
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.results import RankScore, SectionTime
-from nvres_collector.control.operators import request_restart
 from nvres_collector.views import History, compose
 from tests.simulation.job import Job
 from tests.simulation.world import World
-from tests.support.scenes import STUCK, WAITING, Scene
+from tests.support.scenes import STUCK, WAITING, Scene, force
 
 
 def frame(scene, **wanted):
@@ -34,7 +33,7 @@ def test_json_has_null_for_unknown_and_never_nan():
     scene.breakdown = lambda rank: (SectionTime("a", "work", math.inf, math.nan),)
     odd = {0: RankScore(math.nan, wait_share=math.inf)}
     scene.analysis = replace(scene.analysis, ranks=odd, loss=math.nan, step_seconds=math.inf)
-    scene.job.now += 1
+    scene.job.clock.now += 1
     scene.analyse()
     snapshot = scene.snapshot()
     public = json.loads(json.dumps(msgspec.to_builtins(snapshot), allow_nan=False))
@@ -45,12 +44,13 @@ def test_json_has_null_for_unknown_and_never_nan():
 
 def test_each_rank_has_its_state():
     scene = Scene(7).run().hang(1)
-    members = scene.job.state.members
+    members = scene.members
     scene.presence(2).peer = None
-    members[3].rank = None
-    members[4].out, members[4].why = "lost", "killed by SIGKILL"
-    members[5].out = "done"
-    members[6].pid = scene.presence(6).peer = None
+    force(members[3], rank=None)
+    force(members[4], out="lost", why="killed by SIGKILL")
+    force(members[5], out="done")
+    force(members[6], pid=None)
+    scene.presence(6).peer = None
     snapshot = scene.snapshot()
     states = [view.state for view in snapshot.ranks]
     assert states == ["waiting", "hung", "unreachable", "spare", "lost", "done", "starting"]
@@ -62,9 +62,9 @@ def test_each_rank_has_its_state():
 def test_a_frame_shows_a_decision_at_once():
     scene = Scene().run()
     assert frame(scene).job.state == "running"
-    request_restart(scene.job, RestartRequest("run-1", "1", "ada", when="checkpoint"))
+    scene.control.request_restart(RestartRequest("run-1", "1", "ada", when="checkpoint"))
     assert frame(scene).job.pending_restart.asked_by == "ada"
-    request_restart(scene.job, RestartRequest("run-1", "2", "ada"))
+    scene.control.request_restart(RestartRequest("run-1", "2", "ada"))
     job = frame(scene).job
     assert (job.state, job.generation, job.restart_count) == ("restarting", 1, 1)
     assert frame(scene.end("out of memory")).job.cannot_restart
@@ -73,7 +73,7 @@ def test_a_frame_shows_a_decision_at_once():
 def test_a_frame_says_which_restarts_would_be_refused():
     scene = Scene(2).run()
     assert set(frame(scene, rank=0, refusals=True).refusals) == {"without_host"}
-    assert scene.job.state.generation == 0
+    assert scene.job.generation == 0
 
 
 def test_a_viewer_is_sent_only_what_it_shows():
@@ -116,8 +116,8 @@ def test_history_is_bounded_and_repeated_observations_add_nothing():
 
 def test_the_heat_map_keeps_hosts_together_whatever_their_ranks():
     scene = Scene(4)
-    for rank, member in scene.job.state.members.items():
-        member.host = "ab"[rank % 2]
+    for rank, member in scene.members.items():
+        force(member, host="ab"[rank % 2])
     scene.scores[1] = None
     heat = frame(scene.slow(2, 0.5).fail_check(3), heat="host").heat
     assert (heat.names, heat.sizes) == (("a", "b"), (2, 2))

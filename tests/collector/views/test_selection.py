@@ -2,7 +2,7 @@ import pytest
 
 from nvres.wire.operator import Selection
 from nvres_collector.views import select
-from tests.support.scenes import Scene
+from tests.support.scenes import Scene, force
 
 
 @pytest.fixture(scope="module")
@@ -10,7 +10,7 @@ def ranks():
     scene = Scene(12, gpus=True, per_host=4)
     scene.scores |= {0: 0.97, 1: 0.96, 2: None, 3: 0.9}
     scene.slow(7, 0.8).slow(9, 0.5).fail_check(10)
-    scene.job.state.members[5].out = "lost"
+    force(scene.members[5], out="lost")
     return scene.snapshot().ranks
 
 

@@ -159,10 +159,10 @@ class Site:
             self.now += 1
             for party in list(self.parties.values()):
                 party.pulse()
-            generation = self.state.generation
+            generation = self.state.lifecycle.generation
             self.core.tick(self.now)
             self._deliver()
-            if self.state.generation != generation:
+            if self.state.lifecycle.generation != generation:
                 self.stalled_since = None
 
     def restart(self, **details):
@@ -174,7 +174,7 @@ class Site:
         for process in self.processes():
             process.finish()
         self.wait()
-        return self.state.outcome
+        return self.state.lifecycle.outcome
 
     @property
     def state(self):

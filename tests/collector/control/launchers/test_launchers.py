@@ -13,7 +13,7 @@ each_kind = pytest.mark.parametrize("policy", [None, WRAPPED], ids=["plain", "wr
 
 
 def history(site):
-    return [(restart.cause, restart.ranks, restart.how) for restart in site.state.restarts]
+    return [(restart.cause, restart.ranks, restart.how) for restart in site.state.restarts.history]
 
 
 def test_ranks_follow_the_rendezvous_and_each_launch_has_a_new_port():
@@ -29,7 +29,7 @@ def test_ranks_follow_the_rendezvous_and_each_launch_has_a_new_port():
     after = [process.worker for process in site.processes()]
     assert {(w.master_addr, w.master_port, w.restart_count) for w in before} == {("n0", 1001, 0)}
     assert {(w.master_addr, w.master_port, w.restart_count) for w in after} == {("n0", 1002, 1)}
-    assert site.state.restarts_charged == 0
+    assert site.state.budget.used == 0
     assert site.finish().ok
 
 
@@ -69,7 +69,7 @@ def test_a_replacement_that_never_gets_going_climbs_the_ladder():
     site.imports_forever = False
     site.wait(125)
     assert history(site) == [("died", (1,), "all_processes")]
-    assert site.state.restarts_charged == 2 and site.finish().ok
+    assert site.state.budget.used == 2 and site.finish().ok
 
 
 def test_a_replacement_that_keeps_dying_uses_up_the_budget():
@@ -78,7 +78,7 @@ def test_a_replacement_that_keeps_dying_uses_up_the_budget():
     for _ in range(4):
         site.processes()[1].exit(1)
         site.wait()
-    assert "--max-restarts=3" in site.state.outcome.summary
+    assert "--max-restarts=3" in site.state.lifecycle.outcome.summary
 
 
 def test_a_death_during_an_operators_restart_is_what_the_summary_names():
@@ -88,7 +88,7 @@ def test_a_death_during_an_operators_restart_is_what_the_summary_names():
     site.restart()
     doomed.exit(-11)
     site.wait()
-    assert site.state.outcome.summary.startswith("rank 1 on n0: killed by SIGSEGV\n")
+    assert site.state.lifecycle.outcome.summary.startswith("rank 1 on n0: killed by SIGSEGV\n")
 
 
 def test_no_worker_is_replaced_once_all_processes_are_to_restart():
@@ -110,7 +110,9 @@ def test_a_worker_that_is_slow_to_exit_still_gives_its_code_to_the_summary():
     assert site.processes() == [failed]
     failed.exit(1)
     site.wait()
-    assert site.state.outcome.summary.startswith("rank 0 on n0: ValueError: no (exit code 1)\n")
+    assert site.state.lifecycle.outcome.summary.startswith(
+        "rank 0 on n0: ValueError: no (exit code 1)\n"
+    )
 
 
 def test_the_host_of_the_applications_store_is_not_replaced_alone():
@@ -139,13 +141,13 @@ def test_a_node_that_is_asked_to_leave_saves_first_and_costs_nothing(policy):
     leaver = site.nodes[1]
     leaver.begin_leaving()
     site.wait(20)
-    assert site.state.generation == 0
+    assert site.state.lifecycle.generation == 0
     site.processes()[2].exit(0)
     site.wait(20)
-    assert site.state.phase in ("launching", "gathering")
+    assert site.state.lifecycle.phase in ("launching", "gathering")
     leaver.leave()
     site.wait()
-    assert site.hosts() == ["n0", "n0"] and site.state.active_world_size == 2
+    assert site.hosts() == ["n0", "n0"] and site.state.members.active_world_size == 2
     assert history(site)[0][:2] == ("membership", (2, 3))
     assert site.finish().ok
 
@@ -160,8 +162,8 @@ def test_when_all_nodes_are_told_to_stop_nothing_restarts(policy):
     for node in site.nodes:
         node.leave()
     site.wait()
-    assert (site.state.phase, site.state.generation) == ("ended", 0)
-    assert site.state.outcome.summary == "stopped by SIGTERM"
+    assert (site.state.lifecycle.phase, site.state.lifecycle.generation) == ("ended", 0)
+    assert site.state.lifecycle.outcome.summary == "stopped by SIGTERM"
 
 
 @each_kind
@@ -177,7 +179,7 @@ def test_a_spare_takes_over_whenever_it_comes(policy, spare_comes_after):
         site.join()
     site.wait()
     assert sorted(site.hosts()) == ["n0", "n0", "n2", "n2", "n3", "n3"]
-    assert len(history(site)) == site.state.restarts_charged == 1
+    assert len(history(site)) == site.state.budget.used == 1
     assert site.finish().ok
 
 
@@ -200,7 +202,7 @@ def test_a_silent_node_is_lost_only_once_the_job_stands_still(policy):
     site.join()
     site.nodes[1].partition()
     site.wait(100)
-    assert site.state.generation == 0
+    assert site.state.lifecycle.generation == 0
     site.stalled_since = site.now
     site.wait(10)
     assert site.hosts() == ["n0", "n0", "n2", "n2"]
@@ -225,10 +227,10 @@ def test_a_job_that_was_suspended_for_long_can_restart_again(policy):
         for node in site.nodes:
             node.partition(cut)
         site.wait(seconds)
-    assert (site.state.outcome, site.state.generation) == (None, 0)
+    assert (site.state.lifecycle.outcome, site.state.lifecycle.generation) == (None, 0)
     site.processes()[3].exit(-9)
     site.wait()
-    assert (site.state.generation, len(site.processes())) == (1, 4)
+    assert (site.state.lifecycle.generation, len(site.processes())) == (1, 4)
     assert site.finish().ok
 
 
@@ -271,7 +273,7 @@ def test_a_bad_gpu_on_the_only_node(policy, size):
     site.processes()[0].exit(1)
     site.wait()
     assert [process.worker.local_rank for process in site.processes()] == [1] * size
-    assert size or "the GPU of rank 0 on n0 is bad" in site.state.outcome.summary
+    assert size or "the GPU of rank 0 on n0 is bad" in site.state.lifecycle.outcome.summary
 
 
 @each_kind
@@ -314,6 +316,6 @@ def test_any_run_of_trouble_ends_in_one_whole_job(policy, seed):
         site.wait(dice.choice([0, 0, 2]))
     site.stalled_since = site.now
     site.wait(40)
-    assert site.state.phase in ("open", "running")
-    assert len(site.processes()) == site.state.active_world_size in (4, 6)
+    assert site.state.lifecycle.phase in ("open", "running")
+    assert len(site.processes()) == site.state.members.active_world_size in (4, 6)
     assert site.finish().ok

@@ -1,0 +1,183 @@
+"""What counts as progress and as a hang, and which ranks are to blame for one.
+
+A rank's progress is a step, a section, a ping or a collective. A job hangs when none of its ranks
+has made any for some time. Only that time differs between reporting a hang, restarting for one,
+and finding one behind a collective's timeout.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from nvres.wire.telemetry import Pulse
+from nvres_collector.control.job import Job
+from nvres_collector.control.members import Member
+from nvres_collector.control.restarts import Trouble
+from nvres_collector.control.status import Hang
+
+_LEAST_SECONDS = 5.0
+_USUAL_STEPS = 5
+_LEAST_SECONDS_UNAWAITED = 30.0
+"""Before the first step and with nobody waiting, it may just be a large file being read."""
+
+
+class RankProgress(Struct, gc=False):
+    member: Member
+    pulse: Pulse
+    silent: bool
+    still: float
+    """Seconds since its last progress."""
+    idle: float
+    """The part of that which timeouts count: none while a rank is protected, and none while it
+    runs Python without ever having marked progress."""
+    ahead: bool = False
+    """It has issued a collective that some peer has not."""
+    behind: bool = False
+
+    @property
+    def waits(self) -> bool:
+        if self.silent or self.pulse.device == "working":
+            return False
+        return self.ahead or self.pulse.in_collective
+
+    @property
+    def where(self) -> str:
+        pulse = self.pulse
+        if pulse.device == "working" and not self.silent:
+            queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
+            return f"stuck in a GPU kernel{queued}"
+        section = f" in {pulse.section}" if pulse.section else ""
+        step = "" if pulse.under_way else " before its first step"
+        if pulse.step is not None:
+            step = f" after step {pulse.step}"
+        return f"{'unresponsive' if self.silent else 'stuck'}{section}{step}"
+
+
+class JobProgress:
+    """The progress of the ranks that have work to do, at one moment."""
+
+    def __init__(self, job: Job, ranks: list[RankProgress]) -> None:
+        self._job, self.ranks = job, ranks
+
+    @classmethod
+    def now(cls, job: Job) -> "JobProgress":
+        contact, since, active = job.contact, job.clock.since, job.members.active()
+        pulses = [contact.pulse(member) for member in active]
+        # A protected rank may hold the GIL for as long as it likes, and then sends no pulse.
+        both = zip(active, pulses, strict=True)
+        if any(pulse and pulse.protected and contact.reaches_node_of(m) for m, pulse in both):
+            contact.protected_at = job.now
+        ranks, nothing, unprotected = [], Pulse(job.generation), since(contact.protected_at)
+        # Until a peer returned, a silent rank was evidently keeping up.
+        most_unheard, wrapped = since(job.lifecycle.first_returned_at or 0), job.phase.in_wrapper
+        for member, heard in zip(active, pulses, strict=True):
+            # A worker that has never spoken may be any program.
+            if member.pid is None or (wrapped and member.status.stage == "returned"):
+                continue
+            pulse, silent = heard or nothing, not contact.reaches(member)
+            unheard = min(contact.silence(member), most_unheard) if silent else 0.0
+            idle = min(pulse.idle + unheard, unprotected)
+            ranks.append(RankProgress(member, pulse, silent, pulse.still + unheard, idle))
+        return cls(job, ranks)
+
+    @classmethod
+    def before_restart(cls, job: Job, members: Iterable[Member]) -> "JobProgress":
+        pulses = ((member, job.contact.of(member).pulse) for member in members)
+        return cls(job, [RankProgress(m, p, False, p.still, p.idle) for m, p in pulses if p])
+
+    def culprits(self, seconds: float) -> list[RankProgress]:
+        """If the job has hung for that long, the ranks with the strongest evidence against them."""
+        ranks = self.ranks
+        if any(rank.still < seconds for rank in ranks) or not self._is_heard():
+            return []
+        self.compare_collectives()
+        # A rank that waits for its GPU with the GIL held is silent, and innocent.
+        on_gpus = [r for r in ranks if r.pulse.device and not (r.silent or r.waits)]
+        silent = [r for r in ranks if r.silent]
+        return (
+            [r for r in on_gpus if r.behind and silent]
+            or (silent and silent + [r for r in on_gpus if r.pulse.device == "working"])
+            or [r for r in ranks if not r.waits]
+            or [r for r in ranks if r.behind and not r.ahead]
+            or [r for r in ranks if not r.pulse.in_collective]
+            or ranks
+        )
+
+    def to_report(self) -> Hang | None:
+        """The hang that users are shown, long before any timeout."""
+        job, ranks = self._job, self.ranks
+        if job.restarts.recovery and job.nodes.launcher is None:
+            return None  # A rank is gone, and the others only wait for it.
+        limit = max(_LEAST_SECONDS, _USUAL_STEPS * (job.step_seconds or 0))
+        if job.clock.since(job.contact.protected_at) < limit or not (stuck := self.culprits(limit)):
+            return None
+        is_awaited = len(stuck) < len(ranks)
+        has_steps = any(rank.pulse.step is not None for rank in ranks)
+        patience = limit if is_awaited or has_steps else _LEAST_SECONDS_UNAWAITED
+        if not (is_awaited and has_steps) and min(rank.idle for rank in stuck) < patience:
+            return None
+        guilty = tuple(rank.member.initial_rank for rank in stuck)
+        waiting = frozenset(rank.member.initial_rank for rank in ranks).difference(guilty)
+        seconds = min(rank.still for rank in ranks)
+        return Hang(guilty, waiting, seconds, stuck[0].where, stuck[0].behind)
+
+    def to_restart_for(self, timeout: float) -> Trouble | None:
+        stuck = [rank for rank in self.ranks if rank.idle >= timeout]
+        if len(stuck) == len(self.ranks):
+            stuck = self.culprits(0)
+        elif stuck:
+            # Some rank is still at work, so only one that is late for a collective is hung.
+            self.compare_collectives()
+            stuck = [rank for rank in stuck if rank.behind and not (rank.silent or rank.waits)]
+        if not stuck:
+            return None
+        first = stuck[0]
+        stack = self._job.contact.of(first.member).stack or ""
+        point = (first.pulse.step, first.pulse.collectives if first.pulse.step is None else None)
+        line = stack.rstrip().rpartition('File "')[2].partition("\n")[0]
+        return Trouble(
+            "hang",
+            f"{first.where}, with no progress for {first.idle:.0f} s",
+            [rank.member for rank in stuck],
+            traceback=stack,
+            signature=f"hang at {line}, {point}",
+            age=first.idle,
+        )
+
+    def behind_a_timeout(self) -> Trouble | None:
+        """After a collective's error with no other cause: who had kept the others waiting."""
+        late = [rank.member for rank in self.culprits(self._job.timeouts.heartbeat_interval)]
+        if 0 < len(late) < len(self.ranks):
+            return Trouble("hang", "never reached a collective that timed out", late)
+        return None
+
+    def hung_gpus(self, blamed: set[int]) -> set[int]:
+        """The initial ranks whose GPU stood short of where others waited."""
+        if not any(rank.pulse.device == "waiting" for rank in self.ranks):
+            return set()
+        working = (rank for rank in self.ranks if rank.pulse.device == "working")
+        hung = (r.member for r in working if r.member.label in blamed or r.still >= _LEAST_SECONDS)
+        return {member.initial_rank for member in hung}
+
+    def compare_collectives(self) -> None:
+        """Works out which ranks are ahead, and which behind."""
+        least: dict[str, int] = {}
+        most: dict[str, int] = {}
+        for rank in self.ranks:
+            # A silent rank's GPU has gone on since its last pulse, by itself.
+            is_stale = rank.silent and rank.pulse.device is not None
+            for group, count in (rank.pulse.collectives or {}).items():
+                if not is_stale:
+                    least[group] = min(count, least.get(group, count))
+                most[group] = max(count, most.get(group, count))
+        for rank in self.ranks:
+            counts = (rank.pulse.collectives or {}).items()
+            rank.ahead = any(count > least.get(group, count) for group, count in counts)
+            rank.behind = any(count < most[group] for group, count in counts)
+
+    def _is_heard(self) -> bool:
+        """With all ranks silent, they are frozen only if all of their hosts can be reached."""
+        contact, ranks = self._job.contact, self.ranks
+        if not all(rank.silent for rank in ranks):
+            return True
+        return all(contact.reaches_node_of(r.member) and contact.of(r.member).peer for r in ranks)

@@ -1,0 +1,385 @@
+"""Jobs under `nvres-run`: which nodes take part, and which workers each should have."""
+
+from collections import Counter
+from collections.abc import Sequence
+from signal import Signals
+
+from msgspec.structs import replace
+
+from nvres.wire.nodes import Exited, Leaving, NodeHello, PortOffer, Worker
+from nvres.wire.restarts import StoreAddress
+from nvres_collector.control.members import Member, Node
+from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.restarts import Recovery, Trouble, in_words
+
+_LEAST_SECONDS_TO_JOIN = 60.0
+_AS_ASKED = (None, 0, -Signals.SIGTERM, 128 + Signals.SIGTERM)
+"""The exit codes of a worker that was ended, and had no trouble of its own."""
+
+
+class Launchers:
+    def __init__(self, protocol: RestartProtocol, ranks: Ranks) -> None:
+        self._job, self._protocol, self._ranks = protocol.job, protocol, ranks
+
+    # Nodes that come and go
+
+    def admit(self, hello: NodeHello) -> Node:
+        job, nodes = self._job, self._job.nodes
+        if (node := nodes.by_id.get(hello.node)) is None:
+            launcher = hello.launcher if nodes.launcher else None
+            is_excluded = hello.host in job.members.excluded_hosts
+            node = nodes.add(hello.node, hello.host, launcher, is_excluded=is_excluded)
+            if launcher and node.role == "spare":
+                job.record("member", f"node {node.host} joined")
+        return node
+
+    def hear(self, node: Node, body: object) -> None:
+        job = self._job
+        match body:
+            case Exited():
+                member = job.members.find(body.incarnation)
+                if member and member.node == node.id and not member.exited:
+                    self._on_exit(node, member, body)
+            case PortOffer() if node.launcher and body.launch == job.nodes.launches + 1:
+                if node is self.port_owner():
+                    job.nodes.choose_master(StoreAddress(node.launcher.address, body.port))
+            case Leaving():
+                self._on_leaving(node, body)
+
+    def exclude(self, members: list[Member], hosts: Sequence[str], why: str) -> None:
+        nodes = self._job.nodes
+        for member in members:
+            nodes.bar(member)
+        for node in nodes:
+            if node.launcher and (node.host in hosts or not node.slots):
+                nodes.note_exclusion(node)
+                self._retire(node, why)
+
+    def write_off(self, node: Node, why: str) -> None:
+        """No more will be heard of the node's workers."""
+        self._retire(node, why)
+        self._job.nodes.write_off(node)
+        for member in self._job.members.on(node):
+            self._job.members.note_exit(member)
+
+    def _retire(self, node: Node, why: str) -> None:
+        job = self._job
+        if node.role == "retired":
+            return
+        if node.role != "spare" and job.phase.launches:
+            job.nodes.forget_master()
+        job.nodes.retire(node, why, job.now)
+        job.record("member", f"node {node.host} is out: {why}")
+        members = job.members.on(node)
+        for member in members:
+            job.members.end(member)
+        live = [member for member in members if member.out is None]
+        self._lose_all(Trouble("died", why, live))
+
+    def _on_leaving(self, node: Node, leaving: Leaving) -> None:
+        """Its workers get their time to save. The job goes on without it once they are gone."""
+        job, nodes = self._job, self._job.nodes
+        if node.role == "active":
+            nodes.note_leaving(node, leaving.reason)
+            if job.phase.launches:
+                nodes.forget_master()
+        elif node.role == "spare":
+            self._retire(node, leaving.reason)
+        if not (job.phase.is_over or nodes.with_role("active") or job.contact.spare_nodes()):
+            job.lifecycle.note_signal()
+            self._protocol.stop(leaving.reason)
+        # The departure is blamed now, before the errors that it causes are taken for a fault.
+        live = [member for member in job.members.on(node) if member.out is None]
+        if node.role == "leaving" and live and not job.phase.is_over:
+            if leaving.fault:
+                self._lose_all(Trouble("died", leaving.reason, live))
+            elif job.restarts.recovery is None:
+                self._protocol.blame(Trouble("membership", leaving.reason, live))
+                job.restarts.note(charged=True)  # A node that is asked to go is no fault.
+        if leaving.done:
+            self.write_off(node, leaving.reason)
+
+    def _lose_all(self, trouble: Trouble) -> None:
+        job = self._job
+        for member in trouble.members:
+            if job.phase.is_over and (job.lifecycle.signalled or job.restarts.recovery is None):
+                job.members.note_done(member)  # The job's end has its cause already.
+            else:
+                self._protocol.lose(member, trouble)
+
+    def _on_exit(self, node: Node, member: Member, exited: Exited) -> None:
+        members = self._job.members
+        members.note_exit(member)
+        if node.launcher:
+            self._on_worker_exit(node, member, exited)
+            self._ranks.on_steps(member, exited.steps, is_last=True)
+        elif member.ending:
+            members.note_done(member)
+        else:
+            self._ranks.on_exit(member, exited)
+
+    def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
+        job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over
+        trouble = Trouble(
+            "died", exited.in_words(), [member], exited.traceback, secondary=exited.secondary
+        )
+        obeyed_stop = not recovery or (member.status.stage != "outside" and exited.code == 1)
+        if member.out in ("lost", "excluded"):
+            if recovery and exited.code not in _AS_ASKED and member.label in recovery.record.ranks:
+                job.restarts.note(exit_code=recovery.exit_code or exited.code)
+        elif node.role == "leaving":
+            self._lose_all(Trouble("membership", node.why, [member]))
+        elif member.ending or (is_over and obeyed_stop):
+            # An echo can be heard before the death that caused it, and get the dead worker ended.
+            if recovery and (recovery.secondary or is_over) and self._died_unasked(member, exited):
+                self._protocol.blame(trouble)
+            job.members.note_done(member)
+        elif exited.secondary:
+            self._protocol.lose(member, trouble)
+        else:
+            self._ranks.on_exit(member, exited)
+
+    def _died_unasked(self, member: Member, exited: Exited) -> bool:
+        if exited.code == -Signals.SIGKILL:
+            return member.ending and self._job.seconds_in_phase < self._job.timeouts.grace
+        return member.ending and (bool(exited.traceback) or exited.code not in _AS_ASKED)
+
+    # Starting all workers, and adding nodes
+
+    def launch(self) -> None:
+        job, nodes = self._job, self._job.nodes
+        if self._awaits_rendezvous() or not self._avoid_bad_gpus():
+            return
+        for spare in job.contact.spare_nodes()[: nodes.room()]:
+            nodes.activate(spare)
+            if len(nodes.with_role("active")) == 1:
+                nodes.forget_master()
+        if nodes.with_role("leaving"):
+            return  # What its workers are saving is what the next ones should load.
+        if not nodes.has_enough():
+            self._await_node()
+        elif nodes.master and all(member.exited for member in job.members):
+            self._announce_restart("restarting all processes")
+            for member in job.members:
+                job.contact.forget(member)
+            nodes.begin_launch()
+            workers = self._new_workers(nodes.with_role("active"), beside=[])
+            job.members.start_over([replace(m, rank=m.initial_rank) for m in workers])
+            self._protocol.start_workers()
+
+    def port_owner(self) -> Node | None:
+        """The node that is to offer a port now: the one that will have rank 0."""
+        if not self._job.phase.launches or self._job.nodes.master or self._awaits_rendezvous():
+            return None
+        return next(iter(self._job.nodes.with_role("active")), None)
+
+    def grow(self) -> None:
+        job, nodes = self._job, self._job.nodes
+        spares = job.contact.spare_nodes()
+        if not spares or not (spares := spares[: nodes.room()]):
+            return
+        is_finishing = job.lifecycle.first_returned_at is not None or any(
+            member.out == "done" for member in job.members
+        )
+        if is_finishing or job.restarts.recovery or nodes.with_role("leaving"):
+            return
+        if job.phase.in_wrapper:
+            # The job restarts once these workers are ready, not while they import.
+            for spare in spares:
+                nodes.activate(spare)
+            for member in self._new_workers(spares, beside=list(job.members)):
+                job.members.add(member)
+        elif job.lifecycle.finished_generation is None:
+            self._protocol.restart(Trouble("membership", f"node {spares[0].host} joined"))
+
+    def _awaits_rendezvous(self) -> bool:
+        """A node that met the others and then died must not hold them up for ever."""
+        job, nodes = self._job, self._job.nodes
+        patience = max(_LEAST_SECONDS_TO_JOIN, nodes.settings.node_timeout)
+        if nodes.launches or job.clock.since(job.state.started) >= patience:
+            return False
+        met = [size for node in nodes if node.launcher and (size := node.launcher.first_size)]
+        return not met or len(met) < met[0]
+
+    def _new_workers(self, new: list[Node], beside: list[Member]) -> list[Member]:
+        nodes, master = self._job.nodes, self._job.nodes.master
+        assert master is not None
+        # torchrun's --role only numbers workers.
+        roles = {node.id: node.launcher.role for node in nodes if node.launcher}
+        group_ranks = {node.id: rank for rank, node in enumerate(nodes.with_role("active"))}
+        places = [(node, local_rank) for node in new for local_rank in node.slots]
+        role_ranks = Counter(roles[member.node] for member in beside)
+        role_sizes = role_ranks + Counter(roles[node.id] for node, _ in places)
+        added = []
+        for rank, (node, local_rank) in enumerate(places, start=len(beside)):
+            worker = Worker(
+                incarnation=0,
+                local_rank=local_rank,
+                rank=rank,
+                world_size=len(beside) + len(places),
+                group_rank=group_ranks[node.id],
+                group_world_size=len(group_ranks),
+                master_addr=master.host,
+                master_port=master.port,
+                restart_count=nodes.launches - 1,
+                generation=0,
+                role_rank=role_ranks[roles[node.id]],
+                role_world_size=role_sizes[roles[node.id]],
+                slots=node.slots if node.barred else (),
+            )
+            added.append(self._new_member(node, worker))
+            role_ranks[roles[node.id]] += 1
+        return added
+
+    def _new_member(self, node: Node, like: Worker) -> Member:
+        job, number = self._job, self._job.nodes.next_incarnation()
+        worker = replace(
+            like, incarnation=number, generation=job.generation, checkpoint=job.nodes.checkpoint
+        )
+        return Member(number, worker.rank, node.host, node.id, started=job.now, worker=worker)
+
+    def _avoid_bad_gpus(self) -> bool:
+        """Does without the node, else without the GPU. False if the job can do neither."""
+        job, nodes = self._job, self._job.nodes
+        for member in [member for member in job.members if member.bad_hardware]:
+            if (node := nodes.by_id[member.node]).role != "active":
+                continue
+            why = f"the GPU of rank {member.label} on {member.host} is bad"
+            nodes.note_bad_host(node.host)
+            if job.contact.spare_nodes() or nodes.has_enough(without=1):
+                self._retire(node, why)
+            elif job.members.may_shrink:
+                nodes.bar(member)
+                trouble = Trouble("unhealthy", "its GPU is bad", [member])
+                self._protocol.lose(member, trouble, end=True)
+            else:
+                self._protocol.stop(f"{why}, and there is no spare node")
+        return not job.phase.is_over
+
+    def _await_node(self) -> None:
+        """With too few nodes, gives one that is starting or coming back its time, then stops."""
+        nodes, settings = self._job.nodes, self._job.nodes.settings
+        left = len(nodes.with_role("active"))
+        problem = f"--nnodes asks for {settings.min_nodes} nodes, and the job has {left}"
+        if self._job.clock.since(nodes.lost_at) >= settings.node_timeout:
+            self._protocol.stop(problem)
+        else:
+            nodes.announce(f"{problem}; waiting up to {settings.node_timeout:g} s for another")
+
+    def _announce_restart(self, what: str) -> None:
+        job, budget = self._job, self._job.state.budget
+        if recovery := job.restarts.recovery:
+            what += f" for generation {job.generation}"
+            if recovery.charged and budget.used:
+                what += f" ({budget.used} of {budget.allowed} restarts used)"
+            job.nodes.announce(f"{what}: {in_words(recovery.record)}")
+
+    # Replacing workers inside a Wrapper, while the survivors wait at the barrier
+
+    def fill_gaps(self) -> bool:
+        """True once nothing more can be done for the ranks that are out."""
+        job, recovery = self._job, self._job.restarts.recovery
+        if not recovery or recovery.gaps_checked == job.state.serials.serial:
+            return True
+        if not self._avoid_bad_gpus() or job.nodes.with_role("leaving") or not job.phase.at_barrier:
+            return False
+        gaps = [member for member in job.members if member.out and member.rank is not None]
+        if self._needs_all_new(recovery, gaps):
+            self._protocol.restart_all()
+            return False
+        by_node: dict[str, list[Member]] = {}
+        for member in gaps:
+            by_node.setdefault(member.node, []).append(member)
+        done = True
+        for name, members in by_node.items():
+            if (node := job.nodes.by_id[name]).role == "active":
+                for member in members:
+                    done &= self._replace_worker(node, member)
+            else:
+                done &= self._replace_node(node, members)
+            if not job.phase.at_barrier:
+                return False
+        if done:
+            job.restarts.note(gaps_checked=job.state.serials.serial)
+        return done
+
+    def _needs_all_new(self, recovery: Recovery, gaps: list[Member]) -> bool:
+        job = self._job
+        if any(member.capabilities.hosts_store for member in gaps):
+            return True
+        # A replacement that never got going may need its peers before it reaches the Wrapper.
+        lost = (member.worker for member in gaps if member.out == "lost" and member.worker)
+        if not (recovery.begun and any(worker.generation == job.generation for worker in lost)):
+            return False
+        job.restarts.note(charged=False)
+        return self._protocol.charge() or not job.members.may_shrink
+
+    def _replace_node(self, node: Node, gaps: list[Member]) -> bool:
+        job, protocol, spares = self._job, self._protocol, self._job.contact.spare_nodes()
+        spare = next((other for other in spares if len(other.slots) >= len(gaps)), None)
+        can_do_without = job.nodes.has_enough() or job.members.may_shrink
+        if can_do_without and job.members.live() and not (spare and protocol.charge()):
+            return True
+        if not protocol.charge():
+            protocol.stop(job.state.budget.why_spent)
+        elif spare and self._may_take_in_garbage(gaps):
+            return False
+        elif spare:
+            job.nodes.activate(spare, node.place)
+            job.record("member", f"node {spare.host} takes over from {node.host}")
+            for member, local_rank in zip(gaps, spare.slots, strict=False):
+                assert member.worker is not None
+                slots = spare.slots if spare.barred else ()
+                self._replace(
+                    member, spare, replace(member.worker, local_rank=local_rank, slots=slots)
+                )
+            return True
+        elif spares or can_do_without:
+            protocol.restart_all()  # The nodes at hand have another shape.
+        else:
+            self._await_node()
+        return False
+
+    def _may_take_in_garbage(self, gaps: list[Member]) -> bool:
+        """Once they are replaced, nothing waits for their gates."""
+        job, gates = self._job, self._protocol.gates
+        if not any(gates.is_open(member, job.generation - 1) for member in gaps):
+            return False
+        return gates.closing is not None or not self._all_are_ready()
+
+    def _replace_worker(self, node: Node, member: Member) -> bool:
+        job, protocol, members = self._job, self._protocol, self._job.members
+        if member.out == "excluded":
+            return True
+        if member.out == "done":
+            if not members.may_shrink and members.live() and self._all_are_ready():
+                why = f"rank {member.label} exited inside the Wrapper, and only a rank_assignment"
+                protocol.stop(f"{why} lets the others go on without it")
+            return members.may_shrink
+        assert member.worker is not None
+        if member.worker.local_rank in node.barred or not protocol.charge():
+            if not (members.may_shrink and members.live()):
+                # An order, or a node that joined, is not what ended the job.
+                if job.restarts.recovery and not job.restarts.recovery.is_fault:
+                    who = {"ranks": (member.label,), "hosts": (member.host,)}
+                    job.restarts.amend(cause="died", detail=member.why, **who)
+                protocol.stop(job.state.budget.why_spent)
+            return True
+        if member.exited:  # Only then is its GPU's memory free.
+            self._replace(member, node, member.worker)
+        else:
+            members.end(member)
+        return member.exited
+
+    def _all_are_ready(self) -> bool:
+        return all(member.is_ready(self._job.generation) for member in self._job.members.live())
+
+    def _replace(self, old: Member, node: Node, like: Worker) -> None:
+        job = self._job
+        job.members.add(
+            replace(self._new_member(node, like), rank=old.rank, placement=old.placement)
+        )
+        job.contact.forget(old)
+        job.restarts.amend(how="replaced")
+        self._announce_restart("replacing processes")

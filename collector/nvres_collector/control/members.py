@@ -1,0 +1,413 @@
+"""Who takes part in a job: its processes with their rank numbers, and its nodes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from nvres.wire import limits
+from nvres.wire.nodes import Launcher, Worker
+from nvres.wire.restarts import Capabilities, Placement, Policy, RankStatus, Roster, StoreAddress
+from nvres.wire.text import name_ranks
+from nvres_collector.control.changes import Part
+
+Out = Literal["done", "lost", "excluded"]
+Role = Literal["active", "spare", "leaving", "retired"]
+
+
+class Member(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The process that holds an initial rank."""
+
+    incarnation: int
+    initial_rank: int
+    host: str
+    node: str
+    pid: int | None = None
+    born: int = 0
+    started: float = 0
+    rank: int | None = None
+    """In the last agreed numbering, which counts spares too."""
+    placement: Placement | None = None
+    status: RankStatus = RankStatus()
+    capabilities: Capabilities = Capabilities()
+    seen: int = 0
+    """The number of the last of its events that was taken."""
+    out: Out | None = None
+    """Why it takes no more part. Its process may live on."""
+    why: str = ""
+    out_at: float = 0
+    ending: bool = False
+    """Its node has been told to end the process."""
+    exited: bool = False
+    bad_hardware: bool = False
+    worker: Worker | None = None
+    """How a launcher was told to start it."""
+
+    @property
+    def active_rank(self) -> int | None:
+        return self.placement.active_rank if self.placement else self.rank
+
+    @property
+    def label(self) -> int:
+        """The number that people know it by."""
+        return self.initial_rank if self.active_rank is None else self.active_rank
+
+    def is_ready(self, generation: int) -> bool:
+        return self.status.stage == "ready" and self.status.generation == generation
+
+    def has_returned(self, generation: int) -> bool:
+        return self.status.stage == "returned" and self.status.generation == generation
+
+
+def name_members(members: Iterable[Member]) -> str:
+    return name_ranks([member.label for member in members])
+
+
+class Membership(Part, frozen=True):
+    """The processes of a job. A roster lasts only while all who are in it take part."""
+
+    first_world_size: int = 0
+    world_size: int = 0
+    """Of the last agreed numbering, spares included."""
+    active_world_size: int = 0
+    by_initial_rank: dict[int, Member] = field(default_factory=dict)
+    policy: Policy | None = None
+    store: StoreAddress | None = None
+    """The active rank 0's, in the last generation that was told to run."""
+    roster: Roster | None = None
+    roster_generation: int | None = None
+    """The generation that the roster was made for. Later ones reuse it while it holds."""
+    roster_ranks: dict[int, int] = field(default_factory=dict)
+    """By incarnation."""
+    assigned_at: float = 0
+    excluded_hosts: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self.by_initial_rank.values())
+
+    def __len__(self) -> int:
+        return len(self.by_initial_rank)
+
+    def get(self, initial_rank: int) -> Member | None:
+        return self.by_initial_rank.get(initial_rank)
+
+    def holds(self, member: Member) -> bool:
+        """False once another process has its place."""
+        return self.by_initial_rank.get(member.initial_rank) is member
+
+    def find(self, incarnation: int) -> Member | None:
+        index = self._by_incarnation
+        if incarnation not in index or not self.holds(index[incarnation]):
+            index.clear()
+            index.update((member.incarnation, member) for member in self)
+        return index.get(incarnation)
+
+    def live(self) -> list[Member]:
+        return [member for member in self if member.out is None]
+
+    def active(self) -> list[Member]:
+        return [member for member in self if member.out is None and member.active_rank is not None]
+
+    def on(self, node: "Node") -> list[Member]:
+        return [member for member in self if member.node == node.id]
+
+    def missing(self) -> int:
+        """How many ranks have never said hello."""
+        return self.world_size - sum(member.rank is not None for member in self)
+
+    @property
+    def may_shrink(self) -> bool:
+        return self.policy is not None and self.policy.may_shrink
+
+    def is_placed(self, member: Member) -> bool:
+        """Whether it has answered the roster."""
+        status = member.status
+        answered = self.roster is not None and status.roster == self.roster.number
+        return answered and status.placement is not None and member.incarnation in self.roster_ranks
+
+    def rank_to_assign(self, member: Member, generation: int) -> int | None:
+        """Its rank in the roster, if that was made for this generation."""
+        if self.roster is None or self.roster_generation != generation:
+            return None
+        return self.roster_ranks.get(member.incarnation)
+
+    def is_awaited(self, member: Member, generation: int) -> bool:
+        """Whether the barrier has yet to hear from it."""
+        if member.out is not None:
+            return False
+        if not member.is_ready(generation):
+            return True
+        return self.rank_to_assign(member, generation) is not None and not self.is_placed(member)
+
+    def is_any(self, test: Callable[[Member], bool], candidates: list[Member]) -> bool:
+        """Asked after every message, so it looks at all members only when no candidate is left."""
+        while candidates and not (test(candidates[-1]) and self.holds(candidates[-1])):
+            candidates.pop()
+        if not candidates:
+            candidates.extend(filter(test, self))
+        return bool(candidates)
+
+    def add(self, member: Member) -> None:
+        self._put("by_initial_rank", member.initial_rank, member)
+
+    def start_over(self, members: list[Member]) -> None:
+        """For a new launch, of which nothing is known but its workers."""
+        self._change(by_initial_rank={member.initial_rank: member for member in members})
+        self._change(world_size=len(members), active_world_size=len(members))
+        self._order(roster=None, store=None, policy=None)
+
+    def note_process(self, member: Member, pid: int, born: int) -> None:
+        # A worker that is a shell script may run Python once more, which numbers its events anew.
+        seen = member.seen if member.pid in (None, pid) else 0
+        self._update(member, pid=pid, born=born, seen=seen)
+
+    def note_seen(self, member: Member, seen: int) -> None:
+        self._update(member, seen=seen)
+
+    def note_status(self, member: Member, status: RankStatus) -> None:
+        self._update(member, status=status)
+        takes_part = member.out is None and status.stage != "outside"
+        if takes_part and status.policy and status.policy != self.policy:
+            self._change(policy=status.policy)
+
+    def note_capabilities(self, member: Member, capabilities: Capabilities) -> None:
+        self._update(member, capabilities=capabilities)
+
+    def note_bad_hardware(self, member: Member) -> None:
+        self._update(member, bad_hardware=True)
+
+    def note_exit(self, member: Member) -> None:
+        self._update(member, exited=True)
+
+    def note_done(self, member: Member) -> None:
+        """For a process whose exit was expected, and so is the cause of nothing."""
+        self._update(member, out=member.out or "done")
+
+    def remove(self, member: Member, out: Out, why: str, now: float, *, quietly: bool) -> None:
+        self._update(member, out=out, why=why, out_at=now)
+        if member.incarnation in self.roster_ranks:
+            self._change(roster=None)
+        if not quietly:
+            self._log.renew_orders()
+
+    def end(self, member: Member) -> None:
+        """Has its node end the process."""
+        if self._update(member, ending=True):
+            self._log.renew_orders()
+
+    def exclude_hosts(self, hosts: Iterable[str]) -> None:
+        self._change(excluded_hosts=tuple(sorted({*self.excluded_hosts, *hosts})))
+
+    def drop_roster(self) -> None:
+        self._order(roster=None)
+
+    def propose(self, number: int, generation: int, now: float) -> bool:
+        """Makes a roster from the last numbering. False if that has holes or repeats."""
+        numbered = {member.rank: member for member in self if member.rank is not None}
+        newcomers = [member for member in self.live() if member.rank is None]
+        numbered.update(enumerate(newcomers, start=self.world_size))
+        size = self.world_size + len(newcomers)
+        if sorted(numbered) != list(range(size)):
+            return False
+        in_order = [numbered[rank] for rank in range(size)]
+        roster = Roster(
+            number=number,
+            world_size=size,
+            active_world_size=self.active_world_size if self.store else 0,
+            terminated=tuple(rank for rank, member in enumerate(in_order) if member.out),
+            groups=_key_columns(in_order),
+        )
+        ranks = {m.incarnation: rank for rank, m in enumerate(in_order) if m.out is None}
+        self._order(roster=roster, roster_ranks=ranks, roster_generation=generation)
+        self._change(assigned_at=now)
+        return True
+
+    def why_not_agreed(self) -> str | None:
+        """What is wrong with the placements that the ranks have made of the roster."""
+        live = self.live()
+        placements = [m.status.placement for m in live if m.status.placement]
+        active = sorted(p.active_rank for p in placements if p.active_rank is not None)
+        if not active:
+            return "rank assignment leaves none of the ranks active; its limits need more of them"
+        sizes = {(p.world_size, p.active_world_size) for p in placements}
+        numbered = sorted(p.rank for p in placements) == list(range(len(live)))
+        if numbered and active == list(range(len(active))) and sizes == {(len(live), len(active))}:
+            return None
+        return "rank_assignment did not give the ranks consecutive numbers and one world size"
+
+    def agree(self) -> None:
+        """Makes the ranks' placements the job's numbering."""
+        for member in self:
+            placement = None if member.out else member.status.placement
+            if placement is None or placement != member.placement:
+                self.place(member, placement)
+            if placement and placement.active_rank == 0:
+                self._order(store=member.status.store)
+                self._resize(placement)
+
+    def place(self, member: Member, placement: Placement | None) -> None:
+        self._update(member, placement=placement, rank=placement.rank if placement else None)
+        if placement:
+            self._resize(placement)
+
+    def _resize(self, placement: Placement) -> None:
+        self._change(world_size=placement.world_size, active_world_size=placement.active_world_size)
+
+    def _update(self, member: Member, **fields: Any) -> bool:
+        # A process that was replaced may still be heard, but it is no longer in the state.
+        location = self._at("by_initial_rank", member.initial_rank) if self.holds(member) else None
+        return self._log.set(member, location, fields)
+
+    @cached_property
+    def _by_incarnation(self) -> dict[int, Member]:
+        return {}
+
+
+def _key_columns(members: list[Member]) -> tuple[tuple[int, ...], ...]:
+    columns = []
+    for column in range(max(len(member.status.keys) for member in members)):
+        numbers: dict[tuple[str, ...], int] = {}
+        keys = (member.status.keys[column : column + 1] for member in members)
+        columns.append(tuple(numbers.setdefault(key, len(numbers)) for key in keys))
+    return tuple(columns)
+
+
+class Node(Struct, frozen=True, omit_defaults=True):
+    """A host's agent. Only one with a launcher starts workers, and has a role."""
+
+    id: str
+    host: str
+    launcher: Launcher | None = None
+    role: Role = "spare"
+    place: int = 0
+    """Active nodes get their group ranks in this order."""
+    barred: tuple[int, ...] = ()
+    """Local ranks whose GPU was found bad, or that an operator left out."""
+    why: str = ""
+    may_return: bool = False
+    """It was retired for its silence alone, and becomes a spare if it is heard again."""
+    written_off: bool = False
+    """Its workers are taken to have exited."""
+    seen: int = 0
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        """The local ranks that it may use."""
+        workers = self.launcher.workers if self.launcher else 0
+        return tuple(local_rank for local_rank in range(workers) if local_rank not in self.barred)
+
+
+class Nodes(Part, frozen=True):
+    """The nodes of a job, and the launch that they are in."""
+
+    launcher: Launcher | None = None
+    """The first launcher's settings, which hold for the job. None without nvres-run."""
+    by_id: dict[str, Node] = field(default_factory=dict)
+    launches: int = 0
+    master: StoreAddress | None = None
+    """MASTER_ADDR and MASTER_PORT of this launch, once the first node has offered a port."""
+    incarnations: int = 0
+    checkpoint: str = ""
+    """The path in the last `LastCheckpoint`, for new workers."""
+    excluded: int = 0
+    """By how many an operator has lowered the least number of nodes."""
+    lost_at: float = 0
+    bad_hosts: tuple[str, ...] = ()
+    notice: str = ""
+    """For the first launcher's log."""
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.by_id.values())
+
+    @property
+    def settings(self) -> Launcher:
+        assert self.launcher is not None
+        return self.launcher
+
+    def with_role(self, role: Role) -> list[Node]:
+        found = (node for node in self if node.launcher and node.role == role)
+        return sorted(found, key=lambda node: node.place)
+
+    def room(self) -> int:
+        return max(0, self.settings.max_nodes - len(self.with_role("active")))
+
+    def has_enough(self, without: int = 0) -> bool:
+        least = max(self.settings.min_nodes - self.excluded, 1)
+        return len(self.with_role("active")) - without >= least
+
+    def add(self, name: str, host: str, launcher: Launcher | None, *, is_excluded: bool) -> Node:
+        node = Node(name, host, launcher, place=len(self.by_id) + 1 + limits.RANKS)
+        self._put("by_id", name, node)
+        if launcher is None:
+            return node
+        self._log.renew_orders()
+        if is_excluded:
+            self._update(node, role="retired", why="an operator left this host out")
+        elif host in self.bad_hosts:
+            self._update(node, role="retired", why="a GPU of this host was found bad")
+        elif launcher.first_rank is not None and self.launches == 0 and self.room():
+            self._update(node, role="active", place=launcher.first_rank)
+            self.forget_master()
+        return node
+
+    def activate(self, spare: Node, place: int | None = None) -> None:
+        self._update(spare, role="active", place=spare.place if place is None else place)
+        self._change(excluded=max(0, self.excluded - 1))
+
+    def note_leaving(self, node: Node, why: str) -> None:
+        self._update(node, role="leaving", why=why)
+
+    def retire(self, node: Node, why: str, now: float) -> None:
+        if node.role != "spare":
+            self._change(lost_at=now)
+        self._update(node, role="retired", why=why)
+
+    def note_exclusion(self, node: Node) -> None:
+        self._change(excluded=self.excluded + (node.role == "active"))
+        self._update(node, may_return=False)
+
+    def note_silence(self, node: Node) -> None:
+        self._update(node, may_return=node.role in ("active", "spare"))
+
+    def write_off(self, node: Node) -> None:
+        self._update(node, written_off=True)
+
+    def take_back(self, node: Node) -> None:
+        place = max(other.place for other in self) + 1
+        self._update(node, role="spare", why="", may_return=False, written_off=False, place=place)
+
+    def bar(self, member: Member) -> None:
+        """No worker is started on its GPU again."""
+        node = self.by_id.get(member.node)
+        if node and member.worker and member.worker.local_rank not in node.barred:
+            self._update(node, barred=(*node.barred, member.worker.local_rank))
+
+    def note_bad_host(self, host: str) -> None:
+        self._change(bad_hosts=tuple(sorted({*self.bad_hosts, host})))
+
+    def note_seen(self, node: Node, seen: int) -> None:
+        self._update(node, seen=seen)
+
+    def note_checkpoint(self, path: str) -> None:
+        self._change(checkpoint=path)
+
+    def choose_master(self, address: StoreAddress) -> None:
+        self._order(master=address)
+
+    def forget_master(self) -> None:
+        self._order(master=None)
+
+    def begin_launch(self) -> None:
+        self._order(launches=self.launches + 1)
+
+    def next_incarnation(self) -> int:
+        self._order(incarnations=self.incarnations + 1)
+        return self.incarnations
+
+    def announce(self, notice: str) -> None:
+        self._order(notice=notice)
+
+    def _update(self, node: Node, **fields: Any) -> None:
+        if self._log.set(node, self._at("by_id", node.id), fields) and "role" in fields:
+            self._log.renew_orders()

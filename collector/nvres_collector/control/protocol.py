@@ -1,0 +1,363 @@
+"""The restart protocol. Every event in the table of phases is fired from this file.
+
+Trouble starts the cheapest restart that can work: in place, then with some processes replaced,
+then with all of them new. If none can, the job stops and names the first cause.
+
+A restart in place goes: `restart` orders the ranks to gather; `gather` waits until all are ready,
+has them assign their numbers if the members have changed, and orders them to run; and
+`finish_if_all_returned` lets them out of the Wrapper.
+"""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from nvres.wire.nodes import Outcome
+from nvres.wire.restarts import RankStatus
+from nvres_collector.control.gates import Gates
+from nvres_collector.control.hangs import JobProgress
+from nvres_collector.control.job import Job
+from nvres_collector.control.members import Member, Out, name_members
+from nvres_collector.control.restarts import Recovery, Trouble, in_words
+from nvres_collector.control.status import NewGeneration
+
+_SECONDS_TO_SAY_HELLO = 5.0
+_RESUMED = {
+    "in_process": "restarted in place, running",
+    "replaced": "replaced processes, running",
+    "all_processes": "restarted all processes, starting",
+}
+
+
+class RestartProtocol:
+    def __init__(self, job: Job) -> None:
+        self.job, self.gates = job, Gates(job)
+        self.gates.attach(job.log)
+        self._maybe_awaited: list[Member] = []
+
+    # Starting a restart
+
+    def restart(self, trouble: Trouble) -> None:
+        """Starts the cheapest restart that can work, or joins the one under way."""
+        job = self.job
+        self.blame(trouble)
+        if job.lifecycle.can("restart_in_place"):
+            self._begin_generation()
+            job.restarts.note(not_before=job.now + job.timeouts.last_call)
+            job.fire("restart_in_place")
+        elif job.nodes.launcher and not (job.phase.is_over or job.restarts.under_way):
+            self.restart_all()
+
+    def restart_all(self) -> None:
+        """Has the launchers end every worker, and then start new ones."""
+        job = self.job
+        if not self.charge():
+            self.stop(job.state.budget.why_spent)
+            return
+        if not job.restarts.under_way:
+            self._begin_generation()
+        job.restarts.amend(how="all_processes")
+        for member in job.members:
+            job.members.end(member)
+        job.nodes.forget_master()
+        job.fire("restart_all")
+
+    def blame(self, trouble: Trouble) -> None:
+        job = self.job
+        if job.restarts.recovery:
+            job.restarts.blame(trouble)
+            return
+        pulses = map(job.contact.pulse, job.members)
+        step = max((p.step for p in pulses if p and p.step is not None), default=None)
+        job.restarts.notice(trouble, job.generation + 1, step, job.now)
+        job.state.lost_steps.keep_heard()
+
+    def lose(self, member: Member, trouble: Trouble, *, end: bool = False) -> None:
+        """Goes on without a rank that died, failed a check or has to be ended."""
+        job, phase, outcome = self.job, self.job.phase, self.job.lifecycle.outcome
+        if end:
+            job.members.end(member)
+        if member.out not in (None, "done"):
+            return
+        had_part = member.out is None and member.active_rank is not None
+        self.remove(member, "lost", trouble.detail, trouble.traceback)
+        if phase.is_final:
+            if outcome and outcome.ok:
+                why = f"rank {member.label} on {member.host}: {trouble.detail}"
+                job.lifecycle.conclude(Outcome(False, why))
+        elif had_part or not (phase.in_wrapper or phase.launches):
+            self.blame(trouble)
+            job.restarts.note(peer_died=True)
+            self.restart(trouble)
+
+    def remove(self, member: Member, out: Out, why: str, detail: str = "") -> None:
+        job = self.job
+        # At a job's end all ranks exit, and to tell all of each would take quadratic time.
+        is_routine = out == "done" and not job.phase.in_wrapper
+        job.members.remove(member, out, why, job.now, quietly=is_routine)
+        if not is_routine:
+            text = f"rank {member.label} on {member.host}: {why}"
+            job.record("member", text, [member.label], detail=detail)
+
+    def can_replace(self) -> bool:
+        """Whether --max-restarts allows new processes for this fault."""
+        recovery = self.job.restarts.recovery
+        if recovery is None or self.job.nodes.launcher is None:
+            return False
+        return recovery.charged or not self.job.state.budget.is_spent
+
+    def charge(self) -> bool:
+        """Counts new processes against --max-restarts, once a fault. False if it is spent."""
+        job, recovery = self.job, self.job.restarts.recovery
+        if recovery is None or job.nodes.launcher is None:
+            return False
+        if recovery.charged:
+            return True
+        must_leave = any(member.capabilities.needs_new_process for member in job.members)
+        if not (recovery.is_fault or (recovery.peer_died and not must_leave)):
+            return True
+        if job.state.budget.is_spent:
+            return False
+        job.state.budget.spend()
+        job.restarts.note(charged=True)
+        return True
+
+    def _begin_generation(self) -> None:
+        job = self.job
+        self.note_first_steps()
+        job.lifecycle.begin_generation(job.generation + 1, job.lifecycle.call_began)
+        job.state.requests.drop_pending()
+        recovery = job.restarts.begin(job.generation)
+        # The first news may be an echo; the event that ends the restart has the settled cause.
+        if recovery.secondary:
+            job.record("restart", "restarting: a collective failed")
+        else:
+            job.record("restart", f"restarting: {in_words(recovery.record)}", recovery.record.ranks)
+
+    # The barrier
+
+    def begin_call(self, status: RankStatus) -> None:
+        """A rank has entered a Wrapper. A call after one that finished takes a new generation."""
+        job = self.job
+        if job.lifecycle.finished_generation == job.generation:
+            if status.generation <= job.generation:
+                return  # It is a spare that has yet to hear of the finish.
+            job.lifecycle.begin_generation(job.generation + 1, job.generation + 1)
+        job.members.drop_roster()
+        job.fire("wrapper_entered")
+
+    def gather(self) -> None:
+        job, members, generation = self.job, self.job.members, self.job.generation
+        if self._has_lost_store() or members.is_any(
+            lambda member: members.is_awaited(member, generation), self._maybe_awaited
+        ):
+            return
+        if members.missing() > 0 or not self._may_run_again():
+            return
+        live = members.live()
+        if members.roster is None or not all(map(members.is_placed, live)):
+            # With the term in its number, no rank can mistake it for another collector's roster.
+            term, serial = job.state.serials.newest
+            if not members.propose(term << 32 | serial, generation, job.now):
+                self.stop("its ranks disagree on their numbers")
+        elif problem := members.why_not_agreed():
+            self.stop(problem)
+        else:
+            members.agree()
+            if recovery := job.restarts.recovery:
+                abort = max(member.status.abort_seconds for member in live)
+                checks = max(member.status.checks_seconds for member in live)
+                job.restarts.amend(
+                    phases=replace(recovery.record.phases, abort=abort, checks=checks)
+                )
+            job.fire("all_ready")
+            self._resume()
+
+    def _has_lost_store(self) -> bool:
+        """Stops a job whose own store is gone, unless a launcher can start it all again."""
+        job, recovery, serial = self.job, self.job.restarts.recovery, self.job.state.serials.serial
+        if recovery is None or job.nodes.launcher or recovery.gaps_checked == serial:
+            return False
+        if hosts := [m for m in job.members if m.out and m.capabilities.hosts_store]:
+            self.stop(f"the application's store is gone with {name_members(hosts)}")
+        job.restarts.note(gaps_checked=serial)
+        return bool(hosts)
+
+    def _may_run_again(self) -> bool:
+        job = self.job
+        if (recovery := job.restarts.recovery) and recovery.begun and not recovery.judged:
+            self._judge(recovery)
+        recovery = job.restarts.recovery
+        is_due = not (recovery and recovery.begun) or job.now >= recovery.not_before
+        return is_due and not job.phase.is_over
+
+    def _judge(self, recovery: Recovery) -> None:
+        """Settles the cause now that all ranks have spoken, and compares it with the last one."""
+        job, budget, policy = self.job, self.job.state.budget, self.job.members.policy
+        signature = recovery.signature
+        if recovery.secondary and (
+            hang := JobProgress.before_restart(job, job.members.active()).behind_a_timeout()
+        ):
+            self.blame(hang)
+            signature = hang.signature
+        has_saved = any(member.status.checkpointed for member in job.members.live())
+        earliest = recovery.noticed + budget.count_fault(signature, has_moved_on=has_saved)
+        job.restarts.note(judged=True, not_before=max(recovery.not_before, earliest))
+        if policy and signature and budget.repeats >= policy.max_repeated_faults:
+            why = f"the same fault came {budget.repeats + 1} times at the same point"
+            self.stop(f"{why} (see max_repeated_faults)")
+
+    # Running
+
+    def start_workers(self) -> None:
+        self.job.fire("workers_started")
+        self._resume()
+
+    def follow_ranks(self, generation: int, call_began: int, *, has_restarted: bool) -> None:
+        """Takes the ranks' word that they run a generation, since the journal does not show it."""
+        job = self.job
+        job.lifecycle.begin_generation(generation, call_began)
+        job.fire("ranks_ahead")
+        if has_restarted:
+            job.members.drop_roster()
+            job.state.requests.drop_pending()
+            self._resume()
+
+    def _resume(self) -> None:
+        """The new generation is under way."""
+        job = self.job
+        job.actions.append(NewGeneration(job.state.run))
+        if (recovery := job.restarts.recovery) and recovery.begun:
+            record, phases = recovery.record, recovery.record.phases
+            waited = max(
+                0.0, job.now - recovery.noticed - (phases.abort or 0) - (phases.checks or 0)
+            )
+            seconds = job.now - record.time
+            job.restarts.amend(
+                state="done", seconds=seconds, phases=replace(phases, barrier=waited)
+            )
+            text = (
+                f"{_RESUMED[record.how]} after {seconds:.2f} s, "
+                f"world size {job.members.active_world_size} ({in_words(record)})"
+            )
+            job.record("resumed", text, record.ranks, detail=record.traceback)
+            # Launchers tell of new processes themselves.
+            if record.how == "in_process" or not job.nodes.launcher:
+                what = "restarted in place" if record.how == "in_process" else "replaced processes"
+                job.state.timeline.say(
+                    f"{what} for generation {record.generation}: {in_words(record)}"
+                )
+        job.restarts.finish()
+
+    def note_first_steps(self) -> None:
+        """A restart is over when the last rank has finished a step."""
+        job, last = self.job, self.job.restarts.last
+        if not last or last.generation != job.generation or last.seconds is None:
+            return
+        if last.phases.first_step is None:
+            slowest = 0.0
+            for pulse in map(job.contact.pulse, job.members.active()):
+                if pulse is None or pulse.first_step is None:
+                    return
+                slowest = max(slowest, pulse.first_step)
+            phases = replace(last.phases, first_step=slowest)
+            job.restarts.amend_past(
+                job.restarts.count, seconds=last.seconds + slowest, phases=phases
+            )
+
+    def finish_if_all_returned(self) -> None:
+        job, generation = self.job, self.job.generation
+
+        def is_at_work(member: Member) -> bool:
+            is_active = member.out is None and member.active_rank is not None
+            return is_active and not member.has_returned(generation)
+
+        has_begun = job.lifecycle.first_returned_at is not None
+        if has_begun and not job.members.is_any(is_at_work, self._maybe_awaited):
+            job.state.requests.drop_pending()
+            self.note_first_steps()
+            job.fire("all_returned")
+
+    def restart_if_ranks_wait(self) -> None:
+        """A rank that is ready while the others run can join them only in a new generation."""
+        job, members, generation = self.job, self.job.members, self.job.generation
+        if job.phase.runs_function and members.store is None:
+            # The store's address went with the journal, so the order to run cannot be repeated.
+            ready = (m for m in members.active() if m.placement and m.is_ready(generation))
+            if late := [m for m in ready if job.contact.of(m).status_is_current]:
+                self.restart(Trouble("membership", "missed the order to run", late))
+        if job.phase.runs_function and job.lifecycle.first_returned_at is None:
+            newcomers = [m for m in members if m.placement is None and m.out is None]
+            if newcomers and all(member.is_ready(generation) for member in newcomers):
+                self.restart(Trouble("membership", "joined the job", newcomers))
+
+    # The end
+
+    def stop(self, why: str) -> None:
+        job = self.job
+        if job.lifecycle.can("stop"):
+            reachable = (m.initial_rank for m in job.members.live() if job.contact.reaches(m))
+            job.lifecycle.choose_reporter(next(reachable, None))
+            job.lifecycle.conclude(Outcome(False, why))
+            job.state.requests.drop_pending()
+            job.restarts.amend(state="failed")
+            job.fire("stop")
+
+    def conclusion(self) -> Outcome:
+        """The outcome with its first cause, which may still be corrected while the job stops."""
+        job, outcome, recovery = self.job, self.job.lifecycle.outcome, self.job.restarts.recovery
+        if job.phase.is_final and outcome:
+            return outcome
+        if outcome is None:
+            if recovery and recovery.peer_died:
+                return Outcome(False, in_words(recovery.record), recovery.record.traceback)
+            if any(member.out == "done" for member in job.members):
+                return Outcome(True)
+            outcome = Outcome(False, "no rank is left")
+        if recovery is None or job.lifecycle.signalled:
+            return outcome
+        code = f" (exit code {recovery.exit_code})" if (recovery.exit_code or 0) > 0 else ""
+        summary = f"{in_words(recovery.record)}{code}\nThe job stopped because {outcome.summary}."
+        return Outcome(False, summary, recovery.record.traceback)
+
+    def all_are_gone(self) -> bool:
+        job, members = self.job, self.job.members
+        if job.nodes.launcher is None:
+            if not all(member.out for member in members):
+                return False
+            # Ranks that have yet to say hello may just be slower than those that are done.
+            has_waited = job.clock.since(job.state.started) > _SECONDS_TO_SAY_HELLO
+            return members.missing() <= 0 or job.phase.is_over or has_waited
+        if job.phase.launches or not all(member.exited for member in members):
+            return False
+        return not (job.phase.at_barrier and any(member.out == "lost" for member in members))
+
+    def end(self) -> None:
+        job, outcome, recovery = self.job, self.conclusion(), self.job.restarts.recovery
+        job.lifecycle.conclude(outcome)
+        if recovery and recovery.record.state == "restarting":
+            job.restarts.amend(state="failed")
+        self.end_lingerers(job.timeouts.grace)
+        job.fire("all_gone")
+        ranks = recovery.record.ranks if recovery and not outcome.ok else ()
+        text = "finished" if outcome.ok else "failed: " + outcome.summary.replace("\n", ". ")
+        job.record("job", text, ranks, detail=outcome.traceback)
+
+    def give_up(self, why: str, *, may_wake: bool = False) -> None:
+        """Ends the run without waiting for its processes."""
+        job = self.job
+        if may_wake:
+            job.lifecycle.abandon(msgpack.encode(job.state))
+        if not job.phase.is_final:
+            self.stop(why)
+            self.end()
+
+    def end_lingerers(self, patience: float) -> None:
+        """A rank that is out and cannot leave the Wrapper would hold its allocation for ever."""
+        job, gates = self.job, self.gates
+        for member in job.members:
+            if not member.out or member.exited or member.ending or gates.awaits_cut(member):
+                continue
+            began = max(member.out_at, gates.cut_at if job.contact.of(member).closed else 0)
+            is_inside = member.status.stage not in ("outside", "left")
+            if is_inside and job.clock.since(began) >= patience:
+                job.members.end(member)

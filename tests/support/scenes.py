@@ -12,7 +12,7 @@ from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
 from nvres.wire.views import Finding, Phases, Restart
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.analysis.results import RankScore, Scores, SectionTime
+from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control import reporting
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member, Membership
@@ -97,6 +97,10 @@ class Scene:
 
     def presence(self, initial_rank):
         return self.job.contact.of(self.members[initial_rank])
+
+    def hear(self, message):
+        """From rank 0."""
+        self.control.ranks.hear(self.members[0], self.presence(0), message)
 
     def run(self, seconds=1, *, stepping=True):
         job = self.job

@@ -9,7 +9,7 @@ from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import Finding
-from nvres_collector.analysis.results import SectionTime
+from nvres_collector.analysis.scorer import SectionTime
 from nvres_tui.dashboard.app import Directory
 from nvres_tui.dashboard.drawing import stack
 from nvres_tui.dashboard.drawing.ascii import to_ascii
@@ -19,7 +19,7 @@ from nvres_tui.dashboard.panels.rank_parts import gpu_readings
 from nvres_tui.dashboard.panels.tiles import tile
 from nvres_tui.live_jobs import LiveJob
 from tests.support.dashboard import LARGE, viewing
-from tests.support.scenes import Scene, SceneSource
+from tests.support.scenes import Scene, SceneSource, force
 
 ODD = "[/b][@click=x]\x1b[2J\x07\n模"
 SHOWN = "[/b][@click=x]?[2J?"
@@ -27,8 +27,8 @@ SHOWN = "[/b][@click=x]?[2J?"
 
 async def test_brackets_escapes_and_newlines_stay_plain_text_everywhere():
     scene = Scene(name=ODD)
-    for member in scene.job.state.members.values():
-        member.host = ODD
+    for member in scene.members.values():
+        force(member, host=ODD)
     scene.breakdown = lambda rank: (SectionTime(ODD, "work", 1, 1),)
     scene.analysis = replace(scene.analysis, notes=(ODD,))
     scene.run().hang(1).fail_check(1, ODD, ODD).crash(1, 0, ODD)

@@ -63,6 +63,7 @@ class Run:
     ) -> tuple[Member | Node | None, bytes | None]:
         """Returns the sender, unless it has no place in the job, and its connection until now."""
         job, serials, old_peer = self.job, self.job.state.serials, None
+        serial = serials.serial
         sender: Member | Node | None
         with job.decision:
             # A term that this collector did not give out is that of one whose journal is lost.
@@ -82,7 +83,7 @@ class Run:
                 self._note_seen(sender, min(max(sender.seen, packet.acked), packet.sent))
                 job.log.set(presence, None, {"peer": peer, "backlog": packet.sent})
         if sender:
-            if sender_of(hello) not in self._greeted and not job.nodes.launcher:
+            if serials.serial > serial:  # A rank has joined, which its node has to watch.
                 self._orders.repeat_to_node(hello.node)
             self._catch_up(sender, job.contact.hear(sender), packet)
         self._greeted.add(sender_of(hello))

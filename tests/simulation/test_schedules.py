@@ -1,6 +1,6 @@
 import pytest
 
-from nvres.rank.restart.protocol import AbortStep, Assign, RankProtocol, Run
+from nvres.rank.protocol import AbortStep, Assign, RankProtocol, Run
 from nvres_collector.control import ranks
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.deadlines import Deadlines

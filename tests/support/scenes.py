@@ -21,7 +21,7 @@ from nvres_collector.control.run import Run
 from nvres_collector.control.state import JobState
 from nvres_collector.control.status import Hang, ViewRequest
 from nvres_collector.views.job import JobView
-from nvres_tui.sources.base import Source
+from nvres_tui.sources import Source
 
 START = 1_800_000_000.0
 STEP_SECONDS = 0.25

@@ -1,7 +1,7 @@
 import pytest
 
 from nvres.wire.operator import Selection
-from nvres_collector.views import select
+from nvres_collector.views.selection import select
 from tests.support.scenes import Scene, force
 
 

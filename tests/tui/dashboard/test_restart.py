@@ -66,7 +66,10 @@ async def test_the_collector_refuses_an_order_that_a_restart_overtook():
     source.restart = overtaken
     async with viewing(source) as viewer:
         await viewer.on_rank(0)
-        await viewer.press("R", "y")
+        await viewer.press(":")
+        await viewer.click("Restart the job…")
+        await viewer.sees("Cancel")
+        await viewer.press("y")
         await viewer.sees("Refused: the job has moved on", "The job was left alone")
     assert source.scene.job.generation == 1
 
@@ -151,6 +154,9 @@ async def test_read_only_has_no_restart():
         assert "restart " not in viewer.words.replace("restart.", "restart ")
         await viewer.press("R", "y")
         await viewer.sees("No restart: this key is view-only")
+        await viewer.press("ctrl+p")
+        await viewer.sees("Show the timeline", "Open the selected rank")
+        assert "Restart the job" not in viewer.words
     assert not source.orders
 
 

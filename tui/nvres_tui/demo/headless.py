@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres.wire.views import Snapshot
-from nvres_collector.views import worst_first
+from nvres_collector.views.selection import worst_first
 from nvres_tui.demo.processes import Demo
 from nvres_tui.output import print_lines, snapshot_lines
 

@@ -1,10 +1,9 @@
 import threading
 
 from nvres.wire.restarts import Resumed
-from nvres_collector.control import lost_steps
 from nvres_tui.client import Unreachable
 from tests.support.dashboard import viewing
-from tests.support.scenes import Scene, SceneSource
+from tests.support.scenes import Scene, SceneSource, force
 
 
 async def test_it_is_cancelled_unless_y_is_pressed():
@@ -72,7 +71,7 @@ async def test_the_collector_refuses_an_order_that_a_restart_overtook():
         await viewer.sees("Cancel")
         await viewer.press("y")
         await viewer.sees("Refused: the job has moved on", "The job was left alone")
-    assert source.scene.job.state.generation == 1
+    assert source.scene.job.generation == 1
 
 
 async def test_the_outcome_is_this_order_s_and_closes_by_itself():
@@ -93,7 +92,7 @@ async def test_the_outcome_is_this_order_s_and_closes_by_itself():
 
 async def test_lost_steps_are_waited_for_and_stay_on_show():
     source, now = SceneSource(Scene().run()), [0]
-    lost_steps.on_resumed(source.scene.job, Resumed(0, 0, "fresh"))
+    source.scene.hear(Resumed(0, 0, "fresh"))
     async with viewing(source, clock=lambda: now[0]) as viewer:
         await viewer.on_rank(0)
         await viewer.press("R", "y")
@@ -102,7 +101,7 @@ async def test_lost_steps_are_waited_for_and_stay_on_show():
             source.scene.resume(step=10)
         await viewer.sees("Waiting to hear which step")
         with source.lock:
-            lost_steps.on_resumed(source.scene.job, Resumed(1, 10, "checkpoint", 17, "a reason"))
+            source.scene.hear(Resumed(1, 10, "checkpoint", 17, "a reason"))
         await viewer.sees(
             "▲ It went back to the checkpoint of step 10, and lost 7 steps: a reason."
         )
@@ -120,7 +119,7 @@ async def test_a_choice_that_would_be_refused_says_so_beforehand():
         await viewer.sees("Not possible: that would leave 0 ranks")
         await viewer.press("y", "escape")
         with source.lock:
-            source.scene.job.state.phase = "open"
+            force(source.scene.job.lifecycle, phase="open")
             source.scene.run()
         await viewer.sees("R restart (off)")
         await viewer.press("R")

@@ -11,7 +11,7 @@ from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
 from tests.support.journals import record
-from tests.support.scenes import Scene, SceneSource
+from tests.support.scenes import Scene, SceneSource, force
 
 
 async def test_walking_the_heat_map():
@@ -32,8 +32,8 @@ async def test_walking_the_heat_map():
 
 async def test_a_finding_leads_to_its_culprit_and_its_stack():
     scene = Scene().run().slow(2).slow(1, 0.8)
-    members = scene.job.state.members
-    members[1].rank, members[3].rank = 3, 1
+    force(scene.members[1], rank=3)
+    force(scene.members[3], rank=1)
     source = SceneSource(scene.run())
     async with viewing(source) as viewer:
         await viewer.sees("Findings (2)")
@@ -213,7 +213,7 @@ async def test_a_new_run_is_followed_unless_the_old_one_is_being_read(monkeypatc
 
 async def test_a_rank_that_was_left_out_comes_last():
     scene = Scene().run()
-    scene.job.state.members[0].out = "excluded"
+    force(scene.members[0], out="excluded")
     async with viewing(SceneSource(scene.run())) as viewer:
         await viewer.on_rank(1)
         await viewer.sees("(0) node000 excluded")
@@ -222,7 +222,7 @@ async def test_a_rank_that_was_left_out_comes_last():
 async def test_trends_give_way_to_long_figures():
     scene = Scene().run(30)
     scene.analysis = replace(scene.analysis, loss=0.0001234)
-    scene.job.state.restart_count = 1234
+    force(scene.job.restarts, count=1234)
     scene.analyse()
     async with viewing(SceneSource(scene)) as viewer:
         await viewer.sees("loss 0.0001234", "restarts 1234 goodput 100%")

@@ -26,7 +26,7 @@ from nvres_collector.control.collector import Collector
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.monitor import Monitor
-from nvres_collector.server.startup import tune_garbage_collection
+from nvres_collector.server.startup import tune_interpreter
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 from nvres_tui.demo.simulation import SimulatedJob
 from tests.benchmarks.targets import Targets
@@ -151,7 +151,7 @@ def without_sockets(size):
         )
         for n in range(size)
     ]
-    tune_garbage_collection()
+    tune_interpreter()
     core, archive = Collector("c", 0, standalone=True), Archive(Address("127.0.0.1", size))
     memory = psutil.Process().memory_info().rss
     spent = longest = 0.0
@@ -186,9 +186,9 @@ def without_sockets(size):
     archive.close()
     spent += time.process_time() - time.thread_time() - background
     (run,) = core.runs.values()
-    named = [f.ranks for f in run.job.state.open_findings.findings if f.kind == "slow_rank"] == [
-        (cluster.straggler,)
-    ]
+    named = [
+        f.ranks for f in run.job.state.timeline.open_findings.findings if f.kind == "slow_rank"
+    ] == [(cluster.straggler,)]
     grown = psutil.Process().memory_info().rss - memory
     print(json.dumps([spent / STEADY_SECONDS, grown / 1e6, named, longest]))
 

@@ -9,7 +9,7 @@ from signal import SIGCONT, SIGKILL
 
 from msgspec.structs import replace
 
-from nvres.rank.restart.protocol import AbortStep
+from nvres.rank.protocol import AbortStep
 from nvres.wire.restarts import Fault
 from tests.simulation.rank import Rank
 

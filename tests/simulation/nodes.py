@@ -16,8 +16,6 @@ class Node(Party):
         self.job, self.leaving, self.ranks = job, False, {}
         self._codes = {}
         """Of the processes that have exited."""
-        self._unposted = []
-        """A new agent reports nothing before its first welcome. None after that."""
         self.supervisor = RankSupervisor(self.world.now)
         if launcher:
             self.supervisor = WorkerSupervisor(name, launcher, (Signals.SIGTERM,))
@@ -33,11 +31,6 @@ class Node(Party):
 
     def pulse(self):
         return NodePulse()
-
-    def welcomed(self):
-        reports, self._unposted = self._unposted or (), None
-        for report in reports:
-            self.post(report)
 
     def start(self, incarnation, rank, size, generation=0):
         assert incarnation not in self.ranks, "a worker was started twice"
@@ -78,17 +71,14 @@ class Node(Party):
                     kill_at = self.supervisor.terminations[process.incarnation].kill_at
                     self.world.after(kill_at - self.world.now + 0.001, self.think)
             case supervisor.OfferPort(launch):
-                self._report(PortOffer(launch, 29500))
+                self.post(PortOffer(launch, 29500))
             case Exited() | Leaving():
-                self._report(action)
+                self.post(action)
                 if isinstance(action, Leaving) and action.done:
                     self.world.after(2, self.die)
 
     def _tell(self, event):
         self.supervisor.handle(event, self.world.now)
-
-    def _report(self, event):
-        self.post(event) if self._unposted is None else self._unposted.append(event)
 
     def signal(self):
         """The launcher gets SIGTERM. Its workers exit, at once or after a step, or are killed."""
@@ -102,12 +92,12 @@ class Node(Party):
     def replace_agent(self):
         """The agent dies with all that it had yet to deliver, and a new one takes its place."""
         self.disconnect()
-        self.outbox, self._unposted = Outbox(), []
         if self.hello.launcher:
             self.supervisor.resume()
-            self.outbox.is_news(self.order)
         else:
             self.supervisor = RankSupervisor(self.world.now)
+        self.outbox = Outbox()
+        self.outbox.take_over(self.world.now, self.order)
 
     def die(self):
         self.alive = False

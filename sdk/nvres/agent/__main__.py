@@ -72,12 +72,12 @@ class Agent:
         self._launcher, self._supervisor, self._run = pipe, saved.supervisor, saved.run
         saved.supervisor.resume()
         self._signals.add(saved.supervisor.stopping)
-        self._link.outbox.is_news(saved.supervisor.order)
         self._locator.revives = True
         if (backup := self._settings.collector_backup) is not None:
             locator.backups[self._locator.job_key] = backup
 
     def run(self) -> None:
+        self._link.outbox.take_over(time.monotonic(), self._supervisor.order)
         self._link.start()
         while True:
             self._turn()

@@ -307,10 +307,6 @@ class Link:
     def _transmit(self, now: float) -> None:
         if self.connected and not self._is_open:
             return  # The new route is about to open, or the link will count as lost.
-        if self._relay and not self.welcome:
-            # A new agent speaks for the same node as the last. Only a hello with an empty outbox
-            # makes the collector count the node's events from the start again.
-            return
         while self._posted:
             message, reliable = self._posted[0]
             if message and reliable:

@@ -15,6 +15,14 @@ class Outbox:
         self._acked = 0
         self._transmitted = 0
 
+    def take_over(self, now: float, order: NodeOrder) -> None:
+        """For an agent, which speaks for the same node as any agent before it.
+
+        Counting from the host's clock puts its events after theirs, whichever of those arrived.
+        """
+        self._acked = self._transmitted = int(now * 1_000_000)
+        self.is_news(order)
+
     def __len__(self) -> int:
         return len(self._unacked)
 

@@ -23,6 +23,10 @@ async def test_the_cursor_follows_the_worst_until_moved_and_then_stays_on_its_ra
         await viewer.sees("row 15 ")
         await viewer.press("home")
         await viewer.on_rank(297)
+
+        viewer.app.screen.query_one("RankTable").scroll_to(y=200)  # As the scrollbar does.
+        await viewer.sees("row 201 ")
+        await viewer.on_rank(198)
     assert max(len(frame.table.rows) for frame in source.frames) == 49
     assert source.closed
 

@@ -42,20 +42,22 @@ class Gate:
         self._poller.register(other, zmq.POLLIN)
 
     def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes, bool]]:
-        """Yields about `most` frames at most, each with its peer and whether that may control."""
+        """Yields frames, each with its peer and whether that may control, until `most` are read."""
         if self._server.zap in dict(self._poller.poll(int(seconds * 1000) + 1)):
             self._server.authorise(most)
         if len(self._routes) > 2 * limits.PROCESSES:
             self._routes.clear()  # Most are of processes long gone. The others' pulses add theirs.
         while most > 0 and (received := self._server.receive()):
             connection, frame, role = received
-            batch = self._unpack(frame) if role == _CONTROL else ()
+            batch, may_control = self._unpack(frame), role == _CONTROL
             most -= len(batch) or 1
             if not batch:
-                yield connection, frame, role == _CONTROL
+                yield connection, frame, may_control
             for peer, inner in batch:
-                self._routes[peer] = connection
-                yield peer, inner, True
+                if may_control:
+                    self._routes[peer] = connection
+                # A view-only key speaks for nobody but its own connection.
+                yield peer if may_control else connection, inner, may_control
 
     def send(self, peers: Sequence[bytes], frame: bytes) -> None:
         """Follow it with `flush`. A peer that is gone or does not read is told again later."""

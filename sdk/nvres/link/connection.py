@@ -368,7 +368,7 @@ class Link:
     def _read_dial(self, dial: Dial) -> None:
         for frame in dial.received():
             if not frame.startswith(batches.PREFIX):
-                self._read(frame)  # The collector could not open a batch, and says why.
+                self._read(frame)  # The collector refuses the whole connection, and says why.
                 continue
             for receivers, inner in batches.unpack_deliveries(frame):
                 for receiver in receivers:

@@ -59,6 +59,6 @@ def test_each_rank_may_send_a_message_of_full_size_or_many_small_ones(gate):
 
 def test_a_damaged_batch_or_a_viewers_speaks_for_no_peer(gate):
     batch, viewer = batches.pack([(A, b"a")]), parse_key(load_keys().view_only_text, "the test")
-    for frame, keys in ((batch[:-1], None), (batch, viewer)):
+    for frame, keys, passed_on in ((batch[:-1], None, batch[:-1]), (batch, viewer, b"a")):
         [(peer, heard, may_control)] = gate.send_to_it([frame], 1, keys)[1]
-        assert (peer != A, heard, may_control) == (True, frame, keys is None)
+        assert (peer != A, heard, may_control) == (True, passed_on, keys is None)

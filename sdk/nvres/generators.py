@@ -42,7 +42,7 @@ class Generators:
             if name in states:
                 set_state(generator, states[name])
         if "device" in states and (gpu := self._gpu()):
-            gpu.set_rng_state(_as_tensor(states["device"]), self.gpu_index)
+            gpu.set_rng_state(as_tensor(states["device"]), self.gpu_index)
 
     def rewind_gpu(self) -> None:
         """Puts the GPU's generator back to where its last seed left it."""
@@ -90,7 +90,7 @@ def state_of(generator: Any) -> bytes:
 
 def set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(_as_tensor(state))
+        generator.set_state(as_tensor(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = pickle.loads(state)
     elif generator is random or isinstance(generator, random.Random):
@@ -153,5 +153,5 @@ def _memory_of(generator: Any) -> object:
     return None
 
 
-def _as_tensor(state: bytes) -> torch.Tensor:
+def as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -59,7 +59,7 @@ class Callback(pl.Callback):
             if is_finite(trainer.lightning_module):
                 self._remember(max([last, *paths], key=_modified))
             elif last in paths:
-                self._remember("")  # It may have been overwritten.
+                self._remember("")  # These weights may have overwritten that checkpoint.
         self._trainer_saved = False
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: Any, loss: Any) -> None:

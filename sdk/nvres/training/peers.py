@@ -15,10 +15,6 @@ _RELAY_TAG = 0x6E76
 """Keeps these messages apart from the script's own, if the group is the script's."""
 
 
-def default_group() -> Any:
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
-
-
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A view of the tensor's bytes, since gloo and numpy lack some dtypes."""
     return tensor.view(-1).view(torch.uint8)
@@ -28,7 +24,7 @@ class Peers:
     """Every rank makes one at the same point. A second thread must ask for its `own_group`."""
 
     def __init__(self, interrupt: Interrupt, *, own_group: bool = False) -> None:
-        world = default_group()
+        world = groups.default_group()
         self.rank: int = world.rank() if world else 0
         self.size: int = world.size() if world else 1
         self.group: Any = None

@@ -13,13 +13,14 @@ from nvres.inprocess import process
 from nvres.inprocess.gate import GATE
 from nvres.inprocess.observers import AFTER_CALL, BEFORE_RERUN
 from nvres.rank.runtime import Runtime, get_runtime
+from nvres.torch_private.groups import default_group
 from nvres.training.checkpoints.contents import Staged, stage
 from nvres.training.checkpoints.folder import Folder
 from nvres.training.checkpoints.saving import Saver, Writer
 from nvres.training.memory.guard import UpdateGuard
 from nvres.training.memory.keeper import KeptState, StateKeeper
 from nvres.training.memory.rollback import Rollback
-from nvres.training.peers import Peers, default_group
+from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.position.loops import LoopId, LoopTracker
 from nvres.training.recovery.recover import Recovery, warn_of_differences
@@ -70,7 +71,7 @@ class Resume:
     def restore(self) -> str:
         """Load the state now, and not when the first loop begins. All ranks call it, or none.
 
-        Returns where this rank's came from: "memory", "peer", "checkpoint" or "fresh".
+        Returns where this rank's state came from: "memory", "peer", "checkpoint" or "fresh".
         """
         return self._current().source
 
@@ -209,13 +210,13 @@ class _Attempt:
         self._runtime, self._group = runtime, default_group()
         self._ended = self._is_looping = False
         self._objects = objects = Objects(given, settings.per_rank, runtime.progress)
-        folder = Folder(settings.directory, runtime) if settings.directory else None
+        folder = Folder(settings.directory, runtime.progress) if settings.directory else None
         key = (settings.directory, tuple(sorted(given)))
         self.peers = peers = Peers(runtime.interrupt)
         kept = _kept.get(key)
         recovery = Recovery(objects, folder, peers, kept, runtime)
         found = recovery.run()
-        self.source, self._saved, self._as_built = found.source, found.saved, recovery.as_built
+        self.source, self._saved = found.source, found.saved
         self.loops = loops = LoopTracker(
             objects, found.state, peers, key, runtime, is_fresh=found.source == "fresh"
         )
@@ -226,12 +227,12 @@ class _Attempt:
         self._saver: Saver | None = None
         if folder:
             writer = Writer(folder, settings.keep, found.saved, runtime)
-            self._saver = Saver(writer, settings.every, settings.grace, objects, peers, runtime)
+            self._saver = Saver(writer, settings.every, settings.grace, objects, peers)
         self._keeper: StateKeeper | None = None
         if runtime.interrupt.armed:  # Only a Wrapper restarts in place, and so can use memory.
             rollback = Rollback(objects, settings.undo, kept.changed_early if kept else set())
             self._keeper = keeper = StateKeeper(
-                rollback, objects, peers, found.history, loops.loop_state, runtime
+                rollback, peers, found.history, loops.loop_state, runtime
             )
             keeper.begin(found.version, loops.position)
             # From here on the objects hold the state, so the kept copy is not needed.
@@ -250,7 +251,8 @@ class _Attempt:
         is_outermost, self._is_looping = not self._is_looping, True
         try:
             if is_outermost:
-                self._add_hooks()
+                for each in self._with_hooks():
+                    each.open()
             has_work = self.loops.enter(loop if is_outermost else None, loader)
             if not self.loops.is_behind:
                 self.end_step()
@@ -265,11 +267,7 @@ class _Attempt:
                 self._remove_hooks()
 
     def end_step(self) -> None:
-        """Ends the step that was begun, if any.
-
-        A step that was left by `break` ends when the next loop begins, so the code between the
-        loops belongs to it.
-        """
+        """Ends the step under way, if any. One left by `break` ends as the next loop begins."""
         if self.loops.end_step():
             self._at_boundary(ends_step=True)
             self._runtime.recorder.number_step(self.loops.position.step)
@@ -287,9 +285,9 @@ class _Attempt:
         assert keeper is not None
         history = keeper.guard.history()
         self.end()
-        kept = keeper.keep(history, self._as_built)
+        kept = keeper.keep(history)
         self.loops.reset()
-        return replace(kept, saved=saver.saved if saver else self._saved)
+        return replace(kept, saved=saver.writer.saved if saver else self._saved)
 
     def end(self) -> None:
         self._ended = True
@@ -297,7 +295,7 @@ class _Attempt:
         if self._keeper:
             self._keeper.guard.backups.close()
         if self._saver:
-            self._saver.abandon()
+            self._saver.writer.abandon()
         # A Resume that outlives the function must not keep the old groups or copies alive.
         self._saver = self._keeper = self._group = self.peers.group = None
         self.loops.release()
@@ -308,13 +306,7 @@ class _Attempt:
             self._keeper.at_boundary(self.loops.position, ends_step=ends_step)
 
     def _stage(self) -> Staged:
-        loops = self.loops
-        return stage(loops.position, loops.loop_state(), self._objects, self._as_built, self.peers)
-
-    def _add_hooks(self) -> None:
-        """Hooks and the signal handler are in place only while a loop runs."""
-        for each in self._with_hooks():
-            each.open()
+        return stage(self.loops.position, self.loops.loop_state(), self._objects, self.peers)
 
     def _remove_hooks(self) -> None:
         self._is_looping = False
@@ -322,6 +314,7 @@ class _Attempt:
             each.close()
 
     def _with_hooks(self) -> list[Gradients | OtherLoaders | UpdateGuard | Saver]:
+        """These have their hooks and signal handlers in place only while a loop runs."""
         guard = [self._keeper.guard] if self._keeper else []
         saver = [self._saver] if self._saver else []
         return [self._objects.gradients, self.loops.other_loaders, *guard, *saver]

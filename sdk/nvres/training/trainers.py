@@ -1,12 +1,11 @@
 """What the callbacks for other people's trainers have in common."""
 
-import resource
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 import nvres
@@ -43,7 +42,7 @@ class TrainerAdapter:
             runtime.reports.resumed(runtime.generation, step, source, None, reason)
 
     def end_step(self, number: int, loss: Any = None) -> bool:
-        """Whether all ranks are to save now."""
+        """Reports a step, and returns whether all ranks are to save now."""
         # The step is complete even if the poll now fails.
         self._runtime.recorder.step_numbers.note(number)
         with nvres.section("checkpoint", kind="wait"):
@@ -134,9 +133,8 @@ class SaveWatch:
 def _written_and_held() -> tuple[int, int] | None:
     """The bytes that this process has written, and its memory, which grows as it serializes."""
     try:
-        counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        # `wchar` counts a write only when it returns, and `write_bytes` only those to a disk.
-        return int(counts["wchar"]) + int(counts["write_bytes"]), pages * resource.getpagesize()
-    except (OSError, ValueError, LookupError):
-        return None
+        io, held = (process := psutil.Process()).io_counters(), process.memory_info().rss
+    except (psutil.Error, OSError, RuntimeError, ValueError, AttributeError):
+        return None  # Some kernels and sandboxes keep no such counts.
+    # `write_chars` counts a write only when it returns, and `write_bytes` only those to a disk.
+    return io.write_chars + io.write_bytes, held

@@ -29,7 +29,7 @@ class Guarded:
         self.objects = Objects(self.given, (), get_runtime().progress)
         self.rollback = Rollback(self.objects, undo, set())
         self.guard = UpdateGuard(
-            self.rollback, self.objects, PeerBackups(0, {}, get_runtime()), dict, get_runtime()
+            self.rollback, PeerBackups(0, {}, get_runtime()), dict, get_runtime()
         )
         self.guard.begin(StateVersion(0, 0, 0), Position())
         self.objects.gradients.open()

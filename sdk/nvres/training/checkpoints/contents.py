@@ -1,13 +1,13 @@
 """Writes and reads what is in a checkpoint, under these keys of `torch.distributed.checkpoint`:
 
-nvres/progress               JSON
+nvres/progress               the `Position`, as JSON
 NAME.PATH                    a tensor of a module or an optimizer, or a DTensor
 rankR/NAME.PATH              a tensor of what may differ between ranks
 nvres/objects/[rankR/]NAME   a pickle: the object's skeleton, its layout, its tensors' keys, and
                              the whole shapes of those of which a rank saved only its own shard
 nvres/notes/rankR            a pickle of its `LoopState`
 
-Format 1 has no notes, none of the objects whose names begin with nvres/, and a seed.
+Format 1 has a seed in its JSON, and lacks the notes and the objects whose names begin with nvres/.
 """
 
 import pickle
@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from nvres.log import log
 from nvres.rank.progress import Progress
 from nvres.torch_private.model_state import local
-from nvres.training.checkpoints.folder import Damaged, Folder, read_manifest, verify
+from nvres.training.checkpoints.folder import Damaged, Folder, read_manifest
 from nvres.training.peers import Peers
 from nvres.training.state.objects import AsBuilt, Objects
 from nvres.training.state.values import (
@@ -64,22 +64,20 @@ class Staged:
         return sum(local(item).nbytes for item in self.items.values() if isinstance(item, Tensor))
 
     def non_finite(self) -> str | None:
-        return self.as_built.non_finite(self.states.items())
+        return self.as_built.non_finite(self.states)
 
     def clear(self) -> None:
         self.items, self.states = {}, {}
 
 
-def stage(
-    position: Position, loop_state: LoopState, objects: Objects, as_built: AsBuilt, peers: Peers
-) -> Staged:
+def stage(position: Position, loop_state: LoopState, objects: Objects, peers: Peers) -> Staged:
     """Copies what this rank will write. Every rank calls it."""
-    staged = Staged(as_built, {f"{_LOOP_STATE}{peers.rank}": pickle.dumps(loop_state, 5)})
+    staged = Staged(objects.as_built, {f"{_LOOP_STATE}{peers.rank}": pickle.dumps(loop_state, 5)})
     if peers.rank == 0:
         staged.items[_POSITION] = msgspec.json.encode(position)
     objects.buffers.rescan()
     states = {name: ObjectState.of(obj) for name, obj in objects.all.items()}
-    states[BUFFERS] = _own_buffers(objects, states, as_built, peers)
+    states[BUFFERS] = _own_buffers(objects, states, peers)
     shared = _held_alike(objects, peers)
     for name, state in states.items():
         own, tensors = name not in shared, {}
@@ -97,7 +95,7 @@ def stage(
                 staged.items[key] = tensors[path] = objects.to_host(tensor)
         staged.states[name] = replace(state, tensors=tensors)
         if own or peers.rank == 0:
-            layout = as_built.layout(name, state, objects)
+            layout = objects.layout(name, state)
             entry = {"skeleton": state.skeleton, "layout": layout, "keys": keys, "shards": shards}
             staged.items[_OBJECTS + stem] = pickle.dumps(entry, protocol=5)
     return staged
@@ -105,33 +103,29 @@ def stage(
 
 def _held_alike(objects: Objects, peers: Peers) -> set[str]:
     """The modules and optimizers of which the ranks may each write a share."""
-    names = [
-        n for n, t in objects.stateful.items() if is_replicated(t) and n not in objects.per_rank
-    ]
-    mine = [digest_of_weights(objects.stateful[name]) for name in sorted(names) if peers.size > 1]
+    stateful = objects.stateful
+    names = sorted(n for n in stateful if is_replicated(stateful[n]) and n not in objects.per_rank)
+    mine = [digest_of_weights(stateful[name]) for name in names if peers.size > 1]
     differ = peers.maximum(0, *map(int, map(int.__ne__, mine, peers.broadcast(mine))))[1:]
-    return set(names) - {name for name, flag in zip(sorted(names), differ, strict=False) if flag}
+    return set(names) - {name for name, flag in zip(names, differ, strict=False) if flag}
 
 
-def _own_buffers(
-    objects: Objects, states: dict[str, ObjectState], as_built: AsBuilt, peers: Peers
-) -> ObjectState:
+def _own_buffers(objects: Objects, states: dict[str, ObjectState], peers: Peers) -> ObjectState:
     """The buffers that loading the modules would not restore on this rank."""
     mine = objects.buffers.digests()
     rank_0s = peers.broadcast(mine)
     saved = {f"{name}.{path}" for name in objects.modules for path in states[name].tensors}
 
     def is_needed(path: str) -> bool:
-        now, built = mine.get(path), as_built.buffers.get(path)
+        now, built = mine.get(path), objects.as_built.buffers.get(path)
         if now is None or built is None:
-            return now != built or path.endswith(".")  # That is a module's extra state.
+            return now != built or path.endswith(".")  # A module's extra state ends in ".".
         if now[0] != built[0]:
             return True
         return now != (rank_0s.get(path) if path in saved else built)
 
-    return ObjectState.of_state(
-        {p: v for p, v in objects.buffers.state_dict().items() if is_needed(p)}
-    )
+    buffers = objects.buffers.state_dict()
+    return ObjectState.of_state({path: value for path, value in buffers.items() if is_needed(path)})
 
 
 def write(staged: Staged, path: Path, peers: Peers, progress: Progress) -> list[Path]:
@@ -149,21 +143,18 @@ def write(staged: Staged, path: Path, peers: Peers, progress: Progress) -> list[
 
 
 def load_newest(
-    folder: Folder, after: int, objects: Objects, as_built: AsBuilt, peers: Peers
+    folder: Folder, after: int, objects: Objects, peers: Peers
 ) -> tuple[TrainingState, int] | None:
-    """Returns the newest sound state beyond step `after`, and the world size that saved it.
-
-    Every rank calls it. Damaged checkpoints that it passes over are set aside.
-    """
-    is_main, damage, progress = peers.rank == 0, {}, folder.runtime.progress
+    """The newest undamaged state past step `after`, and its world size. Every rank calls it."""
+    is_main, damage, progress = peers.rank == 0, {}, folder.progress
     steps = peers.broadcast(_on_all(peers, folder.steps if is_main else list))
     for step in (step for step in steps if step > after):
         path = folder.of_step(step)
         try:
             manifest = _on_all(peers, partial(read_manifest, path))
-            _on_all(peers, partial(verify, path, manifest, peers.rank, peers.size, progress))
+            _on_all(peers, partial(folder.verify, path, manifest, peers.rank, peers.size))
             size = manifest.world_size
-            state = _on_all(peers, partial(_read, path, size, objects, as_built, peers, progress))
+            state = _on_all(peers, partial(_read, path, size, objects, peers, progress))
         except Damaged as error:
             damage[step] = str(error)
             continue
@@ -202,12 +193,7 @@ def _on_all(peers: Peers, work: Callable[[], _T]) -> _T:
 
 
 def _read(
-    path: Path,
-    saved_size: int,
-    objects: Objects,
-    as_built: AsBuilt,
-    peers: Peers,
-    progress: Progress,
+    path: Path, saved_size: int, objects: Objects, peers: Peers, progress: Progress
 ) -> TrainingState:
     """Reads one checkpoint without changing the objects, and with no collective."""
     if objects.per_rank and saved_size != peers.size:
@@ -229,7 +215,7 @@ def _read(
     for name, key in entries.items():
         obj = objects.all[name]
         entry, now = pickle.loads(small[key]), ObjectState.of(obj)
-        if differs := layout_difference(entry["layout"], as_built.layout(name, now, objects)):
+        if differs := layout_difference(entry["layout"], objects.layout(name, now)):
             raise _foreign(path, f"in {name}, {differs}")
         blank, tensors = blanks_for(obj, now), {}
         for place, key in entry["keys"].items():
@@ -239,7 +225,7 @@ def _read(
             blanks[key] = local(tensor) if whole else tensor
         states[name] = ObjectState(entry["skeleton"], tensors, entry["layout"])
     _load(path, blanks, progress)
-    if non_finite := as_built.non_finite(states.items()):
+    if non_finite := objects.as_built.non_finite(states):
         raise Damaged(non_finite)
     position = msgspec.json.decode(small[_POSITION], type=Position)
     return TrainingState(position, states, pickle.loads(small[loop_keys[0]]) if loop_keys else {})

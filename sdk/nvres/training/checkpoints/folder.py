@@ -14,7 +14,6 @@ import msgspec
 
 from nvres.log import log
 from nvres.rank.progress import Progress
-from nvres.rank.runtime import Runtime
 from nvres.wire.errors import NvresError
 
 FORMAT = 2
@@ -39,15 +38,15 @@ class Manifest(_Versioned):
 
 
 class Folder:
-    def __init__(self, path: Path, runtime: Runtime) -> None:
-        self.path, self.runtime = path, runtime
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self.path, self.progress = path, progress
 
     def of_step(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"
 
-    def prepare(self) -> None:
+    def prepare(self, generation: int) -> None:
         """Checks that the folder is writable, but only once: a restart must not need the disk."""
-        if self.runtime.generation and self.path not in _refused:
+        if generation and self.path not in _refused:
             return
         _refused.add(self.path)
         try:
@@ -101,6 +100,23 @@ class Folder:
         path = self.of_step(step)
         return path.rename(path.with_name(f"{path.name}.damaged-{secrets.token_hex(3)}"))
 
+    def verify(self, checkpoint: Path, manifest: Manifest, rank: int, world_size: int) -> None:
+        """Check this rank's share of the files. torch itself loads flipped bits without a word."""
+        for name in sorted(manifest.files)[rank::world_size]:
+            try:
+                if self.checksum(checkpoint / name) != manifest.files[name]:
+                    raise Damaged(f"{name} fails its checksum")
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+
+    def checksum(self, path: Path) -> int:
+        crc = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                crc = zlib.crc32(block, crc)
+                self.progress.copied += len(block)
+        return crc
+
     def _check_is_no_checkpoint(self) -> None:
         """Without this check, a user who names one checkpoint would silently start at step 0."""
         if (self.path / _MANIFEST).exists() or (self.path / ".metadata").exists():
@@ -138,27 +154,6 @@ def read_manifest(checkpoint: Path) -> Manifest:
         return msgspec.json.decode(text, type=Manifest)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         raise Damaged(f"{_MANIFEST} is missing or garbled") from None
-
-
-def verify(
-    checkpoint: Path, manifest: Manifest, rank: int, world_size: int, progress: Progress
-) -> None:
-    """Check this rank's share of the files. torch itself loads flipped bits without a word."""
-    for name in sorted(manifest.files)[rank::world_size]:
-        try:
-            if checksum(checkpoint / name, progress) != manifest.files[name]:
-                raise Damaged(f"{name} fails its checksum")
-        except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
-
-
-def checksum(path: Path, progress: Progress) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-            progress.copied += len(block)
-    return crc
 
 
 def _sync(folder: Path) -> None:

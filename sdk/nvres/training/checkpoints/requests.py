@@ -43,7 +43,7 @@ class SavePoll:
             return [False] * len(wishes)
         began = time.monotonic()
         stride = steps_between_polls((began - self._ended) / self._steps, self._took)
-        # The shortest stride is that of the rank which came last, and so waited for nobody.
+        # Use the shortest stride: the rank that came last measured the poll without any waiting.
         *results, least = self._peers.maximum(*map(int, wishes), -stride)
         self._stride, self._steps, self._ended = -least, 0, time.monotonic()
         self._took = self._ended - began
@@ -139,7 +139,7 @@ class DeferredSigterm:
     def _watch(self, reader: int) -> None:
         with open(reader, "rb", buffering=0) as signals:
             while numbers := signals.read(64):
-                # A script with a handler of its own may mean to live on.
+                # A script with its own handler may not want to exit.
                 fatal = signal.SIGTERM in numbers and not callable(self._previous)
                 if fatal and not self._closed.wait(self._grace):
                     log.error("nothing was saved within %g s of SIGTERM; exiting", self._grace)

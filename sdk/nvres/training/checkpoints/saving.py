@@ -17,7 +17,7 @@ from nvres.rank.faults import is_collective_error
 from nvres.rank.runtime import Runtime
 from nvres.training.checkpoints import contents
 from nvres.training.checkpoints.contents import Staged, cause_of
-from nvres.training.checkpoints.folder import FORMAT, Folder, Manifest, checksum
+from nvres.training.checkpoints.folder import FORMAT, Folder, Manifest
 from nvres.training.checkpoints.requests import DeferredSigterm, SavePoll, await_restart, not_a_hang
 from nvres.training.peers import Peers
 from nvres.training.state.objects import Objects
@@ -50,7 +50,7 @@ class Writer:
     def __init__(self, folder: Folder, keep: int, saved: int | None, runtime: Runtime) -> None:
         self.saved = saved
         """The step of the last checkpoint that is known to be complete."""
-        self.folder, self._keep, self._runtime = folder, keep, runtime
+        self.folder, self._keep, self.runtime = folder, keep, runtime
         self._peers: Peers | None = None
         self._call: BackgroundCall[SaveFailure | None] | None = None
         self._bytes = 0
@@ -64,20 +64,17 @@ class Writer:
     def start(self, step: int, staged: Staged) -> None:
         """Every rank calls it, once no rank's writer is busy."""
         # On the training group, the save's collectives would be matched with DDP's.
-        self._peers = self._peers or Peers(self._runtime.interrupt, own_group=True)
+        self._peers = self._peers or Peers(self.runtime.interrupt, own_group=True)
         self._bytes = staged.size
         atexit.register(self._at_exit)
         # Not `async_save`, whose thread would keep a process from exiting when a peer is frozen.
         self._call = BackgroundCall(partial(self._run, step, staged, self._peers), "checkpoint")
 
     def wait(self) -> SaveFailure | None:
-        """Waits for the save and returns its failure, if any.
-
-        A save that stands still is a hang.
-        """
+        """Returns the last save's failure, if any. A save that stands still counts as a hang."""
         if self._call is None:
             return None
-        progress = self._runtime.progress
+        progress = self.runtime.progress
         with progress.waiting_for(self._call.thread):
             with not_a_hang(progress):  # Nothing shows how far an fsync has got.
                 self._call.wait(self._bytes / _SLOWEST_BYTES_A_SECOND)
@@ -111,7 +108,7 @@ class Writer:
         """Waits a moment, since a peer's death fails the save before the restart begins."""
         if self._is_wrapped:
             self._abandoned.wait(1)
-        return self._abandoned.is_set() or self._runtime.interrupt.aborting
+        return self._abandoned.is_set() or self.runtime.interrupt.aborting
 
     def _save(self, step: int, staged: Staged, peers: Peers) -> SaveFailure | None:
         """Every rank makes the same collectives, whichever of them fails."""
@@ -120,8 +117,8 @@ class Writer:
         unfinished = peers.broadcast(self.folder.unfinished())
         sums: dict[str, int] | str
         try:
-            files = contents.write(staged, unfinished, peers, self._runtime.progress)
-            sums = {file.name: checksum(file, self._runtime.progress) for file in files}
+            files = contents.write(staged, unfinished, peers, self.runtime.progress)
+            sums = {file.name: self.folder.checksum(file) for file in files}
         except (OSError, CheckpointException) as error:
             sums = _one_line(error)
         results = peers.gather(sums)
@@ -150,25 +147,15 @@ class Saver:
     """Decides when to save. Every rank calls each method at the same point."""
 
     def __init__(
-        self,
-        writer: Writer,
-        every: int | None,
-        grace: float,
-        objects: Objects,
-        peers: Peers,
-        runtime: Runtime,
+        self, writer: Writer, every: int | None, grace: float, objects: Objects, peers: Peers
     ) -> None:
-        self._writer, self._folder, self._every, self._grace = writer, writer.folder, every, grace
-        self._gradients, self._peers, self._runtime = objects.gradients, peers, runtime
+        self.writer, self._folder, self._every, self._grace = writer, writer.folder, every, grace
+        self._gradients, self._peers, self._runtime = objects.gradients, peers, writer.runtime
         self._poll = SavePoll(peers)
         self._begun = writer.saved
         self._began_at = self._ignore_requests_until = 0.0
         self._steps_put_off = 0
         self._sigterm: DeferredSigterm | None = None
-
-    @property
-    def saved(self) -> int | None:
-        return self._writer.saved
 
     def open(self) -> None:
         self._runtime.reports.declare(saves_on_request=True)
@@ -178,9 +165,6 @@ class Saver:
         if self._sigterm:
             self._sigterm.close()
             self._sigterm = None
-
-    def abandon(self) -> None:
-        self._writer.abandon()
 
     def after_step(self, step: int, stage: _Stage) -> None:
         every, failure = self._every, None
@@ -224,7 +208,7 @@ class Saver:
 
     def _must_wait(self) -> bool:
         """Whether to put a save off until the last one ends, or gradients stop accumulating."""
-        if self._writer.busy and time.monotonic() - self._began_at > _STUCK_SECONDS:
+        if self.writer.busy and time.monotonic() - self._began_at > _STUCK_SECONDS:
             warn_once(
                 f"save {self._begun}",
                 f"the checkpoint of step {self._begun} has taken over {_STUCK_SECONDS} s, and no "
@@ -232,7 +216,7 @@ class Saver:
             )
         self._steps_put_off += 1
         may_put_off = self._steps_put_off <= _MAX_STEPS_PUT_OFF
-        return self._writer.busy or (self._gradients.are_accumulating and may_put_off)
+        return self.writer.busy or (self._gradients.are_accumulating and may_put_off)
 
     def _log_saved(self, step: int) -> None:
         if self._peers.rank == 0:
@@ -243,18 +227,18 @@ class Saver:
         return bool(self._sigterm and self._sigterm.received)
 
     def _save_and_wait(self, step: int, stage: _Stage) -> SaveFailure | None:
-        failure = self._writer.wait()
+        failure = self.writer.wait()
         is_final = failure is None or failure.is_non_finite
         if (failure and failure.lost_peer) or (self._begun == step and is_final):
             return failure
         self._begin(step, stage)
-        return self._writer.wait()
+        return self.writer.wait()
 
     def _begin(self, step: int, stage: _Stage) -> None:
         GATE.wait()
         staged = stage()
         self._begun, self._began_at, self._steps_put_off = step, time.monotonic(), 0
-        self._writer.start(step, staged)
+        self.writer.start(step, staged)
 
 
 def _one_line(error: BaseException) -> str:

@@ -75,20 +75,18 @@ class PeerBackups:
             for backup in backup_ranks(hosts)[self.rank]:
                 try:
                     target = stores.locate_store(addresses[backup], collector)
-                    connection = socket.create_connection(
-                        (target.host, target.port), _CONNECT_SECONDS
-                    )
-                    connection.sendall(_GREETING.pack(tokens[backup], self.rank))
+                    sock = socket.create_connection((target.host, target.port), _CONNECT_SECONDS)
+                    sock.sendall(_GREETING.pack(tokens[backup], self.rank))
                 except OSError as error:
                     warn_once(
-                        "mirror",
+                        "backups",
                         f"rank {self.rank} can't reach rank {backup} ({error}), so if it is "
                         "killed, training may have to go back to the checkpoint",
                     )
                     continue
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.setblocking(False)
-                self._outboxes[connection] = bytearray()
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                sock.setblocking(False)
+                self._outboxes[sock] = bytearray()
                 reached.append(backup)
             self._accept(listener, token, sum(self.rank in each for each in peers.gather(reached)))
 
@@ -107,7 +105,7 @@ class PeerBackups:
     def wait(self, version: StateVersion | None, timeout: float = math.inf) -> None:
         """Waits until all is sent, and the peers that this rank backs up have reached `version`.
 
-        If ranks are not in step, as under DDP's `join`, the wait is soon given up for good.
+        If ranks are not in step, as under DDP's `join`, it soon stops waiting for them.
         """
         is_bounded = timeout < math.inf
         deadline = time.monotonic() + (0 if is_bounded and self._has_given_up else timeout)
@@ -115,15 +113,15 @@ class PeerBackups:
             late = [each for each in self._sources if version and not each.has_reached(version)]
             if any(source.has_ended for source in late):
                 raise PeerIsOut
-            unsent = [connection for connection, outbox in self._outboxes.items() if outbox]
+            unsent = [sock for sock, outbox in self._outboxes.items() if outbox]
             if not (late or unsent) or (left := deadline - time.monotonic()) <= 0:
                 break
             poller = select.poll()
             for source in self._sources:
                 if not source.has_ended:
-                    poller.register(source.connection, select.POLLIN)
-            for connection in unsent:
-                poller.register(connection, select.POLLOUT)
+                    poller.register(source.sock, select.POLLIN)
+            for sock in unsent:
+                poller.register(sock, select.POLLOUT)
             poller.poll(1000 * left if is_bounded else None)
             self._exchange()
         self._timeouts = self._timeouts + 1 if late or unsent else 0
@@ -147,17 +145,17 @@ class PeerBackups:
         """Accepts the peers, which have all connected by now. Any other caller is turned away."""
         listener.settimeout(_CONNECT_SECONDS)
         while len(self._sources) < count:
-            connection, greeting = listener.accept()[0], b""
-            connection.settimeout(_CONNECT_SECONDS)
+            sock, greeting = listener.accept()[0], b""
+            sock.settimeout(_CONNECT_SECONDS)
             with suppress(OSError):
-                greeting = connection.recv(_GREETING.size, socket.MSG_WAITALL)
+                greeting = sock.recv(_GREETING.size, socket.MSG_WAITALL)
             if len(greeting) == _GREETING.size and secrets.compare_digest(greeting[:16], token):
-                self._sources.append(_Source(_GREETING.unpack(greeting)[1], connection))
+                self._sources.append(_Source(_GREETING.unpack(greeting)[1], sock))
             else:
-                connection.close()
+                sock.close()
 
     def _exchange(self) -> None:
-        # An interrupt could lose a message that has been read, and the next says only what changed.
+        # An interrupt could lose a message, and each later one carries only the changes.
         interrupt = self._runtime.interrupt
         was_deferred, interrupt.is_deferred = interrupt.is_deferred, True
         try:
@@ -166,9 +164,9 @@ class PeerBackups:
             interrupt.is_deferred = was_deferred
 
     def _send_and_receive(self) -> None:
-        for connection, outbox in self._outboxes.items():
+        for sock, outbox in self._outboxes.items():
             try:
-                del outbox[: connection.send(outbox) if outbox else 0]
+                del outbox[: sock.send(outbox) if outbox else 0]
             except BlockingIOError:
                 pass
             except OSError:
@@ -186,20 +184,20 @@ class PeerBackups:
             kept.popleft()
 
     def _close_connections(self) -> None:
-        for connection in [*self._outboxes, *(source.connection for source in self._sources)]:
-            connection.close()
+        for sock in [*self._outboxes, *(source.sock for source in self._sources)]:
+            sock.close()
         self._outboxes, self._sources = {}, []
 
 
 class _Source:
     """A peer whose snapshots this rank keeps."""
 
-    def __init__(self, rank: int, connection: socket.socket) -> None:
-        self.rank, self.connection = rank, connection
+    def __init__(self, rank: int, sock: socket.socket) -> None:
+        self.rank, self.sock = rank, sock
         self.last: Snapshot | None = None
         self.has_ended = False
         self._inbox = bytearray()
-        connection.setblocking(False)
+        sock.setblocking(False)
 
     def has_reached(self, version: StateVersion) -> bool:
         return self.last is not None and self.last.version >= version
@@ -208,7 +206,7 @@ class _Source:
         inbox, snapshots, size = self._inbox, [], 1 << 16
         try:
             while not self.has_ended:
-                inbox += (data := self.connection.recv(size))
+                inbox += (data := self.sock.recv(size))
                 self.has_ended = not data
                 if len(data) < size:
                     break

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from nvres import device
 from nvres.torch_private.model_state import count_step_hooks, identities, norms
+from nvres.training.state.objects import Objects
 from nvres.training.state.values import is_dtensor, parameters_of
 
 MAX_VOTES_AHEAD = 4
@@ -28,7 +29,7 @@ class CommitVotes:
     def __init__(self, index: int, group: Any) -> None:
         """With no group, a GPU votes alone, which proves only that its own gate was open."""
         self.count = 0
-        self._gpu, self._group = device.initialized(), group
+        self._gpu, self.group = device.initialized(), group
         self._size = group.size() if group else 1
         self._device = torch.device(device.accelerator_type(), index)
         self._decided: deque[Any] = deque(maxlen=MAX_VOTES_AHEAD + 1)
@@ -70,7 +71,7 @@ class CommitVotes:
             self._reached.copy_(torch.full_like(self._tally, number), non_blocking=True)
             total = self._is_open.to(self._device, non_blocking=True) * number
             if self._size > 1:
-                dist.all_reduce(total, group=self._group)
+                dist.all_reduce(total, group=self.group)
             passes: Tensor = (total == number * self._size) & (self._tally == 2 * (number - 1))
             self._tally = torch.where(passes, self._tally + 2, self._tally | 1)
             self._seen_tally.copy_(self._tally, non_blocking=True)
@@ -104,13 +105,13 @@ class UpdateSkipper:
         self._norms = norms(parameters)
 
     @classmethod
-    def of(cls, objects: dict[str, Any], parameters: list[Tensor]) -> "UpdateSkipper | None":
-        optimizers = [obj for obj in objects.values() if isinstance(obj, Optimizer)]
+    def of(cls, objects: Objects) -> "UpdateSkipper | None":
+        optimizers, parameters = objects.optimizers, objects.parameters
         if len(optimizers) != 1 or type(optimizer := optimizers[0]) not in (Adam, AdamW, SGD):
             return None
         # A model with no part in the optimizer, such as a moving average, is updated by hand.
         trained = set(parameters_of(optimizer))
-        models = [parameters_of(obj) for obj in objects.values() if isinstance(obj, nn.Module)]
+        models = map(parameters_of, objects.modules.values())
         if any(model and trained.isdisjoint(model) for model in models):
             return None
         if any(map(is_dtensor, parameters)) or len({each.device for each in parameters}) != 1:

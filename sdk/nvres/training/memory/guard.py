@@ -20,17 +20,18 @@ from nvres.inprocess.kept_models import RESUMED
 from nvres.log import warn_once
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import nccl
+from nvres.torch_private.groups import default_group
 from nvres.training.memory.backups import History, PeerBackups
 from nvres.training.memory.commit_votes import MAX_VOTES_AHEAD, CommitVotes, UpdateSkipper
 from nvres.training.memory.rollback import Point, Rollback
 from nvres.training.memory.snapshots import SnapshotTaker
-from nvres.training.peers import Peers, default_group
-from nvres.training.state.objects import Objects
+from nvres.training.peers import Peers
 from nvres.training.state.values import LoopState, Position, StateVersion
 
-# The rest of a step may hold a collective that an interrupted peer never joins.
+# A restart waits only this long, since the step may be stuck in a collective with a lost peer.
 _HOLD_SECONDS = 1.0
 _PEER_SECONDS = 2.0
+ReadLoopState = Callable[[], LoopState]
 
 
 class UpdateGuard:
@@ -42,16 +43,12 @@ class UpdateGuard:
     """
 
     def __init__(
-        self,
-        rollback: Rollback,
-        objects: Objects,
-        backups: PeerBackups,
-        loop_state: Callable[[], LoopState],
-        runtime: Runtime,
+        self, rollback: Rollback, backups: PeerBackups, loop_state: ReadLoopState, runtime: Runtime
     ) -> None:
         self.backups, self._interrupt = backups, runtime.interrupt
-        self._rollback, self._optimizers, self._loop_state = rollback, objects.stepping, loop_state
-        self._snapshots = SnapshotTaker(rollback, objects.buffers)
+        self._rollback, self._loop_state = rollback, loop_state
+        self._optimizers = rollback.objects.stepping
+        self._snapshots = SnapshotTaker(rollback)
         self._hooks: list[Any] = []
         self._holding = self._has_peers = False
         RESUMED.update(self._optimizers)
@@ -76,7 +73,7 @@ class UpdateGuard:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        # This may be a finalizer, which would swallow the interrupt.
+        # A generator's finalizer may be calling this, and would swallow the interrupt.
         self._release(deliver=False)
 
     def at_boundary(self, version: StateVersion, position: Position, *, ends_step: bool) -> None:
@@ -157,19 +154,18 @@ class GpuUpdateGuard(UpdateGuard):
     def __init__(
         self,
         rollback: Rollback,
-        objects: Objects,
         backups: PeerBackups,
-        loop_state: Callable[[], LoopState],
+        loop_state: ReadLoopState,
         runtime: Runtime,
         votes: CommitVotes,
-        *,
-        may_skip: bool,
     ) -> None:
-        super().__init__(rollback, objects, backups, loop_state, runtime)
-        self._votes, self._gradients = votes, objects.gradients
+        super().__init__(rollback, backups, loop_state, runtime)
+        self._votes = votes
         self._skipper: UpdateSkipper | None = None
-        if may_skip and not rollback.undoes:
-            self._skipper = UpdateSkipper.of(objects.stateful, rollback.parameters)
+        # A GPU that skips an update goes on to send its peers gradients of the old weights, and
+        # only a vote among them all keeps those from being used.
+        if votes.group is not None and not rollback.undoes:
+            self._skipper = UpdateSkipper.of(rollback.objects)
         self._voted_at: dict[str, int | None] | None = None
         """How many collectives had been queued at this step's last vote."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -261,7 +257,7 @@ class GpuUpdateGuard(UpdateGuard):
         return self._votes.may_pass
 
     def _note_graph(self) -> None:
-        self._gradients.sees_updates = False
+        self._rollback.objects.gradients.sees_updates = False
         if not self._rollback.undoes:
             self._rollback.sees_updates = False
             warn_once(
@@ -272,23 +268,16 @@ class GpuUpdateGuard(UpdateGuard):
 
 
 def guard_for(
-    rollback: Rollback,
-    objects: Objects,
-    peers: Peers,
-    backups: PeerBackups,
-    loop_state: Callable[[], LoopState],
-    runtime: Runtime,
+    rollback: Rollback, peers: Peers, history: History, loop_state: ReadLoopState, runtime: Runtime
 ) -> UpdateGuard:
     """Makes the guard that suits this rank's device. Every rank calls it."""
-    index, world = device.index_for(rollback.parameters), default_group()
+    backups = PeerBackups(peers.rank, history, runtime)
+    index, world = device.index_for(rollback.objects.parameters), default_group()
     # Without `per_rank`, all ranks update the same objects at once.
-    together = not objects.per_rank and world is not None and nccl.backend_of(world) is not None
+    has_nccl = world is not None and nccl.backend_of(world) is not None
+    together = has_nccl and not rollback.objects.per_rank
     votes_alone = not together or peers.maximum(int(index is None)) == [1]
     if index is None or not nccl.backends():
-        return UpdateGuard(rollback, objects, backups, loop_state, runtime)
-    # A GPU that skips an update goes on to send its peers gradients of the old weights, and only
-    # a vote among them all keeps those from being used.
+        return UpdateGuard(rollback, backups, loop_state, runtime)
     votes = CommitVotes(index, None if votes_alone else world)
-    return GpuUpdateGuard(
-        rollback, objects, backups, loop_state, runtime, votes, may_skip=not votes_alone
-    )
+    return GpuUpdateGuard(rollback, backups, loop_state, runtime, votes)

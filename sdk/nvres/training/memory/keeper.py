@@ -1,19 +1,18 @@
 """Follows a loop's boundaries, and after an abort leaves the state that outlives the function."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from nvres.inprocess.gate import GATE
 from nvres.rank.runtime import Runtime
-from nvres.training.memory.backups import History, PeerBackups
-from nvres.training.memory.guard import guard_for
+from nvres.training.memory.backups import History
+from nvres.training.memory.guard import ReadLoopState, guard_for
 from nvres.training.memory.rollback import Rollback, StateLost
 from nvres.training.peers import Peers
-from nvres.training.state.objects import AsBuilt, Objects
-from nvres.training.state.values import LoopState, Position, StateVersion, TrainingState
+from nvres.training.state.objects import AsBuilt
+from nvres.training.state.values import Position, StateVersion, TrainingState
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,16 @@ class StateKeeper:
     def __init__(
         self,
         rollback: Rollback,
-        objects: Objects,
         peers: Peers,
         history: History,
-        loop_state: Callable[[], LoopState],
+        loop_state: ReadLoopState,
         runtime: Runtime,
     ) -> None:
-        self._rollback, self._objects, self._peers = rollback, objects, peers
+        self._rollback, self._peers = rollback, peers
         self._generation, self._loops, self._completed = runtime.generation, 0, 0
         GATE.wait()  # DDP's broadcast of the weights may still be queued.
-        objects.gradients.note_boundary(ends_step=False)
-        backups = PeerBackups(peers.rank, history, runtime)
-        self.guard = guard_for(rollback, objects, peers, backups, loop_state, runtime)
+        rollback.objects.gradients.note_boundary(ends_step=False)
+        self.guard = guard_for(rollback, peers, history, loop_state, runtime)
 
     def begin(self, version: StateVersion | None, position: Position) -> None:
         """Takes the first savepoint. State that came from memory keeps its `version`."""
@@ -66,19 +63,19 @@ class StateKeeper:
         self._loops += not ends_step
         version = StateVersion(self._generation, self._loops, position.step)
         # While gradients accumulate, the weights are still those of the last savepoint.
-        if self._objects.gradients.are_accumulating:
+        if self._rollback.objects.gradients.are_accumulating:
             self.guard.skip_boundary(version)
         else:
             self.guard.at_boundary(version, position, ends_step=ends_step)
         self._completed = position.step
 
-    def keep(self, history: History, as_built: AsBuilt) -> KeptState:
+    def keep(self, history: History) -> KeptState:
         """Rolls the objects back after an abort, and copies their state to host memory."""
         rollback, peers = self._rollback, self._peers
         version, state, why_lost, passed = None, None, "", 0
         try:
             passed = self.guard.votes_passed()
-            version, state = self._roll_back(passed, as_built)
+            version, state = self._roll_back(passed)
         except StateLost as problem:
             why_lost = str(problem)
         except Exception as error:
@@ -92,17 +89,15 @@ class StateKeeper:
             peers.size,
             history,
             max(rollback.step_after(passed), self._completed if rollback.is_last(passed) else 0),
-            [weakref.ref(each) for each in rollback.parameters],
-            as_built,
+            [weakref.ref(each) for each in rollback.objects.parameters],
+            rollback.objects.as_built,
             rollback.changed_early,
         )
 
-    def _roll_back(self, passed: int, as_built: AsBuilt) -> tuple[StateVersion, TrainingState]:
+    def _roll_back(self, passed: int) -> tuple[StateVersion, TrainingState]:
         version, state = self._rollback.roll_back(passed)
-        if non_finite := as_built.non_finite(state.objects.items()):
+        objects = self._rollback.objects
+        if non_finite := objects.as_built.non_finite(state.objects):
             raise StateLost(f"after {version.step} steps, {non_finite}")
-        objects = {
-            name: replace(each, layout=as_built.layout(name, each, self._objects))
-            for name, each in state.objects.items()
-        }
-        return version, replace(state, objects=objects)
+        states = {n: replace(s, layout=objects.layout(n, s)) for n, s in state.objects.items()}
+        return version, replace(state, objects=states)

@@ -3,6 +3,7 @@
 A GPU may be some steps behind the CPU, so each boundary that it may stop at has a savepoint.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -61,6 +62,7 @@ class _Savepoint:
     leftover: Leftover | None
     """None if the gradients are copied."""
     dicts: list[tuple[dict[str, Any], dict[str, Any]]]
+    """The optimizers' groups and states, each with a shallow copy."""
     states: list[list[tuple[Tensor, Any]]]
     tensors: list[Tensor]
     copies: list[Tensor]
@@ -77,15 +79,15 @@ class Rollback:
     """
 
     def __init__(self, objects: Objects, undo: bool | None, changed_early: set[int]) -> None:
-        self._objects, self.parameters = objects, objects.parameters
-        self.undoes = size_in_bytes(self.parameters) <= _SMALL_MODEL_BYTES if undo is None else undo
+        self.objects, parameters = objects, objects.parameters
+        self.undoes = size_in_bytes(parameters) <= _SMALL_MODEL_BYTES if undo is None else undo
         self.changed_early = changed_early
         """The weights that a step was seen to change before its update. They are copied too."""
         self.sees_updates = True
         self.is_small = True
         """Whether savepoints are small enough to keep several."""
         self._may_copy_early = undo is None and not self.undoes
-        numbers = {id(parameter): 2 * n for n, parameter in enumerate(self.parameters)}
+        numbers = {id(parameter): 2 * n for n, parameter in enumerate(parameters)}
         self._weights_of = {
             name: [numbers[id(p)] + (name not in objects.modules) for p in parameters_of(obj)]
             for name, obj in objects.stateful.items()
@@ -105,24 +107,21 @@ class Rollback:
     def observe(self, version: StateVersion, position: Position, loop_state: LoopState) -> Point:
         """Reads the state, copying no tensor. Before an update it reuses the last fingerprint."""
         if self.is_checking:
-            self._objects.buffers.rescan()
+            self.objects.buffers.rescan()
         others = {name: ObjectState.of(obj) for name, obj in self._others.items()}
-        if version.update:
-            return Point(
-                version, position, loop_state, others, self._savepoints[-1].point.fingerprint
-            )
-        gradients = self._objects.gradients
+        last = self._savepoints[-1].point.fingerprint if self._savepoints else None
+        if version.update and last:
+            return Point(version, position, loop_state, others, last)
+        gradients = self.objects.gradients
         # Gradients accumulate at a savepoint only if a checkpoint has restored them.
         is_copied = self.undoes or gradients.are_accumulating
         is_copied |= self._may_copy_early and gradients.outlast_updates
         state = gradients.state_dict() if is_copied else gradients.outline()
         others[GRADIENTS] = ObjectState.of_state(state)
-        last = self._savepoints[-1].point.fingerprint if self._savepoints else None
         is_open = gradients.may_count and not (is_copied or gradients.outlast_updates)
         digest = gradients.digest() if is_open and self.is_checking else None
-        return Point(
-            version, position, loop_state, others, Fingerprint(self._weights(), last), digest
-        )
+        fingerprint = Fingerprint(self._weights(), last)
+        return Point(version, position, loop_state, others, fingerprint, digest)
 
     def digests(self, fingerprint: Fingerprint) -> dict[str, int]:
         """A digest of each module and optimizer."""
@@ -130,18 +129,15 @@ class Rollback:
 
     def add_savepoint(self, point: Point, votes: int = 0, passed: int = 0) -> None:
         """Copies the point. So far `votes` commit votes are cast, and `passed` have passed."""
-        savepoints, spare, optimizers = self._savepoints, [], self._objects.optimizers
-        self._steps_seen += (
-            bool(savepoints) and savepoints[-1].point.version.step != point.version.step
-        )
-        while savepoints and (savepoints[1].votes if savepoints[1:] else votes) <= passed:
-            spare, self._last_step = savepoints[0].copies, savepoints.pop(0).point.version.step
+        kept, spare, optimizers = self._savepoints, [], self.objects.optimizers
+        self._steps_seen += bool(kept) and kept[-1].point.version.step != point.version.step
+        while kept and (kept[1].votes if kept[1:] else votes) <= passed:
+            spare, self._last_step = kept[0].copies, kept.pop(0).point.version.step
         dicts = [group for optimizer in optimizers for group in optimizer.param_groups]
         tensors: list[Tensor] = []
-        for number in (
-            range(2 * len(self.parameters)) if self.undoes else sorted(self.changed_early)
-        ):
-            parameter = self.parameters[number // 2]
+        parameters = self.objects.parameters
+        for number in range(2 * len(parameters)) if self.undoes else sorted(self.changed_early):
+            parameter = parameters[number // 2]
             if number % 2:
                 dicts += [each.state[parameter] for each in optimizers if parameter in each.state]
             else:
@@ -153,11 +149,11 @@ class Rollback:
             self.is_small = size_in_bytes(copies) <= MAX_COPY_BYTES
         rest = iter(copies[len(tensors) :])
         others = {name: state.mapped(lambda _: next(rest)) for name, state in point.others.items()}
-        savepoints.append(
+        kept.append(
             _Savepoint(
                 replace(point, others=others),
                 votes,
-                None if others[GRADIENTS].tensors else self._objects.gradients.leftover,
+                None if others[GRADIENTS].tensors else self.objects.gradients.leftover,
                 [(live, dict(live)) for live in dicts],
                 [list(optimizer.state.items()) for optimizer in optimizers],
                 tensors,
@@ -166,18 +162,16 @@ class Rollback:
         )
 
     def update_begins(self) -> None:
-        savepoint = self._savepoints[-1]
-        savepoint.update_began = True
+        saved = self._savepoints[-1]
+        saved.update_began = True
         if self._may_copy_early and self.is_checking:
-            self.changed_early |= Fingerprint(self._weights()).differences(
-                savepoint.point.fingerprint
-            )
+            self.changed_early |= self._changed_since(saved)
             self._warn_of_early_changes()
 
     def step_after(self, passed: int) -> int:
         """How many steps the device has completed, if that many votes have passed."""
-        savepoint = self._savepoint_after(passed)
-        return savepoint.point.version.step if savepoint else self._last_step
+        saved = self._savepoint_after(passed)
+        return saved.point.version.step if saved else self._last_step
 
     def is_last(self, passed: int) -> bool:
         """Whether the device has reached the newest savepoint."""
@@ -185,23 +179,20 @@ class Rollback:
 
     def roll_back(self, passed: int = 0) -> tuple[StateVersion, TrainingState]:
         """Returns the state at the last savepoint that the device reached, in host memory."""
-        if (savepoint := self._savepoint_after(passed)) is None:
+        if (saved := self._savepoint_after(passed)) is None:
             raise StateLost("the fault came while the state was being noted")
-        point, objects = savepoint.point, self._objects
+        point, objects = saved.point, self.objects
         others, step = dict(point.others), point.position.step
-        usage = savepoint.leftover and objects.gradients.usage_of(
-            savepoint.leftover, is_cut_short=True
-        )
+        usage = saved.leftover and objects.gradients.usage_of(saved.leftover, is_cut_short=True)
         if usage == "intact":
             others[GRADIENTS] = ObjectState.of(objects.gradients)
-        self._rewind(savepoint)
-        changed = Fingerprint(self._weights()).differences(point.fingerprint)
+        self._rewind(saved)
+        changed = self._changed_since(saved)
         if not (self.undoes or self.sees_updates):
             raise StateLost("a CUDA graph makes the updates; pass undo=True to Resume")
         if changed:
-            names = (name for name, own in self._weights_of.items() if changed.intersection(own))
-            name = next(names, "an optimizer")
-            by = "its update" if savepoint.update_began else "a write outside any optimizer"
+            name = next(self._owners_of(changed), "an optimizer")
+            by = "its update" if saved.update_began else "a write outside any optimizer"
             advice = "" if self.undoes else "; undo=True would take that back"
             raise StateLost(f"step {step} had changed {name} by {by}, and had not ended{advice}")
         # A peer's gradients would stand in for a lost rank's, and under no_sync they differ.
@@ -219,37 +210,34 @@ class Rollback:
         return point.version, TrainingState(point.position, states, point.loop_state)
 
     def _weights(self) -> list[list[Any]]:
-        states = [optimizer.state for optimizer in self._objects.optimizers]
+        states = [optimizer.state for optimizer in self.objects.optimizers]
         weights: list[list[Any]] = []
-        for parameter in self.parameters:
+        for parameter in self.objects.parameters:
             weights += [parameter], [v for s in states for v in s.get(parameter, {}).values()]
         return weights
 
-    def _savepoint_after(self, passed: int) -> _Savepoint | None:
-        return next(
-            (savepoint for savepoint in self._savepoints[::-1] if savepoint.votes <= passed), None
-        )
+    def _changed_since(self, saved: _Savepoint) -> set[int]:
+        return Fingerprint(self._weights()).differences(saved.point.fingerprint)
 
-    def _rewind(self, savepoint: _Savepoint) -> None:
-        for live, saved in savepoint.dicts:
+    def _owners_of(self, weights: set[int]) -> Iterator[str]:
+        return (name for name, own in self._weights_of.items() if weights.intersection(own))
+
+    def _savepoint_after(self, passed: int) -> _Savepoint | None:
+        return next((saved for saved in self._savepoints[::-1] if saved.votes <= passed), None)
+
+    def _rewind(self, saved: _Savepoint) -> None:
+        for live, items in saved.dicts:
             live.clear()
-            live.update(saved)
-        for optimizer, states in zip(self._objects.optimizers, savepoint.states, strict=True):
+            live.update(items)
+        for optimizer, states in zip(self.objects.optimizers, saved.states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(states)
-        copy_all(
-            [local(tensor) for tensor in savepoint.tensors],
-            savepoint.copies[: len(savepoint.tensors)],
-        )
+        copy_all([local(tensor) for tensor in saved.tensors], saved.copies[: len(saved.tensors)])
 
     def _warn_of_early_changes(self) -> None:
-        names = [
-            name for name, own in self._weights_of.items() if self.changed_early.intersection(own)
-        ]
-        weights = self._weights()
-        tensors = [
-            v for number in self.changed_early for v in weights[number] if isinstance(v, Tensor)
-        ]
+        early, weights = self.changed_early, self._weights()
+        names = self._owners_of(early)
+        tensors = [v for number in early for v in weights[number] if isinstance(v, Tensor)]
         if (size := size_in_bytes(tensors)) > MAX_COPY_BYTES:
             warn_once(
                 "early changes",

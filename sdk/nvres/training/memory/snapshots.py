@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from nvres.generators import as_tensor
 from nvres.training.memory.rollback import Point, Rollback, StateLost
 from nvres.training.peers import as_bytes
 from nvres.training.state.fingerprint import bytes_of, digest_of
@@ -46,8 +47,8 @@ class Snapshot(NamedTuple):
 class SnapshotTaker:
     """Takes this rank's snapshots, and learns which tensors they must carry in full."""
 
-    def __init__(self, rollback: Rollback, buffers: Buffers) -> None:
-        self._rollback, self._buffers = rollback, buffers
+    def __init__(self, rollback: Rollback) -> None:
+        self._rollback, self._buffers = rollback, rollback.objects.buffers
         self._differing: set[Key] = set()
         self._weights: dict[Key, Piece] = {}
         self._last: Snapshot | None = None
@@ -88,7 +89,7 @@ class SnapshotTaker:
         """Compares two snapshots of one version, to learn which tensors no peer can supply."""
         unsent = [k for k, (d, data) in ours.pieces.items() if data is None and k[0] == "tensor"]
         if found := {key for key in unsent if _differ(ours.pieces[key], theirs.pieces.get(key))}:
-            # Sending those would make the CPU of every convolutional network wait for its GPU.
+            # Sending running statistics would make every convolutional network wait for its GPU.
             self._differing |= found - _running_statistics(self._buffers)
 
     def _piece(self, key: Key, tensor: Tensor, may_wait: bool) -> Piece:
@@ -110,7 +111,8 @@ def carried_forward(own: Snapshot, peers_then: Snapshot, peers_now: Snapshot) ->
         mine, then, now = (each.pieces.get(key) for each in (own, peers_then, peers_now))
         if key[1] == GRADIENTS:
             raise StateLost(f"its gradients at the end of step {own.version.step} are unknown")
-        # What ranks draw, or what their data goes into, is alike only until the first time.
+        # Random states and tensors may be alike only because no rank has yet changed them this late
+        # in a step. So they follow the peer's only once they were seen to change here.
         needs_proof = key[0] == "tensor" or key[1].startswith(("data/", GENERATOR))
         stays_alike = _are_alike(mine, then) and (key in own.late or not needs_proof)
         if stays_alike or (key in own.late and _are_alike(mine, now)):
@@ -131,10 +133,7 @@ def without_uncopied_gradients(snapshot: Snapshot) -> Snapshot:
 
 
 def check_complete(own: Snapshot, peers: Snapshot, buffers: Buffers) -> bool:
-    """Raises unless the peer has all that `own` lacks.
-
-    Returns False if batch norm's running statistics must be taken from the peer.
-    """
+    """Raises unless the peer has what `own` lacks. False if that includes running statistics."""
     statistics = _running_statistics(buffers)
     unsent = {key: piece for key, piece in own.pieces.items() if piece[1] is None}
     for key in unsent.keys() - statistics:
@@ -185,7 +184,7 @@ def _pickled(skeleton: Any) -> Piece:
 def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: bytes) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if data:
-        as_bytes(tensor).copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        as_bytes(tensor).copy_(as_tensor(data))
     return tensor
 
 

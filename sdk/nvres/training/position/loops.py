@@ -17,14 +17,7 @@ from nvres.generators import Generators, States, generators_in, seed_all
 from nvres.log import warn_once
 from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
-from nvres.training.position.loaders import (
-    OtherLoaders,
-    SkippingSampler,
-    can_skip_unread,
-    open_loader,
-    samplers_of,
-    set_epoch,
-)
+from nvres.training.position import loaders
 from nvres.training.position.reader import BatchReader
 from nvres.training.state.modules import Attributes
 from nvres.training.state.objects import Objects
@@ -76,7 +69,9 @@ class LoopTracker:
         self._generators.added = {f"given/{name}": g for name, g in objects.generators.items()}
         self._attributes: Attributes | None = None
         self._reader = BatchReader(records.loop_state, self._generators, owner, runtime)
-        self.other_loaders = OtherLoaders(records.get("other loaders") or [], self._reader.reads)
+        self.other_loaders = loaders.OtherLoaders(
+            records.get("other loaders") or [], self._reader.reads
+        )
         self._after_step: Position | None = None
         """Where the step that is under way will end."""
         self._set_aside: dict[str, ObjectState] = {}
@@ -147,7 +142,8 @@ class LoopTracker:
             self._generators.restore(self._records.get("epoch") or {})
         elif self.position.seed is None:
             self._records.put("epoch", self._generators.states())
-        _seed_epoch(self.position, self._peers.rank)
+        if (seed := self.position.seed) is not None:
+            seed_all(derive_seed(seed, "start", self.position.epoch, self._peers.rank))
 
     def next_epoch(self) -> None:
         """Moves on within one loop over batches. Ranks need not do so at the same step."""
@@ -230,11 +226,6 @@ def _seed_step(position: Position, rank: int) -> None:
         seed_all(derive_seed(position.seed, "step", position.step, rank))
 
 
-def _seed_epoch(position: Position, rank: int) -> None:
-    if position.seed is not None:
-        seed_all(derive_seed(position.seed, "start", position.epoch, rank))
-
-
 def _read_seeded(
     loader: Iterable[Any], position: Callable[[], Position], rank: int, skip: int
 ) -> Iterator[Any]:
@@ -252,16 +243,18 @@ def _read_seeded(
 def _open_seeded(loader: Any, epoch: int, skip: int, seed: int) -> Iterator[Any]:
     """Fetches the first batch before it returns, since samplers shuffle only then."""
     seed_all(seed)
-    set_epoch(loader, epoch)
-    for sampler in samplers_of(loader):
+    loaders.set_epoch(loader, epoch)
+    for sampler in loaders.samplers_of(loader):
         if hasattr(sampler, "generator"):
             sampler.generator = torch.Generator().manual_seed(derive_seed(seed, "order"))
     if isinstance(loader, DataLoader):
         loader.generator = torch.Generator().manual_seed(derive_seed(seed, "workers"))
     # Stop one batch short, so that the first batch used is fetched as it would be in mid-epoch.
-    unread = skip - 1 if skip > 1 and can_skip_unread(loader) else 0
-    changes = {"batch_sampler": SkippingSampler(loader.batch_sampler, unread)} if unread else {}
-    batches = open_loader(loader, **changes)
+    unread = skip - 1 if skip > 1 and loaders.can_skip_unread(loader) else 0
+    changes = (
+        {"batch_sampler": loaders.SkippingSampler(loader.batch_sampler, unread)} if unread else {}
+    )
+    batches = loaders.open_loader(loader, **changes)
     if skip:
         next(islice(batches, skip - unread - 1, None), None)
         return batches

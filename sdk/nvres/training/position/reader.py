@@ -104,7 +104,7 @@ class BatchReader:
             if (epoch, taken) == (0, 1):
                 self.records.put("first", digest)
             yield batch
-            del batch  # The script may have freed it by the next fetch.
+            del batch  # A plain loop would not hold this batch during the next fetch.
 
     def _record_opening(self, epoch: int, chosen: list[int | None] | None) -> None:
         loader, records = self._opener.loader, self.records

@@ -131,7 +131,8 @@ class EpochOpener:
         if (unread or stands_in) and loaders.can_skip_unread(loader):
             last = self._records.last()
             states = last.states if last and not loader.num_workers else {}
-            then = partial(self._generators.restore, states)  # It must not refer to the loader.
+            # The sampler must not refer to the loader, or only gc could free it.
+            then = partial(self._generators.restore, states)
             sampler = loaders.SkippingSampler(loader.batch_sampler, unread, then, stands_in)
             changes["batch_sampler"] = sampler
         history.was_read_out = False

@@ -11,11 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from nvres.generators import (
-    Generators,
-    States,
-    generators_in,
-)
+from nvres.generators import Generators, States, generators_in
 
 _listening: "weakref.WeakValueDictionary[str, WorkerStates]" = weakref.WeakValueDictionary()
 

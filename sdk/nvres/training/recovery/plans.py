@@ -47,40 +47,33 @@ def recovery_plans(inventories: Sequence[Inventory], *, sharded: bool) -> list[R
     """The ways in which memory may supply the whole state, the best first."""
     found = [
         plan
-        for version in {inventory.version for inventory in inventories if inventory.version}
+        for version in {held.version for held in inventories if held.version}
         for plan in _plans_at(version, inventories, sharded)
     ]
-    return sorted(found, key=lambda c: (c.version.generation, c.is_exact, c.version, -c.donor))[
-        ::-1
-    ]
+    found.sort(key=lambda plan: (plan.version.generation, plan.is_exact, plan.version, -plan.donor))
+    return found[::-1]
 
 
 def ranks_without_own_state(inventories: Sequence[Inventory]) -> list[int]:
     """The ranks of which no process has kept anything."""
-    kept = {inventory.rank for inventory in inventories} | {
-        r for inventory in inventories for r in inventory.snapshots
-    }
+    kept = {rank for held in inventories for rank in (held.rank, *held.snapshots)}
     return [rank for rank in range(len(inventories)) if rank not in kept]
 
 
 def _plans_at(
     version: StateVersion, inventories: Sequence[Inventory], sharded: bool
 ) -> Iterator[RecoveryPlan]:
-    holders = [rank for rank, inventory in enumerate(inventories) if inventory.version == version]
+    holders = [rank for rank, held in enumerate(inventories) if held.version == version]
     size = inventories[holders[0]].world_size or 0
-    away = [
-        r
-        for r, inventory in enumerate(inventories)
-        if (inventory.version, inventory.rank) != (version, r)
-    ]
+    away = [r for r, held in enumerate(inventories) if (held.version, held.rank) != (version, r)]
     if sharded and (away or size != len(inventories)):
         return
     usable = sorted(
         # Of equal versions, the one that the rank itself took is the best.
-        (each, inventory.rank == rank, backup, rank)
-        for backup, inventory in enumerate(inventories)
-        if inventory.world_size == size
-        for rank, versions in inventory.snapshots.items()
+        (each, held.rank == rank, backup, rank)
+        for backup, held in enumerate(inventories)
+        if held.world_size == size
+        for rank, versions in held.snapshots.items()
         for each in versions
         if each == version or _is_in_step_before(each, version)
     )

@@ -89,15 +89,13 @@ class Recovery:
         self._now = {name: ObjectState.of(obj) for name, obj in objects.all.items()}
         trained = {id(parameter()) for parameter in kept.parameters} if kept else set()
         self._is_reused = not trained.isdisjoint(map(id, objects.parameters))
-        self.as_built = (
-            kept.as_built if kept and self._is_reused else AsBuilt.of(objects, self._now)
-        )
-        if kept:
-            self.as_built = replace(
-                self.as_built, small=kept.as_built.small, group_counts=kept.as_built.group_counts
-            )
-            objects.groups.built = kept.as_built.group_counts
+        if built := kept.as_built if kept else None:
+            objects.groups.built = built.group_counts
+        if not (built and self._is_reused):
+            built = AsBuilt.of(objects, self._now, built)
+        objects.as_built = built
         self._reports = peers.gather(self._report())
+        self._inventories = [report.inventory for report in self._reports]
         self.is_sharded = any(report.sharded for report in self._reports)
         self._why_lost = next((report.why_lost for report in self._reports if report.why_lost), "")
 
@@ -106,16 +104,15 @@ class Recovery:
         found = self._from_memory() or self._from_disk() or self._fresh()
         self._now.clear()  # Frees what the optimizers are about to drop.
         if self._kept and found.source in ("checkpoint", "fresh"):
-            self.as_built.small.put_back(self._objects, but=found.state.objects.keys() - {BUFFERS})
+            loaded = found.state.objects.keys() - {BUFFERS}
+            self._objects.as_built.put_back(self._objects, but=loaded)
         self._objects.load(found.state.objects)
         self._report_resumed(found)
         return found
 
     def _report(self) -> _Report:
         kept, objects, problem = self._kept, self._objects, None
-        layouts = {
-            name: self.as_built.layout(name, each, objects) for name, each in self._now.items()
-        }
+        layouts = {name: objects.layout(name, each) for name, each in self._now.items()}
         inventory = Inventory()
         if kept:
             versions = {rank: [each.version for each in all] for rank, all in kept.history.items()}
@@ -126,7 +123,7 @@ class Recovery:
                     problem = f"{name} is not what it was before the restart: {differs}"
         if self._folder and self._peers.rank == 0:
             try:
-                self._folder.prepare()
+                self._folder.prepare(self._runtime.generation)
             except NvresError as error:
                 problem = str(error)
         return _Report(
@@ -143,9 +140,7 @@ class Recovery:
 
     def _from_memory(self) -> Recovered | None:
         saved = max((r.saved for r in self._reports if r.saved is not None), default=None)
-        for plan in recovery_plans(
-            [report.inventory for report in self._reports], sharded=self.is_sharded
-        ):
+        for plan in recovery_plans(self._inventories, sharded=self.is_sharded):
             transfer = Transfer(plan, self._kept, self._peers, self._runtime.progress)
             try:
                 snapshot = transfer.snapshot(self._objects.buffers)
@@ -172,16 +167,14 @@ class Recovery:
         source = "peer" if is_receiver else "memory"
         self._why_lost = f"gradients had been accumulating since step {plan.version.step}"
         if peers.rank == 0 and not plan.is_exact:
-            late = [
-                rank for rank, (_, version) in plan.snapshots.items() if version != plan.version
-            ]
+            late = [rank for rank, (_, taken) in plan.snapshots.items() if taken != plan.version]
             log.warning(
                 "%s did not run the end of step %d, which is taken to change there what it "
                 "changed on the other ranks",
                 *(name_ranks(late), plan.version.step - 1),
             )
         if plan.world_size != peers.size:
-            lender = self._reports[plan.donor if is_receiver else peers.rank].inventory.rank
+            lender = self._inventories[plan.donor if is_receiver else peers.rank].rank
             state = state if is_own or lender is None else self._borrowed(state, lender)
             return Recovered(state, source, saved, is_resized=True)
         kept_now = kept.history.items() if kept and kept.world_size == peers.size else ()
@@ -190,9 +183,7 @@ class Recovery:
 
     def _from_disk(self, after: int = -1) -> Recovered | None:
         peers = self._peers
-        found = self._folder and load_newest(
-            self._folder, after, self._objects, self.as_built, peers
-        )
+        found = self._folder and load_newest(self._folder, after, self._objects, peers)
         if not found:
             return None
         state, size = found
@@ -225,20 +216,18 @@ class Recovery:
             return state
         ours, theirs = self._reports[self._peers.rank].seeding, self._reports[lender].seeding
         apart = {GENERATOR + name for name in ours if ours[name] != theirs.get(name)}
-        return replace(
-            state, loop_state={n: data for n, data in state.loop_state.items() if n not in apart}
-        )
+        loop_state = {name: data for name, data in state.loop_state.items() if name not in apart}
+        return replace(state, loop_state=loop_state)
 
     def _reason(self) -> str:
         """Why memory held nothing newer."""
-        inventories = [report.inventory for report in self._reports]
         if self._why_lost:
             return self._why_lost
-        if all(inventory.rank is None for inventory in inventories):
+        if all(inventory.rank is None for inventory in self._inventories):
             return "no process was left that had the state"
         if self.is_sharded:
             return "the state is sharded, and not every rank had its part of the same step"
-        if lost := ranks_without_own_state(inventories):
+        if lost := ranks_without_own_state(self._inventories):
             return f"the random state of {name_ranks(lost)} was lost, and so were its copies"
         return "the ranks had no step in common"
 
@@ -282,9 +271,9 @@ def _in_own_place(state: TrainingState) -> TrainingState:
 
 def warn_of_differences(objects: Objects, world_size: int) -> None:
     """Says why a recovered run is likely to differ from an undisturbed one."""
-    objs = objects.stateful.values()
+    given = objects.stateful.values()
     is_scheduled = any("initial_lr" in g for each in objects.optimizers for g in each.param_groups)
-    if is_scheduled and len(objs) == len(objects.modules) + len(objects.optimizers):
+    if is_scheduled and len(given) == len(objects.modules) + len(objects.optimizers):
         warn_once(
             "scheduler",
             "the optimizer has a scheduler that Resume was not given, and so has not restored; "

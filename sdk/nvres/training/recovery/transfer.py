@@ -1,10 +1,11 @@
-"""Carries out a `RecoveryPlan`: gets each rank its own state, and the weights where they lack."""
+"""Carries out a plan: brings each rank its own state, and the weights if it lacks them."""
 
 import pickle
 from dataclasses import replace
 
 import torch
 
+from nvres.generators import as_tensor
 from nvres.log import log
 from nvres.rank.progress import Progress
 from nvres.training.memory.keeper import KeptState
@@ -33,7 +34,7 @@ class Transfer:
     ) -> None:
         self._plan, self._peers, self._progress = plan, peers, progress
         self._history = kept.history if kept else {}
-        self._old_rank = kept.rank if kept else -1
+        self._taken = kept.history.get(kept.rank, []) if kept else []
         is_holder = peers.rank not in plan.receivers
         self._own = kept.state if kept and is_holder else None
 
@@ -43,9 +44,7 @@ class Transfer:
         if not plan.snapshots:
             return None
         versions = {plan.version, *(version for _, version in plan.snapshots.values())}
-        mine = {
-            s.version: s for s in self._history.get(self._old_rank, ()) if s.version in versions
-        }
+        mine = {s.version: s for s in self._taken if s.version in versions}
         has_gradients = bool(self._own and self._own.objects[GRADIENTS].tensors)
         base = peers.broadcast((mine, has_gradients), plan.donor)
         theirs, has_gradients = (mine, has_gradients) if self._own else base
@@ -54,9 +53,7 @@ class Transfer:
             if snapshot:
                 if not has_gradients:
                     snapshot = without_uncopied_gradients(snapshot)
-                    theirs = {
-                        version: without_uncopied_gradients(s) for version, s in theirs.items()
-                    }
+                    theirs = {v: without_uncopied_gradients(s) for v, s in theirs.items()}
                 snapshot, is_own = _completed(snapshot, theirs, plan, buffers)
         except StateLost as error:
             snapshot, problem = None, f"rank {peers.rank}'s own state was lost, since {error}"
@@ -80,10 +77,8 @@ class Transfer:
         state = peers.broadcast(outline, plan.donor)
         assert state is not None
         holders = [rank for rank in range(peers.size) if rank not in plan.receivers]
-        from_all, from_donor = (
-            relay_routes(holders, plan.receivers),
-            relay_routes([plan.donor], plan.receivers),
-        )
+        from_all = relay_routes(holders, plan.receivers)
+        from_donor = relay_routes([plan.donor], plan.receivers)
         keys = [(name, path) for name, each in state.objects.items() for path in each.tensors]
         common = self._held_alike(keys, senders=from_all.keys() - plan.receivers)
         for name, path in keys:
@@ -111,9 +106,7 @@ class Transfer:
         data = sent.get(peers.rank)
         for rank, (backup, _) in wanted:
             if backup == peers.rank != rank:
-                peers.relay(
-                    torch.frombuffer(bytearray(sent[rank]), dtype=torch.uint8), None, [rank]
-                )
+                peers.relay(as_tensor(sent[rank]), None, [rank])
             elif rank == peers.rank != backup:
                 received = torch.empty(sizes[backup][rank], dtype=torch.uint8, device="cpu")
                 peers.relay(received, backup, [])

@@ -85,7 +85,7 @@ def _shards_itself(sampler: Any) -> bool:
 
 
 def _with_batches(loader: DataLoader[Any], batch_sampler: Iterable[list[Any]]) -> DataLoader[Any]:
-    """A loader like this one, but for which samples go in each batch."""
+    """A copy of the loader with another batch sampler."""
     return DataLoader(
         loader.dataset,
         batch_sampler=batch_sampler,

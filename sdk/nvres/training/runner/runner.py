@@ -1,14 +1,20 @@
-"""`Runner`'s entry points, and what each of its ranks runs."""
+"""`Runner`, and how it starts its ranks: under a launcher, in this process, or in new ones."""
 
 import os
-from collections.abc import Callable
-from contextlib import closing
+import pickle
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.multiprocessing as mp
 
 import nvres
 from nvres.inprocess.exception import JobAbort, RestartAbort
@@ -16,10 +22,9 @@ from nvres.inprocess.wrapper import Wrapper
 from nvres.rank.runtime import get_runtime
 from nvres.training.resume import whole_number
 from nvres.training.runner.loop import Display, RunnerLoop
-from nvres.training.runner.processes import launched_as, run_ranks
 from nvres.training.runner.settings import Context, RunnerSettings
 from nvres.training.state.values import ObjectState, to_host
-from nvres.wire.address import Address
+from nvres.wire.address import Address, reserved_port
 from nvres.wire.errors import NvresError
 
 
@@ -66,10 +71,10 @@ class Runner(RunnerSettings):
 
     def _run(self, task: Callable[[RunnerLoop], Any]) -> Outcome | None:
         gpus = 0 if self.device == "cpu" else torch.cuda.device_count()
-        launched = launched_as()
+        launched = _launched_as()
         count = launched[1] if launched else self.processes or gpus or 1
         self._check(count, gpus, is_launched=bool(launched))
-        # `replace` leaves the weights behind.
+        # `replace` copies the settings without the weights, which the ranks don't need.
         work = partial(
             _run_rank, replace(self), task, "cuda" if gpus else "cpu", main_only=not launched
         )
@@ -97,12 +102,9 @@ def _run_rank(
     *,
     main_only: bool,
 ) -> Outcome | None:
-    """Runs the task under `watch()` and a `Wrapper`.
-
-    Returns None on a spare, and with `main_only` on all but the main rank.
-    """
+    """Runs one rank. Returns None on a spare, and with `main_only` on all but the main rank."""
     runtime = get_runtime()
-    rank, size, local_rank = launched_as() or (0, 1, 0)
+    rank, size, local_rank = _launched_as() or (0, 1, 0)
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
@@ -117,7 +119,7 @@ def _run_rank(
                 loop = RunnerLoop(settings, context, display, runtime)
                 value = task(loop)
         except NvresError as error:
-            # A restart would only meet it again.
+            # A restart would meet the same error.
             raise JobAbort(str(error)) from error
         dist.destroy_process_group()
         if main_only and not context.is_main:
@@ -140,7 +142,7 @@ def _run_rank(
 
 
 def _join_group(settings: RunnerSettings, device: torch.device, generation: int) -> Context:
-    rank, size, _ = launched_as() or (0, 1, 0)
+    rank, size, _ = _launched_as() or (0, 1, 0)
     method = settings.init_method
     if method.startswith("file://") and generation:
         # An aborted group leaves its keys in the file.
@@ -149,3 +151,118 @@ def _join_group(settings: RunnerSettings, device: torch.device, generation: int)
     dist.init_process_group(backend, method, rank=rank, world_size=size)
     # The world may have shrunk.
     return Context(rank, size, rank == min(settings.main_rank, size - 1), device)
+
+
+def _launched_as() -> tuple[int, int, int] | None:
+    """Rank, world size and local rank, if a launcher started this process."""
+    env = os.environ
+    for rank, size, local in (
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ):
+        # A lone Slurm task is no launched job: Runner starts its own processes in it.
+        if rank in env and size in env and (rank == "RANK" or env[size] != "1"):
+            return int(env[rank]), int(env[size]), int(env.get(local, env[rank]))
+    return None
+
+
+def run_ranks(work: Callable[[], Any], count: int, address: str | None, start_method: str) -> Any:
+    """Runs `work` on `count` ranks, and returns the result that is not None."""
+    with reserved_port() as port:
+        master = Address.parse(address, "address") if address else Address("127.0.0.1", port)
+        if count > 1:
+            return _in_new_processes(work, count, master, start_method)
+        with _alone(_variables(0, 1, master)):
+            return work()
+
+
+def _in_new_processes(
+    work: Callable[[], Any], count: int, master: Address, start_method: str
+) -> Any:
+    if start_method != "fork":
+        _check_picklable(work)
+    with tempfile.TemporaryDirectory(prefix="nvres-") as folder:
+        outcome = Path(folder, "outcome")
+        arguments = (work, count, master, outcome)
+        ranks = mp.start_processes(
+            _process_main, arguments, count, join=False, start_method=start_method
+        )
+        with _forwarding_sigterm(ranks.pids()) as terminated:
+            try:
+                # The others may still be saving when the first has obeyed SIGTERM.
+                while not ranks.join(grace_period=30):
+                    pass
+            except mp.ProcessExitedException:
+                if terminated.is_set():
+                    raise SystemExit(128 + signal.SIGTERM) from None
+                raise
+        result = torch.load(outcome, weights_only=False)
+    if isinstance(result, NvresError):
+        raise result
+    return result
+
+
+def _process_main(
+    rank: int, work: Callable[[], Any], count: int, master: Address, outcome: Path
+) -> None:
+    os.environ.update(_variables(rank, count, master))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // count))
+    try:
+        result = work()
+    except NvresError as error:
+        result = error
+    if result is not None:
+        mine = outcome.with_suffix(f".{rank}")
+        torch.save(result, mine)
+        mine.replace(outcome)
+
+
+def _variables(rank: int, count: int, master: Address) -> dict[str, str]:
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    place = {"MASTER_ADDR": master.host, "MASTER_PORT": master.port}
+    return {name: str(value) for name, value in (numbers | place).items()}
+
+
+@contextmanager
+def _alone(variables: dict[str, str]) -> Iterator[None]:
+    """Makes this process the only rank until the block ends."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        nvres.shutdown()
+        for name in set(os.environ) - set(before):
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _forwarding_sigterm(pids: list[int]) -> Iterator[threading.Event]:
+    terminated = threading.Event()
+
+    def forward(*_: object) -> None:
+        terminated.set()
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield terminated
+        return
+    previous = signal.signal(signal.SIGTERM, forward)
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _check_picklable(work: Callable[[], Any]) -> None:
+    try:
+        pickle.dumps(work)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise NvresError(
+            f"Runner can't send its functions to new processes ({error}); "
+            "define them at the top level of a module, or start the script with nvres-run"
+        ) from None

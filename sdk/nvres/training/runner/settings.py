@@ -23,7 +23,7 @@ class Context:
     is_main: bool
     device: torch.device
     model: nn.Module | None = None
-    """Without its DDP wrapper."""
+    """The model, without its DDP wrapper."""
     optimizer: Optimizer | None = None
     scheduler: Any = None
     training: bool = False
@@ -31,7 +31,7 @@ class Context:
     epoch: int = 0
     step: int = 0
     batch: Any = None
-    """On the device. `on_batch_start` may replace it."""
+    """The batch, on the device. `on_batch_start` may replace it."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """What the step function gave for this rank's batch."""
     metrics: dict[str, float] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """The objects that a `Resume` keeps, and what they were like before any training."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -39,6 +39,9 @@ _NonFinite = tuple[str, str, str]
 class Objects:
     """The script's objects, sorted by kind, and the three that `Resume` adds to them in `all`."""
 
+    as_built: "AsBuilt"
+    """Set by `Recovery`, since objects that outlive a restart are no longer as built."""
+
     def __init__(
         self, given: dict[str, Any], per_rank: tuple[str, ...], progress: Progress
     ) -> None:
@@ -48,16 +51,15 @@ class Objects:
         self.generators = {name: obj for name, obj in given.items() if is_generator(obj)}
         self.stateful = {n: t for n, t in given.items() if n not in self.generators} | self.modules
         self.generators |= generators_of(self.modules)
-        objs = self.stateful.values()
-        self.optimizers = [obj for obj in objs if isinstance(obj, Optimizer)]
+        optimizers = {n: obj for n, obj in self.stateful.items() if isinstance(obj, Optimizer)}
+        self.optimizers = list(optimizers.values())
         owners = [*self.modules.values(), *self.optimizers]
         self.parameters = list(dict.fromkeys(p for obj in owners for p in parameters_of(obj)))
         if any(map(nn.parameter.is_lazy, self.parameters)):
             raise NvresError("a lazy module has no weights to keep yet; call it once before Resume")
-        optimizers = {n: t for n, t in self.stateful.items() if isinstance(t, Optimizer)}
         self.groups = AddedGroups(optimizers, self.parameters)
         self.stepping = [each for each in map(_stepping, self.optimizers) if each is not None]
-        """The optimizers whose hooks show an update."""
+        """The optimizers that take step hooks, through which updates are seen."""
         self.buffers = Buffers(self.modules)
         self.gradients = Gradients(self.parameters, self.stepping, self.modules.values())
         ours = {BUFFERS: self.buffers, GRADIENTS: self.gradients}
@@ -68,6 +70,15 @@ class Objects:
         state = ObjectState.of(self.all[name])
         tensors = {p: t for p, t in state.tensors.items() if f"{name}.{p}" not in self.buffers}
         return replace(state, tensors=tensors)
+
+    def layout(self, name: str, state: ObjectState) -> Layout:
+        """The layout to compare. Buffers and optimizer groups may grow, so they count as built."""
+        built = self.as_built.layouts.get(name, state.layout)
+        if name not in self.modules:
+            return built
+        is_buffer = {p: f"{name}.{p}" in self.buffers for p in built | state.layout}
+        layout = {path: shape for path, shape in state.layout.items() if not is_buffer[path]}
+        return layout | {path: shape for path, shape in built.items() if is_buffer[path]}
 
     def copy(self) -> dict[str, ObjectState]:
         """Copies the state of all objects to host memory."""
@@ -119,66 +130,48 @@ class AddedGroups:
 
 
 @dataclass(frozen=True)
-class _SmallObjects:
-    """A copy of the small objects as built, to reset those that outlive a restart."""
-
-    states: dict[str, ObjectState]
-    generators: States
-
-    @classmethod
-    def of(cls, objects: Objects, states: dict[str, ObjectState]) -> "_SmallObjects":
-        small = {
-            name: state.mapped(objects.to_host)
-            for name, state in states.items()
-            if name != GRADIENTS and not is_replicated(objects.all[name]) and not state.is_sharded
-            if size_in_bytes(state.tensors.values()) <= MAX_COPY_BYTES
-        }
-        return cls(small, {name: state_of(each) for name, each in objects.generators.items()})
-
-    def put_back(self, objects: Objects, but: Set[str]) -> None:
-        for name in self.states.keys() - but:
-            self.states[name].mapped(torch.clone).load_into(objects.all[name])
-        for name in self.generators.keys() & objects.generators.keys():
-            set_state(objects.generators[name], self.generators[name])
-
-
-@dataclass(frozen=True)
 class AsBuilt:
     """What the objects were like before training, when a mask may already hold infinity."""
 
     layouts: dict[str, Layout]
     buffers: dict[str, tuple[tuple[int, ...], int]]
     non_finite_values: frozenset[_NonFinite]
-    small: _SmallObjects
     group_counts: dict[str, int]
+    small: dict[str, ObjectState]
+    """A copy of the small objects, to reset those that outlive a restart."""
+    generators: States
 
     @classmethod
-    def of(cls, objects: Objects, states: dict[str, ObjectState]) -> "AsBuilt":
+    def of(
+        cls, objects: Objects, states: dict[str, ObjectState], first: "AsBuilt | None"
+    ) -> "AsBuilt":
+        """For objects that were built again after a restart, `first` is from the first run."""
         weights = {
             (name, path, "NaN")  # Weights that are yet to be loaded may hold anything.
             for name, module in objects.modules.items()
             for path, _ in module.named_parameters(remove_duplicate=False)
         }
         layouts = {name: states[name].layout for name in objects.stateful}
-        found = frozenset(_non_finite_values(states.items())) - weights
-        return cls(
-            layouts,
-            objects.buffers.digests(),
-            found,
-            _SmallObjects.of(objects, states),
-            objects.groups.built,
-        )
+        found = frozenset(_non_finite_values(states)) - weights
+        buffers = objects.buffers.digests()
+        if first:
+            return replace(first, layouts=layouts, buffers=buffers, non_finite_values=found)
+        small = {
+            name: state.mapped(objects.to_host)
+            for name, state in states.items()
+            if name != GRADIENTS and not is_replicated(objects.all[name]) and not state.is_sharded
+            if size_in_bytes(state.tensors.values()) <= MAX_COPY_BYTES
+        }
+        rngs = {name: state_of(each) for name, each in objects.generators.items()}
+        return cls(layouts, buffers, found, objects.groups.built, small, rngs)
 
-    def layout(self, name: str, state: ObjectState, objects: Objects) -> Layout:
-        """The layout to compare. Buffers and optimizer groups may grow, so they count as built."""
-        built = self.layouts.get(name, state.layout)
-        if name not in objects.modules:
-            return built
-        is_buffer = {p: f"{name}.{p}" in objects.buffers for p in built | state.layout}
-        layout = {path: shape for path, shape in state.layout.items() if not is_buffer[path]}
-        return layout | {path: shape for path, shape in built.items() if is_buffer[path]}
+    def put_back(self, objects: Objects, but: Set[str]) -> None:
+        for name in self.small.keys() - but:
+            self.small[name].mapped(torch.clone).load_into(objects.all[name])
+        for name in self.generators.keys() & objects.generators.keys():
+            set_state(objects.generators[name], self.generators[name])
 
-    def non_finite(self, states: Iterable[tuple[str, ObjectState]]) -> str | None:
+    def non_finite(self, states: dict[str, ObjectState]) -> str | None:
         """Describes the first NaN or infinity that the objects were not built with."""
         saved = {f"{name}.{path}" for name, layout in self.layouts.items() for path in layout}
         for name, path, kind in _non_finite_values(states):
@@ -200,9 +193,9 @@ def _stepping(optimizer: Any) -> Optimizer | None:
     return found
 
 
-def _non_finite_values(states: Iterable[tuple[str, ObjectState]]) -> Iterator[_NonFinite]:
+def _non_finite_values(states: dict[str, ObjectState]) -> Iterator[_NonFinite]:
     """Skips gradients, which GradScaler lets overflow."""
-    for name, state in states:
+    for name, state in states.items():
         for path, tensor in () if name == GRADIENTS else state.tensors.items():
             yield from ((name, path, kind) for kind in non_finite_in(tensor))
         groups = state.skeleton.get("param_groups") if isinstance(state.skeleton, dict) else None

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-import nvres
+from nvres import api
 from nvres.log import log
 from nvres.rank.runtime import get_runtime
 from nvres.training.trainers import SaveWatch, TrainerAdapter, is_finite
@@ -84,7 +84,7 @@ class Callback(pl.Callback):
 
     def _save(self, trainer: pl.Trainer) -> None:
         path = self._path or _last_checkpoint(trainer)
-        with nvres.section("checkpoint", kind="wait"), closing(SaveWatch(get_runtime())):
+        with api.section("checkpoint", kind="wait"), closing(SaveWatch(get_runtime())):
             trainer.save_checkpoint(path, weights_only=False)
         if trainer.is_global_zero:
             self._remember(_absolute(path))

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-import nvres
+from nvres import api
 from nvres.log import log
 from nvres.rank.runtime import Runtime
 from nvres.training.checkpoints.requests import SavePoll, await_restart, not_a_hang
@@ -34,7 +34,7 @@ class TrainerAdapter:
         self._runtime, self._peers = runtime, Peers(runtime.interrupt)
         self._poll = SavePoll(self._peers)
         self._known: set[tuple[str, tuple[int, ...]]] | None = None
-        nvres.watch()
+        api.watch()
         runtime.reports.declare(saves_on_request=True, reports_resume=True)
         if self._peers.rank == 0:
             source = "checkpoint" if step else "fresh"
@@ -45,9 +45,9 @@ class TrainerAdapter:
         """Reports a step, and returns whether all ranks are to save now."""
         # The step is complete even if the poll now fails.
         self._runtime.recorder.step_numbers.note(number)
-        with nvres.section("checkpoint", kind="wait"):
+        with api.section("checkpoint", kind="wait"):
             [wanted] = self._poll.any(self._runtime.save_wanted)
-        nvres.step(number=number, loss=loss)
+        api.step(number=number, loss=loss)
         return wanted
 
     def may_save(self, model: torch.nn.Module, step: int) -> bool:

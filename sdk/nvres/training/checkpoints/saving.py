@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-import nvres
+from nvres import api
 from nvres.inprocess.gate import GATE
 from nvres.log import log, warn_once
 from nvres.rank.faults import is_collective_error
@@ -172,7 +172,7 @@ class Saver:
         due = every is not None and step // every > (self._begun or 0) // every
         asked = self._runtime.save_wanted and time.monotonic() >= self._ignore_requests_until
         ending = self._is_ending()
-        with nvres.section("checkpoint", kind="wait"):
+        with api.section("checkpoint", kind="wait"):
             asked, ending, not_now = self._poll.any(
                 asked, ending, due and self._must_wait(), now=due
             )

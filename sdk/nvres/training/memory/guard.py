@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-import nvres
+from nvres import api
 from nvres import device
 from nvres.inprocess.gate import GATE, PeerIsOut
 from nvres.inprocess.kept_models import RESUMED
@@ -131,7 +131,7 @@ class UpdateGuard:
 
     def _wait(self, version: StateVersion | None, is_in_step: bool) -> None:
         if self._has_peers:
-            with nvres.section("checkpoint", kind="wait"):
+            with api.section("checkpoint", kind="wait"):
                 self.backups.wait(version, _PEER_SECONDS if is_in_step else math.inf)
 
     def _is_worth_holding(self) -> bool:

@@ -19,7 +19,7 @@ from nvres.log import log
 from nvres.rank.runtime import Runtime
 from nvres.torch_private.loaders import end_workers, has_workers_left
 from nvres.training.position import loaders
-from nvres.training.position.workers import WorkerStates
+from nvres.training.position.workers import loaders.WorkerStates
 from nvres.training.state.values import Records
 
 END = object()
@@ -63,7 +63,7 @@ class _LoaderHistory:
     owner: Hashable
     generation: int
     as_new: loaders.LoaderState
-    workers: WorkerStates | None = None
+    workers: loaders.WorkerStates | None = None
     was_read_out: bool = False
     epochs: list[int | None] | None = None
     """The epochs that `Resume` last set on the loader's components."""
@@ -120,7 +120,7 @@ class EpochOpener:
         changes: dict[str, Any] = {}
         starts_workers = loaders.uses_workers(loader) and not has_workers_left(loader)
         if starts_workers:
-            history.workers = WorkerStates(loader, workers_states)
+            history.workers = loaders.WorkerStates(loader, workers_states)
             changes |= history.workers.changes
         elif loaders.uses_workers(loader) and history.workers:
             history.workers.begin_epoch(last_was_read_out=history.was_read_out)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-import nvres
+from nvres import api
 from nvres.generators import seed_all
 from nvres.inprocess.gate import GATE
 from nvres.rank.runtime import Runtime
@@ -173,7 +173,7 @@ class RunnerLoop:
             add(metrics.sums, self._train_batch(ddp, batch, mine, weight))
             self._hooks.on_batch_end(context)
             self._display.batch(context.step + 1, context.metrics)
-            nvres.step(work=mine or None, loss=context.metrics["loss"])
+            api.step(work=mine or None, loss=context.metrics["loss"])
         context.step = resume.step
         return self._end_epoch(metrics.sums)
 
@@ -184,7 +184,7 @@ class RunnerLoop:
         sums = self._forward(ddp, batch, samples)
         # DDP averages over ranks. The weight makes that an average over samples.
         (context.outputs["loss"] * weight).backward()
-        with nvres.section("metrics", kind="wait"):
+        with api.section("metrics", kind="wait"):
             packed = torch.stack(list(sums.values()))
             dist.all_reduce(packed)
             GATE.wait()
@@ -208,12 +208,12 @@ class RunnerLoop:
         for number, batch in enumerate(loader):
             samples = shard.counts(number)[0] if shard else size_of(batch) or 1
             # This bypasses DDP, so ranks may have different numbers of batches.
-            with nvres.section("evaluation"):
+            with api.section("evaluation"):
                 add(sums, self._forward(self.model, batch, samples))
             self._hooks.on_batch_end(context)
             self._display.batch(context.step, {})
         total = Sums()
-        with nvres.section("metrics", kind="wait"):
+        with api.section("metrics", kind="wait"):
             for more in self._peers.gather({name: float(value) for name, value in sums.items()}):
                 add(total, more)
         return self._end_epoch(total)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-import nvres
+from nvres import api
 from nvres.inprocess.exception import JobAbort, RestartAbort
 from nvres.inprocess.wrapper import Wrapper
 from nvres.rank.runtime import get_runtime
@@ -132,7 +132,7 @@ def _run_rank(
     process = Context(rank, size, rank == settings.main_rank, device)
     settings.hooks.on_process_start(process)
     try:
-        nvres.watch()
+        api.watch()
         outcome: Outcome | None = Wrapper(**settings.wrapper)(attempt)()
         return outcome
     except RestartAbort as stop:
@@ -232,7 +232,7 @@ def _alone(variables: dict[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        nvres.shutdown()
+        api.shutdown()
         for name in set(os.environ) - set(before):
             del os.environ[name]
         os.environ.update(before)

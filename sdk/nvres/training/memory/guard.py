@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from nvres import api
-from nvres import device
+from nvres import api, device
 from nvres.inprocess.gate import GATE, PeerIsOut
 from nvres.inprocess.kept_models import RESUMED
 from nvres.log import warn_once

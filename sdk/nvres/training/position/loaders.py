@@ -1,19 +1,10 @@
 """Opens a script's loader at its start or further on, and follows its workers' random state."""
 
+import copy
 import os
 import secrets
 import signal
 import threading
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-from torch.utils.data import DataLoader, get_worker_info
-
-from nvres.generators import Generators, States, generators_in
-
-import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -25,12 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from xxhash import xxh3_64_intdigest
 
-from nvres.generators import is_generator, parts_of, set_state, state_of
+from nvres.generators import (
+    Generators,
+    States,
+    generators_in,
+    is_generator,
+    parts_of,
+    set_state,
+    state_of,
+)
 from nvres.torch_private.loaders import end_workers, replaced, wrap_start_of_workers
-from nvres.training.position.workers import _WorkerInit
 from nvres.training.state.fingerprint import digest_of
 
 _SAMPLED_NUMBERS = 1024

@@ -19,7 +19,6 @@ from nvres.log import log
 from nvres.rank.runtime import Runtime
 from nvres.torch_private.loaders import end_workers, has_workers_left
 from nvres.training.position import loaders
-from nvres.training.position.workers import loaders.WorkerStates
 from nvres.training.state.values import Records
 
 END = object()

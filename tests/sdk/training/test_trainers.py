@@ -77,7 +77,7 @@ def test_lightning_goes_on_from_the_runs_last_good_checkpoint_wherever_that_is(n
 
 def test_a_save_is_no_hang_for_as_long_as_it_writes(monkeypatch, tmp_path):
     monkeypatch.setattr(trainers, "STALLED_SAVE_SECONDS", 0.3)
-    monkeypatch.setattr(trainers, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(trainers, "_CHECK_SECONDS", 0.02)
 
     def is_protected_while_writing():
         (tmp_path / "checkpoint").write_bytes(bytes(4096))

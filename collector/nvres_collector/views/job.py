@@ -17,7 +17,7 @@ from nvres.wire.views import (
     StackGroup,
 )
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.analysis.results import RankScore, Scores, SectionTime
+from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control.status import JobStatus, RankStatus, ViewRequest
 from nvres_collector.views.frames import compose
 from nvres_collector.views.history import History, finite
@@ -113,7 +113,7 @@ class JobView:
         snapshot = replace(
             self._without_ranks(status),
             ranks=ranks,
-            alive=sum(map(states.count, ("active", "waiting", "hung"))),
+            alive=sum(state in ("active", "waiting", "hung") for state in states),
             spares=states.count("spare"),
             starting=states.count("starting"),
             silent_seconds=min(silences, default=None),

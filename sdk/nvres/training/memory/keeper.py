@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from nvres.inprocess.gate import GATE
 from nvres.rank.runtime import Runtime
 from nvres.training.memory.backups import History
 from nvres.training.memory.guard import ReadLoopState, guard_for
@@ -50,7 +49,7 @@ class StateKeeper:
     ) -> None:
         self._rollback, self._peers = rollback, peers
         self._generation, self._loops, self._completed = runtime.generation, 0, 0
-        GATE.wait()  # DDP's broadcast of the weights may still be queued.
+        runtime.gate.wait()  # DDP's broadcast of the weights may still be queued.
         rollback.objects.gradients.note_boundary(ends_step=False)
         self.guard = guard_for(rollback, peers, history, loop_state, runtime)
 

@@ -5,7 +5,7 @@ import itertools
 import msgspec
 from msgspec.structs import replace
 
-from nvres.rank.restart import protocol
+from nvres.rank import protocol
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
 from nvres.wire.operator import RestartRequest
@@ -159,10 +159,10 @@ class Site:
             self.now += 1
             for party in list(self.parties.values()):
                 party.pulse()
-            generation = self.state.generation
+            generation = self.state.lifecycle.generation
             self.core.tick(self.now)
             self._deliver()
-            if self.state.generation != generation:
+            if self.state.lifecycle.generation != generation:
                 self.stalled_since = None
 
     def restart(self, **details):
@@ -174,7 +174,7 @@ class Site:
         for process in self.processes():
             process.finish()
         self.wait()
-        return self.state.outcome
+        return self.state.lifecycle.outcome
 
     @property
     def state(self):

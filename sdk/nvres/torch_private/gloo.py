@@ -80,7 +80,7 @@ def cut_connections() -> None:
             _cuts.append(_Cut(watch, copies, quiet))
 
 
-def let_go() -> None:
+def close_cut_connections() -> None:
     """Closes the copies. Call once all ranks have cut their sockets, or this one is leaving."""
     with _cutting:
         while _cuts:

@@ -12,7 +12,10 @@ _T = TypeVar("_T")
 
 
 class BackgroundCall(Generic[_T]):
-    """Starts `function` at once. `name` labels its thread and its TimeoutError."""
+    """Starts `function` at once. `name` labels its thread and its TimeoutError.
+
+    Only `result` shows an exception, so a function that is merely waited for must log its own.
+    """
 
     _value: _T
 

@@ -149,7 +149,7 @@ class Call:
         cleanup.renumber(placement, self._placement)
         self._placement, self._result = placement, None
 
-        gloo.let_go()
+        gloo.close_cut_connections()
         runtime.interrupt.reset()
         runtime.gate.reset()
         runtime.progress.begin_generation(action.generation)

@@ -51,7 +51,7 @@ def prepared_process(
         stack.callback(runtime.gate.reset)
         if runtime.identity.local_rank == 0 and not gloo.waits_are_shown():
             warn_once("gloo", gloo.UNSEEN)
-        stack.callback(gloo.let_go)
+        stack.callback(gloo.close_cut_connections)
         stack.callback(group_restart.release_groups)
         stack.callback(gc.collect)
         os.environ.setdefault("LOCAL_RANK", str(runtime.identity.local_rank))

@@ -6,8 +6,8 @@ import socket
 from contextlib import suppress
 
 from nvres.wire.address import Address
+from nvres.wire.discovery import private_folder
 from nvres.wire.errors import NvresError
-from nvres.wire.home import private_folder
 from nvres.wire.processes import ignore_job_signals
 from nvres_collector.server import serve_job
 

@@ -18,7 +18,7 @@ import psutil
 
 from nvres.wire import codec
 from nvres.wire.address import Address
-from nvres.wire.home import home
+from nvres.wire.discovery import home
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
 from nvres_collector.control.actions import Send

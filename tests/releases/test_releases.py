@@ -11,8 +11,8 @@ import pytest
 import zmq
 
 from nvres.wire import codec, discovery
-from nvres.wire.dial import Dial
 from nvres.wire.keys import load_keys
+from nvres.wire.sockets import Dial
 from tests.releases import surface
 from tests.support.cli import nvres
 from tests.support.collectors import start_collector

@@ -7,10 +7,10 @@ import zmq
 
 from nvres.wire import codec
 from nvres.wire.address import Address, until_resolved
-from nvres.wire.dial import Dial
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import Keys, load_keys
 from nvres.wire.session import Refused
+from nvres.wire.sockets import Dial
 
 ANSWER_SECONDS = 10.0
 _BACK_OFF_SECONDS = 1.0

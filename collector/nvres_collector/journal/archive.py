@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from nvres.wire.address import Address
+from nvres.wire.discovery import refresh
 from nvres.wire.errors import NvresError
-from nvres.wire.home import refresh
 from nvres.wire.views import ENDED_STATES, Event
 from nvres_collector.control.actions import Action, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.state import JobState

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from nvres.wire.discovery import home
 from nvres.wire.errors import UsageError
-from nvres.wire.home import home
 from nvres.wire.nodes import Outcome
 from nvres.wire.telemetry import Timings
 from nvres.wire.views import JobState, Restart

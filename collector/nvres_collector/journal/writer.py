@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from nvres.wire.home import private_folder
+from nvres.wire.discovery import private_folder
 from nvres.wire.views import Event
 from nvres_collector.journal import layout
 from nvres_collector.journal.layout import Entry, RunRecord, Series

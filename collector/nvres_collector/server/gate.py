@@ -12,9 +12,9 @@ import zmq
 
 from nvres.wire import batches, limits
 from nvres.wire.codec import WireError
-from nvres.wire.dial import ServerSocket
 from nvres.wire.errors import UsageError
 from nvres.wire.keys import Keys
+from nvres.wire.sockets import ServerSocket
 
 _CONTROL, _VIEWER = "control", "viewer"
 

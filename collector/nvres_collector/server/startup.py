@@ -15,8 +15,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from nvres.wire import discovery
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
+from nvres.wire.discovery import home
 from nvres.wire.errors import NvresError
-from nvres.wire.home import home
 from nvres.wire.keys import load_keys
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector

@@ -25,12 +25,12 @@ from nvres.log import log
 from nvres.wire import batches, codec
 from nvres.wire.address import Address, Unresolved
 from nvres.wire.codec import FromCollector, Packet, ToCollector
-from nvres.wire.dial import Context, Dial, Endpoint
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import NodeHello, NodeOrder
 from nvres.wire.restarts import Hello, Order
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres.wire.sockets import Context, Dial, Endpoint
 
 _RETRY_SECONDS = 0.1
 _HELLO_SECONDS = 1.0

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from nvres.log import warn_once
 from nvres.wire import discovery
 from nvres.wire.address import Address
-from nvres.wire.dial import Dial
+from nvres.wire.discovery import home, memory_file
 from nvres.wire.errors import NvresError
-from nvres.wire.home import home, memory_file
 from nvres.wire.keys import job_keys
 from nvres.wire.session import Welcome
+from nvres.wire.sockets import Dial
 
 _LEAST_SECONDS_BETWEEN_STARTS = 2.0
 _HEAD_START_SECONDS = 1.0

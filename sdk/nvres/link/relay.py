@@ -21,10 +21,10 @@ from nvres.link.locator import start_helper
 from nvres.log import warn_once
 from nvres.wire import batches
 from nvres.wire.address import Address
-from nvres.wire.dial import ClientSocket, Context, Endpoint, ServerSocket
 from nvres.wire.keys import Keys
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import ProcessHandle
+from nvres.wire.sockets import ClientSocket, Context, Endpoint, ServerSocket
 
 _PING = b""
 _STATUS_PREFIX = b"\0"

@@ -12,8 +12,8 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
+from nvres.wire.discovery import home, memory_file, private_folder, refresh
 from nvres.wire.errors import NvresError, UsageError
-from nvres.wire.home import home, memory_file, private_folder, refresh
 
 _SECRET = "nvres1-secret-"
 _VIEW = "nvres1-view-"

@@ -7,8 +7,8 @@ import zmq
 
 from nvres.wire import batches, limits
 from nvres.wire.address import Address
-from nvres.wire.dial import Dial
 from nvres.wire.keys import load_keys, parse_key
+from nvres.wire.sockets import Dial
 from nvres_collector.server.gate import Gate
 from tests.support.waiting import until
 

@@ -9,11 +9,11 @@ import pytest
 import zmq
 
 from nvres.wire import codec, limits
-from nvres.wire.dial import Dial
 from nvres.wire.keys import KeyPair, Keys, load_keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
+from nvres.wire.sockets import Dial
 from nvres.wire.telemetry import Health
 from nvres_tui.client import Client, WrongKey
 from tests.support.cli import nvres, status
@@ -24,8 +24,8 @@ from tests.support.waiting import until
 
 FLOOD = """
 import sys, zmq
-from nvres.wire import address, codec, dial, keys, operator
-link = dial.Dial(zmq.Context(), address.Address.parse(sys.argv[1]), keys.load_keys())
+from nvres.wire import address, codec, keys, operator, sockets
+link = sockets.Dial(zmq.Context(), address.Address.parse(sys.argv[1]), keys.load_keys())
 frame = codec.encode(codec.Packet(operator.GetSnapshot(sys.argv[2])))
 for sent in range(20_000_000):
     link.socket.send(frame)

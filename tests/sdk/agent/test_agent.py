@@ -10,8 +10,8 @@ import pytest
 import zmq
 
 from nvres.link.relay import AgentSettings, _socket_name
-from nvres.wire.dial import ClientSocket
 from nvres.wire.keys import KeyPair, Keys, load_keys, parse_key
+from nvres.wire.sockets import ClientSocket
 from tests.end_to_end.monitoring.test_collector_trouble import own_collector
 from tests.sdk.launch.scripts import WRAPPED, stepped
 from tests.sdk.launch.test_signals import PRELUDE, family_of, living

@@ -5,7 +5,7 @@ import sys
 import click
 
 from nvres.wire.address import Address
-from nvres.wire.home import home
+from nvres.wire.discovery import home
 from nvres.wire.keys import load_keys
 from nvres_tui.commands import positive_seconds
 

@@ -17,8 +17,8 @@ import psutil
 
 from nvres.wire import discovery
 from nvres.wire.address import Address
+from nvres.wire.discovery import home
 from nvres.wire.errors import NvresError
-from nvres.wire.home import home
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Frame, FrameAnswer, GetFrame, Jobs, ListJobs, Wanted
 from nvres.wire.processes import ProcessHandle, end_processes

@@ -19,12 +19,12 @@ from nvres.torch_private import gloo
 from nvres.wire import codec, discovery
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
-from nvres.wire.dial import Dial
+from nvres.wire.discovery import home, private_folder
 from nvres.wire.errors import NvresError
-from nvres.wire.home import home, private_folder
 from nvres.wire.keys import Keys, load_keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.session import Refused
+from nvres.wire.sockets import Dial
 from nvres.wire.text import counted
 
 _OLDEST_TORCH = (2, 8)

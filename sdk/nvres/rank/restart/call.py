@@ -19,8 +19,8 @@ from nvres.rank.restart import cleanup, stores
 from nvres.rank.restart.aborter import Aborter
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart, groups
-from nvres.wire.dial import Endpoint
 from nvres.wire.restarts import Fault, Order, Placement, Policy
+from nvres.wire.sockets import Endpoint
 
 _POLL_SECONDS = 0.25
 _FIRST_PULSE_SECONDS = 0.2

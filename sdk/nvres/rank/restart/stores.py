@@ -6,8 +6,8 @@ from collections import deque
 import torch.distributed as dist
 
 from nvres.wire.address import Address
-from nvres.wire.dial import Endpoint
 from nvres.wire.restarts import StoreAddress
+from nvres.wire.sockets import Endpoint
 
 _hosted: deque[dist.TCPStore] = deque(maxlen=2)
 """Slower ranks may still use the previous store. The last outlives the call, as its group may."""

@@ -80,13 +80,7 @@ class GpuRank(Rank):
         self.gpu_hangs |= self.in_function and not self.save
 
     def leave(self, ends=None):
-        """By sys.exit(0), or by an error that ends the "rank" or the "job". A spare may too.
-
-        Never by sys.exit(0) with a hung GPU: such a rank says that it has left before it aborts,
-        so no deadline ends it, and the job does not end either.
-        """
-        if ends is None and self.gpu_hangs:
-            return
+        """By sys.exit(0), or by an error that ends the "rank" or the "job". A spare may too."""
         runs = self.status.stage == "running" and not self.protocol.is_aborting
         if self.acts and runs and not (self.busy or self.save):
             self.has_failed, self.exits_with_0 = True, ends is None

@@ -358,6 +358,6 @@ class RestartProtocol:
             if not member.out or member.exited or member.ending or gates.awaits_cut(member):
                 continue
             began = max(member.out_at, gates.cut_at if job.contact.of(member).closed else 0)
-            is_inside = member.status.stage not in ("outside", "left")
+            is_inside = member.status.stage not in ("outside", "left") or member.status.is_aborting
             if is_inside and job.clock.since(began) >= patience:
                 job.members.end(member)

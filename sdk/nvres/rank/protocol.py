@@ -119,8 +119,8 @@ class RankProtocol:
         """A run has started, and has been neither aborted nor finished."""
         self._gate: GateClosed | None = None
         self._cut_is_allowed = False
-        self._farewell: RankStatus | None = None
-        """The last status of a rank that is leaving."""
+        self._last_status: RankStatus | None = None
+        """What a rank that is leaving tells the collector once it has aborted."""
 
     # What the collector says.
 
@@ -211,7 +211,7 @@ class RankProtocol:
         """
         if self.status.policy is not None:  # An earlier call has had that generation.
             generation = self.status.generation + 1
-        self._policy, self._keeps_placement, self._farewell = policy, keeps_placement, None
+        self._policy, self._keeps_placement, self._last_status = policy, keeps_placement, None
         self._due = GetReady(RankStatus("ready", generation, call_began=generation, policy=policy))
 
     def ready(self, action: GetReady, keys: tuple[str, ...], store: StoreAddress | None) -> None:
@@ -252,9 +252,9 @@ class RankProtocol:
 
     def aborted(self) -> None:
         self._has_run = self.is_aborting = False
-        self._due = None if self._farewell else Recover()
-        if self._farewell and self._farewell != self.status:
-            self._tell(self._farewell)
+        self._due = None if self._last_status else Recover()
+        if self._last_status and self._last_status != self.status:
+            self._tell(self._last_status)
 
     def recovered(
         self,
@@ -285,15 +285,14 @@ class RankProtocol:
     def leaving(self, fault: Fault | None = None, *, is_dismissed: bool = False) -> None:
         """The call ends by a fault, by `Leave`, or else by `sys.exit(0)`. An `Abort` follows.
 
-        A rank that is forced out says that it has left only after the abort, so that the collector
-        keeps a deadline on it until then.
+        The last status follows the abort, so the collector keeps a deadline on it until then.
         """
         forced_out = fault is not None or is_dismissed
-        self._farewell = replace(self.status, stage="left", forced_out=forced_out)
+        self._last_status = replace(self.status, stage="left", forced_out=forced_out)
         if fault:
             self.outgoing.append(fault)
-        if not forced_out:
-            self._tell(self._farewell)
+        if not forced_out:  # Nothing else would tell the collector to restart the others.
+            self._tell(replace(self._last_status, is_aborting=self._has_run))
         self.is_aborting, self._due = self._has_run, Abort()
 
     def _tell(self, status: RankStatus) -> None:

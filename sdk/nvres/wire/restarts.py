@@ -88,6 +88,8 @@ class RankStatus(Message, frozen=True, tag="Standing"):  # The tag is stored in 
     """The steps of the last run that the rank aborted."""
     forced_out: bool = False
     """The rank has left because of a fault or an order, and not by `sys.exit(0)`."""
+    is_aborting: bool = False
+    """The rank has left, and has yet to get through its abort, which may hang."""
 
 
 class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in journals.

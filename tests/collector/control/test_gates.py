@@ -215,6 +215,14 @@ def test_a_spare_node_takes_over_only_once_the_old_ranks_can_keep_nothing(world)
     assert size_after_restart(job, 5) == 2
 
 
+def test_a_rank_that_exits_with_0_and_cannot_abort_its_hung_gpu_is_ended(world):
+    job = running(world)
+    job.ranks[3].hang_gpu()
+    job.ranks[3].leave()
+    assert world.run(LONG, until=lambda: not job.ranks[3].alive)
+    assert job.is_stepping(1)
+
+
 def test_a_spare_that_leaves_waits_for_nobody_and_alarms_nobody(world):
     job = running(world, 2, 2, ONE_SPARE)
     job.ranks[3].leave("rank")

@@ -52,11 +52,11 @@ def keep_the_store(monkeypatch):
 
 
 def change_without_journalling(monkeypatch):
-    def note(log, location, values):
-        honest(log, None if "pid" in values else location, values)
+    def set_(log, record, location, fields):
+        return honest(log, record, None if "pid" in fields else location, fields)
 
-    honest = ChangeLog._note
-    monkeypatch.setattr(ChangeLog, "_note", note)
+    honest = ChangeLog.set
+    monkeypatch.setattr(ChangeLog, "set", set_)
 
 
 def acknowledge_without_journalling(monkeypatch):

@@ -21,6 +21,10 @@ TICK_SECONDS = 1.0
 _states = msgspec.msgpack.Decoder(JobState)
 
 
+class PlantedError(Exception):
+    """The one error that the simulated collector carries on from, as the real one does from all."""
+
+
 class World:
     def __init__(self, seed, monitored=False):
         """`monitored` runs analysis and views too, in step with the core."""
@@ -31,6 +35,7 @@ class World:
         self.states, self.events = {}, []
         """The journal. For each run: its entries, and the live state that they should give."""
         self.collector = None
+        self.errors, self.is_guarded = 0, False
         self.crash_at_next_decision = False
         self.on_save = lambda state: None
         self.parties, self.peers = [], {}
@@ -38,6 +43,15 @@ class World:
         self._queue, self._numbers = [], itertools.count()
         self.start_collector()
         self.every(TICK_SECONDS, self._tick)
+
+    def __enter__(self):
+        """Guards the collector."""
+        self.is_guarded = True
+
+    def __exit__(self, error, *_):
+        self.is_guarded = False
+        self.errors += error is PlantedError
+        return error is PlantedError
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._queue, (self.now + seconds, next(self._numbers), action, arguments))
@@ -87,7 +101,7 @@ class World:
         if self.collector is None:
             self._listens_since = self.now
             self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
-            self.monitor = Monitor()
+            self.collector.guard, self.monitor = lambda: self, Monitor()
             self._encoders = defaultdict(StateEncoder)
             for state in self.replay():
                 self.collector.recover(state, [e for run, e in self.events if run == state.run])
@@ -123,7 +137,8 @@ class World:
             if isinstance(party := self.peers[peer], Party):
                 self._longest_silences[party] = self.longest_silence(party)
                 self._heard[party] = self.now
-            self.collector.receive(peer, packet, self.now, may_control=True)
+            with self:
+                self.collector.receive(peer, packet, self.now, may_control=True)
             self._act()
 
     def _tick(self):

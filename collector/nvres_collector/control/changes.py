@@ -30,48 +30,57 @@ class ChangeLog:
         self.renews_orders = False
         """Whether the decision under way has changed something that orders are read from."""
         self.unsaved: list[Change] = []
-        self._undo: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self.undo: list[tuple[Any, ...]] = []
+        """For each change in the decision under way, a function and its arguments."""
 
     def set(self, record: Struct, location: Location | None, fields: dict[str, Any]) -> bool:
         """Returns whether any of the fields had another value."""
-        changed = {}
+        is_new = False
         for name, value in fields.items():
             if (old := getattr(record, name)) != value:
-                self._undo.append((force_setattr, (record, name, old)))
+                self.undo.append((force_setattr, record, name, old))
                 force_setattr(record, name, value)
-                changed[name] = value
-        if changed:
-            self._note(location, changed)
-        return bool(changed)
+                is_new = True
+        if is_new:
+            self.version += 1
+            if location is not None:
+                self.unsaved.append(Change(location, fields))
+        return is_new
 
     def put(
         self, table: dict[Any, _Value], location: Location | None, key: _Key, value: _Value | None
     ) -> None:
-        self._undo.append((_put, (table, key, table.get(key))))
+        self.undo.append((_put, table, key, table.get(key)))
         _put(table, key, value)
-        self._note(location, {key: value})
+        self.version += 1
+        if location is not None:
+            self.unsaved.append(Change(location, {key: value}))
 
     def renew_orders(self) -> None:
         self.renews_orders = True
         self.version += 1
 
-    def on_rollback(self, undo: Callable[[], object]) -> None:
-        self._undo.append((undo, ()))
 
-    def commit(self) -> None:
-        self._undo.clear()
-        self.renews_orders = False
+class Decision:
+    """A `with` block whose changes and actions all hold, or none of them if it raises."""
 
-    def rollback(self) -> None:
-        for undo, arguments in reversed(self._undo):
-            undo(*arguments)
-        self.commit()
+    def __init__(self, log: ChangeLog, actions: list[Any], next_serial: Callable[[], None]) -> None:
+        self._log, self._actions, self._next_serial = log, actions, next_serial
+        self._changes_before = self._actions_before = 0
 
-    def _note(self, location: Location | None, values: dict[Any, Any]) -> None:
-        self.version += 1
-        if location is not None:
-            self.unsaved.append(Change(location, values))
-            self._undo.append((self.unsaved.pop, ()))
+    def __enter__(self) -> None:
+        self._changes_before, self._actions_before = len(self._log.unsaved), len(self._actions)
+
+    def __exit__(self, error: object, value: object, traceback: object) -> None:
+        log = self._log
+        if error:
+            for undo, *arguments in reversed(log.undo):
+                undo(*arguments)
+            del log.unsaved[self._changes_before :], self._actions[self._actions_before :]
+        elif log.renews_orders:
+            self._next_serial()
+        log.undo.clear()
+        log.renews_orders = False
 
 
 class Part(Struct, frozen=True, omit_defaults=True, dict=True):
@@ -83,9 +92,6 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def attach(self, log: ChangeLog, location: Location | None = None) -> None:
         vars(self).update(_log=log, _location=location)
-        for name in self.__struct_fields__ if location is not None else ():
-            if isinstance(part := getattr(self, name), Part):
-                part.attach(log, (name,))
 
     def _change(self, **fields: Any) -> None:
         self._log.set(self, self._location, fields)
@@ -96,10 +102,7 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
             self._log.renew_orders()
 
     def _put(self, table: str, key: _Key, value: object) -> None:
-        self._log.put(getattr(self, table), self._at(table), key, value)
-
-    def _at(self, *steps: str | int) -> Location | None:
-        return None if self._location is None else self._location + steps
+        self._log.put(getattr(self, table), self._location and (*self._location, table), key, value)
 
 
 def replay(entries: Iterable[bytes]) -> Any:

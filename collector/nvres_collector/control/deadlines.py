@@ -63,7 +63,7 @@ class Deadlines:
         job, members, recovery = self._job, self._job.members, self._job.restarts.recovery
         if job.contact.all_are_silent:
             return
-        awaited = [member for member in members if members.is_awaited(member, job.generation)]
+        awaited = [member for member in members if members.is_awaited(job.generation, member)]
         # At the start, a rank may be busy for long before its Wrapper. That shrinks no job.
         absent = {m.initial_rank for m in awaited if not self._is_expected(m)}
         hang = recovery.record if recovery and recovery.record.cause == "hang" else None

@@ -11,10 +11,10 @@ from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind
 from nvres_collector.control.actions import Action, SaveEvent, Send
-from nvres_collector.control.changes import ChangeLog
+from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import PHASES, Phase, PhaseEvent
-from nvres_collector.control.state import JobState, Serials
+from nvres_collector.control.state import JobState
 from nvres_collector.control.status import Hang
 
 RECENT_EVENTS = 500
@@ -145,38 +145,18 @@ class Contact:
         return [peer for member in members if (peer := self.of(member).peer)]
 
 
-class Decision:
-    """A `with` block whose changes and actions all hold, or none of them if it raises."""
-
-    def __init__(self, log: ChangeLog, actions: list[Action], serials: Serials) -> None:
-        self._log, self._actions, self._serials = log, actions, serials
-        self._actions_before = 0
-
-    def __enter__(self) -> None:
-        self._actions_before = len(self._actions)
-
-    def __exit__(self, error: object, *_: object) -> None:
-        if error:
-            self._log.rollback()
-            del self._actions[self._actions_before :]
-            return
-        if self._log.renews_orders:
-            self._serials.advance(for_all=True)
-        self._log.commit()
-
-
 class Job:
     """What every decision about a job is made from. It decides nothing itself."""
 
     def __init__(self, state: JobState, now: float, skew: float = 0) -> None:
         self.state, self.log = state, ChangeLog()
-        state.attach(self.log, ())
+        state.attach(self.log)
         self.lifecycle, self.restarts = state.lifecycle, state.restarts
         self.members, self.nodes = state.members, state.nodes
         self.clock = Clock(now, skew)
         self.contact = Contact(state, self.clock, self.log)
         self.actions: list[Action] = []
-        self.decision = Decision(self.log, self.actions, state.serials)
+        self.decision = Decision(self.log, self.actions, state.serials.advance)
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self.hang: Hang | None = None
         self.step_seconds: float | None = None
@@ -215,5 +195,5 @@ class Job:
         fields = {"time": self.now, "generation": self.generation, **more}
         event = Event(number=number, kind=kind, text=text, ranks=tuple(ranks), **fields)
         self.events.append(event)
-        self.log.on_rollback(self.events.pop)
+        self.log.undo.append((self.events.pop,))
         self.actions.append(SaveEvent(self.state.run, event))

@@ -10,7 +10,7 @@ from nvres.wire import limits
 from nvres.wire.nodes import Launcher, Worker
 from nvres.wire.restarts import Capabilities, Placement, Policy, RankStatus, Roster, StoreAddress
 from nvres.wire.text import name_ranks
-from nvres_collector.control.changes import Part
+from nvres_collector.control.changes import Location, Part
 
 Out = Literal["done", "lost", "excluded"]
 Role = Literal["active", "spare", "leaving", "retired"]
@@ -126,19 +126,18 @@ class Membership(Part, frozen=True):
         answered = self.roster is not None and status.roster == self.roster.number
         return answered and status.placement is not None and member.incarnation in self.roster_ranks
 
-    def rank_to_assign(self, member: Member, generation: int) -> int | None:
-        """Its rank in the roster, if that was made for this generation."""
-        if self.roster is None or self.roster_generation != generation:
-            return None
-        return self.roster_ranks.get(member.incarnation)
+    def rank_in_roster(self, member: Member) -> int | None:
+        return None if self.roster is None else self.roster_ranks.get(member.incarnation)
 
-    def is_awaited(self, member: Member, generation: int) -> bool:
+    def is_awaited(self, generation: int, member: Member) -> bool:
         """Whether the barrier has yet to hear from it."""
         if member.out is not None:
             return False
         if not member.is_ready(generation):
             return True
-        return self.rank_to_assign(member, generation) is not None and not self.is_placed(member)
+        if self.roster_generation != generation:
+            return False
+        return self.rank_in_roster(member) is not None and not self.is_placed(member)
 
     def is_any(self, test: Callable[[Member], bool], candidates: list[Member]) -> bool:
         """Asked after every message, so it looks at all members only when no candidate is left."""
@@ -163,12 +162,12 @@ class Membership(Part, frozen=True):
         self._update(member, pid=pid, born=born, seen=seen)
 
     def note_seen(self, member: Member, seen: int) -> None:
-        self._update(member, seen=seen)
+        self._log.set(member, self._locate(member), {"seen": seen})
 
     def note_status(self, member: Member, status: RankStatus) -> None:
-        self._update(member, status=status)
-        takes_part = member.out is None and status.stage != "outside"
-        if takes_part and status.policy and status.policy != self.policy:
+        self._log.set(member, self._locate(member), {"status": status})
+        is_new = status.policy and status.policy != self.policy
+        if is_new and member.out is None and status.stage != "outside":
             self._change(policy=status.policy)
 
     def note_capabilities(self, member: Member, capabilities: Capabilities) -> None:
@@ -255,9 +254,14 @@ class Membership(Part, frozen=True):
         self._change(world_size=placement.world_size, active_world_size=placement.active_world_size)
 
     def _update(self, member: Member, **fields: Any) -> bool:
-        # A process that was replaced may still be heard, but it is no longer in the state.
-        location = self._at("by_initial_rank", member.initial_rank) if self.holds(member) else None
-        return self._log.set(member, location, fields)
+        return self._log.set(member, self._locate(member), fields)
+
+    def _locate(self, member: Member) -> Location | None:
+        """A process that was replaced may still be heard, but it is no longer in the state."""
+        key = member.initial_rank
+        return (
+            ("members", "by_initial_rank", key) if self.by_initial_rank.get(key) is member else None
+        )
 
     @cached_property
     def _by_incarnation(self) -> dict[int, Member]:
@@ -409,5 +413,5 @@ class Nodes(Part, frozen=True):
         self._order(notice=notice)
 
     def _update(self, node: Node, **fields: Any) -> None:
-        if self._log.set(node, self._at("by_id", node.id), fields) and "role" in fields:
+        if self._log.set(node, ("nodes", "by_id", node.id), fields) and "role" in fields:
             self._log.renew_orders()

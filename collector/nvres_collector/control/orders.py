@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from nvres.wire.session import Notice
 from nvres_collector.control.launchers import Launchers
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
+
+_Receiver = TypeVar("_Receiver", Member, Node)
 
 
 class Orders:
@@ -30,13 +33,16 @@ class Orders:
 
     def send(self) -> None:
         job, for_all = self._job, self._job.state.serials.for_all
-        is_new = for_all > self._sent_to_all
-        if job.state.timeline.unsaid:
-            self._send_notices()
-        if is_new or self._ranks_behind:
-            self._send_to_ranks(job.members if is_new else self._ranks_behind)
-        if is_new or self._nodes_behind:
-            self._send_to_nodes(n for n in job.nodes if is_new or n.id in self._nodes_behind)
+        is_new, unsaid = for_all > self._sent_to_all, job.state.timeline.unsaid
+        if not (is_new or unsaid or self._ranks_behind or self._nodes_behind):
+            return
+        with job.decision:
+            if unsaid:
+                self._send_notices()
+            if is_new or self._ranks_behind:
+                self._send_to_ranks(job.members if is_new else self._ranks_behind)
+            if is_new or self._nodes_behind:
+                self._send_to_nodes(n for n in job.nodes if is_new or n.id in self._nodes_behind)
         self._sent_to_all = for_all
         self._ranks_behind.clear()
         self._nodes_behind.clear()
@@ -48,18 +54,20 @@ class Orders:
         reason = "its place in the job has gone to another process"
         return Order(serial, job.generation, "leave", reason=reason, cut=cut, term=term)
 
-    def _peer(self, receiver: Member | Node) -> bytes | None:
+    def _with_peers(self, receivers: Iterable[_Receiver]) -> list[tuple[_Receiver, bytes]]:
+        contact = self._job.contact
         # An abandoned job may only be suspended, and must not wake up to an order to stop.
-        if self._job.lifecycle.before_silence and not self._job.contact.reaches(receiver):
-            return None
-        return self._job.contact.of(receiver).peer
+        if self._job.lifecycle.before_silence:
+            receivers = filter(contact.reaches, receivers)
+        return [(each, peer) for each in receivers if (peer := contact.of(each).peer)]
 
     def _send_to_ranks(self, members: Iterable[Member]) -> None:
-        common, alike = self._common_order(), []
-        for member in members:
-            if member.exited or (peer := self._peer(member)) is None:
-                continue
-            own = self._own_order(member, common)
+        common, alike, made_for = self._common_order(), [], self._job.members.roster_generation
+        # In most restarts, every rank that still takes part gets the same order.
+        is_plain = common.action != "stop" and made_for != common.generation
+        for member, peer in self._with_peers(member for member in members if not member.exited):
+            is_usual = is_plain and member.out is None and member.placement is not None
+            own = common if is_usual else self._own_order(member, common)
             if member.out and (cut := self._protocol.gates.cut_for(member)) != common.cut:
                 own = replace(own, cut=cut)
             if own is common:
@@ -99,8 +107,8 @@ class Orders:
             return replace(common, action="leave", reason=member.why, store=None)
         elif common.action == "run" and member.placement is None:
             return replace(common, action="gather", store=None)
-        elif common.action == "gather":
-            rank = job.members.rank_to_assign(member, common.generation)
+        elif common.action == "gather" and job.members.roster_generation == common.generation:
+            rank = job.members.rank_in_roster(member)
             if rank is not None:
                 return replace(common, action="assign", roster=job.members.roster, rank=rank)
         return common
@@ -115,9 +123,7 @@ class Orders:
         blank = NodeOrder(serial, grace=job.timeouts.grace, outcome=outcome, term=term)
         port_owner = self._launchers.port_owner()
         first = next(iter(job.nodes.with_role("active")), None)
-        for node in nodes:
-            if (peer := self._peer(node)) is None:
-                continue
+        for node, peer in self._with_peers(nodes):
             members = processes[node.id]
             if node.launcher is None:
                 watch = (Watch(m.incarnation, m.pid or 0, m.born, m.ending) for m in members)

@@ -8,6 +8,8 @@ has them assign their numbers if the members have changed, and orders them to ru
 `finish_if_all_returned` lets them out of the Wrapper.
 """
 
+from functools import partial
+
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -147,9 +149,8 @@ class RestartProtocol:
 
     def gather(self) -> None:
         job, members, generation = self.job, self.job.members, self.job.generation
-        if self._has_lost_store() or members.is_any(
-            lambda member: members.is_awaited(member, generation), self._maybe_awaited
-        ):
+        is_awaited = partial(members.is_awaited, generation)
+        if self._has_lost_store() or members.is_any(is_awaited, self._maybe_awaited):
             return
         if members.missing() > 0 or not self._may_run_again():
             return

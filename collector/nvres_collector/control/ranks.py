@@ -93,16 +93,37 @@ class Ranks:
         job.state.serials.advance(for_all=False)
         return member
 
+    def note_pulse(self, member: Member, presence: Presence, pulse: Pulse) -> bool:
+        """Returns whether that leaves nothing to decide, as it does for nearly every pulse."""
+        job, now, steps = self._job, self._job.clock.now, pulse.steps
+        presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
+        presence.atomic = pulse.atomic
+        if pulse.copied > presence.copied:
+            presence.copied, presence.busy_at = pulse.copied, now
+        if pulse.gpu is not None:
+            presence.gpu = pulse.gpu
+        if pulse.generation != job.lifecycle.generation or member.out is not None:
+            return steps is None
+        if presence.stack and pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:
+            presence.stack = None
+        presence.pulse, presence.pulsed = pulse, now
+        if pulse.protected:
+            job.contact.protected_at = now
+        if (rank := member.active_rank) is None:
+            return True
+        if pulse.timings is not None:
+            job.actions.append(RankTimings(job.state.run, pulse.generation, rank, pulse.timings))
+        return steps is None or (job.state.lost_steps.hear(steps) and not job.restarts.recovery)
+
     def hear(self, member: Member, presence: Presence, body: object) -> None:
         match body:
-            case Pulse():
-                self._on_pulse(member, presence, body)
-                self.on_steps(member, body.steps, is_last=False)
             case RankStatus():
                 self._on_status(member, presence, body)
                 self.on_steps(member, body.steps, is_last=True)
             case GateClosed():
                 self._on_gate_closed(member, body)
+            case Pulse():
+                self.on_steps(member, body.steps, is_last=False)
             case Fault() if member.out is None:
                 self._on_fault(member, body)
             case Health():
@@ -133,24 +154,6 @@ class Ranks:
                 job.state.lost_steps.on_steps(member, steps, job.restarts, is_last=is_last)
             )
 
-    def _on_pulse(self, member: Member, presence: Presence, pulse: Pulse) -> None:
-        job, now = self._job, self._job.clock.now
-        presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
-        presence.atomic = pulse.atomic
-        if pulse.copied > presence.copied:
-            presence.copied, presence.busy_at = pulse.copied, now
-        if pulse.gpu is not None:
-            presence.gpu = pulse.gpu
-        if pulse.generation != job.lifecycle.generation or member.out is not None:
-            return
-        if pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:
-            presence.stack = None
-        presence.pulse, presence.pulsed = pulse, now
-        if pulse.protected:
-            job.contact.protected_at = now
-        if pulse.timings is not None and (rank := member.active_rank) is not None:
-            job.actions.append(RankTimings(job.state.run, pulse.generation, rank, pulse.timings))
-
     def _on_status(self, member: Member, presence: Presence, status: RankStatus) -> None:
         job, lifecycle = self._job, self._job.lifecycle
         job.members.note_status(member, status)
@@ -161,7 +164,8 @@ class Ranks:
         if status.stage == "left":
             self._on_leaving(member)
             return
-        if status.placement and not job.phase.is_over and not self._learn_from(member):
+        is_usual = member.is_ready(lifecycle.generation) and not job.state.predecessor
+        if status.placement and not (is_usual or job.phase.is_over or self._learn_from(member)):
             return
         if status.stage == "returned" and status.generation == lifecycle.generation:
             lifecycle.note_return(job.now)

@@ -234,6 +234,15 @@ class LostSteps(Part, frozen=True):
     def note_unsaved(self, why: str) -> None:
         self._amend(why_unsaved=why)
 
+    def hear(self, steps: StepRange) -> bool:
+        """Notes how far training has got. False if the steps are of another generation."""
+        trained = self.trained
+        if trained is None or steps.generation != trained.generation:
+            return False
+        if steps.last is not None and steps.last > self._heard.get(steps.generation, trained.heard):
+            self._heard[steps.generation] = steps.last
+        return True
+
     def keep_heard(self) -> None:
         """Pulses raise the step too often to journal it, so that is done only in a restart."""
         if self.trained:
@@ -267,12 +276,10 @@ class LostSteps(Part, frozen=True):
             if member.capabilities.reports_resume and not is_last:
                 return None  # Rank 0's report is on its way, and has the reason.
             costly = self._begin_from_numbers(steps.generation, steps.first, restarts)
-        if self.trained and steps.generation == self.trained.generation:
-            self._heard[steps.generation] = max(self._furthest_heard(self.trained), steps.last)
-            if restarts.recovery:
-                self.keep_heard()
-                if is_last:
-                    self._amend(final=max(self.trained.final or 0, steps.last))
+        if self.hear(steps) and self.trained and restarts.recovery:
+            self.keep_heard()
+            if is_last:
+                self._amend(final=max(self.trained.final or 0, steps.last))
         return costly
 
     def _on_no_steps(self, member: Member, generation: int) -> None:

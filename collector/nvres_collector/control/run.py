@@ -7,7 +7,7 @@ from nvres.wire.nodes import NodeHello
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
 from nvres.wire.restarts import Hello, Saved
 from nvres.wire.session import Ack, Welcome
-from nvres.wire.telemetry import StackWanted
+from nvres.wire.telemetry import Pulse, StackWanted
 from nvres_collector.control import reporting
 from nvres_collector.control.actions import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.deadlines import Deadlines
@@ -98,17 +98,21 @@ class Run:
                 self._note_seen(sender, max(sender.seen, packet.acked))
             if packet.sequence != sender.seen + 1:
                 return  # It is a repeat, or overtook another. Its sender keeps trying.
+        if type(body := packet.body) is Pulse and type(sender) is Member:
+            is_routine = self.ranks.note_pulse(sender, presence, body)
+            if is_routine and not packet.sequence:
+                return
         try:
             with job.decision:
                 if packet.sequence:
                     self._note_seen(sender, packet.sequence)
                 if isinstance(sender, Node):
                     presence.order = max(presence.order, (packet.term, packet.order))
-                    self._launchers.hear(sender, packet.body)
-                elif isinstance(packet.body, Saved):
-                    self._operators.on_saved(presence, packet.body)
+                    self._launchers.hear(sender, body)
+                elif isinstance(body, Saved):
+                    self._operators.on_saved(presence, body)
                 else:
-                    self.ranks.hear(sender, presence, packet.body)
+                    self.ranks.hear(sender, presence, body)
         except Exception:
             self._note_failure(sender, presence, packet)
             raise
@@ -166,8 +170,7 @@ class Run:
                 with job.decision:
                     gates.advance()
         finally:  # The decisions before one that raised still hold.
-            with job.decision:
-                self._orders.send()
+            self._orders.send()
 
     def take_actions(self, *, is_last: bool = False) -> list[Action]:
         """Changes are saved before anything is sent. Until then they may wait a little."""

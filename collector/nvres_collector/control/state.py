@@ -8,7 +8,7 @@ from nvres.wire.nodes import NodeHello
 from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
-from nvres_collector.control.changes import Part, replay
+from nvres_collector.control.changes import ChangeLog, Part, replay
 from nvres_collector.control.members import Membership, Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
 from nvres_collector.control.restarts import Budget, LostSteps, Restarts
@@ -39,7 +39,7 @@ class Serials(Part, frozen=True):
     def newest(self) -> tuple[int, int]:
         return self.term, self.serial
 
-    def advance(self, *, for_all: bool) -> None:
+    def advance(self, *, for_all: bool = True) -> None:
         self._change(serial=self.serial + 1, for_all=self.serial + 1 if for_all else self.for_all)
 
     def outrank(self, term: int) -> None:
@@ -90,7 +90,7 @@ class Timeline(Part, frozen=True):
         return lines
 
 
-class JobState(Part, frozen=True):
+class JobState(Struct, frozen=True, omit_defaults=True):
     run: str
     ref: JobRef
     started: float
@@ -106,6 +106,11 @@ class JobState(Part, frozen=True):
     lost_steps: LostSteps = field(default_factory=LostSteps)
     requests: Requests = field(default_factory=Requests)
     timeline: Timeline = field(default_factory=Timeline)
+
+    def attach(self, log: ChangeLog) -> None:
+        for name in self.__struct_fields__:
+            if isinstance(part := getattr(self, name), Part):
+                part.attach(log, (name,))
 
     @property
     def has_ended(self) -> bool:

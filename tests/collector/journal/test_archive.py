@@ -48,7 +48,7 @@ def test_decisions_survive_a_kill_straight_after_apply(file_system, archive, hom
     done = run_python(f"""
         writer.is_local = lambda path: {file_system == "local"}
         archive, job = Archive(ADDRESS), state()
-        job.attach(log := ChangeLog(), ())
+        job.attach(log := ChangeLog())
         for number in range(1, 601):
             job.lifecycle.begin_generation(number, 0)
             archive.apply([SaveState(job, log.unsaved), SaveEvent(job.run, event(number))])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
-from textual.content import Content
 
 from nvres.wire.operator import Row, SortKey
 from nvres.wire.telemetry import GpuReading
@@ -17,7 +16,6 @@ from nvres_tui.dashboard.text import (
     GOOD,
     Styled,
     bar,
-    line,
     pad,
     pad_host,
     sparkline,
@@ -27,14 +25,14 @@ from nvres_tui.dashboard.wording import UNKNOWN, number
 _ROOM_FOR_EXTRAS = 110
 """A narrower table leaves out the columns of importance 0, so that the others can be wider."""
 
-_Cell = Callable[[Row, int], Styled | Content]
+_Cell = Callable[[Row, int], Styled | list[Styled]]
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
     title: str
     cell: _Cell
-    """Takes a row and the column's width. `Content` has to fill it, and the space before."""
+    """Takes a row and the column's width. A list of parts has to fill it, and the space before."""
     least: int
     most: int
     importance: int
@@ -59,12 +57,12 @@ def _gpu(row: Row, width: int) -> Styled:
     return f"{number(gpu.index if gpu else None)} {model}".rstrip(), ""
 
 
-def _score(row: Row, width: int) -> Styled | Content:
+def _score(row: Row, width: int) -> Styled | list[Styled]:
     view = row.rank
     if view.score is None:
         return view.why or ("no data" if view.state == "active" else ""), DIM
     style = wording.score_style(view.score) if view.state in ("active", "done") else DIM
-    return line((f" {view.score:.2f} ", style), bar(view.score, width - 5, style))
+    return [(f" {view.score:.2f} ", style), *bar(view.score, width - 5, style)]
 
 
 def _trend(row: Row, width: int) -> Styled:
@@ -114,15 +112,15 @@ COLUMNS = (
 )
 
 
-def row_text(row: Row, layout: Layout) -> Content:
-    """Each cell includes the space before it, since Textual's work grows with every span."""
-    cells: list[Styled | Content] = []
+def row_parts(row: Row, layout: Layout) -> list[Styled]:
+    """Each cell includes the space before it, since Textual's work grows with every part."""
+    parts: list[Styled] = []
     for column, width in layout:
         cell = column.cell(row, width)
         if isinstance(cell, tuple):
-            cell = f" {pad(cell[0], width, column.right)}", cell[1]
-        cells.append(cell)
-    return line(*cells)
+            cell = [(f" {pad(cell[0], width, column.right)}", cell[1])]
+        parts += cell
+    return parts
 
 
 def lay_out(width: int, has_gpus: bool, sort: SortKey, rows: Sequence[Row]) -> Layout:

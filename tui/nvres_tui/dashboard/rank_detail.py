@@ -124,7 +124,7 @@ def _step(view: RankView, width: int) -> list[Content]:
     def amount(seconds: float | None, style: str) -> Content:
         figure = f" {pad(wording.duration(seconds), 7, right=True)} "
         share = (seconds or 0) / longest
-        return line((figure, style), text.bar(share, bar_width, style or text.ACCENT, track=" "))
+        return line((figure, style), *text.bar(share, bar_width, style or text.ACCENT, track=" "))
 
     headings = f"{pad('  this rank', bar_width + 9)}  typical peer"
     lines = [line((pad("Typical step", name_width), HEADING), (headings, DIM))]

@@ -14,9 +14,9 @@ from nvres.wire import limits
 from nvres.wire.operator import Frame, Row, Selection, SortKey, Table, Wanted
 from nvres.wire.text import counted
 from nvres_collector.views.selection import select
-from nvres_tui.dashboard.columns import COLUMNS, Layout, lay_out, row_text
+from nvres_tui.dashboard.columns import COLUMNS, Layout, lay_out, row_parts
 from nvres_tui.dashboard.feed import ScreenState
-from nvres_tui.dashboard.text import ACCENT, BLANK, DIM, HEADING, fit, line, pad
+from nvres_tui.dashboard.text import ACCENT, BLANK, DIM, HEADING, line, pad
 from nvres_tui.dashboard.widgets import CURSOR, DrawnPanel
 
 
@@ -221,10 +221,11 @@ class RankTable(DrawnPanel):
 
 @lru_cache(maxsize=256)
 def _row(row: Row, layout: Layout, width: int, has_cursor: bool) -> Content:
-    text = row_text(row, layout)
-    if has_cursor:
-        return fit(line((CURSOR, ACCENT), text[1:]), width).stylize("on $panel")
-    return text
+    (first, first_style), *parts = row_parts(row, layout)
+    if not has_cursor:
+        return line((first, first_style), *parts)
+    parts = [(CURSOR, ACCENT), (first[1:], first_style), *parts, (" " * width, "")]
+    return line(*((text, f"{style} on $panel") for text, style in parts))
 
 
 class FilterInput(Input):

@@ -73,7 +73,7 @@ class ReplayBar(TextView):
         state = "END" if now.position >= now.end else f"▶ {now.speed:g}×" if now.speed else "PAUSED"
         played = bar((now.position - now.start) / (now.length or 1), _bar_width(width), ACCENT)
         start, end = (f"{time_of_day(now.start)} ", DIM), (f" {time_of_day(now.end)}", DIM)
-        return [line((pad(state, _STATE_WIDTH), BOLD), start, played, end)]
+        return [line((pad(state, _STATE_WIDTH), BOLD), start, *played, end)]
 
 
 def _bar_width(width: int) -> int:

@@ -98,10 +98,10 @@ def flow(items: Iterable[Content], width: int, gap: int = 3) -> list[Content]:
     return lines
 
 
-def bar(share: float, width: int, style: str, track: str = "╌") -> Content:
+def bar(share: float, width: int, style: str, track: str = "╌") -> list[Styled]:
     """Unlike Textual's `ProgressBar`, its filled part differs in shape, and so needs no colour."""
     filled = max(0, min(width, round(share * width)))
-    return line(("━" * filled, style), (track * (width - filled), FAINT))
+    return [("━" * filled, style), (track * (width - filled), FAINT)]
 
 
 def sparkline(values: Values, width: int, scale: Scale | None = None) -> str:

@@ -124,7 +124,7 @@ def phase_bars(phases: Phases, width: int) -> list[Content]:
         line(
             (pad(name, 11), DIM),
             f"{pad(wording.duration(seconds), 7, right=True)} ",
-            text.bar(seconds / total, min(40, width - 19), text.ACCENT),
+            *text.bar(seconds / total, min(40, width - 19), text.ACCENT),
         )
         for name, seconds in known.items()
     ]

@@ -8,6 +8,7 @@ from itertools import accumulate, zip_longest
 from typing import Any
 
 from rich.segment import Segment
+from rich.style import Style as RichStyle
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
@@ -16,6 +17,7 @@ from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
+from textual.style import Style
 from textual.widget import Widget
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
@@ -204,6 +206,7 @@ class DrawnPanel(ScrollView, Panel):
         self.state = state
         self._visible: list[Content] = []
         self._drawn_size = Size(0, 0)
+        self._rich_styles: dict[str | Style, RichStyle] = {}
 
     def draw(self, width: int, height: int) -> list[Content]:
         """Returns the visible lines."""
@@ -225,9 +228,27 @@ class DrawnPanel(ScrollView, Panel):
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
+        """Several times as fast as `Content`'s own rendering, since no spans overlap here."""
         content = self._visible[y] if y < len(self._visible) else BLANK
-        strip = Strip(content.render_segments(self.visual_style), content.cell_length)
-        return strip.adjust_cell_length(self._drawn_size.width, self.visual_style.rich_style)
+        text, plain_style = content.plain, self._rich_style("")
+        segments, x = [], 0
+        for start, end, style in content.spans:
+            if start > x:
+                segments.append(Segment(text[x:start], plain_style))
+            segments.append(Segment(text[start:end], self._rich_style(style)))
+            x = end
+        strip = Strip([*segments, Segment(text[x:], plain_style)], content.cell_length)
+        return strip.adjust_cell_length(self._drawn_size.width, plain_style)
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._rich_styles.clear()
+
+    def _rich_style(self, style: str | Style) -> RichStyle:
+        if style not in self._rich_styles:
+            own = Style.parse(style) if isinstance(style, str) else style
+            self._rich_styles[style] = (self.visual_style + own).rich_style
+        return self._rich_styles[style]
 
     def on_click(self, event: events.Click) -> None:
         if (offset := event.get_content_offset(self)) is not None:

@@ -44,6 +44,10 @@ _READING_SECONDS = 6
 _DONE, _BUSY, _FAILED = ("✓ ", GOOD), ("… ", WARN), ("▲ ", BAD)
 
 
+class DialogButton(Button, can_focus=False, inherit_css=False):
+    """Matching `Button`'s many default rules would noticeably delay the dialog."""
+
+
 class RestartDialog(ModalScreen[str | None], inherit_bindings=False):
     """Its result is a key that closed it, for the job screen to act on."""
 
@@ -67,11 +71,8 @@ class RestartDialog(ModalScreen[str | None], inherit_bindings=False):
         self._explanation = TextView(
             lambda width: offer.explain(self._choice, width), "explanation"
         )
-        self._cancel = Button("Cancel (Enter)", id="cancel", action="screen.dismiss", compact=True)
-        self._confirm = Button(
-            line(("y", HEADING), " Restart"), action="screen.confirm", compact=True
-        )
-        self._cancel.can_focus = self._confirm.can_focus = False
+        self._cancel = DialogButton("Cancel (Enter)", id="cancel", action="screen.dismiss")
+        self._confirm = DialogButton(line(("y", HEADING), " Restart"), action="screen.confirm")
 
     @property
     def _choice(self) -> Choice:

@@ -39,10 +39,6 @@ def _made_safe(part: str | Styled | Content) -> str | Styled | Content:
     return plain(part) if isinstance(part, str) and not part.isprintable() else part
 
 
-def join_lines(lines: Iterable[Content]) -> Content:
-    return Content("\n").join(lines)
-
-
 def labelled(label: str, value: object, style: str = "") -> Content:
     return line((f"{label} ", DIM), (str(value), style))
 

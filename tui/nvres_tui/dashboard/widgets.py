@@ -24,7 +24,7 @@ from textual.widgets.option_list import Option
 
 from nvres.wire.operator import Frame, Wanted
 from nvres_tui.dashboard.feed import ScreenState
-from nvres_tui.dashboard.text import ACCENT, BLANK, join_lines, line
+from nvres_tui.dashboard.text import ACCENT, BLANK, fit, line
 
 TO_THE_END = 10**9
 """A move by this many lines reaches the end of any panel."""
@@ -54,8 +54,10 @@ class TextView(Static):
             self._width, self._text = width, self._write(width)
         return len(self._text)
 
-    def render(self) -> Content:
-        return join_lines(self._text)
+    def render_line(self, y: int) -> Strip:
+        """`Static` would render all the lines again for a change in one."""
+        content = fit(self._text[y] if y < len(self._text) else BLANK, self._width)
+        return Strip(content.render_segments(self.visual_style), self._width)
 
 
 def _repaint_changes(widget: Widget, before: Sequence[Content], now: Sequence[Content]) -> None:
@@ -107,7 +109,7 @@ class Panel(Widget):
         if title != self._title:
             self._title, self.border_title = title, line(title)
 
-    def on_resize(self) -> None:
+    def on_resize(self, event: events.Resize) -> None:
         self.redraw()
 
 
@@ -153,6 +155,7 @@ class CursorList(OptionList, Panel, can_focus=False):
         self.starts = [0]
         """The first line of each item, and then the line after the last."""
         self._texts: list[Content] = []
+        self._reported_size = Size(0, 0)
 
     @property
     def index(self) -> int:
@@ -161,7 +164,7 @@ class CursorList(OptionList, Panel, can_focus=False):
     @staticmethod
     def item(*lines: Content) -> Content:
         """Puts a column for the cursor before the lines."""
-        return join_lines(line((" ", ACCENT), each) for each in lines)
+        return Content("\n").join(line((" ", ACCENT), each) for each in lines)
 
     def show(self, items: Mapping[Any, Content], footnote: Content | None = None) -> None:
         texts = [*items.values(), *([footnote] if footnote else [])]
@@ -184,6 +187,13 @@ class CursorList(OptionList, Panel, can_focus=False):
 
     def action_move(self, lines: int) -> None:
         self.go_to(self.index + lines)
+
+    def on_resize(self, event: events.Resize) -> None:
+        if (
+            event.size == self._reported_size
+        ):  # The list was only shown again, and needs no repaint.
+            event.prevent_default()
+        self._reported_size = event.size
 
     def on_option_list_option_selected(self, message: OptionList.OptionSelected) -> None:
         self.go_to(message.option_index)

@@ -30,8 +30,8 @@ EXPIRY_SECONDS = 300
 _JOB_LABELS = ("training_job", "run")
 """Prometheus keeps the label `job` for itself."""
 
-Samples = Iterable[tuple[tuple[str, ...], float | None]]
-Reading = Callable[[Snapshot], Samples]
+LabelledValues = Iterable[tuple[tuple[str, ...], float | None]]
+Reading = Callable[[Snapshot], LabelledValues]
 
 
 def _single(value: Callable[[Snapshot], float | None]) -> Reading:
@@ -39,20 +39,20 @@ def _single(value: Callable[[Snapshot], float | None]) -> Reading:
 
 
 def _tally(words: Iterable[str], found: Callable[[Snapshot], Iterable[str]]) -> Reading:
-    def read(snapshot: Snapshot) -> Samples:
+    def read(snapshot: Snapshot) -> LabelledValues:
         counts = Counter(found(snapshot))
         return [((word,), counts[word]) for word in words]
 
     return read
 
 
-def _costs(snapshot: Snapshot) -> Samples:
+def _costs(snapshot: Snapshot) -> LabelledValues:
     for kind in DETECTORS:
         costs = [each.cost for each in snapshot.findings if each.kind == kind and each.cost]
         yield (kind,), max(costs, default=None)
 
 
-def _lowest_scores(snapshot: Snapshot) -> Samples:
+def _lowest_scores(snapshot: Snapshot) -> LabelledValues:
     scored = (
         (rank.score, rank.rank, rank.host)
         for rank in snapshot.ranks

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import msgpack
 
-from nvres_collector.analysis.findings import NO_HOOKS, FindingIds, Hooks
+from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingIds
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
 from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
@@ -32,7 +32,7 @@ class Monitor:
     def __init__(
         self,
         load_ledger: Callable[[str], Ledger] = lambda run: Ledger(),
-        hooks: Hooks = NO_HOOKS,
+        hooks: AnalysisHooks = NO_HOOKS,
     ) -> None:
         self._load_ledger, self._hooks = load_ledger, hooks
         self._runs: dict[str, _RunMonitor] = {}
@@ -68,7 +68,7 @@ class Monitor:
 
 
 class _RunMonitor:
-    def __init__(self, ledger: Ledger, hooks: Hooks) -> None:
+    def __init__(self, ledger: Ledger, hooks: AnalysisHooks) -> None:
         self.scorer, self._pause = Scorer(hooks), hooks.pause
         self.view = JobView(ledger, self.scorer.breakdown)
         self._ledger = ledger
@@ -80,7 +80,8 @@ class _RunMonitor:
 
     def add_timings(self, batch: RankTimings) -> None:
         self.scorer.add(batch.rank, batch.timings)
-        self._ledger.repeats.note_step_length(batch.timings)
+        if not self._ledger.repeats.step_seconds:
+            self._ledger.repeats.note_step_length(batch.timings)
 
     def analyse(self, status: JobStatus) -> list[Result]:
         scores = self.scorer.evaluate_live(status)

@@ -14,7 +14,7 @@ from nvres_collector.analysis.statistics import (
     Flags,
     Floats,
     Ints,
-    Peers,
+    PeerGroups,
     known,
     mean,
     median,
@@ -60,7 +60,7 @@ UNTIMED, OWN_PAST = Aspect("untimed"), Aspect("own_past")
 
 
 @dataclass
-class Samples:
+class SampleBlock:
     """By sample, and then by rank. Times are per step."""
 
     gaps: dict[Aspect, Floats]
@@ -85,7 +85,7 @@ class Samples:
     has_units: bool
 
 
-def compare(block: StepBlock, layout: JobLayout, peers: Peers) -> Samples:
+def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlock:
     """Compares each rank with its peers, step by step."""
     seconds = block.seconds
     work_places, input_places = layout.places("work"), layout.places("input")
@@ -136,7 +136,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: Peers) -> Samples:
         gaps[UNTIMED] = fold.gap(untimed / share, peer_untimed, peer_busy + peer_untimed)
 
     last = fold.starts
-    return Samples(
+    return SampleBlock(
         gaps=gaps,
         sections=fold.mean(np.concatenate([seconds, pauses[:, None], untimed[:, None]], 1)),
         working=fold.mean(working),
@@ -156,7 +156,7 @@ def _total(seconds: Floats) -> Floats:
     return np.where(np.isnan(seconds).all(1), np.float32(np.nan), zeroed(seconds).sum(1))
 
 
-def _shared(seconds: Floats, peers: Peers) -> Floats:
+def _shared(seconds: Floats, peers: PeerGroups) -> Floats:
     """Make totals comparable: leave out what one rank alone ran, and fill in what some lack."""
     missing = np.isnan(seconds)
     if not missing.any():
@@ -220,7 +220,7 @@ class Window:
         self.sections = moved(self.sections, origins)
         self.working, self.load = moved(self.working, origins), moved(self.load, origins)
 
-    def push(self, samples: Samples) -> None:
+    def push(self, samples: SampleBlock) -> None:
         if new := samples.sections.shape[1] - self.sections.shape[1]:
             self.sections = np.insert(self.sections, [GC] * new, np.nan, axis=1)
         self.sections = shifted(self.sections, samples.sections, RECENT)
@@ -241,7 +241,7 @@ class Window:
 class StepProfile:
     """Where each rank's usual step goes, beside its peers'. Figures are worked out when needed."""
 
-    def __init__(self, window: Window, peers: Peers, layout: JobLayout) -> None:
+    def __init__(self, window: Window, peers: PeerGroups, layout: JobLayout) -> None:
         self.window, self.peers, self.ranks = window, peers, list(layout.ranks)
         sampled = window.sections.shape[1] - 2
         self.names = list(layout.sections)[:sampled]

@@ -11,7 +11,7 @@ from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import GC, StepProfile
 from nvres_collector.analysis.measurements import Culprit, Measurements
 from nvres_collector.analysis.statistics import Ints, mean, median, spread_out
-from nvres_collector.control.status import Hang, RankStatus
+from nvres_collector.control.status import Hang, ProcessStatus
 
 NO_RANK_AT_FAULT = "No rank is at fault, and a restart would not help."
 _NAME_CHARS = 60
@@ -28,7 +28,7 @@ class Evidence:
     """Who is slow, and where each rank's step goes."""
     gpus: Mapping[int, GpuReading]
     """By active rank."""
-    ranks: tuple[RankStatus, ...] = ()
+    ranks: tuple[ProcessStatus, ...] = ()
     """Each process, with its last pulse, health and stack. A spare's `rank` is None."""
     hang: Hang | None = None
     earlier: tuple[Finding, ...] = ()

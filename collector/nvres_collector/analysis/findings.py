@@ -16,7 +16,7 @@ _SAMPLES_TO_FIND_AGAIN = 64
 
 
 @dataclass(frozen=True)
-class Hooks:
+class AnalysisHooks:
     """What the server lends to an analysis. By default errors are raised, and nothing pauses."""
 
     guard: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -25,10 +25,10 @@ class Hooks:
     """Called between the stages of an analysis. It blocks while a restart needs the CPU."""
 
 
-NO_HOOKS = Hooks()
+NO_HOOKS = AnalysisHooks()
 
 
-def detect(evidence: Evidence, hooks: Hooks = NO_HOOKS) -> tuple[Finding, ...]:
+def detect(evidence: Evidence, hooks: AnalysisHooks = NO_HOOKS) -> tuple[Finding, ...]:
     """A hang comes first, then failed checks, and then the costliest."""
     found: list[Finding] = []
     for detector in DETECTORS.values():

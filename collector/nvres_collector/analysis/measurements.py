@@ -13,7 +13,7 @@ from nvres_collector.analysis.comparison import (
     WORK,
     Aspect,
     Baseline,
-    Samples,
+    SampleBlock,
     StepProfile,
     Trend,
     Window,
@@ -25,7 +25,7 @@ from nvres_collector.analysis.statistics import (
     Floats,
     Ints,
     OutlierTracker,
-    Peers,
+    PeerGroups,
     mean,
     unknown,
     usual,
@@ -75,7 +75,7 @@ class Measurements:
         self.knows_clock = True
         self.restarted = False
         self._layout = layout
-        self._peers = self._everyone = Peers([0])
+        self._peers = self._everyone = PeerGroups([0])
         self.work_trend, self.step_trend = Trend(), Trend()
         self._circumstances: object = None
         self.is_culprit = np.zeros(0, bool)
@@ -93,8 +93,8 @@ class Measurements:
         for tracker in self.outliers.values():
             tracker.move(origins)
         self.is_culprit = np.append(self.is_culprit, False)[origins]
-        self._peers = Peers(None if s.group_refused else (s.group, s.on_gpu) for s in ranks)
-        self._everyone = Peers([0] * len(ranks))
+        self._peers = PeerGroups(None if s.group_refused else (s.group, s.on_gpu) for s in ranks)
+        self._everyone = PeerGroups([0] * len(ranks))
         self._name_culprits()
 
     def observe(self, block: StepBlock, pause: Callable[[], None] = lambda: None) -> None:
@@ -124,7 +124,7 @@ class Measurements:
             self.outliers[aspect] = OutlierTracker(len(self.is_culprit))
         return self.outliers[aspect]
 
-    def _notice_circumstances(self, samples: Samples) -> None:
+    def _notice_circumstances(self, samples: SampleBlock) -> None:
         """The past is no guide to a job of another size, or one that is measured differently."""
         self.has_units, ranks = samples.has_units, self._layout.ranks
         measured = samples.seconds_each is not None

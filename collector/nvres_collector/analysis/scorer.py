@@ -13,7 +13,7 @@ from nvres.wire.text import duration, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import INPUT, OUTSIDE, OWN_PAST, RECENT, WORK, StepProfile
 from nvres_collector.analysis.evidence import Evidence, listing, name, percent
-from nvres_collector.analysis.findings import NO_HOOKS, Hooks, detect
+from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, detect
 from nvres_collector.analysis.intake import MOST_GROUPS, Aligner, JobLayout, ScoredRank, StepBuffer
 from nvres_collector.analysis.measurements import WARM_UP, Measurements
 from nvres_collector.analysis.statistics import (
@@ -81,7 +81,7 @@ class Scores(Struct, frozen=True):
 class Scorer:
     """Of one run. Give it timings as they come, and evaluate about once a second."""
 
-    def __init__(self, hooks: Hooks = NO_HOOKS) -> None:
+    def __init__(self, hooks: AnalysisHooks = NO_HOOKS) -> None:
         self._hooks = hooks
         self._layout = JobLayout()
         self._buffer = StepBuffer(self._layout)

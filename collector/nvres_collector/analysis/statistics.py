@@ -112,7 +112,7 @@ def known(value: Any) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-class Peers:
+class PeerGroups:
     """Peers are ranks that do the same work, timed on the same clock."""
 
     def __init__(self, keys: Iterable[Hashable | None]) -> None:
@@ -186,7 +186,7 @@ class OutlierTracker:
     def named(self) -> Ints:
         return np.flatnonzero(self.named_for)
 
-    def update(self, gaps: Floats, peers: Peers, eligible: Flags) -> None:
+    def update(self, gaps: Floats, peers: PeerGroups, eligible: Flags) -> None:
         self._fold_into_usual(self.gaps[: max(0, len(self.gaps) + len(gaps) - WINDOW)])
         self.gaps = shifted(self.gaps, gaps, WINDOW)
         if len(named := self.named()):
@@ -259,7 +259,7 @@ def _over_spans(values: Floats) -> tuple[Floats, Floats, Floats]:
     return count, mean, np.maximum(squares - total * mean, 0) / (count - 1)
 
 
-def _find_slow(gaps: Floats, usual_gaps: Floats, columns: Ints, peers: Peers) -> Ints:
+def _find_slow(gaps: Floats, usual_gaps: Floats, columns: Ints, peers: PeerGroups) -> Ints:
     """Those of `columns` that are slow. `usual_gaps` holds each rank's gap before the window."""
     count, mean, variance = _over_spans(np.clip(gaps[:, columns], -LARGEST, LARGEST))
     clearly = (count >= FEWEST) & (mean - TOLERATED > _CLEARLY * np.sqrt(variance / count))

@@ -6,7 +6,7 @@ from nvres.wire.session import Findings
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
-from nvres_collector.control.status import Conclusions, JobStatus, RankStatus
+from nvres_collector.control.status import Conclusions, JobStatus, ProcessStatus
 
 
 def summary(job: Job) -> views.JobSummary:
@@ -90,9 +90,9 @@ def _rank(member: Member) -> int | None:
     return member.active_rank if member.out in (None, "done") else None
 
 
-def _rank_status(job: Job, member: Member) -> RankStatus:
+def _rank_status(job: Job, member: Member) -> ProcessStatus:
     presence = job.contact.of(member)
-    return RankStatus(
+    return ProcessStatus(
         member.initial_rank,
         _rank(member),
         member.host,

@@ -10,7 +10,7 @@ from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
 from nvres.wire.views import Event, Finding, JobState, PendingRestart, Restart
 
 
-class RankStatus(Struct, frozen=True, gc=False):
+class ProcessStatus(Struct, frozen=True, gc=False):
     """One process of a job, and what was last heard from it."""
 
     initial_rank: int
@@ -68,7 +68,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     """The run has ended, and all of its timings have been given out."""
     generation: int
     world_size: int
-    ranks: tuple[RankStatus, ...]
+    ranks: tuple[ProcessStatus, ...]
     """In the order of their initial ranks."""
     hang: Hang | None
     restarts: tuple[Restart, ...]

@@ -5,11 +5,13 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from typing import cast
 
 from nvres.wire.restarts import Order
-from nvres_collector.analysis.findings import Hooks
+from nvres_collector.analysis.findings import AnalysisHooks
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.actions import Action, Send
 from nvres_collector.control.status import (
@@ -42,9 +44,12 @@ class MonitorThread:
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
-        self._monitor, self._clock = Monitor(load_ledger, Hooks(self._guard, self._pause)), clock
+        self._monitor, self._clock = (
+            Monitor(load_ledger, AnalysisHooks(self._guard, self._pause)),
+            clock,
+        )
         self._paused_until = 0.0
-        self._inbox: deque[tuple[Observation, int]] = deque()
+        self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
         self._results: deque[Result] = deque()
         self._submitted = self._finished = 0
         """Each is written by one thread only, so the backlog needs no lock."""
@@ -65,18 +70,20 @@ class MonitorThread:
             self._paused_until = max(self._paused_until, until)
 
     def submit(self, actions: Iterable[Action]) -> None:
-        for action in actions:
-            if not isinstance(action, Observation):
-                continue
-            size, most = _size_and_limit(action)
-            if self.backlog >= most:
-                if not self.problems["analysis_behind"]:
-                    _log.warning("analysis has fallen behind: scores and views may have gaps")
-                self.problems["analysis_behind"] += 1
-                continue
-            self._submitted += size
-            self._inbox.append((action, size))
-            if not isinstance(action, RankTimings):  # Timings can wait for the next tick.
+        """Timings are queued together, since they are many, and can wait for the next tick."""
+        for kind, group in groupby(actions, type):
+            if kind is RankTimings:
+                timings = cast(list[RankTimings], list(group))
+                kept = timings[: max(BACKLOG - self.backlog, 0)]
+                self._queue(kept, len(kept))
+                self._count_dropped(len(timings) - len(kept))
+            elif issubclass(kind, Observation):
+                for observation in cast(Iterator[Observation], group):
+                    size, limit = _size_and_limit(observation)
+                    if self.backlog < limit:
+                        self._queue([observation], size)
+                    else:
+                        self._count_dropped(1)
                 self._wake.set()
 
     def take(self) -> list[Result]:
@@ -95,16 +102,26 @@ class MonitorThread:
         self.has_results.close()
         self._signal.close()
 
+    def _queue(self, observations: Sequence[Observation], size: int) -> None:
+        if observations:
+            self._submitted += size
+            self._inbox.append((observations, size))
+
+    def _count_dropped(self, count: int) -> None:
+        if count and not self.problems["analysis_behind"]:
+            _log.warning("analysis has fallen behind: scores and views may have gaps")
+        self.problems["analysis_behind"] += count
+
     def _run(self) -> None:
         while self._inbox or not self._is_closing:
             if not self._inbox:
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
             for _ in range(len(self._inbox)):
-                observation, size = self._inbox.popleft()
+                observations, size = self._inbox.popleft()
                 self._pause()
                 with self._guard():
-                    self._give(self._monitor.apply([observation], self._clock()))
+                    self._give(self._monitor.apply(observations, self._clock()))
                 self._finished += size
             with self._guard():
                 self._give(self._monitor.tick(self._clock()))
@@ -132,7 +149,7 @@ class MonitorThread:
 
 def _size_and_limit(observation: Observation) -> tuple[int, int]:
     """Viewers are dropped first. What is said only once, such as a run's end, is dropped last."""
-    if isinstance(observation, RankTimings | DetectorRequest):
+    if isinstance(observation, DetectorRequest):
         return 1, BACKLOG
     if isinstance(observation, ViewRequest):
         return 1 + len(observation.status.ranks), BACKLOG // 2

@@ -18,7 +18,7 @@ from nvres.wire.views import (
 )
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
-from nvres_collector.control.status import JobStatus, RankStatus, ViewRequest
+from nvres_collector.control.status import JobStatus, ProcessStatus, ViewRequest
 from nvres_collector.views.frames import compose
 from nvres_collector.views.history import History, finite
 from nvres_collector.views.selection import worst_first
@@ -48,15 +48,15 @@ class JobView:
     def update(self, status: JobStatus, scores: Scores, findings: tuple[Finding, ...]) -> None:
         """Take an analysis of `status`, and book the time since the last one."""
         self._scores, self.findings, self._cached = scores, findings, None
-        headline = self._without_ranks(status)
-        self._last_step = headline.step
         active = [rank for rank in status.ranks if rank.rank is not None]
-        self._ledger.add(headline, {rank.rank: rank.host for rank in active})
+        scored = list(map(self._score_of, active))
+        headline = self._without_ranks(status, scored)
+        self._last_step = headline.step
+        self._ledger.add(headline, {rank.rank: rank.host for rank in active} if findings else {})
         self._ledger.follow_steps(status, headline.step_seconds)
         is_due = status.time - self._sampled_at >= _LEAST_SECONDS_BETWEEN_SAMPLES
         if is_due and status.state not in ENDED_STATES:
             self._sampled_at = status.time
-            scored = [self._score_of(rank) for rank in active]
             self._history.sample(
                 headline,
                 [rank.initial_rank for rank in active],
@@ -104,14 +104,14 @@ class JobView:
         if self._cached and self._cached[0] is status:
             return self._cached[1]
         blamed = {rank: each.kind for each in reversed(self.findings) for rank in each.ranks}
-        states = _rank_states(status)
+        states, scored = _rank_states(status), list(map(self._score_of, status.ranks))
         ranks = tuple(
-            _rank_view(rank, state, self._score_of(rank), blamed, status.time)
-            for rank, state in zip(status.ranks, states, strict=True)
+            _rank_view(rank, state, score, blamed, status.time)
+            for rank, state, score in zip(status.ranks, states, scored, strict=True)
         )
         silences = [view.silent_seconds for view in ranks if view.silent_seconds is not None]
         snapshot = replace(
-            self._without_ranks(status),
+            self._without_ranks(status, scored),
             ranks=ranks,
             alive=sum(state in ("active", "waiting", "hung") for state in states),
             spares=states.count("spare"),
@@ -122,7 +122,7 @@ class JobView:
         self._cached = status, snapshot
         return snapshot
 
-    def _without_ranks(self, status: JobStatus) -> Snapshot:
+    def _without_ranks(self, status: JobStatus, scored: list[RankScore]) -> Snapshot:
         scores, goodput = self._scores, self._ledger.goodput()
         steps = (rank.pulse.step for rank in status.ranks if rank.pulse)
         return Snapshot(
@@ -137,7 +137,7 @@ class JobView:
             findings=self.findings,
             restarts=status.restarts,
             restart_count=status.restart_count,
-            scored=sum(finite(self._score_of(rank).score) is not None for rank in status.ranks),
+            scored=sum(finite(each.score) is not None for each in scored),
             step=max((step for step in steps if step is not None), default=self._last_step),
             step_seconds=finite(scores.step_seconds),
             loss=finite(scores.loss),
@@ -151,7 +151,7 @@ class JobView:
             steps_lost_is_pending=status.steps_lost_is_pending,
         )
 
-    def _score_of(self, rank: RankStatus) -> RankScore:
+    def _score_of(self, rank: ProcessStatus) -> RankScore:
         return _UNSCORED if rank.rank is None else self._scores.ranks.get(rank.rank, _UNSCORED)
 
 
@@ -159,7 +159,7 @@ def _rank_states(status: JobStatus) -> list[RankState]:
     hung = frozenset(status.hang.culprits if status.hang else ())
     waiting = status.hang.waiting if status.hang else frozenset()
 
-    def state_of(rank: RankStatus) -> RankState:
+    def state_of(rank: ProcessStatus) -> RankState:
         if rank.out:
             return rank.out
         if status.state in ENDED_STATES:
@@ -176,7 +176,7 @@ def _rank_states(status: JobStatus) -> list[RankState]:
 
 
 def _rank_view(
-    rank: RankStatus, state: RankState, scored: RankScore, blamed: dict[int, str], now: float
+    rank: ProcessStatus, state: RankState, scored: RankScore, blamed: dict[int, str], now: float
 ) -> RankView:
     return RankView(
         rank=rank.rank,

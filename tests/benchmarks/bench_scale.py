@@ -1,7 +1,8 @@
 """One collector and thousands of simulated ranks, each reporting a step of 5 sections a second.
 
-Over loopback: every rank has its own encrypted connection to a real collector process, whose CPU
-time (all threads, journal included) and memory are read from the kernel. Without sockets: encoded
+Over loopback: each host of 8 ranks has one encrypted connection to a real collector process, and
+batches its frames with the agent's code. The collector's CPU time (all threads, journal included)
+and memory are read from the kernel. Without sockets: encoded
 messages go through decoding, the core, scoring and the journal on a simulated clock, and only
 that is timed. Memory there is what the process grew by.
 """
@@ -25,7 +26,7 @@ from nvres_collector.control.collector import Collector
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.monitor import Monitor
-from nvres_collector.server.startup import tune_garbage_collection
+from nvres_collector.server.startup import tune_interpreter
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 from nvres_tui.demo.simulation import SimulatedJob
 from tests.benchmarks.targets import Targets
@@ -39,12 +40,13 @@ HEALTHY_STEP = 1 / 1.44
 
 
 class FaultyJob(SimulatedJob):
-    def is_told_to_go(self, descriptor, generation):
-        now = self._ranks[descriptor][0].protocol.status
+    @staticmethod
+    def is_told_to_go(rank, generation):
+        now = rank.protocol.status
         return (now.stage, now.generation) == ("running", generation)
 
     def run_until_go(self, generation):
-        waiting = list(self._ranks)
+        waiting = [rank for host in self._hosts.values() for rank in host.ranks.values()]
 
         def all_go():
             while waiting and self.is_told_to_go(waiting[-1], generation):
@@ -55,11 +57,12 @@ class FaultyJob(SimulatedJob):
 
     def restart(self, collector):
         """The collector's CPU time and the wall time from a fault until all were told to go."""
-        descriptor, (rank, _) = next(iter(self._ranks.items()))
+        host = next(iter(self._hosts.values()))
+        link_id, rank = next(iter(host.ranks.items()))
         generation = rank.protocol.status.generation
         cpu, wall = cpu_seconds(collector.pid), time.monotonic()
         rank.outbox.add(Fault(generation, "exception", "injected"))
-        self._exchange(descriptor, rank.outbox.due())
+        self._exchange(host, {link_id: rank.outbox.due()})
         self.run_until_go(generation + 1)
         return cpu_seconds(collector.pid) - cpu, time.monotonic() - wall
 
@@ -86,7 +89,7 @@ def over_loopback(targets, size=4096):
         share = (cpu_seconds(collector.pid) - before) / STEADY_SECONDS
         now = status()
         steps = [rank["step"] for rank in now["ranks"]]
-        targets.at_most(f"{size} connections, collector CPU", share, 0.5, " cores")
+        targets.at_most(f"{size} ranks on {size // 8} hosts, collector CPU", share, 0.5, " cores")
         targets.at_most(
             "  memory", psutil.Process(collector.pid).memory_info().rss / 1e6, 500, " MB"
         )
@@ -148,7 +151,7 @@ def without_sockets(size):
         )
         for n in range(size)
     ]
-    tune_garbage_collection()
+    tune_interpreter()
     core, archive = Collector("c", 0, standalone=True), Archive(Address("127.0.0.1", size))
     memory = psutil.Process().memory_info().rss
     spent = longest = 0.0
@@ -183,9 +186,9 @@ def without_sockets(size):
     archive.close()
     spent += time.process_time() - time.thread_time() - background
     (run,) = core.runs.values()
-    named = [f.ranks for f in run.job.state.open_findings.findings if f.kind == "slow_rank"] == [
-        (cluster.straggler,)
-    ]
+    named = [
+        f.ranks for f in run.job.state.timeline.open_findings.findings if f.kind == "slow_rank"
+    ] == [(cluster.straggler,)]
     grown = psutil.Process().memory_info().rss - memory
     print(json.dumps([spent / STEADY_SECONDS, grown / 1e6, named, longest]))
 

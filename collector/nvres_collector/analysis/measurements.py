@@ -1,5 +1,6 @@
 """All that has been measured of a job, and the ranks that it shows to be slow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from nvres_collector.analysis.comparison import (
     WORK,
     Aspect,
     Baseline,
-    Samples,
+    SampleBlock,
     StepProfile,
     Trend,
     Window,
@@ -24,7 +25,7 @@ from nvres_collector.analysis.statistics import (
     Floats,
     Ints,
     OutlierTracker,
-    Peers,
+    PeerGroups,
     mean,
     unknown,
     usual,
@@ -74,7 +75,7 @@ class Measurements:
         self.knows_clock = True
         self.restarted = False
         self._layout = layout
-        self._peers = self._everyone = Peers([0])
+        self._peers = self._everyone = PeerGroups([0])
         self.work_trend, self.step_trend = Trend(), Trend()
         self._circumstances: object = None
         self.is_culprit = np.zeros(0, bool)
@@ -92,11 +93,11 @@ class Measurements:
         for tracker in self.outliers.values():
             tracker.move(origins)
         self.is_culprit = np.append(self.is_culprit, False)[origins]
-        self._peers = Peers(None if s.group_refused else (s.group, s.on_gpu) for s in ranks)
-        self._everyone = Peers([0] * len(ranks))
+        self._peers = PeerGroups(None if s.group_refused else (s.group, s.on_gpu) for s in ranks)
+        self._everyone = PeerGroups([0] * len(ranks))
         self._name_culprits()
 
-    def observe(self, block: StepBlock) -> None:
+    def observe(self, block: StepBlock, pause: Callable[[], None] = lambda: None) -> None:
         samples = compare(block, self._layout, self._peers)
         self._notice_circumstances(samples)
         self.knows_steps = not np.isnan(block.wall).all()
@@ -106,6 +107,7 @@ class Measurements:
         self.window.push(samples)
         ranks, has_peers = len(self.is_culprit), self._peers.sizes > 1
         for aspect in samples.gaps.keys() | self.outliers.keys() - {OWN_PAST}:
+            pause()
             gaps = samples.gaps.get(aspect, unknown(len(samples.step), ranks))
             self._tracker(aspect).update(gaps, self._peers, has_peers)
         own = self.baseline.update(samples.per_unit, self.is_culprit)
@@ -122,7 +124,7 @@ class Measurements:
             self.outliers[aspect] = OutlierTracker(len(self.is_culprit))
         return self.outliers[aspect]
 
-    def _notice_circumstances(self, samples: Samples) -> None:
+    def _notice_circumstances(self, samples: SampleBlock) -> None:
         """The past is no guide to a job of another size, or one that is measured differently."""
         self.has_units, ranks = samples.has_units, self._layout.ranks
         measured = samples.seconds_each is not None

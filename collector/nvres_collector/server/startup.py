@@ -7,6 +7,7 @@ import resource
 import secrets
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -73,7 +74,7 @@ def serve_job(
         if not jobs:
             return clock() >= began + _UNUSED_SECONDS
         return all(
-            job.state.phase == "ended" and job.now >= job.state.phase_began + _LINGER_SECONDS
+            job.phase.is_final and job.now >= job.lifecycle.phase_began + _LINGER_SECONDS
             for job in jobs
         )
 
@@ -108,7 +109,7 @@ def _run(
             print(f"Listening on {address}. Give jobs NVRES_COLLECTOR={address}", flush=True)
         if metrics:
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
-        tune_garbage_collection()
+        tune_interpreter()
         monitor = stack.enter_context(closing(MonitorThread(_load_ledger, clock)))
         loop = Loop(gate, core, monitor, archive, backup, metrics)
         while not is_done():
@@ -131,7 +132,7 @@ def _recover(core: Collector, archive: Archive, backup: Backup | None) -> None:
     found = {state.run: (state, events) for state, events in archive.recover()}
     for state in backup.read() if backup else ():
         journalled, events = found.get(state.run, (state, []))
-        if state.serial >= journalled.serial:
+        if state.serials.newest >= journalled.serials.newest:
             found[state.run] = state, events
     for state, events in found.values():
         core.recover(state, events)
@@ -160,10 +161,13 @@ def _announced(name: str, address: Address) -> Iterator[None]:
         discovery.withdraw(name, address)
 
 
-def tune_garbage_collection() -> None:
-    """The core makes few cycles, and a pass over a large job would hold up its restart."""
+def tune_interpreter() -> None:
+    """Keep the garbage collector and other threads from holding up a restart."""
+    # Control makes few cycles, and a pass over a large job's objects takes long.
     gc.freeze()
     gc.set_threshold(50_000)
+    # Each call into zmq or SQLite frees the GIL, which a busy thread then keeps for this long.
+    sys.setswitchinterval(0.0001)
 
 
 def _raise_descriptor_limit() -> int:

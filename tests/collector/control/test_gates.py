@@ -1,5 +1,7 @@
 """The abort in two phases, scripted. The simulated job fails a test if garbage is taken in."""
 
+from signal import SIGKILL
+
 import pytest
 from msgspec.structs import replace
 
@@ -111,14 +113,14 @@ def test_the_step_of_a_restart_is_the_devices_and_not_the_cpus(world):
         rank.steps = steps
     job.order_restart()
     assert size_after_restart(job, 6) == 4
-    assert world.state.restarts[-1].step == 41
+    assert world.state.restarts.history[-1].step == 41
 
 
 def test_a_rank_with_a_hung_gpu_is_named_and_ended_without_waiting_for_hard_timeout(world):
     job = running(world)
     job.ranks[2].hang_gpu()
     assert size_after_restart(job, TIMEOUTS.soft + 6 * TIMEOUTS.grace) == 3
-    assert [(r.cause, r.ranks) for r in world.state.restarts] == [("hang", (2,))]
+    assert [(r.cause, r.ranks) for r in world.state.restarts.history] == [("hang", (2,))]
 
 
 def test_a_host_that_is_cut_off_for_heartbeat_timeout_is_the_one_exception(world):
@@ -154,7 +156,7 @@ def test_the_time_to_die_runs_from_when_the_node_has_the_order(world):
     job = running(world)
     node, arrive = job.nodes[1], job.nodes[1].arrive
     job.ranks[3].frozen = True
-    job.ranks[3].terminate = lambda grace: None  # As in a driver call that never returns.
+    job.ranks[3].on_signal = lambda number: None  # As in a driver call that never returns.
     node.arrive = lambda peer, message: None
     job.order_restart(exclude_ranks=(3,))
     world.run(LONG)
@@ -208,7 +210,7 @@ def test_a_stop_ends_only_the_rank_that_holds_up_the_others(world):
 def test_a_spare_node_takes_over_only_once_the_old_ranks_can_keep_nothing(world):
     job = running(world, 3, 1, launcher=launcher(2))
     (old,) = job.nodes[1].ranks.values()
-    old.terminate = lambda grace: world.after(grace, old.exit, -9)
+    old.on_signal = lambda number: number == SIGKILL and old.exit(-9)
     old.begin_save(0.5, has_collective=True)
     job.order_restart(exclude_hosts=("host1",))
     world.run(0.9)
@@ -226,7 +228,7 @@ def test_a_spare_that_leaves_waits_for_nobody_and_alarms_nobody(world):
 def test_a_process_that_was_replaced_while_cut_off_may_cut_and_leave(world):
     job = running(world, 3, 1, launcher=launcher(2))
     (old,) = job.nodes[1].ranks.values()
-    old.terminate = lambda grace: None
+    old.on_signal = lambda number: None
     cut_off(job.nodes[1])
     old.disconnect()
     old.hung = True
@@ -282,7 +284,10 @@ def test_a_rank_whose_order_to_run_went_with_the_journal_restarts_the_job(world,
     job = running(world, 2, 1)
     first, second = job.ranks
     first.raise_()
-    assert world.run(3, until=lambda: world.state.phase == "running" and world.state.generation)
+    assert world.run(
+        3,
+        until=lambda: world.state.lifecycle.phase == "running" and world.state.lifecycle.generation,
+    )
     second.cut = True
     world.run(2)
     job.lose_journal(0.1)
@@ -301,7 +306,7 @@ def test_how_a_rank_left_is_known_when_the_journal_is_lost(world, fault_ends, co
     world.run(1)
     job.lose_journal(0.1)
     assert world.run(LONG, until=lambda: not leaver.alive)
-    assert world.state.members[0].out == counts_as
+    assert world.state.members.get(0).out == counts_as
 
 
 def test_the_cut_of_one_call_does_not_serve_for_the_next(world):

@@ -16,7 +16,6 @@ from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
 from nvres.wire.telemetry import GpuReading, Pulse, SectionKind, Stack, StackWanted, Step, Timings
 
 MOST_RANKS = 16_384
-"""Each takes one of the host's ephemeral ports."""
 GPUS_PER_HOST = 8
 CHECKPOINT_EVERY = 10
 _SECTIONS: tuple[tuple[str, SectionKind], ...] = (
@@ -39,7 +38,7 @@ def reserve_descriptors(ranks: int) -> None:
     """Raise this process's limit to what so many ranks need, or say why that can't be done."""
     if not 1 <= ranks <= MOST_RANKS:
         raise UsageError(f"cannot simulate {ranks} ranks; choose from 1 to {MOST_RANKS}")
-    needed = 2 * ranks + 256
+    needed = 2 * ranks // GPUS_PER_HOST + 256
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if needed > hard:
         raise UsageError(

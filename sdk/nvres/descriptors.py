@@ -8,7 +8,7 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 _libc = ctypes.PyDLL(None)
 
@@ -28,7 +28,8 @@ def connections_to(port: int) -> set[tuple[int, int]]:
 
 
 def listens_on(port: int) -> bool:
-    return any(_listens(fd) and _port(_libc.getsockname, fd) == port for fd, _ in sockets())
+    bound = (fd for fd, _ in sockets() if _port(_libc.getsockname, fd) == port)
+    return any(any(option(fd, socket.SOL_SOCKET, socket.SO_ACCEPTCONN)) for fd in bound)
 
 
 def option(descriptor: int, level: int, name: int) -> bytes:
@@ -40,13 +41,15 @@ def option(descriptor: int, level: int, name: int) -> bytes:
 
 def shut_down(descriptor: int, inode: int, how: int) -> None:
     """Does nothing if the descriptor has since been closed or reused."""
-    with suppress(OSError), _duplicate(descriptor) as copy:
+    with suppress(OSError), ExitStack() as stack:
+        copy = os.dup(descriptor)
+        stack.callback(os.close, copy)
         if os.fstat(copy).st_ino == inode:
             _libc.shutdown(copy, how)
 
 
-def let_go(descriptor: int, port: int) -> None:
-    """Drops a connection to `port` but keeps its descriptor taken, since C++ will close that.
+def drop_connection(descriptor: int, port: int) -> None:
+    """Closes a connection to `port` but keeps its descriptor taken, since C++ will close that.
 
     Does nothing if the descriptor has since been reused.
     """
@@ -56,21 +59,8 @@ def let_go(descriptor: int, port: int) -> None:
         os.close(null)
 
 
-@contextmanager
-def _duplicate(descriptor: int) -> Iterator[int]:
-    copy = os.dup(descriptor)
-    try:
-        yield copy
-    finally:
-        os.close(copy)
-
-
 def _port(ask: "ctypes._NamedFuncPointer", descriptor: int) -> int | None:
     address, size = (ctypes.c_ushort * 64)(), ctypes.c_uint(128)
     if ask(descriptor, address, ctypes.byref(size)) != 0:
         return None
     return socket.ntohs(address[1]) if address[0] in (socket.AF_INET, socket.AF_INET6) else None
-
-
-def _listens(descriptor: int) -> bool:
-    return any(option(descriptor, socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

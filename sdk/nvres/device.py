@@ -14,26 +14,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from nvres.torch_private.nccl import abort_all as abort_collectives
-from nvres.torch_private.nccl import accelerator_type
-from nvres.torch_private.nccl import counts as collective_counts
-from nvres.torch_private.nccl import progress as collective_progress
+from nvres.torch_private import nccl
 
-__all__ = [
-    "CudaDevice",
-    "abort_collectives",
-    "accelerator_type",
-    "collective_counts",
-    "collective_progress",
-    "cuda_devices",
-    "cuda_is_loaded",
-    "has_graphs",
-    "index_for",
-    "initialized",
-    "own_index",
-    "wait",
-    "wait_for_all_streams",
-]
+accelerator_type = nccl.accelerator_type
+abort_collectives = nccl.abort_all
+collective_counts = nccl.counts
+collective_progress = nccl.progress
 
 _LIBCUDA = "libcuda.so.1"
 _dlopen = ctypes.CDLL(None).dlopen
@@ -85,7 +71,7 @@ def has_graphs() -> bool:
 
 
 def _memory_held(module: Any) -> dict[int, int]:
-    """By the index of each device in use. Touching any other would create a context there."""
+    """The bytes on each device in use. Touching any other would create a context there."""
     try:
         held = {index: module.memory_reserved(index) for index in range(module.device_count())}
     except RuntimeError:
@@ -130,9 +116,8 @@ def _describe_device(index: int) -> CudaDevice:
     device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     raw = ctypes.create_string_buffer(16)
     _call_cuda("cuDeviceGet", ctypes.byref(device), index)
-    _call_cuda(
-        "cuDeviceGetUuid_v2", raw, device
-    )  # Of a MIG slice, the first version names the card.
+    # For a MIG slice, the first version of this call gives the UUID of the whole card.
+    _call_cuda("cuDeviceGetUuid_v2", raw, device)
     _call_cuda("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
     return CudaDevice(index, str(uuid.UUID(bytes=raw.raw)), bool(active.value))
 

@@ -134,7 +134,7 @@ class Link:
     def disown(self) -> None:
         """In a forked child: let go of the connection, which would else outlive the parent."""
         if self._dial and self._dial.descriptor is not None:
-            descriptors.let_go(self._dial.descriptor, self._dial.address.port)
+            descriptors.drop_connection(self._dial.descriptor, self._dial.address.port)
         if self._agent:
             self._agent.disown()
 

@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from nvres.log import log
 from nvres.rank.progress import Progress
-from nvres.torch_private.model_state import local
+from nvres.torch_private.training_state import local
 from nvres.training.checkpoints.folder import Damaged, Folder, read_manifest
 from nvres.training.peers import Peers
 from nvres.training.state.objects import AsBuilt, Objects

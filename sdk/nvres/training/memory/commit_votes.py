@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from nvres import device
-from nvres.torch_private.model_state import count_step_hooks, identities, norms
+from nvres.torch_private.training_state import count_step_hooks, identities, norms
 from nvres.training.state.objects import Objects
 from nvres.training.state.values import is_dtensor, parameters_of
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from nvres.log import warn_once
-from nvres.torch_private.model_state import copy_all, local
+from nvres.torch_private.training_state import copy_all, local
 from nvres.training.state.fingerprint import Fingerprint
 from nvres.training.state.gradients import Leftover
 from nvres.training.state.objects import Objects

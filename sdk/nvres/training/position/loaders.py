@@ -28,7 +28,7 @@ from nvres.generators import (
     set_state,
     state_of,
 )
-from nvres.torch_private.loaders import end_workers, replaced, wrap_start_of_workers
+from nvres.torch_private.training_state import end_workers, replaced, wrap_start_of_workers
 from nvres.training.state.fingerprint import digest_of
 
 _SAMPLED_NUMBERS = 1024

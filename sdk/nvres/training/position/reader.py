@@ -7,7 +7,7 @@ import torch
 
 from nvres.generators import Generators, States, generators_in, parts_of, state_of
 from nvres.rank.runtime import Runtime
-from nvres.torch_private.loaders import has_workers_left
+from nvres.torch_private.training_state import has_workers_left
 from nvres.training.position import loaders
 from nvres.training.position.replay import END, DataRecords, EpochOpener
 from nvres.training.state.values import LoopState

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nvres.generators import Generators, States, set_state
 from nvres.log import log
 from nvres.rank.runtime import Runtime
-from nvres.torch_private.loaders import end_workers, has_workers_left
+from nvres.torch_private.training_state import end_workers, has_workers_left
 from nvres.training.position import loaders
 from nvres.training.state.values import Records
 

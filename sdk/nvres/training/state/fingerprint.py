@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
-from nvres.torch_private.model_state import norms, plain_tensors
+from nvres.torch_private.training_state import norms, plain_tensors
 
 _FIRST_NUMBERS = 64
 _PLAIN = (Tensor, nn.Parameter)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import TensorWeakRef
 
 from nvres import device
-from nvres.torch_private.model_state import local, version_of
+from nvres.torch_private.training_state import local, version_of
 from nvres.training.state.fingerprint import Fingerprint
 from nvres.training.state.values import parameters_of
 

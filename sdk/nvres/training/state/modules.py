@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nvres.generators import is_generator
-from nvres.torch_private.model_state import buffer_table
+from nvres.torch_private.training_state import buffer_table
 from nvres.training.state.fingerprint import digest_of
 from nvres.training.state.values import MAX_COPY_BYTES
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from nvres.generators import States, is_generator, set_state, state_of
 from nvres.rank.progress import Progress
-from nvres.torch_private.model_state import unwrapped
+from nvres.torch_private.training_state import unwrapped
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.modules import Buffers, generators_of
 from nvres.training.state.values import (

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from nvres import device
 from nvres.rank.progress import Progress
-from nvres.torch_private.model_state import forget_unfinished_step, local, plain_tensors
+from nvres.torch_private.training_state import forget_unfinished_step, local, plain_tensors
 from nvres.training.state.fingerprint import Fingerprint
 
 Layout = dict[str, str]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nvres.torch_private import loaders, model_state
+from nvres.torch_private import training_state
 from nvres.torch_private.fallback import Feature
 
 
@@ -17,17 +17,17 @@ def no_fallback(monkeypatch):
 
 def test_tensors_have_versions_and_are_handled_in_bulk():
     tensors = [torch.ones(4), torch.ones(9)]
-    assert model_state.norms(tensors).tolist() == [2, 3]
-    before = model_state.identities(tensors)
-    model_state.copy_all(tensors[:1], [torch.zeros(4)])
-    assert not tensors[0].any() and model_state.identities(tensors) != before
+    assert training_state.norms(tensors).tolist() == [2, 3]
+    before = training_state.identities(tensors)
+    training_state.copy_all(tensors[:1], [torch.zeros(4)])
+    assert not tensors[0].any() and training_state.identities(tensors) != before
 
 
 def test_an_optimizer_lists_its_hooks():
     optimizer = torch.optim.SGD([torch.ones(1)])
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(print)
-    assert model_state.count_step_hooks(optimizer) == 2
+    assert training_state.count_step_hooks(optimizer) == 2
 
 
 def test_a_scaler_can_be_made_to_forget_that_it_has_unscaled():
@@ -35,19 +35,19 @@ def test_a_scaler_can_be_made_to_forget_that_it_has_unscaled():
     optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu", init_scale=2)
     scaler.scale(weight).backward()
     scaler.unscale_(optimizer)
-    model_state.forget_unfinished_step(scaler)
+    training_state.forget_unfinished_step(scaler)
     scaler.unscale_(optimizer)
     assert weight.grad == 0.5
 
 
 def test_persistent_workers_keep_what_they_were_started_with_and_can_be_ended():
     loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
-    with loaders.replaced(loader, batch_sampler=[[3]], collate_fn=sum):
+    with training_state.replaced(loader, batch_sampler=[[3]], collate_fn=sum):
         assert list(loader) == [3]
-    assert loaders.has_workers_left(loader) and list(loader) == [3]
-    loaders.end_workers(loader)
+    assert training_state.has_workers_left(loader) and list(loader) == [3]
+    training_state.end_workers(loader)
     started = []
-    undo = loaders.wrap_start_of_workers(lambda each: nullcontext(started.append(each)))
+    undo = training_state.wrap_start_of_workers(lambda each: nullcontext(started.append(each)))
     assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1], [2, 3]] * 2
     undo()
     assert started == [loader]
@@ -55,6 +55,6 @@ def test_persistent_workers_keep_what_they_were_started_with_and_can_be_ended():
 
 def test_a_module_lists_buffers_that_are_none():
     module = torch.nn.Module()
-    table = model_state.buffer_table(module)
+    table = training_state.buffer_table(module)
     module.register_buffer("cache", None)
     assert table == {"cache": None}

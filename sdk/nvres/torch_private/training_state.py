@@ -1,11 +1,13 @@
-"""The parts of modules, tensors and scalers that keeping a step's state needs."""
+"""The parts of modules, tensors, scalers and loaders that Resume needs to keep a step's state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from nvres.torch_private.fallback import Feature, nothing
 
@@ -13,6 +15,10 @@ _BULK = Feature("handling tensors in bulk", instead="Resume handles them one by 
 _VERSIONS = Feature("reading tensors' versions", instead="Resume takes each to have changed")
 _SCALER = Feature(
     "resetting a GradScaler", instead="One that outlives a restart may raise an error"
+)
+_WORKERS = Feature(
+    "restarting a loader's persistent workers",
+    instead="After a restart their random numbers may differ, which Resume then says",
 )
 
 
@@ -101,3 +107,50 @@ def forget_unfinished_step(scaler: torch.amp.GradScaler) -> None:
     """`load_state_dict` leaves it remembering that it has unscaled the gradients."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
+
+
+@contextmanager
+def replaced(loader: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes for a while, even forbidden ones. An iterator made meanwhile keeps them."""
+    before = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    try:
+        yield
+    finally:
+        vars(loader).update(before)
+
+
+@_WORKERS.or_else(lambda around: nothing)
+def wrap_start_of_workers(
+    around: Callable[[Any], AbstractContextManager[None]],
+) -> Callable[[], None]:
+    """Has every DataLoader start its persistent workers inside `around`. Returns the undo."""
+    kind: Any = DataLoader
+    start = kind._get_iterator
+
+    def wrapped(loader: Any) -> Any:
+        with around(loader) if loader.persistent_workers else nullcontext():
+            return start(loader)
+
+    def undo() -> None:
+        nonlocal around
+        around = nullcontext
+        if kind._get_iterator is wrapped:  # Else another library has wrapped it since.
+            kind._get_iterator = start
+
+    kind._get_iterator = wrapped
+    return undo
+
+
+@_WORKERS.or_else(lambda loader: False)
+def has_workers_left(loader: DataLoader[Any]) -> bool:
+    """Whether persistent workers are there from an earlier epoch."""
+    return loader._iterator is not None
+
+
+@_WORKERS.or_else(nothing)
+def end_workers(loader: Any) -> None:
+    """Ends the persistent workers, so that the next epoch starts new ones."""
+    iterator, loader._iterator = loader._iterator, None
+    if iterator is not None:
+        iterator._shutdown_workers()

@@ -108,7 +108,8 @@ class PeerBackups:
         If ranks are not in step, as under DDP's `join`, it soon stops waiting for them.
         """
         is_bounded = timeout < math.inf
-        deadline = time.monotonic() + (0 if is_bounded and self._has_given_up else timeout)
+        has_given_up = is_bounded and self._timeouts >= _MAX_TIMEOUTS
+        deadline = time.monotonic() + (0 if has_given_up else timeout)
         while True:
             late = [each for each in self._sources if version and not each.has_reached(version)]
             if any(source.has_ended for source in late):
@@ -136,10 +137,6 @@ class PeerBackups:
         self._exchange()
         self._close_connections()
         return {owner: list(each) for owner, each in self._kept.items()}
-
-    @property
-    def _has_given_up(self) -> bool:
-        return self._timeouts >= _MAX_TIMEOUTS
 
     def _accept(self, listener: socket.socket, token: bytes, count: int) -> None:
         """Accepts the peers, which have all connected by now. Any other caller is turned away."""

@@ -70,11 +70,15 @@ class StateKeeper:
 
     def keep(self, history: History) -> KeptState:
         """Rolls the objects back after an abort, and copies their state to host memory."""
-        rollback, peers = self._rollback, self._peers
+        rollback, objects, peers = self._rollback, self._rollback.objects, self._peers
         version, state, why_lost, passed = None, None, "", 0
         try:
             passed = self.guard.votes_passed()
-            version, state = self._roll_back(passed)
+            reached, found = rollback.roll_back(passed)
+            if non_finite := objects.as_built.non_finite(found.objects):
+                raise StateLost(f"after {reached.step} steps, {non_finite}")
+            states = {n: replace(s, layout=objects.layout(n, s)) for n, s in found.objects.items()}
+            version, state = reached, replace(found, objects=states)
         except StateLost as problem:
             why_lost = str(problem)
         except Exception as error:
@@ -88,15 +92,7 @@ class StateKeeper:
             peers.size,
             history,
             max(rollback.step_after(passed), self._completed if rollback.is_last(passed) else 0),
-            [weakref.ref(each) for each in rollback.objects.parameters],
-            rollback.objects.as_built,
+            [weakref.ref(each) for each in objects.parameters],
+            objects.as_built,
             rollback.changed_early,
         )
-
-    def _roll_back(self, passed: int) -> tuple[StateVersion, TrainingState]:
-        version, state = self._rollback.roll_back(passed)
-        objects = self._rollback.objects
-        if non_finite := objects.as_built.non_finite(state.objects):
-            raise StateLost(f"after {version.step} steps, {non_finite}")
-        states = {n: replace(s, layout=objects.layout(n, s)) for n, s in state.objects.items()}
-        return version, replace(state, objects=states)

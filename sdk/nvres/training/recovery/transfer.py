@@ -27,7 +27,7 @@ _Key = tuple[str, str]
 
 
 class Transfer:
-    """Carries out one plan. Every rank calls each method."""
+    """Every rank calls each method."""
 
     def __init__(
         self, plan: RecoveryPlan, kept: KeptState | None, peers: Peers, progress: Progress

@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
@@ -17,7 +18,6 @@ from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import length_of
 from nvres.training.resume import Resume
-from nvres.training.runner.batch_norm import synchronised
 from nvres.training.runner.batches import (
     EpochMetrics,
     Shard,
@@ -97,7 +97,7 @@ class RunnerLoop:
         seed_all(settings.seed % 2**32)
         model = settings.model()
         if settings.sync_batch_norm:
-            model = synchronised(model, context.device)
+            model = _sync_batch_norm(model, context.device)
         self.model = context.model = model.to(context.device)
         self._peers: Peers | None = None
 
@@ -246,3 +246,52 @@ def _step_scheduler(scheduler: Any, loss: float) -> None:
         scheduler.step(loss)
     else:
         scheduler.step()
+
+
+def _sync_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
+    """Has batch norm use all ranks' samples. torch can do that itself only on GPUs."""
+    if device.type == "cuda":
+        converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        return converted
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+            module.forward = partial(_batch_norm_forward, module)  # type: ignore[method-assign]
+    return model
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, values: Tensor) -> Tensor:
+        dist.all_reduce(total := values.clone())
+        return total
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        dist.all_reduce(total := gradient.clone())
+        return total
+
+
+def _batch_norm_forward(norm: Any, batch: Tensor) -> Tensor:
+    if not norm.training:
+        output: Tensor = type(norm).forward(norm, batch)
+        return output
+    # Channels last. In double precision, since the variance is a difference of large sums.
+    values: Tensor = batch.movedim(1, -1).double()
+    rows = values.reshape(-1, norm.num_features)
+    sums = torch.stack([rows.sum(0), rows.square().sum(0), torch.full_like(rows[0], len(rows))])
+    total, squares, count = _SumOverRanks.apply(sums)  # type: ignore[no-untyped-call]
+    mean = total / count
+    variance = squares / count - mean.square()
+    if norm.track_running_stats:
+        with torch.no_grad():
+            norm.num_batches_tracked += 1
+            share = 1 / norm.num_batches_tracked.item() if norm.momentum is None else norm.momentum
+            unbiased = variance * count / (count - 1).clamp(min=1)
+            norm.running_mean.lerp_(mean.to(norm.running_mean.dtype), share)
+            norm.running_var.lerp_(unbiased.to(norm.running_var.dtype), share)
+    values = (values - mean) * (variance + norm.eps).rsqrt()
+    if norm.weight is not None:
+        values = values * norm.weight
+    if norm.bias is not None:
+        values = values + norm.bias
+    return values.to(batch.dtype).movedim(-1, 1).contiguous()

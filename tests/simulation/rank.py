@@ -1,5 +1,7 @@
 """Drives the real rank protocol and the real assignment policies, with simulated effects."""
 
+from signal import SIGCONT
+
 from msgspec.structs import replace
 
 from nvres.inprocess.rank_assignment import RankDiscarded, is_builtin, keys_of, place
@@ -121,8 +123,9 @@ class Rank(Party):
                 self._leave_function()
                 self._close_sockets()
 
-    def terminate(self, grace):
-        self.exit(-15)
+    def on_signal(self, number):
+        if number != SIGCONT:
+            self.exit(-number)
 
     def finish(self):
         self.protocol.finished()

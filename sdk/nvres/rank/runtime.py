@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from nvres.agent.sentinel import ensure_sentinel
 from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
@@ -295,11 +294,9 @@ class Runtime:
             protocol.welcomed()
         self.reports.repeat()
         self._stack_sent = False
-        if Ticket.find() is None and self.link and self.link.dial:
-            ensure_sentinel(self._hello, welcome.run, self.link.dial.address)
-            if self._hello.initial_rank == 0 and not self._announced:
-                self._announced = True
-                log.warning("watch this job with: nvres-top")
+        if self._hello.initial_rank == 0 and not self._hello.launched and not self._announced:
+            self._announced = True
+            log.warning("watch this job with: nvres-top")
 
     def _set_gpu(self, reading: GpuReading | None) -> None:
         self.progress.gpu = reading

@@ -11,12 +11,14 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import zmq
 
-from nvres.wire import codec
+from nvres.wire import batches, codec
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import load_keys
@@ -31,8 +33,15 @@ _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
 
 
+@dataclass(frozen=True)
+class _Host:
+    socket: "zmq.Socket[bytes]"
+    ranks: dict[bytes, SimulatedRank]
+    """By the ids of their links."""
+
+
 class SimulatedJob:
-    """One thread serves all ranks. Each has its own encrypted connection."""
+    """One thread serves all ranks. Those of a host share a connection, as through an agent."""
 
     def __init__(self, address: Address, cluster: Cluster, name: str = "simulation") -> None:
         reserve_descriptors(cluster.size)
@@ -41,18 +50,10 @@ class SimulatedJob:
         self._context.set(zmq.MAX_SOCKETS, cluster.size + 16)
         # zmq's own poller takes time in proportion to all sockets, and epoll to those with news.
         self._epoll = select.epoll()
-        self._ranks: dict[int, tuple[SimulatedRank, zmq.Socket[bytes]]] = {}
+        self._hosts: dict[int, _Host] = {}
+        """By the descriptors of their sockets."""
         job = JobRef(secrets.token_hex(10), name, simulated=True)
-        for rank in range(cluster.size):
-            hello = Hello(
-                job=job,
-                host=cluster.host(rank),
-                node=cluster.host(rank),
-                incarnation=secrets.randbits(52),
-                initial_rank=rank,
-                world_size=cluster.size,
-                pid=os.getpid(),
-            )
+        for host_name, ranks in itertools.groupby(range(cluster.size), cluster.host):
             socket = self._context.socket(zmq.DEALER)
             socket.curve_serverkey = keys.server_public
             socket.curve_publickey = keys.client.public
@@ -61,9 +62,20 @@ class SimulatedJob:
             socket.reconnect_ivl_max = 5_000
             socket.connect(f"tcp://{numeric}")
             self._epoll.register(socket.fileno(), select.EPOLLIN)
-            self._ranks[socket.fileno()] = SimulatedRank(hello, cluster), socket
-        descriptors = list(self._ranks)
-        self._turns = itertools.cycle(descriptors[n::_SLICES] for n in range(_SLICES))
+            host = self._hosts[socket.fileno()] = _Host(socket, {})
+            for rank in ranks:
+                hello = Hello(
+                    job=job,
+                    host=host_name,
+                    node=host_name,
+                    incarnation=secrets.randbits(52),
+                    initial_rank=rank,
+                    world_size=cluster.size,
+                    pid=os.getpid(),
+                )
+                host.ranks[batches.new_link_id()] = SimulatedRank(hello, cluster)
+        links = [(host, link_id) for host in self._hosts.values() for link_id in host.ranks]
+        self._turns = itertools.cycle(links[n::_SLICES] for n in range(_SLICES))
         self._turn_at = time.monotonic()
 
     def __enter__(self) -> "SimulatedJob":
@@ -75,34 +87,52 @@ class SimulatedJob:
 
     def run(self, until: Callable[[], bool]) -> None:
         """Serve the ranks until the condition holds, or the last of them has left."""
-        while self._ranks and not until():
+        while self._hosts and not until():
             for descriptor, _ in self._epoll.poll(max(0, self._turn_at - time.monotonic())):
-                self._exchange(descriptor, ())
+                self._exchange(self._hosts[descriptor], {})
             if (now := time.monotonic()) >= self._turn_at:
                 self._turn_at = max(self._turn_at, now - 1) + 1 / _SLICES
-                for descriptor in next(self._turns):
-                    if descriptor in self._ranks:
-                        self._exchange(descriptor, self._ranks[descriptor][0].tick(now))
+                for host, link_id in next(self._turns):
+                    if rank := host.ranks.get(link_id):
+                        self._exchange(host, {link_id: list(rank.tick(now))})
 
     def finish(self) -> None:
         """Have the job end well. `run` then returns once the collector knows."""
-        for descriptor, (rank, _) in list(self._ranks.items()):
-            self._exchange(descriptor, rank.finish(time.monotonic()))
+        now = time.monotonic()
+        for host in list(self._hosts.values()):
+            self._exchange(host, {key: list(rank.finish(now)) for key, rank in host.ranks.items()})
 
-    def _exchange(self, descriptor: int, packets: Iterable[codec.Packet]) -> None:
-        rank, socket = self._ranks[descriptor]
+    def _exchange(self, host: _Host, packets: dict[bytes, list[codec.Packet]]) -> None:
         while True:
-            for packet in packets:
+            frames = ((key, codec.encode(packet)) for key in packets for packet in packets[key])
+            for batch in batches.pack_within_limits(frames):
                 with suppress(zmq.Again):
-                    socket.send(codec.encode(packet), _NOBLOCK)
+                    host.socket.send(batch, _NOBLOCK)
             # Sending may swallow the descriptor's signal, so always look afterwards.
-            if not int(socket.get(_EVENTS)) & _POLLIN:
+            if not int(host.socket.get(_EVENTS)) & _POLLIN:
                 break
-            packets = rank.receive(codec.decode_answer(socket.recv()), time.monotonic())
-        if rank.is_gone:
-            self._epoll.unregister(descriptor)
-            del self._ranks[descriptor]
-            socket.close(linger=0)
+            packets = self._deliver(host, host.socket.recv())
+        for link_id in [link_id for link_id, rank in host.ranks.items() if rank.is_gone]:
+            del host.ranks[link_id]
+        if not host.ranks:
+            self._epoll.unregister(descriptor := host.socket.fileno())
+            del self._hosts[descriptor]
+            host.socket.close(linger=0)
+
+    @staticmethod
+    def _deliver(host: _Host, frame: bytes) -> dict[bytes, list[codec.Packet]]:
+        """Returns the ranks' answers."""
+        if not frame.startswith(batches.PREFIX):
+            deliveries: batches.Deliveries = [(list(host.ranks), frame)]  # It refuses the host.
+        else:
+            deliveries = batches.unpack_deliveries(frame)
+        answers: dict[bytes, list[codec.Packet]] = defaultdict(list)
+        for receivers, inner in deliveries:
+            message, now = codec.decode_answer(inner), time.monotonic()
+            for link_id in receivers:
+                if rank := host.ranks.get(link_id):
+                    answers[link_id] += rank.receive(message, now)
+        return answers
 
 
 def _main() -> None:

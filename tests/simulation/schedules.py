@@ -21,7 +21,7 @@ _GOOD_REASONS_TO_STOP = (
     "no rank is left",
     "nothing was heard",
     "it was given up",
-    "it got SIGTERM",
+    "stopped by SIGTERM",
     "only a rank_assignment",
 )
 
@@ -107,6 +107,7 @@ def _strike(job):
             lambda: _for_a_while(world, [rank], "cut"),
             lambda: _for_a_while(world, host, "cut"),
             rank.node.die,
+            rank.node.replace_agent,
             lambda: world.crash_collector(chance.uniform(0.1, 4)),
             lambda: setattr(world, "crash_at_next_decision", True),
             lambda: _order(job),

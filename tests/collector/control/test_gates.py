@@ -1,5 +1,7 @@
 """The abort in two phases, scripted. The simulated job fails a test if garbage is taken in."""
 
+from signal import SIGKILL
+
 import pytest
 from msgspec.structs import replace
 
@@ -154,7 +156,7 @@ def test_the_time_to_die_runs_from_when_the_node_has_the_order(world):
     job = running(world)
     node, arrive = job.nodes[1], job.nodes[1].arrive
     job.ranks[3].frozen = True
-    job.ranks[3].terminate = lambda grace: None  # As in a driver call that never returns.
+    job.ranks[3].on_signal = lambda number: None  # As in a driver call that never returns.
     node.arrive = lambda peer, message: None
     job.order_restart(exclude_ranks=(3,))
     world.run(LONG)
@@ -208,7 +210,7 @@ def test_a_stop_ends_only_the_rank_that_holds_up_the_others(world):
 def test_a_spare_node_takes_over_only_once_the_old_ranks_can_keep_nothing(world):
     job = running(world, 3, 1, launcher=launcher(2))
     (old,) = job.nodes[1].ranks.values()
-    old.terminate = lambda grace: world.after(grace, old.exit, -9)
+    old.on_signal = lambda number: number == SIGKILL and old.exit(-9)
     old.begin_save(0.5, has_collective=True)
     job.order_restart(exclude_hosts=("host1",))
     world.run(0.9)
@@ -226,7 +228,7 @@ def test_a_spare_that_leaves_waits_for_nobody_and_alarms_nobody(world):
 def test_a_process_that_was_replaced_while_cut_off_may_cut_and_leave(world):
     job = running(world, 3, 1, launcher=launcher(2))
     (old,) = job.nodes[1].ranks.values()
-    old.terminate = lambda grace: None
+    old.on_signal = lambda number: None
     cut_off(job.nodes[1])
     old.disconnect()
     old.hung = True

@@ -19,7 +19,7 @@ from nvres.rank.restart import cleanup, stores
 from nvres.rank.restart.aborter import Aborter
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart, groups
-from nvres.wire.dial import Dial
+from nvres.wire.dial import Endpoint
 from nvres.wire.restarts import Fault, Order, Placement, Policy
 
 _POLL_SECONDS = 0.25
@@ -128,10 +128,10 @@ class Call:
             self._order_arrived.wait(_POLL_SECONDS)
 
     @property
-    def _collector(self) -> Dial:
+    def _collector(self) -> Endpoint:
         """The link makes a new one when the collector moves."""
-        assert self._link.dial
-        return self._link.dial
+        assert self._link.collector
+        return self._link.collector
 
     def _get_ready(self, action: GetReady) -> None:
         keys = self._function.assignment_keys()

@@ -21,6 +21,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.home import home
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Frame, FrameAnswer, GetFrame, Jobs, ListJobs, Wanted
+from nvres.wire.processes import ProcessHandle, end_processes
 from nvres.wire.views import Cause
 from nvres_tui.client import Client
 from nvres_tui.demo.simulated_ranks import Cluster, reserve_descriptors
@@ -125,18 +126,14 @@ class ChildProcess:
 
     def stop(self) -> None:
         """Ask it to finish, then end whatever is left of it and of all that it started."""
-        descendants = []
         if self._process.poll() is None:
+            descendants = []
             with suppress(psutil.Error):
-                descendants = psutil.Process(self.pid).children(recursive=True)
-            self._process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_EXIT)
-        self._process.kill()
-        self._process.wait()
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
+                children = psutil.Process(self.pid).children(recursive=True)
+                descendants = [ProcessHandle.of(child.pid) for child in children]
+            end_processes([ProcessHandle.of(self.pid)], _SECONDS_TO_EXIT)
+            end_processes(descendants, grace=0)
+            self._process.wait()
         self._output.close()
 
 

@@ -1,13 +1,24 @@
 """The real core among pretend launchers and workers, with no socket and a clock of its own."""
 
 import itertools
+from signal import SIGTERM
 
 import msgspec
 from msgspec.structs import replace
 
+from nvres.agent import supervisor
 from nvres.rank import protocol
 from nvres.wire.codec import Packet
-from nvres.wire.nodes import Exited, Launcher, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer
+from nvres.wire.nodes import (
+    Exited,
+    Launcher,
+    Leaving,
+    NodeHello,
+    NodeOrder,
+    NodePulse,
+    PortOffer,
+    Watch,
+)
 from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
 from nvres.wire.session import HelloWanted, JobRef, Welcome
@@ -91,44 +102,51 @@ class Process(Party):
     def exit(self, code, **last_words):
         self.cut = True
         del self.node.processes[self.worker.incarnation]
-        self.node.say(Exited(self.worker.incarnation, code, **last_words))
+        self.node.tell(Exited(self.worker.incarnation, code, **last_words))
 
 
 class Node(Party):
+    """An agent with its real supervisor. Its workers start at once, and exit at once on TERM."""
+
     def __init__(self, site, host, launcher):
         self.host, self.id = host, f"id{len(site.parties)}"
-        self.processes, self.started, self.leaving = {}, set(), None
+        self.processes, self.started, self.is_leaving = {}, set(), False
+        self.supervisor = supervisor.WorkerSupervisor(host, launcher, (SIGTERM,))
         super().__init__(site, NodeHello(job=JOB, host=host, node=self.id, launcher=launcher))
+        self.tell(supervisor.ForkServerReady())
 
     def obey(self):
-        order = self.order
-        if self.leaving:
-            return
-        wanted = {worker.incarnation for worker in order.workers}
-        for incarnation in self.processes.keys() - wanted:
-            self.processes[incarnation].exit(TERMINATED)
-        for incarnation in set(order.ending) - self.started:
-            self.say(Exited(incarnation))
-        for worker in order.workers:
-            if worker.incarnation not in self.started:
-                self.processes[worker.incarnation] = Process(self, worker)
-        self.started |= wanted | set(order.ending)
-        if order.offer_port:
-            self.say(PortOffer(order.offer_port, 1000 + order.offer_port))
+        self.tell(self.order)
+
+    def tell(self, event):
+        self.supervisor.handle(event, self.site.now)
+        for action in self.supervisor.advance(self.site.now):
+            match action:
+                case supervisor.StartWorker(worker):
+                    self.started.add(worker.incarnation)
+                    self.processes[worker.incarnation] = Process(self, worker)
+                    self.supervisor.handle(Watch(worker.incarnation, 1, 0), self.site.now)
+                case supervisor.SendSignal(watch) if not self.is_leaving:
+                    if process := self.processes.get(watch.incarnation):
+                        process.exit(TERMINATED)
+                case supervisor.OfferPort(launch):
+                    self.say(PortOffer(launch, 1000 + launch))
+                case Exited() | Leaving():
+                    self.say(action)
 
     def pulse(self):
         self.say(NodePulse())
 
     def begin_leaving(self, fault=False):
-        self.leaving = Leaving("killed" if fault else "stopped by SIGTERM", fault)
-        self.say(self.leaving)
+        """Its workers then take their time, until `leave`."""
+        self.is_leaving = True
+        self.tell(supervisor.LauncherKilled() if fault else supervisor.LauncherSignalled(SIGTERM))
 
     def leave(self, fault=False):
-        if not self.leaving:
+        if not self.is_leaving:
             self.begin_leaving(fault)
         for process in list(self.processes.values()):
             process.exit(TERMINATED)
-        self.say(replace(self.leaving, done=True))
         self.cut = True
 
     def partition(self, cut=True):

@@ -8,6 +8,8 @@ has them assign their numbers if the members have changed, and orders them to ru
 `finish_if_all_returned` lets them out of the Wrapper.
 """
 
+from functools import partial
+
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -147,9 +149,8 @@ class RestartProtocol:
 
     def gather(self) -> None:
         job, members, generation = self.job, self.job.members, self.job.generation
-        if self._has_lost_store() or members.is_any(
-            lambda member: members.is_awaited(member, generation), self._maybe_awaited
-        ):
+        is_awaited = partial(members.is_awaited, generation)
+        if self._has_lost_store() or members.is_any(is_awaited, self._maybe_awaited):
             return
         if members.missing() > 0 or not self._may_run_again():
             return
@@ -358,6 +359,6 @@ class RestartProtocol:
             if not member.out or member.exited or member.ending or gates.awaits_cut(member):
                 continue
             began = max(member.out_at, gates.cut_at if job.contact.of(member).closed else 0)
-            is_inside = member.status.stage not in ("outside", "left")
+            is_inside = member.status.stage not in ("outside", "left") or member.status.is_aborting
             if is_inside and job.clock.since(began) >= patience:
                 job.members.end(member)

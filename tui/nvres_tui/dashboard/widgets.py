@@ -8,6 +8,7 @@ from itertools import accumulate, zip_longest
 from typing import Any
 
 from rich.segment import Segment
+from rich.style import Style as RichStyle
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
@@ -16,13 +17,14 @@ from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
+from textual.style import Style
 from textual.widget import Widget
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
 from nvres.wire.operator import Frame, Wanted
 from nvres_tui.dashboard.feed import ScreenState
-from nvres_tui.dashboard.text import ACCENT, BLANK, join_lines, line
+from nvres_tui.dashboard.text import ACCENT, BLANK, fit, line
 
 TO_THE_END = 10**9
 """A move by this many lines reaches the end of any panel."""
@@ -52,8 +54,10 @@ class TextView(Static):
             self._width, self._text = width, self._write(width)
         return len(self._text)
 
-    def render(self) -> Content:
-        return join_lines(self._text)
+    def render_line(self, y: int) -> Strip:
+        """`Static` would render all the lines again for a change in one."""
+        content = fit(self._text[y] if y < len(self._text) else BLANK, self._width)
+        return Strip(content.render_segments(self.visual_style), self._width)
 
 
 def _repaint_changes(widget: Widget, before: Sequence[Content], now: Sequence[Content]) -> None:
@@ -105,7 +109,7 @@ class Panel(Widget):
         if title != self._title:
             self._title, self.border_title = title, line(title)
 
-    def on_resize(self) -> None:
+    def on_resize(self, event: events.Resize) -> None:
         self.redraw()
 
 
@@ -151,6 +155,7 @@ class CursorList(OptionList, Panel, can_focus=False):
         self.starts = [0]
         """The first line of each item, and then the line after the last."""
         self._texts: list[Content] = []
+        self._reported_size = Size(0, 0)
 
     @property
     def index(self) -> int:
@@ -159,7 +164,7 @@ class CursorList(OptionList, Panel, can_focus=False):
     @staticmethod
     def item(*lines: Content) -> Content:
         """Puts a column for the cursor before the lines."""
-        return join_lines(line((" ", ACCENT), each) for each in lines)
+        return Content("\n").join(line((" ", ACCENT), each) for each in lines)
 
     def show(self, items: Mapping[Any, Content], footnote: Content | None = None) -> None:
         texts = [*items.values(), *([footnote] if footnote else [])]
@@ -183,6 +188,13 @@ class CursorList(OptionList, Panel, can_focus=False):
     def action_move(self, lines: int) -> None:
         self.go_to(self.index + lines)
 
+    def on_resize(self, event: events.Resize) -> None:
+        if (
+            event.size == self._reported_size
+        ):  # The list was only shown again, and needs no repaint.
+            event.prevent_default()
+        self._reported_size = event.size
+
     def on_option_list_option_selected(self, message: OptionList.OptionSelected) -> None:
         self.go_to(message.option_index)
         self.post_message(self.Moved())
@@ -204,6 +216,7 @@ class DrawnPanel(ScrollView, Panel):
         self.state = state
         self._visible: list[Content] = []
         self._drawn_size = Size(0, 0)
+        self._rich_styles: dict[str | Style, RichStyle] = {}
 
     def draw(self, width: int, height: int) -> list[Content]:
         """Returns the visible lines."""
@@ -225,9 +238,27 @@ class DrawnPanel(ScrollView, Panel):
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
+        """Several times as fast as `Content`'s own rendering, since no spans overlap here."""
         content = self._visible[y] if y < len(self._visible) else BLANK
-        strip = Strip(content.render_segments(self.visual_style), content.cell_length)
-        return strip.adjust_cell_length(self._drawn_size.width, self.visual_style.rich_style)
+        text, plain_style = content.plain, self._rich_style("")
+        segments, x = [], 0
+        for start, end, style in content.spans:
+            if start > x:
+                segments.append(Segment(text[x:start], plain_style))
+            segments.append(Segment(text[start:end], self._rich_style(style)))
+            x = end
+        strip = Strip([*segments, Segment(text[x:], plain_style)], content.cell_length)
+        return strip.adjust_cell_length(self._drawn_size.width, plain_style)
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._rich_styles.clear()
+
+    def _rich_style(self, style: str | Style) -> RichStyle:
+        if style not in self._rich_styles:
+            own = Style.parse(style) if isinstance(style, str) else style
+            self._rich_styles[style] = (self.visual_style + own).rich_style
+        return self._rich_styles[style]
 
     def on_click(self, event: events.Click) -> None:
         if (offset := event.get_content_offset(self)) is not None:

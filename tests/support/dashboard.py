@@ -5,6 +5,8 @@ import time
 from contextlib import asynccontextmanager
 
 from textual._context import visible_screen_stack
+from textual.events import Key
+from textual.keys import _character_to_key
 
 from nvres_tui.dashboard.app import Dashboard
 from nvres_tui.dashboard.feed import Feed
@@ -39,7 +41,11 @@ class Viewer:
         return line.replace("▶", " ").split()
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
+        """The pilot's own `press` sleeps for at least 40 ms after each key."""
+        for key in keys:
+            event = Key(_character_to_key(key), key) if len(key) == 1 else Key(key, None)
+            self.app.post_message(event)
+            await self.pilot.pause(0)
 
     async def click(self, text, times=1):
         await self.sees(text)

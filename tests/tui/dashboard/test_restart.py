@@ -67,7 +67,7 @@ async def test_the_collector_refuses_an_order_that_a_restart_overtook():
     async with viewing(source) as viewer:
         await viewer.on_rank(0)
         await viewer.press(":")
-        await viewer.click("Restart the job…")
+        await viewer.click("Restart; it asks first")
         await viewer.sees("Cancel")
         await viewer.press("y")
         await viewer.sees("Refused: the job has moved on", "The job was left alone")
@@ -156,7 +156,7 @@ async def test_read_only_has_no_restart():
         await viewer.sees("No restart: this key is view-only")
         await viewer.press("ctrl+p")
         await viewer.sees("Show the timeline", "Open the selected rank")
-        assert "Restart the job" not in viewer.words
+        assert "it asks first" not in viewer.words
     assert not source.orders
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from nvres.wire.address import Address
 from nvres_collector.journal import Journal
 from nvres_tui.client import Unreachable
-from nvres_tui.dashboard.picker import JobDirectory
+from nvres_tui.dashboard.app import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing

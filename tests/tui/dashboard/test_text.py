@@ -11,13 +11,22 @@ from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading, Health
 from nvres.wire.views import Finding, RankView
 from nvres_collector.analysis.scorer import SectionTime
+from nvres_tui.dashboard.app import JobDirectory
 from nvres_tui.dashboard.heat_map import tile
-from nvres_tui.dashboard.picker import JobDirectory
 from nvres_tui.dashboard.rank_detail import gpu_readings
 from nvres_tui.dashboard.stacks import stack_lines
 from nvres_tui.dashboard.terminal import to_ascii
-from nvres_tui.dashboard.text import GOOD, WARN, fit, line, pad_host, paragraph, plot, sparkline
-from nvres_tui.dashboard.wording import rank_health
+from nvres_tui.dashboard.text import (
+    GOOD,
+    WARN,
+    fit,
+    line,
+    pad_host,
+    paragraph,
+    plot,
+    rank_health,
+    sparkline,
+)
 from nvres_tui.live_jobs import LiveJob
 from tests.support.dashboard import LARGE, viewing
 from tests.support.scenes import Scene, SceneSource, force

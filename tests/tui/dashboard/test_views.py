@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from nvres.wire.address import Address
 from nvres.wire.views import Finding
 from nvres_collector.journal import Journal
-from nvres_tui.dashboard.picker import JobDirectory
+from nvres_tui.dashboard.app import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
@@ -235,7 +235,8 @@ async def test_workers_that_are_still_importing_are_no_alarm():
 
 async def test_a_rank_that_is_still_starting_is_no_alarm():
     scene = Scene().run()
-    scene.presence(1).peer = scene.job.state.members[1].pid = None
+    scene.presence(1).peer = None
+    force(scene.members[1], pid=None)
     scene.analyse()
     async with viewing(SceneSource(scene)) as viewer:
         await viewer.sees("1 of 4 ranks are still starting", "1 node000 starting")

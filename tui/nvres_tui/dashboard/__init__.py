@@ -4,8 +4,7 @@ import codecs
 import gc
 import sys
 
-from nvres_tui.dashboard.app import Dashboard
-from nvres_tui.dashboard.picker import JobDirectory
+from nvres_tui.dashboard.app import Dashboard, JobDirectory
 from nvres_tui.dashboard.terminal import run_until_hangup
 from nvres_tui.live_jobs import LiveJob, as_address, candidates, survey
 from nvres_tui.sources import Source

@@ -1,6 +1,7 @@
 """Everything that a key can do. This one list makes the bindings, the footer, the help and the
 command palette, and says what a read-only dashboard or a replay leaves out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -34,29 +35,34 @@ class Action:
     """The Textual action that each key runs. `JobScreen.action_perform` has the namespaces."""
     help: str | None
     footer: str = ""
-    palette: tuple[str, ...] = ()
-    """A name for each of the calls."""
     views: tuple[View, ...] = ()
     """Where it applies. Empty means everywhere."""
-    needs: Literal["live", "replay", "control"] | None = None
-    restarts: bool = False
+    needs: Literal["live", "replay", "control", "restart"] | None = None
+    """`control` is the right to restart. `restart` also needs a job that can be restarted now."""
+    names: tuple[str, ...] = ()
+    """What the palette lists for each of several calls. A single call is listed by its `help`."""
 
     def is_offered(self, state: ScreenState) -> bool:
         """Whether this dashboard has the action at all."""
-        if self.needs == "control":
+        if self.needs in ("control", "restart"):
             return not state.read_only
         return self.needs in (None, "replay" if state.playback else "live")
 
     def applies(self, view: View, state: ScreenState) -> bool:
-        is_off = self.restarts and state.why_no_restart
+        is_off = self.needs == "restart" and state.why_no_restart
         return self.is_offered(state) and not is_off and (not self.views or view in self.views)
+
+    @property
+    def commands(self) -> Iterable[tuple[str, str]]:
+        names = [self.help] if self.help and len(self.calls) == 1 else self.names
+        return zip(names, self.calls.values(), strict=False)
 
 
 # Where several actions have the same key, the first one that applies runs.
 # fmt: off
 ACTIONS = (
     Action("1-5", {str(n): f"show('{view}')" for n, view in enumerate(TABS, 1)}, "Show that view",
-           palette=tuple(f"Show the {name.lower()}" for name in TABS.values())),
+           names=tuple(f"Show the {name.lower()}" for name in TABS.values())),
     Action("Tab", {"tab": "next_view(1)", "shift+tab": "next_view(-1)"}, "The next view"),
     Action("↑ ↓ k j", {"up,k": "panel.move(-1)", "down,j": "panel.move(1)"}, "Move, or scroll"),
     Action("← → h l", {"left,h": "heat.sideways(-1)", "right,l": "heat.sideways(1)"},
@@ -67,51 +73,42 @@ ACTIONS = (
            {"home,g": f"panel.move({-TO_THE_END})", "end,G": f"panel.move({TO_THE_END})"},
            "To either end"),
 
-    Action("R", {"R": "restart"}, "Restart; it asks first", "restart", ("Restart the job…",),
-           needs="control", restarts=True),
+    Action("R", {"R": "restart"}, "Restart; it asks first", "restart", needs="restart"),
     Action("R", {"R": "explain_no_restart"}, None, "restart (off)", needs="control"),
     Action("R", {"R": "explain_no_restart"}, None),
 
-    Action("Space", {"space": "replay.play"}, "Play or pause the replay", "play",
-           ("Play or pause",), needs="replay"),
+    Action("Space", {"space": "replay.play"}, "Play or pause the replay", "play", needs="replay"),
     Action("[ ]", {"[": "replay.wind(-10)", "]": "replay.wind(10)"}, "Back or on by 10 s", "seek",
-           ("Go back by 10 s", "Go on by 10 s"), needs="replay"),
-    Action("{ }", {"{": "replay.leap(-0.1)", "}": "replay.leap(0.1)"}, "A tenth back or on", "",
-           ("Go back by a tenth of the run", "Go on by a tenth of the run"), needs="replay"),
+           needs="replay", names=("Back by 10 s", "On by 10 s")),
+    Action("{ }", {"{": "replay.leap(-0.1)", "}": "replay.leap(0.1)"}, "A tenth back or on",
+           needs="replay", names=("Back by a tenth", "On by a tenth")),
     Action("- +", {"-": "replay.speed(0.5)", "+,=": "replay.speed(2)"}, "Play slower or faster",
-           "speed", ("Play slower", "Play faster"), needs="replay"),
+           "speed", needs="replay", names=("Play slower", "Play faster")),
 
-    Action("Enter", {"enter": "open"}, "On a rank: its detail", "open",
-           ("Open the selected rank",), ("ranks", "heat", "findings")),
-    Action("Enter", {"enter": "detail.unfold"}, "On a stack: unfold it", "unfold",
-           ("Unfold or fold stacks",), ("stacks", "rank", "timeline")),
+    Action("Enter", {"enter": "open"}, "Open the selected rank", "open",
+           ("ranks", "heat", "findings")),
+    Action("Enter", {"enter": "detail.unfold"}, "Unfold or fold a stack", "unfold",
+           ("stacks", "rank", "timeline")),
     Action("J K", {"J": "detail.page(0.5)", "K": "detail.page(-0.5)"}, "Scroll an event's detail",
-           "scroll detail", views=("timeline",)),
-    Action("Esc", {"escape": "back"}, "Back from a rank's detail", "back", views=("rank",)),
+           "scroll detail", ("timeline",)),
+    Action("Esc", {"escape": "back"}, "Back from a rank's detail", "back", ("rank",)),
     Action("Esc", {"escape": "reset"}, "To all ranks, worst first", views=tuple(TABS)),
 
-    Action("/", {"/": "filter"}, "Filter: 7, 8-15, a host…", "filter",
-           ("Filter the ranks…",), ("ranks",)),
-    Action("s", {"s": "table.sort"}, "On the table: next order", "sort",
-           ("Sort by the next column",), ("ranks",)),
-    Action("S", {"S": "table.reverse"}, "Reverse the order", "",
-           ("Reverse the order",), ("ranks",)),
-    Action("p", {"p": "table.problems"}, "Only ranks with a problem", "problems",
-           ("Show problems only, or all ranks",), ("ranks",)),
-    Action("Space", {"space": "hold"}, "Hold the table still", "hold",
-           ("Hold the table still, or release it",), ("ranks",), "live"),
-    Action("b", {"b": "heat.regroup"}, "Map by host or peer group", "by host/group",
-           ("Group by host or by peer group",), ("heat",)),
-    Action("w", {"w": "heat.select(None)"}, "To the map's worst cell", "worst",
-           ("Go to the worst cell",), ("heat",)),
-    Action("s", {"s": "ask_for_stacks"}, "On a rank or stacks: ask", "get stack",
-           ("Ask for fresh stacks",), ("stacks", "rank"), "live"),
+    Action("/", {"/": "filter"}, "Filter: 7, 8-15, a host…", "filter", ("ranks",)),
+    Action("s", {"s": "table.sort"}, "Sort by the next column", "sort", ("ranks",)),
+    Action("S", {"S": "table.reverse"}, "Reverse the order", views=("ranks",)),
+    Action("p", {"p": "table.problems"}, "Only ranks with a problem", "problems", ("ranks",)),
+    Action("Space", {"space": "hold"}, "Hold the table still", "hold", ("ranks",), "live"),
+    Action("b", {"b": "heat.regroup"}, "Map by host or peer group", "by host/group", ("heat",)),
+    Action("w", {"w": "heat.select(None)"}, "To the map's worst cell", "worst", ("heat",)),
+    Action("s", {"s": "ask_for_stacks"}, "Ask for fresh stacks", "get stack", ("stacks", "rank"),
+           "live"),
 
-    Action("o", {"o": "app.pick_job"}, "Another job", "", ("Open another job…",), needs="live"),
-    Action("t", {"t": "app.switch_theme"}, "Light or dark", "", ("Switch to light or dark",)),
-    Action(": Ctrl+P", {":,ctrl+p": "palette"}, "Find a command by name"),
-    Action("?", {"?": "help"}, "This help", "help", ("Help",)),
-    Action("q", {"q": "app.quit"}, "Quit; only a demo job ends", "quit", ("Quit",)),
+    Action("o", {"o": "app.pick_job"}, "Open another job", needs="live"),
+    Action("t", {"t": "app.switch_theme"}, "Light or dark theme"),
+    Action(": Ctrl+P", {":": "palette", "ctrl+p": "palette"}, "Find a command by name"),
+    Action("?", {"?": "help"}, "Help", "help"),
+    Action("q", {"q": "app.quit"}, "Quit; only a demo job ends", "quit"),
 )
 # fmt: on
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from textual.widget import Widget
 
@@ -15,11 +15,12 @@ from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Frame, Wanted
 from nvres.wire.views import ENDED_STATES, Event
-from nvres_tui.dashboard import wording
+from nvres_tui.dashboard import text
 from nvres_tui.sources import Playback, Source
 
 STALE_SECONDS = 4.0
 _T = TypeVar("_T")
+_OnError = Callable[[NvresError], None]
 _EXIT_SECONDS = 0.25
 """How long a call that is stuck may delay quitting."""
 _HURRIED_FRAMES = 10
@@ -75,7 +76,7 @@ class ScreenState:
         if self.is_over:
             return "the job has ended"
         if self.is_stale:
-            return f"the data is {wording.age(self.age)} old; wait for the collector"
+            return f"the data is {text.age(self.age)} old; wait for the collector"
         return self.frame.job.cannot_restart
 
 
@@ -87,12 +88,6 @@ async def in_background(function: Callable[[], _T]) -> _T:
     return call.result()
 
 
-class _Call(NamedTuple):
-    work: Callable[[Source], Any]
-    done: Callable[[Any], None] | None
-    failed: Callable[[NvresError], None]
-
-
 class Feed:
     """Fetches a frame every `interval`, and at once when something else is wanted.
 
@@ -101,11 +96,11 @@ class Feed:
 
     interval = 1.0
 
-    def __init__(self, source: Source, owner: Widget) -> None:
-        self._source, self._owner = source, owner
+    def __init__(self, source: Source, owner: Widget, warn: _OnError) -> None:
+        self._source, self._owner, self._warn = source, owner, warn
         self._source_lock = threading.Lock()
         self._wanted = Wanted()
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[Callable[[Source], None]] = deque()
         self._wake = asyncio.Event()
         self._hurried_frames = 0
 
@@ -121,26 +116,32 @@ class Feed:
     def call(
         self,
         work: Callable[[Source], _T],
-        failed: Callable[[NvresError], None],
         done: Callable[[_T], None] | None = None,
+        failed: _OnError | None = None,
     ) -> None:
         """Queues `work`. A fresh frame follows it."""
-        self._calls.append(_Call(work, done, failed))
+
+        def attempt(source: Source) -> None:
+            try:
+                result = work(source)
+            except NvresError as error:
+                self._owner.call_later(failed or self._warn, error)
+            else:
+                if done:
+                    self._owner.call_later(done, result)
+
+        self._calls.append(attempt)
         self._wake.set()
 
     async def run(
-        self,
-        on_frame: Callable[[Frame, Wanted, Playback | None], None],
-        on_error: Callable[[NvresError], None],
+        self, on_frame: Callable[[Frame, Wanted, Playback | None], None], on_error: _OnError
     ) -> None:
         """The body of a worker. `on_frame` also gets the `Wanted` that the frame answers."""
         fetched: deque[float] = deque(maxlen=_BURST_FRAMES)
         while True:
             self._wake.clear()
-            while self._calls:
-                await self._make_call(self._calls.popleft())
             try:
-                frame, wanted, playback = await self._use_source(self._fetch)
+                frame, wanted, playback = await in_background(self._fetch)
             except NvresError as error:
                 self._owner.call_later(on_error, error)
             else:
@@ -157,28 +158,16 @@ class Feed:
     async def close(self) -> None:
         def finish() -> None:
             with self._source_lock, closing(self._source):
-                while self._calls:  # A restart confirmed just before quitting still goes out.
-                    with suppress(NvresError):
-                        self._calls.popleft().work(self._source)
+                self._make_calls()  # A restart confirmed just before quitting still goes out.
 
         await asyncio.to_thread(BackgroundCall(finish, "dashboard").wait, 2 * _EXIT_SECONDS)
 
-    def _fetch(self, source: Source) -> tuple[Frame, Wanted, Playback | None]:
-        wanted = self._wanted
-        return source.frame(wanted), wanted, source.playback()
+    def _fetch(self) -> tuple[Frame, Wanted, Playback | None]:
+        with self._source_lock:
+            self._make_calls()
+            wanted = self._wanted
+            return self._source.frame(wanted), wanted, self._source.playback()
 
-    async def _make_call(self, call: _Call) -> None:
-        try:
-            result = await self._use_source(call.work)
-        except NvresError as error:
-            self._owner.call_later(call.failed, error)
-        else:
-            if call.done:
-                self._owner.call_later(call.done, result)
-
-    async def _use_source(self, work: Callable[[Source], _T]) -> _T:
-        def locked() -> _T:
-            with self._source_lock:
-                return work(self._source)
-
-        return await in_background(locked)
+    def _make_calls(self) -> None:
+        while self._calls:
+            self._calls.popleft()(self._source)

@@ -7,21 +7,16 @@ from textual.content import Content
 
 from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import Finding
-from nvres_tui.dashboard import wording
-from nvres_tui.dashboard.feed import ScreenState
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import stack_lines
 from nvres_tui.dashboard.text import BLANK, BOLD, DIM, line, paragraph
-from nvres_tui.dashboard.widgets import CursorList
+from nvres_tui.dashboard.widgets import CursorList, ListPanel
 
 _STACK_LINES = 4
 _RESTART = {True: " A restart should help.", False: " A restart will not help.", None: ""}
 
 
-class FindingList(CursorList):
-    def __init__(self, state: ScreenState, has_cursor: bool = True) -> None:
-        super().__init__(has_cursor=has_cursor, classes="panel")
-        self.state = state
-
+class FindingList(ListPanel):
     def cursor_rank(self) -> int | None:
         frame = self.state.frame
         return frame.culprits[self.index] if frame and frame.culprits else None
@@ -61,11 +56,11 @@ def _item(finding: Finding, width: int) -> Content:
     facts = (
         name_ranks(finding.ranks) if finding.ranks else "whole job",
         finding.section,
-        None if finding.cost is None else f"costs {wording.percent(finding.cost)} of step time",
+        None if finding.cost is None else f"costs {text.percent(finding.cost)} of step time",
     )
-    kind = f" {wording.words(finding.kind).upper()}", f"{wording.finding_style(finding)} bold"
+    kind = f" {text.words(finding.kind).upper()}", f"{text.finding_style(finding)} bold"
     lines = [line(kind, ("  " + " · ".join(filter(None, facts)), BOLD))]
-    lines += paragraph(wording.sentence(finding.summary), width, lead=(" ", ""))
+    lines += paragraph(text.sentence(finding.summary), width, lead=(" ", ""))
     for n, evidence in enumerate(finding.evidence):
         if "\n" in evidence:
             frames = stack_lines(evidence, width - 10, most_lines=_STACK_LINES)

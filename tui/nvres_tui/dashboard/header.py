@@ -7,28 +7,9 @@ from textual.content import Content
 from nvres.wire.operator import Frame
 from nvres.wire.text import name_ranks
 from nvres.wire.views import Finding, Snapshot
-from nvres_tui.dashboard import wording
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.feed import STALE_SECONDS, ScreenState
-from nvres_tui.dashboard.text import (
-    ACCENT,
-    BAD,
-    BAD_BOLD,
-    BLANK,
-    BOLD,
-    DIM,
-    GOOD,
-    HEADING,
-    WARN,
-    WARN_BOLD,
-    Styled,
-    Values,
-    labelled,
-    line,
-    paragraph,
-    shorten,
-    sparkline,
-    spread,
-)
+from nvres_tui.dashboard.text import ACCENT, BAD, BOLD, DIM, GOOD, WARN, labelled, line
 from nvres_tui.dashboard.widgets import TextView
 
 WIDE = 160
@@ -52,18 +33,18 @@ class JobHeader(TextView):
         state, frame = self._state, self._state.frame
         height = 4 if self.app.size.width >= WIDE else 5
         if frame is None:
-            lines = [*paragraph(state.error or "Connecting…", width, WARN)]
+            lines = [*text.paragraph(state.error or "Connecting…", width, WARN)]
         else:
             style, sentence, next_step = _headline(state, frame.job)
             mark, room = (f"{_MARKS.get(style, '●')} ", style), height - 3
-            headline = [*paragraph(sentence, width, f"{style} bold", mark)]
+            headline = [*text.paragraph(sentence, width, f"{style} bold", mark)]
             if len(headline) > room:
                 headline[room - 1 :] = [line(headline[room - 1], (" …", style))]
             lines = [_title(state, frame.job, width), _figures(frame, width), *headline]
             lines.append(line(f"  {next_step}"))
-        lines = (lines + [BLANK] * height)[:height]
+        lines = (lines + [text.BLANK] * height)[:height]
         if state.read_only and not state.playback:
-            lines[-1] = spread(lines[-1], line(("read-only", DIM)), width)
+            lines[-1] = text.spread(lines[-1], line(("read-only", DIM)), width)
         return lines
 
 
@@ -73,18 +54,18 @@ def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
     facts = line(
         "  ",
         (f" {job.state.upper()} ", DIM if state.is_stale and not state.is_over else badge),
-        line(" ", (" SIMULATED ", f"{HEADING} reverse")) if job.simulated else "",
-        labelled("  ranks", ranks, WARN_BOLD if _missing(job) and not state.is_over else BOLD),
-        labelled("  step", wording.number(job.step), BOLD),
+        line(" ", (" SIMULATED ", f"{text.HEADING} reverse")) if job.simulated else "",
+        labelled("  ranks", ranks, text.WARN_BOLD if _missing(job) and not state.is_over else BOLD),
+        labelled("  step", text.number(job.step), BOLD),
     )
     right = line(_freshness(state, job))
     room = width - right.cell_length
-    left = line((shorten(job.job, max(8, min(40, room - facts.cell_length - 1))), BOLD), facts)
-    up = wording.age(job.time - job.started)
+    left = line((text.shorten(job.job, max(8, min(40, room - facts.cell_length - 1))), BOLD), facts)
+    up = text.age(job.time - job.started)
     for extra in (labelled("  generation", job.generation), labelled("  up", up)):
         if left.cell_length + extra.cell_length + 3 < room:
             left = line(left, extra)
-    return spread(left, right, width)
+    return text.spread(left, right, width)
 
 
 def _missing(job: Snapshot) -> int:
@@ -92,32 +73,32 @@ def _missing(job: Snapshot) -> int:
     return max(0, job.world_size - job.alive - job.starting)
 
 
-def _freshness(state: ScreenState, job: Snapshot) -> Styled:
+def _freshness(state: ScreenState, job: Snapshot) -> text.Styled:
     if state.playback:
-        return f"REPLAY {wording.time_of_day(job.time)}", HEADING
+        return f"REPLAY {text.time_of_day(job.time)}", text.HEADING
     if state.is_over:
-        return f"as of {wording.time_of_day(job.time)}", DIM
-    old = f"{wording.age(state.age)} old"
+        return f"as of {text.time_of_day(job.time)}", DIM
+    old = f"{text.age(state.age)} old"
     if state.is_stale:
-        return f" STALE: {old} ", f"{BAD_BOLD} reverse"
-    return f"data {old}", WARN_BOLD if state.age > STALE_SECONDS else DIM
+        return f" STALE: {old} ", f"{text.BAD_BOLD} reverse"
+    return f"data {old}", text.WARN_BOLD if state.age > STALE_SECONDS else DIM
 
 
 def _figures(frame: Frame, width: int) -> Content:
     job = frame.job
     bound = "≤" if job.goodput_is_upper_bound and job.goodput is not None else ""
-    step_time = labelled("step time", wording.duration(job.step_seconds), BOLD)
-    loss = labelled("  loss", wording.number(job.loss, ".4g"), BOLD)
+    step_time = labelled("step time", text.duration(job.step_seconds), BOLD)
+    loss = labelled("  loss", text.number(job.loss, ".4g"), BOLD)
     rest = line(
         labelled("  restarts", job.restart_count, BOLD),
-        labelled("  goodput", bound + wording.percent(job.goodput), BOLD),
+        labelled("  goodput", bound + text.percent(job.goodput), BOLD),
     )
     # The usual figures take 56 columns. Trends keep their width unless longer figures need it.
     taken = max(56, step_time.cell_length + loss.cell_length + rest.cell_length)
     room = max(0, min(40, (width - taken) // 2 - 1))
 
-    def trend(values: Values) -> Styled:
-        marks = sparkline(values, min(room, len(values)))
+    def trend(values: text.Values) -> text.Styled:
+        marks = text.sparkline(values, min(room, len(values)))
         return f" {marks.ljust(room)}" if marks.strip() else "", ACCENT
 
     return line(step_time, trend(frame.step_seconds), loss, trend(frame.loss), rest)
@@ -135,7 +116,7 @@ def _headline(state: ScreenState, job: Snapshot) -> Headline:
     if job.state == "restarting" and job.restarts:
         last = job.restarts[-1]
         who = f" on {name_ranks(last.ranks)}" if last.ranks else ""
-        why = f"asked by {last.asked_by}" if last.asked_by else wording.words(last.cause) + who
+        why = f"asked by {last.asked_by}" if last.asked_by else text.words(last.cause) + who
         detail = f": {last.detail}" if last.detail else ""
         return Headline(WARN, f"Restarting ({why}){detail}", "Press 5 for the timeline.")
     headline = _finding_headline(state, job.findings[0]) if job.findings else _calm_headline(job)
@@ -150,9 +131,9 @@ def _finding_headline(state: ScreenState, finding: Finding) -> Headline:
     keys = "4 for the stacks" if is_hang else "3 for evidence and advice"
     if (finding.restart_helps or is_hang) and not state.why_no_restart:
         keys += ", R to restart"
-    cost = "" if finding.cost is None else f"Costs {wording.percent(finding.cost)} of step time. "
-    summary = wording.sentence(finding.summary)
-    return Headline(wording.finding_style(finding), summary, f"{cost}Press {keys}.")
+    cost = "" if finding.cost is None else f"Costs {text.percent(finding.cost)} of step time. "
+    summary = text.sentence(finding.summary)
+    return Headline(text.finding_style(finding), summary, f"{cost}Press {keys}.")
 
 
 def _calm_headline(job: Snapshot) -> Headline:

@@ -14,7 +14,7 @@ from textual.content import Content
 from nvres.wire.operator import Cell, Frame, Grouping, HeatMap, Runs, Wanted
 from nvres.wire.text import counted
 from nvres.wire.views import RankView
-from nvres_tui.dashboard import text, wording
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.feed import ScreenState
 from nvres_tui.dashboard.text import BOLD, DIM, Styled, flow, labelled, line, pad_host
 from nvres_tui.dashboard.widgets import CURSOR, TO_THE_END, DrawnPanel
@@ -248,7 +248,7 @@ def _face(cell: int, tile_width: int) -> Styled:
         sign, word, style = _STATES.get(cell, _STATES[Cell.UNSCORED])
     else:
         sign, word = next(sign for least, sign in _SHADES if cell >= least), f"{cell / 100:.2f}"
-        style = text.CALM if cell >= 95 else wording.score_style(cell / 100)
+        style = text.CALM if cell >= 95 else text.score_style(cell / 100)
     if tile_width == _NUMBER_WIDTH:
         return word.ljust(tile_width), f"{style} bold" if cell < 85 else style
     return (sign * 2 if cell < 95 else f"{sign} ")[:tile_width], style
@@ -256,11 +256,11 @@ def _face(cell: int, tile_width: int) -> Styled:
 
 def _describe(view: RankView) -> Content:
     gpu = f" GPU {view.gpu.index}" if view.gpu and view.gpu.index is not None else ""
-    slowest = wording.slowest_section(view)
+    slowest = text.slowest_section(view)
     return line(
-        (wording.rank_name(view), BOLD),
+        (text.rank_name(view), BOLD),
         f" on {view.host}{gpu}  ",
-        wording.rank_state(view),
-        labelled("  score", wording.number(view.score, ".2f"), wording.score_style(view.score)),
+        text.rank_state(view),
+        labelled("  score", text.number(view.score, ".2f"), text.score_style(view.score)),
         labelled("  slowest", slowest) if slowest else "",
     )

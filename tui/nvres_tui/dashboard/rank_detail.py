@@ -9,15 +9,24 @@ from nvres.wire.operator import Frame, RankDetail, Wanted
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import RankView, SectionView
 from nvres_collector.views.selection import is_unhealthy
-from nvres_tui.dashboard import text, wording
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import stack_lines
-from nvres_tui.dashboard.text import BLANK, DIM, HEADING, flow, labelled, line, pad, paragraph
+from nvres_tui.dashboard.text import (
+    BLANK,
+    DIM,
+    HEADING,
+    flow,
+    labelled,
+    line,
+    number,
+    pad,
+    paragraph,
+)
 from nvres_tui.dashboard.widgets import TextPanel
-from nvres_tui.dashboard.wording import number
 
 _PLOTS: dict[str, tuple[str, Callable[[float], str], text.Scale | None]] = {
     "score": ("score", "{:.2f}".format, (0, 1)),
-    "wait_share": ("wait share", wording.percent, (0, 1)),
+    "wait_share": ("wait share", text.percent, (0, 1)),
     "temperature_c": ("temperature", "{:.0f}°C".format, None),
     "sm_clock_mhz": ("clock, MHz", "{:.0f}".format, None),
     "power_w": ("power", "{:.0f} W".format, None),
@@ -61,7 +70,7 @@ class RankPanel(TextPanel):
             self.set_title("Rank")
             return [line(("No rank is selected.", DIM))]
         view, height = detail.rank, self.room.height
-        self.set_title(f"{wording.rank_name(view).capitalize()} on {view.host}")
+        self.set_title(f"{text.rank_name(view).capitalize()} on {view.host}")
         if width < _TWO_COLUMN_WIDTH:
             history = _history(detail, width, 3 if height > _TALL_PLOT_HEIGHT else 1)
             return self._column(detail, width, history)
@@ -94,7 +103,7 @@ class RankPanel(TextPanel):
 
 
 def _overview(view: RankView, width: int) -> list[Content]:
-    score = labelled("score", number(view.score, ".2f"), wording.score_style(view.score))
+    score = labelled("score", number(view.score, ".2f"), text.score_style(view.score))
     clock = f" on {view.clock.upper()} time" if view.clock and view.score is not None else ""
     silent = view.silent_seconds or 0
     facts = {
@@ -103,10 +112,10 @@ def _overview(view: RankView, width: int) -> list[Content]:
         "peer group": view.group,
         "initial rank": view.initial_rank if view.initial_rank != view.rank else None,
         "pid": view.pid,
-        "last heard": f"{wording.age(silent)} ago" if silent >= 3 else None,
+        "last heard": f"{text.age(silent)} ago" if silent >= 3 else None,
     }
     known = [labelled(name, value) for name, value in facts.items() if value is not None]
-    lines = flow([line(wording.rank_state(view)), line(score, (clock, DIM)), *known], width)
+    lines = flow([line(text.rank_state(view)), line(score, (clock, DIM)), *known], width)
     return [*lines, *paragraph(view.why, width, DIM)] if view.why else lines
 
 
@@ -122,7 +131,7 @@ def _step(view: RankView, width: int) -> list[Content]:
     longest = max(max(part.seconds or 0, part.peer_seconds or 0) for part in parts) or 1
 
     def amount(seconds: float | None, style: str) -> Content:
-        figure = f" {pad(wording.duration(seconds), 7, right=True)} "
+        figure = f" {pad(text.duration(seconds), 7, right=True)} "
         share = (seconds or 0) / longest
         return line((figure, style), *text.bar(share, bar_width, style or text.ACCENT, track=" "))
 
@@ -154,7 +163,7 @@ def _history(detail: RankDetail, width: int, plot_height: int) -> list[Content]:
     for name, (title, label, scale) in _PLOTS.items():
         if not (values := detail.history.get(name)):
             continue
-        now = wording.UNKNOWN if values[-1] is None else label(values[-1])
+        now = text.UNKNOWN if values[-1] is None else label(values[-1])
         if plot_height > 1 and (name == "score" or plot_height > 3):
             lines.append(labelled(title, now, text.BOLD))
             lines += text.plot(values, width, plot_height, label, scale)
@@ -170,14 +179,14 @@ def gpu_readings(gpu: GpuReading | None, width: int) -> list[Content]:
 
     def out_of(value: float | None, most: float | None, unit: str = "") -> str:
         limit = "" if most is None else f"/{most:.0f}"
-        return wording.UNKNOWN if value is None else f"{value:.0f}{limit}{unit}"
+        return text.UNKNOWN if value is None else f"{value:.0f}{limit}{unit}"
 
     readings = {
-        "busy": wording.percent(gpu.utilization),
+        "busy": text.percent(gpu.utilization),
         "temperature": out_of(gpu.temperature_c, None, "°C"),
         "clock": out_of(gpu.sm_clock_mhz, gpu.max_sm_clock_mhz, " MHz"),
         "power": out_of(gpu.power_w, gpu.power_limit_w, " W"),
-        "memory": wording.gibibytes(gpu.memory_used, gpu.memory_total),
+        "memory": text.gibibytes(gpu.memory_used, gpu.memory_total),
         "PCIe lanes": out_of(gpu.pcie_width, gpu.max_pcie_width),
         "NVLinks": out_of(gpu.nvlinks_up, gpu.nvlinks_expected),
         "ECC errors": number(gpu.uncorrected_ecc_errors),

@@ -1,10 +1,14 @@
 """The table of ranks. It holds only a window of rows, which the collector sorts and filters."""
 
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import ClassVar, get_args
 
 from msgspec.structs import replace
+from rich.cells import cell_len
 from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.geometry import Size
@@ -12,12 +16,122 @@ from textual.widgets import Input
 
 from nvres.wire import limits
 from nvres.wire.operator import Frame, Row, Selection, SortKey, Table, Wanted
+from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import counted
 from nvres_collector.views.selection import select
-from nvres_tui.dashboard.columns import COLUMNS, Layout, lay_out, row_parts
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.feed import ScreenState
-from nvres_tui.dashboard.text import ACCENT, BLANK, DIM, HEADING, line, pad
+from nvres_tui.dashboard.text import BLANK, DIM, UNKNOWN, Styled, line, number, pad
 from nvres_tui.dashboard.widgets import CURSOR, DrawnPanel
+
+_ROOM_FOR_EXTRAS = 110
+"""A narrower table leaves out the columns of importance 0, so that the others can be wider."""
+
+_Cell = Callable[[Row, int], Styled | list[Styled]]
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    title: str
+    cell: _Cell
+    """Takes a row and the column's width. A list of parts has to fill it, and the space before."""
+    least: int
+    most: int
+    importance: int
+    """The least important columns are left out first."""
+    sort: SortKey | None = None
+    gpu: bool = False
+    right: bool = False
+
+
+Layout = tuple[tuple[Column, int], ...]
+
+
+def _rank(row: Row, width: int) -> Styled:
+    view = row.rank
+    return (f"({view.initial_rank})", DIM) if view.rank is None else (str(view.rank), text.BOLD)
+
+
+def _gpu(row: Row, width: int) -> Styled:
+    gpu = row.rank.gpu
+    model = (gpu.name or "").removeprefix("NVIDIA ") if gpu and width > 6 else ""
+    model = model if len(model) <= width - 2 else re.split("[ -]", model)[0]
+    return f"{number(gpu.index if gpu else None)} {model}".rstrip(), ""
+
+
+def _score(row: Row, width: int) -> Styled | list[Styled]:
+    view = row.rank
+    if view.score is None:
+        return view.why or ("no data" if view.state == "active" else ""), DIM
+    style = text.score_style(view.score) if view.state in ("active", "done") else DIM
+    return [(f" {view.score:.2f} ", style), *text.bar(view.score, width - 5, style)]
+
+
+def _trend(row: Row, width: int) -> Styled:
+    scores = [None if percent > 100 else percent for percent in row.trend]
+    style = text.score_style(row.rank.score)
+    return text.sparkline(scores, width, (30, 100)), text.FAINT if style == text.GOOD else style
+
+
+def _section(row: Row, width: int) -> Styled:
+    view = row.rank
+    is_stuck = view.state in ("hung", "waiting") and view.section
+    return f"in {view.section}" if is_stuck else text.slowest_section(view), ""
+
+
+def _reading(read: Callable[[GpuReading], str]) -> _Cell:
+    return lambda row, _: (read(row.rank.gpu) if row.rank.gpu else UNKNOWN, "")
+
+
+def _unit(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}{unit}"
+
+
+def _wait(row: Row, width: int) -> Styled:
+    return text.percent(row.rank.wait_share), ""
+
+
+_temperature = _reading(lambda gpu: _unit(gpu.temperature_c, "°C"))
+_clock = _reading(lambda gpu: number(gpu.sm_clock_mhz))
+_power = _reading(lambda gpu: _unit(gpu.power_w, "W"))
+_memory = _reading(lambda gpu: text.gibibytes(gpu.memory_used, gpu.memory_total))
+
+_COLUMNS = (
+    Column("RANK", _rank, 5, 7, 9, "rank", right=True),
+    Column("HOST", lambda row, width: (text.pad_host(row.rank.host, width), ""), 8, 24, 9, "host"),
+    Column("GPU", _gpu, 3, 8, 3, gpu=True),
+    Column("STATE", lambda row, _: text.rank_state(row.rank), 11, 11, 9),
+    Column("SCORE", _score, 11, 20, 9, "score"),
+    Column("TREND", _trend, 6, 20, 6),
+    Column("SLOWEST", _section, 9, 20, 8),
+    Column("WAIT", _wait, 5, 5, 7, "wait", right=True),
+    Column("STEP", lambda row, _: (number(row.rank.step), ""), 7, 7, 0, right=True),
+    Column("TEMP", _temperature, 5, 5, 5, "temperature", gpu=True, right=True),
+    Column("MHZ", _clock, 5, 5, 4, "clock", gpu=True, right=True),
+    Column("POWER", _power, 6, 6, 2, "power", gpu=True, right=True),
+    Column("MEMORY", _memory, 8, 8, 1, "memory", gpu=True, right=True),
+    Column("HEALTH", lambda row, _: text.rank_health(row.rank), 7, 18, 7),
+)
+
+
+def _lay_out(width: int, has_gpus: bool, sort: SortKey, rows: Sequence[Row]) -> Layout:
+    """Returns the columns that fit, with their widths. One space separates them."""
+    columns = [column for column in _COLUMNS if has_gpus or not column.gpu]
+    if width < _ROOM_FOR_EXTRAS:
+        columns = [column for column in columns if column.importance]
+    while len(columns) > 1 and sum(column.least + 1 for column in columns) - 1 > width:
+        columns.remove(min(columns, key=lambda c: (c.sort == sort, c.importance)))
+    most = {column.title: column.most for column in columns}
+    longest_host = max((cell_len(row.rank.host) for row in rows), default=0)
+    most["HOST"] = min(longest_host, most.get("HOST", 0))
+    widths = [column.least for column in columns]
+    spare = width - sum(widths) - len(columns) + 1
+    for _ in range(max(most.values())):
+        for n, column in enumerate(columns):
+            if spare > 0 and widths[n] < most[column.title]:
+                widths[n] += 1
+                spare -= 1
+    return tuple(zip(columns, widths, strict=True))
 
 
 class Cursor:
@@ -104,7 +218,7 @@ class RankTable(DrawnPanel):
         self._select_held_rows()
 
     def action_sort(self) -> None:
-        hidden = () if self._has_gpus else [column.sort for column in COLUMNS if column.gpu]
+        hidden = () if self._has_gpus else [column.sort for column in _COLUMNS if column.gpu]
         keys = [key for key in get_args(SortKey) if key not in hidden]
         after = keys.index(self.selection.sort) + 1 if self.selection.sort in keys else 0
         self._sort_by(keys[after % len(keys)])
@@ -143,7 +257,7 @@ class RankTable(DrawnPanel):
 
     def draw(self, width: int, height: int) -> list[Content]:
         cursor, top = self._cursor, self.scroll_offset.y
-        self._columns = lay_out(width - 1, self._has_gpus, self.selection.sort, cursor.table.rows)
+        self._columns = _lay_out(width - 1, self._has_gpus, self.selection.sort, cursor.table.rows)
         lines = [self._heading()]
         for index in range(top, min(top + height - 1, cursor.table.matching)):
             row = cursor.row_at(index)
@@ -192,7 +306,7 @@ class RankTable(DrawnPanel):
         for column, width in self._columns:
             is_sorted = column.sort == self.selection.sort
             title = pad(column.title + "▼" * is_sorted, width, column.right)
-            titles.append((f" {title}", HEADING if is_sorted else f"{DIM} bold"))
+            titles.append((f" {title}", text.HEADING if is_sorted else f"{DIM} bold"))
         return line(*titles)
 
     def _describe(self) -> str:
@@ -221,11 +335,17 @@ class RankTable(DrawnPanel):
 
 @lru_cache(maxsize=256)
 def _row(row: Row, layout: Layout, width: int, has_cursor: bool) -> Content:
-    (first, first_style), *parts = row_parts(row, layout)
+    """Each cell includes the space before it, since Textual's work grows with every part."""
+    parts: list[Styled] = []
+    for column, size in layout:
+        cell = column.cell(row, size)
+        if isinstance(cell, tuple):
+            cell = [(f" {pad(cell[0], size, column.right)}", cell[1])]
+        parts += cell
     if not has_cursor:
-        return line((first, first_style), *parts)
-    parts = [(CURSOR, ACCENT), (first[1:], first_style), *parts, (" " * width, "")]
-    return line(*((text, f"{style} on $panel") for text, style in parts))
+        return line(*parts)
+    parts = [(CURSOR, text.ACCENT), (parts[0][0][1:], parts[0][1]), *parts[1:], (" " * width, "")]
+    return line(*((cell, f"{style} on $panel") for cell, style in parts))
 
 
 class FilterInput(Input):

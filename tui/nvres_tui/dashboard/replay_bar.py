@@ -5,10 +5,9 @@ from collections.abc import Callable
 from textual import events
 from textual.content import Content
 
-from nvres_tui.dashboard.feed import ScreenState
-from nvres_tui.dashboard.text import ACCENT, BOLD, DIM, bar, line, pad
+from nvres_tui.dashboard.feed import Feed, ScreenState
+from nvres_tui.dashboard.text import ACCENT, BOLD, DIM, bar, line, pad, time_of_day
 from nvres_tui.dashboard.widgets import TextView
-from nvres_tui.dashboard.wording import time_of_day
 from nvres_tui.sources import Playback, Source
 
 _SLOWEST, _FASTEST = 0.25, 1024
@@ -18,11 +17,9 @@ _STATE_WIDTH, _TIME_WIDTH = 10, 9
 class ReplayBar(TextView):
     """Each control reads the position when the feed runs it, so that quick presses add up."""
 
-    def __init__(
-        self, state: ScreenState, call: Callable[[Callable[[Source], None]], None]
-    ) -> None:
+    def __init__(self, state: ScreenState, feed: Feed) -> None:
         super().__init__(self._lines)
-        self._state, self._call = state, call
+        self._state, self._feed = state, feed
         self._speed = 1.0
         """The speed to play on with after a pause."""
 
@@ -61,11 +58,7 @@ class ReplayBar(TextView):
             self._control(lambda source, now: source.seek(now.start + share * now.length))
 
     def _control(self, control: Callable[[Source, Playback], None]) -> None:
-        def work(source: Source) -> None:
-            if playback := source.playback():
-                control(source, playback)
-
-        self._call(work)
+        self._feed.call(lambda source: (now := source.playback()) and control(source, now))
 
     def _lines(self, width: int) -> list[Content]:
         if (now := self._state.playback) is None:

@@ -19,21 +19,10 @@ from nvres.wire.operator import Choice, Frame, RankDetail, RestartRequest, Verdi
 from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import ENDED_STATES, Restart, Snapshot
 from nvres_tui.client import Refusal
-from nvres_tui.dashboard import wording
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.actions import TABS
 from nvres_tui.dashboard.feed import Feed, ScreenState
-from nvres_tui.dashboard.text import (
-    BAD,
-    BLANK,
-    BOLD,
-    DIM,
-    GOOD,
-    HEADING,
-    WARN,
-    line,
-    paragraph,
-    shorten,
-)
+from nvres_tui.dashboard.text import BAD, DIM, GOOD, WARN, line, paragraph
 from nvres_tui.dashboard.timeline import phase_bars, restart_duration
 from nvres_tui.dashboard.widgets import CursorList, TextView
 from nvres_tui.output import HOW_RESTARTED, cost_in_steps
@@ -72,7 +61,7 @@ class RestartDialog(ModalScreen[str | None], inherit_bindings=False):
             lambda width: offer.explain(self._choice, width), "explanation"
         )
         self._cancel = DialogButton("Cancel (Enter)", id="cancel", action="screen.dismiss")
-        self._confirm = DialogButton(line(("y", HEADING), " Restart"), action="screen.confirm")
+        self._confirm = DialogButton(line(("y", text.HEADING), " Restart"), action="screen.confirm")
 
     @property
     def _choice(self) -> Choice:
@@ -120,7 +109,7 @@ class RestartDialog(ModalScreen[str | None], inherit_bindings=False):
     def action_confirm(self) -> None:
         if self._progress is None and (order := self._offer.order(self._choice)):
             progress = self._progress = RestartProgress(self._state)
-            self._feed.call(lambda source: source.restart(order), progress.fail, progress.answer)
+            self._feed.call(lambda source: source.restart(order), progress.answer, progress.fail)
             self._feed.hurry()
             self._choices.display = self._explanation.display = self._confirm.display = False
             self._cancel.label = "Close (Enter)"
@@ -156,17 +145,17 @@ class RestartOffer:
         job = self._job
         facts = f"  generation {job.generation} · {counted(job.world_size, 'rank')}"
         facts += "" if job.step is None else f" · step {job.step}"
-        return [line((shorten(job.job, width - len(facts)), BOLD), facts)]
+        return [line((text.shorten(job.job, width - len(facts)), text.BOLD), facts)]
 
     def item(self, choice: Choice) -> Content:
         view = self._rank.rank if self._rank else None
         label = {
             "now": "Now",
             "checkpoint": "After the next checkpoint",
-            "without_rank": f"Now, without {wording.rank_name(view) if view else 'this rank'}",
-            "without_host": f"Now, without host {shorten(view.host, 36) if view else '–'}",
+            "without_rank": f"Now, without {text.rank_name(view) if view else 'this rank'}",
+            "without_host": f"Now, without host {text.shorten(view.host, 36) if view else '–'}",
         }[choice]
-        number = f" {_CHOICES.index(choice) + 1} ", HEADING
+        number = f" {_CHOICES.index(choice) + 1} ", text.HEADING
         is_off = self._why_not(choice)
         return CursorList.item(line(number, (f"{label} (not possible)", DIM) if is_off else label))
 
@@ -284,7 +273,7 @@ def _outcome(job: Snapshot, restart: Restart | None, width: int) -> list[Content
         ended = f"The job {job.state} before it ran again. {job.outcome or ''}"
         return [*paragraph(ended, width, BAD, _FAILED)]
     if restart:
-        busy = f"Restarting for {wording.age(job.time - restart.time)}"
+        busy = f"Restarting for {text.age(job.time - restart.time)}"
         return [line(_BUSY, busy), *phase_bars(restart.phases, width)]
     if job.pending_restart:
         waits = "Waiting for the checkpoint. The order stands if you close this."
@@ -308,5 +297,5 @@ def _finished(job: Snapshot, restart: Restart, width: int) -> list[Content]:
     if restart.phases.first_step is None:
         lines.append(line(_BUSY, "No step has finished yet"))
     else:
-        lines.append(line(_DONE, f"Training again, at step {wording.number(job.step)}"))
-    return [*lines, BLANK, *phase_bars(restart.phases, width)]
+        lines.append(line(_DONE, f"Training again, at step {text.number(job.step)}"))
+    return [*lines, text.BLANK, *phase_bars(restart.phases, width)]

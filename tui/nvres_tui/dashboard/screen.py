@@ -55,9 +55,9 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self.state = state = ScreenState(source.read_only, clock)
         self.view: View = "ranks"
         self._last_tab: View = "ranks"
-        self._feed = Feed(source, self)
+        self._feed = Feed(source, self, self._warn)
         self._header, self._tabs, self._filter = JobHeader(state), TabbedContent(), FilterInput()
-        self._replay, self._footer = ReplayBar(state, self._call), KeyFooter()
+        self._replay, self._footer = ReplayBar(state, self._feed), KeyFooter()
         self._table, self._heat = RankTable(state), HeatMapPanel(state)
         self._stacks, self._rank = StacksPanel(state), RankPanel(state)
         self._timeline, self._event = EventList(state), EventPanel(state)
@@ -75,7 +75,6 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self._rank_beside = RankPanel(state, id="beside")
         self._shown: list[Panel] = []
         self._footer_actions: list[bool] = []
-        self._dialog: RestartDialog | None = None
 
     def compose(self) -> ComposeResult:
         extras: dict[View, list[Panel]] = {
@@ -91,7 +90,8 @@ class JobScreen(Screen[None], inherit_bindings=False):
         yield from (self._filter, self._replay, self._footer)
 
     def on_mount(self) -> None:
-        self._tabs.get_tab("rank").add_class("only-while-active")
+        self._tab_of = {view: self._tabs.get_tab(view) for view in self._panels}
+        self._tab_of["rank"].add_class("only-while-active")
         self._update()
         self.run_worker(self._feed.run(self._on_frame, self._on_error))
         self.set_interval(1, self._update_status)
@@ -158,20 +158,18 @@ class JobScreen(Screen[None], inherit_bindings=False):
             self._table.hold(None)
         else:
             every_row = Wanted(table=Selection(count=limits.RANKS))
-            self._feed.call(
-                lambda source: source.frame(every_row).table, self._warn, self._table.hold
-            )
+            self._feed.call(lambda source: source.frame(every_row).table, self._table.hold)
 
     def action_ask_for_stacks(self) -> None:
         initial_rank = self.state.selected_rank if self.view == "rank" else None
         (self._stacks if initial_rank is None else self._rank).expect_stacks()
-        self._call(lambda source: source.want_stacks(initial_rank))
+        self._feed.call(lambda source: source.want_stacks(initial_rank))
         self._feed.hurry()
 
     async def action_restart(self) -> None:
         if frame := self.state.frame:
-            self._dialog = RestartDialog(self.state, frame, self._feed)
-            await self.app.push_screen(self._dialog, self._after_dialog)
+            dialog = RestartDialog(self.state, frame, self._feed)
+            await self.app.push_screen(dialog, lambda key: key and self.app.simulate_key(key))
 
     def action_explain_no_restart(self) -> None:
         self._warn(f"No restart: {self.state.why_no_restart}")
@@ -184,7 +182,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
             (name, partial(self.run_action, perform(index, call)))
             for index, action in enumerate(ACTIONS)
             if action.applies(self.view, self.state)
-            for name, call in zip(action.palette, action.calls.values(), strict=False)
+            for name, call in action.commands
         ]
         await self.app.search_commands(commands)
 
@@ -219,10 +217,9 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self.state.error = str(error)
         self._update_status()
 
-    def _after_dialog(self, key: str | None) -> None:
-        self._dialog = None
-        if key:
-            self.app.simulate_key(key)
+    @property
+    def _dialog(self) -> RestartDialog | None:
+        return next((s for s in self.app.screen_stack if isinstance(s, RestartDialog)), None)
 
     def _switch_to(self, view: View) -> None:
         self.view = self._tabs.active = view
@@ -247,9 +244,8 @@ class JobScreen(Screen[None], inherit_bindings=False):
         """Updates what changes with the clock, even when no frame comes."""
         self._header.redraw()
         self._replay.redraw()
-        for view in ("findings", "stacks"):
-            tab, label = self._tabs.get_tab(view), self._tab_label(view)
-            if tab.label != label:
+        for view, tab in self._tab_of.items():
+            if tab.label != (label := self._tab_label(view)):
                 tab.label = label
         applying = [each.applies(self.view, self.state) for each in ACTIONS if each.footer]
         if applying != self._footer_actions:
@@ -296,9 +292,6 @@ class JobScreen(Screen[None], inherit_bindings=False):
         if needed <= height // 2 and frame and (frame.job.findings or frame.job.notes):
             return [self._findings_below, self._events_below], needed
         return [self._events_below], min(needed, height * 4 // 5)
-
-    def _call(self, work: Callable[[Source], None]) -> None:
-        self._feed.call(work, self._warn)
 
     def _warn(self, why: object) -> None:
         self.app.clear_notifications()

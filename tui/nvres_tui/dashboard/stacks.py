@@ -12,7 +12,7 @@ from textual.content import Content
 from nvres.wire.operator import Frame, Wanted
 from nvres.wire.text import counted, name_ranks
 from nvres.wire.views import StackGroup
-from nvres_tui.dashboard import wording
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.text import ACCENT, BAD_BOLD, BLANK, BOLD, DIM, HEADING, line, paragraph
 from nvres_tui.dashboard.widgets import TextPanel
 
@@ -65,7 +65,7 @@ class StacksPanel(TextPanel):
         findings = self.state.frame.job.findings if self.state.frame else ()
         culprits = {rank for each in findings if each.kind == "hang" for rank in each.ranks}
         different = sum(group.text is not None for group in self._groups)
-        old = f" from {wording.age(self._age)} ago" if self._is_kept else ""
+        old = f" from {text.age(self._age)} ago" if self._is_kept else ""
         self.set_title(f"{counted(different, 'stack')}{old} · odd one first · innermost frame last")
         if not self._groups:
             return [line((self._why_none(), DIM))]

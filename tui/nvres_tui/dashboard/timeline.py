@@ -12,11 +12,10 @@ from textual.widgets import OptionList
 from nvres.wire.operator import EventDetail, Frame, Wanted
 from nvres.wire.text import name_ranks
 from nvres.wire.views import Event, Phases, Restart
-from nvres_tui.dashboard import text, wording
-from nvres_tui.dashboard.feed import ScreenState
+from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import stack_lines
 from nvres_tui.dashboard.text import DIM, flow, labelled, line, pad, paragraph
-from nvres_tui.dashboard.widgets import CursorList, TextPanel
+from nvres_tui.dashboard.widgets import CursorList, ListPanel, TextPanel
 from nvres_tui.output import HOW_RESTARTED, local_time, measured_until
 
 _ROOM_FOR_BARS = 20
@@ -31,16 +30,12 @@ _KIND_STYLES = {
 }
 
 
-class EventList(CursorList):
+class EventList(ListPanel):
     @dataclass
     class Clicked(Message):
         """An event was clicked in a list that has no cursor, and no room for its detail."""
 
         number: Hashable
-
-    def __init__(self, state: ScreenState, has_cursor: bool = True) -> None:
-        super().__init__(has_cursor=has_cursor, classes="panel")
-        self.state = state
 
     def add_wants(self, wanted: Wanted) -> Wanted:
         events = self.state.events
@@ -67,7 +62,7 @@ class EventList(CursorList):
 @lru_cache(maxsize=1024)
 def _item(event: Event) -> Content:
     kind = pad(event.kind, 9), _KIND_STYLES.get(event.kind, DIM)
-    return CursorList.item(line((f" {wording.time_of_day(event.time)}  ", DIM), kind, event.text))
+    return CursorList.item(line((f" {text.time_of_day(event.time)}  ", DIM), kind, event.text))
 
 
 class EventPanel(TextPanel):
@@ -100,7 +95,7 @@ def _restart_facts(restart: Restart) -> list[Content]:
     is_done, lost = restart.state == "done", restart.steps_lost
     at_least = "at least " * restart.steps_lost_is_lower_bound
     facts = {
-        "cause": wording.words(restart.cause),
+        "cause": text.words(restart.cause),
         "on": name_ranks(restart.ranks) if restart.ranks else None,
         "host": ", ".join(restart.hosts[:3]) + "…" * (len(restart.hosts) > 3),
         "asked by": restart.asked_by,
@@ -114,7 +109,7 @@ def _restart_facts(restart: Restart) -> list[Content]:
 
 
 def restart_duration(restart: Restart) -> str:
-    return f"{wording.duration(restart.seconds)} {measured_until(restart)}"
+    return f"{text.duration(restart.seconds)} {measured_until(restart)}"
 
 
 def phase_bars(phases: Phases, width: int) -> list[Content]:
@@ -123,7 +118,7 @@ def phase_bars(phases: Phases, width: int) -> list[Content]:
     return [
         line(
             (pad(name, 11), DIM),
-            f"{pad(wording.duration(seconds), 7, right=True)} ",
+            f"{pad(text.duration(seconds), 7, right=True)} ",
             *text.bar(seconds / total, min(40, width - 19), text.ACCENT),
         )
         for name, seconds in known.items()
@@ -132,8 +127,8 @@ def phase_bars(phases: Phases, width: int) -> list[Content]:
 
 def _phase_words(phases: Phases, width: int) -> list[Content]:
     known = _known_phases(phases).items()
-    return flow([labelled(name, wording.duration(seconds)) for name, seconds in known], width, 2)
+    return flow([labelled(name, text.duration(seconds)) for name, seconds in known], width, 2)
 
 
 def _known_phases(phases: Phases) -> dict[str, float]:
-    return {wording.words(name): took for name, took in asdict(phases).items() if took is not None}
+    return {text.words(name): took for name, took in asdict(phases).items() if took is not None}

@@ -37,7 +37,6 @@ class TextView(Static):
 
     def __init__(self, write: Callable[[int], Sequence[Content]], id: str | None = None) -> None:
         super().__init__(id=id)
-        self.auto_links = False
         self._write = write
         self._text: Sequence[Content] = ()
         self._width = 0
@@ -145,10 +144,10 @@ class TextPanel(VerticalScroll, Panel, can_focus=False):
 class CursorList(OptionList, Panel, can_focus=False):
     """A list whose cursor rests on the first item until it is moved, and then stays on its item."""
 
-    def __init__(self, *, has_cursor: bool = True, classes: str | None = None) -> None:
+    has_cursor = True
+
+    def __init__(self, classes: str | None = None) -> None:
         super().__init__(classes=classes)
-        self.auto_links = False
-        self.has_cursor = has_cursor
         self.pinned: Hashable = None
         """The key of the item that the cursor was moved to."""
         self.keys: list[Hashable] = []
@@ -207,12 +206,17 @@ class CursorList(OptionList, Panel, can_focus=False):
         return Strip([*cursor, *strip.crop(1)])
 
 
-class DrawnPanel(ScrollView, Panel):
+class ListPanel(CursorList):
+    def __init__(self, state: ScreenState, has_cursor: bool = True) -> None:
+        super().__init__(classes="panel")
+        self.state, self.has_cursor = state, has_cursor
+
+
+class DrawnPanel(ScrollView, Panel, can_focus=False):
     """For the rank table and the heat map, which are too large to repaint whole for each key."""
 
     def __init__(self, state: ScreenState) -> None:
         super().__init__(classes="panel")
-        self.auto_links = self.can_focus = False
         self.state = state
         self._visible: list[Content] = []
         self._drawn_size = Size(0, 0)

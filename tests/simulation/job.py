@@ -1,6 +1,6 @@
 """A simulated job, its operator, and the checks on what its ranks do."""
 
-from nvres.inprocess.rank_assignment import limits_of
+from nvres.inprocess.placement import limits_of
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import Launcher
 from nvres.wire.operator import RestartRequest, Verdict

@@ -4,7 +4,8 @@ from signal import SIGCONT
 
 from msgspec.structs import replace
 
-from nvres.inprocess.rank_assignment import RankDiscarded, is_builtin, keys_of, place
+from nvres.inprocess.placement import is_builtin, keys_of, place
+from nvres.inprocess.rank_assignment import RankDiscarded
 from nvres.inprocess.state import State
 from nvres.rank.protocol import (
     Abort,

@@ -1,24 +1,33 @@
-"""The decorator that makes a training function restartable."""
+"""The decorator that makes a training function restartable, and calls its hooks."""
 
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from nvres.inprocess.abort import AbortTorchDistributed
 from nvres.inprocess.arguments import Duration, count, seconds
 from nvres.inprocess.call_wrapper import CallWrapper, bind
-from nvres.inprocess.compose import Hook, leaves
-from nvres.inprocess.hooks import HookedFunction, WrapperHooks
+from nvres.inprocess.compose import Hook, call_hook, leaves
+from nvres.inprocess.health_check import HardwareCheck
 from nvres.inprocess.initialize import RetryController
-from nvres.inprocess.rank_assignment import limits_of
+from nvres.inprocess.placement import is_builtin, keys_of, limits_of, place
+from nvres.inprocess.state import Mode, State
+from nvres.log import log
+from nvres.rank.errors import HealthCheckError
+from nvres.rank.faults import summarize
 from nvres.rank.identity import is_disabled
+from nvres.rank.protocol import Assign, Run
 from nvres.rank.restart.call import Call
 from nvres.rank.restart.process import prepared_process
-from nvres.rank.runtime import get_runtime
+from nvres.rank.runtime import Runtime, get_runtime
+from nvres.wire import limits
 from nvres.wire.address import Address
-from nvres.wire.restarts import Policy, Timeouts
+from nvres.wire.restarts import Placement, Policy, Timeouts
+from nvres.wire.telemetry import Health
+from nvres.wire.text import clip
 
 __all__ = ["Wrapper"]
 
@@ -75,7 +84,7 @@ class Wrapper:
         monitor_process_logfile: object = None,
         monitor_process_pidfile: object = None,
     ) -> None:
-        self._hooks = WrapperHooks(
+        self._hooks = _WrapperHooks(
             initialize=initialize,
             abort=AbortTorchDistributed() if abort is None else abort,
             finalize=finalize,
@@ -107,11 +116,107 @@ class Wrapper:
             else:
                 runtime, collector = get_runtime(), _collector_of(self._store_kwargs)
                 with prepared_process(runtime, collector, self._policy.timeouts):
-                    hooked = HookedFunction(runtime, body, self._hooks)
+                    hooked = _HookedFunction(runtime, body, self._hooks)
                     result = Call(runtime, hooked, self._policy).run()
             return result
 
         return wrapped
+
+
+@dataclass(frozen=True)
+class _WrapperHooks:
+    initialize: Hook | None
+    abort: Hook
+    finalize: Hook | None
+    health_check: Hook | None
+    rank_assignment: Hook | None
+    completion: Hook | None
+    terminate: Hook | None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            hook = getattr(self, field.name)
+            if isinstance(hook, type):
+                raise TypeError(f"{field.name} takes an instance: write {hook.__name__}()")
+            if hook is not None and not callable(hook):
+                raise TypeError(f"{field.name} must be a hook or None, not {hook!r}")
+
+
+class _HookedFunction:
+    """The `Restartable` of one call of a `Wrapper`. It gives the hooks NVRx's `State`."""
+
+    def __init__(
+        self, runtime: Runtime, body: Callable[[CallWrapper], Any], hooks: _WrapperHooks
+    ) -> None:
+        assert runtime.identity
+        self._reports, self._body, self._hooks = runtime.reports, body, hooks
+        self._state = State(runtime.identity.rank, runtime.identity.world_size)
+        self.keeps_placement = is_builtin(hooks.rank_assignment)
+
+    def assignment_keys(self) -> tuple[str, ...]:
+        return keys_of(self._hooks.rank_assignment, self._state)
+
+    def place(self, action: Assign) -> Placement:
+        self._state.iteration = action.iteration
+        return place(self._hooks.rank_assignment, self._state, action.roster, action.rank)
+
+    def prepare(self, action: Run) -> None:
+        state, placement = self._state, action.placement
+        state.rank, state.world_size = placement.rank, placement.world_size
+        state.active_rank = placement.active_rank
+        state.active_world_size = placement.active_world_size
+        state.mode = Mode.INACTIVE if placement.active_rank is None else Mode.ACTIVE
+        state.iteration = action.iteration
+
+    def run(self) -> Any:
+        state = self._state
+        call_hook(self._hooks.initialize, state.freeze())
+        self._check_health()
+        return self._body(CallWrapper(state.iteration)) if state.mode is Mode.ACTIVE else None
+
+    def blame(self, error: BaseException) -> None:
+        self._state.fn_exception = error
+
+    def abort(self) -> None:
+        for part in leaves(self._hooks.abort):
+            try:
+                call_hook(part, self._state.freeze())
+            except Exception:
+                log.exception("the abort hook failed; the restart goes on")
+
+    def finalize(self) -> None:
+        call_hook(self._hooks.finalize, self._state.freeze())
+
+    def check_after_fault(self) -> None:
+        try:
+            self._check_health()
+        except HealthCheckError:
+            raise
+        except Exception as error:
+            raise HealthCheckError(summarize(error)) from error
+        self._state.fn_exception = None
+
+    def complete(self) -> None:
+        call_hook(self._hooks.completion, self._state.freeze())
+
+    def terminate(self) -> None:
+        self._state.mode = Mode.TERMINATED
+        call_hook(self._hooks.terminate, self._state.freeze())
+
+    def _check_health(self) -> None:
+        """Runs the script's checks, and tells the collector of each result."""
+        state = self._state.freeze()
+        for part in leaves(self._hooks.health_check):
+            if isinstance(part, HardwareCheck):
+                call_hook(part, state)  # It reports its own result, in more detail.
+                continue
+            name = clip(getattr(part, "__name__", type(part).__name__), limits.NAME_CHARS)
+            try:
+                call_hook(part, state)
+            except Exception as error:
+                self._reports.health(Health(name, "fail", summarize(error)))
+                raise
+            self._reports.health(Health(name, "pass"))
 
 
 def _timeouts_of(**given: Duration) -> Timeouts:
@@ -135,7 +240,7 @@ def _timeouts_of(**given: Duration) -> Timeouts:
     )
 
 
-def _policy_of(hooks: WrapperHooks, timeouts: Timeouts, max_repeated_faults: int) -> Policy:
+def _policy_of(hooks: _WrapperHooks, timeouts: Timeouts, max_repeated_faults: int) -> Policy:
     retries = [part for part in leaves(hooks.initialize) if isinstance(part, RetryController)]
     iterations = [r.max_iterations for r in retries if r.max_iterations is not None]
     limits = limits_of(hooks.rank_assignment)

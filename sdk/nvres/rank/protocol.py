@@ -253,7 +253,7 @@ class RankProtocol:
     def aborted(self) -> None:
         self._has_run = self.is_aborting = False
         self._due = None if self._last_status else Recover()
-        if self._last_status and self._last_status != self.status:
+        if self._last_status:
             self._tell(self._last_status)
 
     def recovered(

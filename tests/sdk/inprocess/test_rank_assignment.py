@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from nvres.inprocess import Compose, Mode, State
 from nvres.inprocess.exception import RestartError
+from nvres.inprocess.placement import is_builtin, keys_of, limits_of, place
 from nvres.inprocess.rank_assignment import (
     ActivateAllRanks,
     ActiveWorldSizeDivisibleBy,
@@ -19,10 +20,6 @@ from nvres.inprocess.rank_assignment import (
     RankDiscarded,
     ShiftRanks,
     Tree,
-    is_builtin,
-    keys_of,
-    limits_of,
-    place,
 )
 from nvres.wire import limits
 from nvres.wire.restarts import Placement, Roster

@@ -15,7 +15,7 @@ from nvres.log import log
 from nvres.rank import errors, faults
 from nvres.rank.identity import Ticket
 from nvres.rank.protocol import Abort, Action, Assign, Finish, GetReady, Leave, Recover, Run
-from nvres.rank.restart import cleanup, stores
+from nvres.rank.restart import process, stores
 from nvres.rank.restart.aborter import Aborter
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart, groups
@@ -146,7 +146,7 @@ class Call:
         assert self._link.welcome
         self._function.prepare(action)
         runtime.renumber(placement)
-        cleanup.renumber(placement, self._placement)
+        process.renumber(placement, self._placement)
         self._placement, self._result = placement, None
 
         gloo.close_cut_connections()
@@ -228,22 +228,22 @@ class Call:
         if not aborter.finish(_USUAL_ABORT_SECONDS) and device.has_graphs():
             self._destroy_graphs(aborter)
         self._drop_aborter()
-        cleanup.clear_torch(self._runtime.reports)
+        process.clear_torch(self._runtime.reports)
         if self._error is not None:
             traceback.clear_frames(self._error.__traceback__)
         self._abort_seconds = time.monotonic() - aborter.began_at if aborter.began_at else 0.0
 
     def _destroy_graphs(self, aborter: Aborter) -> None:
         """NCCL's abort waits until no CUDA graph that captured its collectives is left."""
-        cleanup.drop_frames(self._error)
-        cleanup.release_graphs()
+        process.drop_frames(self._error)
+        process.release_graphs()
         if not aborter.finish(_GRAPH_SECONDS) and device.has_graphs():
             self._aborter = None
             problem = (
                 "a CUDA graph outlives the function and holds it up; to restart in place, keep "
                 "graphs that capture collectives in the function's own variables"
             )
-            cleanup.fail_abort(self._runtime.reports, TimeoutError(problem))
+            process.fail_abort(self._runtime.reports, TimeoutError(problem))
 
     def _drop_aborter(self) -> None:
         if aborter := self._aborter:
@@ -260,11 +260,11 @@ class Call:
             generators.restore(self._random_start)
         runtime.gate.queued.clear()  # It holds the last run's model.
         self._function.finalize()
-        cleanup.check_hardware(runtime.reports)
+        process.check_hardware(runtime.reports)
         self._function.check_after_fault()
-        cleanup.drop_frames(self._error)
+        process.drop_frames(self._error)
         self._error = self._result = None
-        cleanup.collect_garbage()
+        process.collect_garbage()
         if self._is_active and not groups.IN_PLACE.is_on:
             # This torch may still remember the last run's groups.
             runtime.reports.declare(needs_new_process=True)
@@ -314,7 +314,7 @@ class Call:
         rank = self._placement.rank if self._placement else self._initial_rank
         log.warning("rank %s is out, and waits for the job to end: %s", rank, reason)
         traceback.clear_frames(error.__traceback__)
-        cleanup.collect_garbage()
+        process.collect_garbage()
         if not isinstance(self._await_action(), Finish):
             raise error
 

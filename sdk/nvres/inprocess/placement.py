@@ -4,34 +4,22 @@ import hashlib
 from dataclasses import replace
 from typing import NamedTuple
 
+from nvres.inprocess import rank_assignment as policies
 from nvres.inprocess.compose import Hook, leaves
-from nvres.inprocess.exception import RestartError
-from nvres.inprocess.rank_assignment.base import (
-    RankAssignmentCtx,
-    RankDiscarded,
-    activate,
-    close_gaps,
-)
-from nvres.inprocess.rank_assignment.filters import (
-    ActivateAllRanks,
-    ActiveWorldSizeDivisibleBy,
-    MaxActiveWorldSize,
-)
-from nvres.inprocess.rank_assignment.gaps import FillGaps, ShiftRanks
-from nvres.inprocess.rank_assignment.keyed import FilterCountGroupedByKey, KeyedAssignment
-from nvres.inprocess.rank_assignment.tree import Tree
+from nvres.inprocess.rank_assignment import RankAssignmentCtx
 from nvres.inprocess.state import Mode, State
+from nvres.rank.errors import RankDiscarded, RestartError
 from nvres.wire import limits
 from nvres.wire.restarts import Placement, Roster
 
 _BUILTIN = (
-    ActivateAllRanks,
-    ActiveWorldSizeDivisibleBy,
-    FillGaps,
-    FilterCountGroupedByKey,
-    MaxActiveWorldSize,
-    ShiftRanks,
-    Tree,
+    policies.ActivateAllRanks,
+    policies.ActiveWorldSizeDivisibleBy,
+    policies.FillGaps,
+    policies.FilterCountGroupedByKey,
+    policies.MaxActiveWorldSize,
+    policies.ShiftRanks,
+    policies.Tree,
 )
 
 
@@ -53,7 +41,9 @@ def keys_of(policy: Hook | None, state: State) -> tuple[str, ...]:
 
 
 def limits_of(policy: Hook | None) -> Limits:
-    divisors = [p.divisor for p in leaves(policy) if isinstance(p, ActiveWorldSizeDivisibleBy)]
+    divisors = [
+        p.divisor for p in leaves(policy) if isinstance(p, policies.ActiveWorldSizeDivisibleBy)
+    ]
     sizes = tuple(size for part in _keyed(policy) for size in part._group_sizes())
     if len(sizes) > limits.ASSIGNMENT_KEYS:
         raise ValueError(
@@ -79,11 +69,11 @@ def place(policy: Hook | None, state: State, roster: Roster, rank: int) -> Place
     )
     for part in leaves(policy):
         ctx = _run(part, ctx)
-    ctx = close_gaps(ctx)
+    ctx = policies.close_gaps(ctx)
     if ctx.state.active_world_size is None:
         if ctx.state.mode is Mode.INACTIVE:
             raise RestartError("rank_assignment made this rank a spare; set active_world_size too")
-        ctx = activate(ctx, ctx.state.world_size)
+        ctx = policies.activate(ctx, ctx.state.world_size)
     return _checked(ctx.state, available=roster.world_size - len(roster.terminated))
 
 
@@ -121,8 +111,8 @@ def _is_below(number: object, limit: int) -> bool:
     return isinstance(number, int) and 0 <= number < limit
 
 
-def _keyed(policy: Hook | None) -> list[KeyedAssignment]:
-    return [part for part in leaves(policy) if isinstance(part, KeyedAssignment)]
+def _keyed(policy: Hook | None) -> list[policies.KeyedAssignment]:
+    return [part for part in leaves(policy) if isinstance(part, policies.KeyedAssignment)]
 
 
 def _fit(key: str) -> str:

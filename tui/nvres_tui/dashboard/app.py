@@ -61,7 +61,6 @@ _LIGHT = Theme(
     variables={"faint": "#b8c0cc", "calm": "#5cb070"},
 )
 _NAME_WIDTH = 21
-_STATE_STYLES = {"running": text.GOOD, "hung": text.BAD_BOLD, "failed": text.BAD, "finished": DIM}
 
 
 @dataclass(frozen=True)
@@ -203,6 +202,6 @@ class JobPicker(ModalScreen[LiveJob | None], inherit_bindings=False):
 def _item(job: LiveJob) -> Content:
     summary = job.summary
     name = f" {pad(summary.job, _NAME_WIDTH)} ", text.BOLD
-    state = pad(summary.state, 11), _STATE_STYLES.get(summary.state, text.WARN)
+    state = pad(summary.state, 11), text.job_style(summary.state)
     rest = f"{summary.world_size:6} {local_time(summary.started)[5:-3]} {job.address}"
     return CursorList.item(line(name, state, rest))

@@ -14,7 +14,6 @@ from nvres_tui.dashboard.widgets import TextView
 
 WIDE = 160
 """From this many columns, the headline needs one line and panels stand side by side."""
-_STATE_STYLES = {"running": GOOD, "finished": GOOD, "hung": BAD, "failed": BAD}
 _MARKS = {GOOD: "✓", WARN: "▲", BAD: "▲"}
 
 
@@ -49,7 +48,7 @@ class JobHeader(TextView):
 
 
 def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
-    badge = f"{_STATE_STYLES.get(job.state, WARN)} bold reverse"
+    badge = f"{text.job_style(job.state)} bold reverse"
     ranks = f"{job.alive}/{job.world_size}" + (f" +{job.spares} spare" if job.spares else "")
     facts = line(
         "  ",
@@ -108,7 +107,7 @@ def _headline(state: ScreenState, job: Snapshot) -> Headline:
     new_run = "A new run of this job has started. Press o to open it." * state.has_new_run
     if state.is_over:
         ended = f"The job {job.state}" + (f": {job.outcome}" if job.outcome else ".")
-        return Headline(_STATE_STYLES[job.state], ended, new_run or "Press 5 for the timeline.")
+        return Headline(text.job_style(job.state), ended, new_run or "Press 5 for the timeline.")
     if state.is_stale:
         why = state.error or "the collector does not answer"
         next_step = new_run or "Actions are off. Trying again each second."

@@ -178,8 +178,7 @@ def gpu_readings(gpu: GpuReading | None, width: int) -> list[Content]:
         return []
 
     def out_of(value: float | None, most: float | None, unit: str = "") -> str:
-        limit = "" if most is None else f"/{most:.0f}"
-        return text.UNKNOWN if value is None else f"{value:.0f}{limit}{unit}"
+        return number(value, ".0f", unit if most is None else f"/{most:.0f}{unit}")
 
     readings = {
         "busy": text.percent(gpu.utilization),

@@ -83,17 +83,13 @@ def _reading(read: Callable[[GpuReading], str]) -> _Cell:
     return lambda row, _: (read(row.rank.gpu) if row.rank.gpu else UNKNOWN, "")
 
 
-def _unit(value: float | None, unit: str) -> str:
-    return UNKNOWN if value is None else f"{value:.0f}{unit}"
-
-
 def _wait(row: Row, width: int) -> Styled:
     return text.percent(row.rank.wait_share), ""
 
 
-_temperature = _reading(lambda gpu: _unit(gpu.temperature_c, "°C"))
+_temperature = _reading(lambda gpu: number(gpu.temperature_c, ".0f", "°C"))
 _clock = _reading(lambda gpu: number(gpu.sm_clock_mhz))
-_power = _reading(lambda gpu: _unit(gpu.power_w, "W"))
+_power = _reading(lambda gpu: number(gpu.power_w, ".0f", "W"))
 _memory = _reading(lambda gpu: text.gibibytes(gpu.memory_used, gpu.memory_total))
 
 _COLUMNS = (

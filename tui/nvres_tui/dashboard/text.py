@@ -12,7 +12,7 @@ from rich.cells import cell_len, set_cell_size
 from textual.content import Content
 
 from nvres.wire.text import plain, plain_lines
-from nvres.wire.views import Finding, RankView
+from nvres.wire.views import Finding, JobState, RankView
 
 # Styles are Textual's, and their colours are the theme's.
 FAINT, DIM, ACCENT = "$faint", "$secondary", "$primary"
@@ -21,13 +21,14 @@ BOLD, HEADING, WARN_BOLD, BAD_BOLD = "bold", f"{ACCENT} bold", f"{WARN} bold", f
 
 UNKNOWN = "–"
 _SCORE_STYLES = ((0.95, GOOD), (0.85, FAIR), (0.7, WARN))
-_STATE_STYLES = {
+_RANK_STATE_STYLES = {
     "hung": BAD_BOLD,
     "lost": BAD,
     "unreachable": WARN,
     "waiting": FAIR,
     "starting": ACCENT,
 }
+_JOB_STATE_STYLES = {"running": GOOD, "finished": GOOD, "hung": BAD, "failed": BAD}
 BLANK = Content()
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _AXIS_WIDTH = 8
@@ -178,8 +179,8 @@ def time_of_day(epoch: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(epoch))
 
 
-def number(value: float | None, form: str = "") -> str:
-    return UNKNOWN if value is None else format(value, form)
+def number(value: float | None, form: str = "", unit: str = "") -> str:
+    return UNKNOWN if value is None else format(value, form) + unit
 
 
 def percent(value: float | None) -> str:
@@ -207,6 +208,10 @@ def score_style(score: float | None) -> str:
     return next((style for least, style in _SCORE_STYLES if round(score, 2) >= least), BAD)
 
 
+def job_style(state: JobState) -> str:
+    return _JOB_STATE_STYLES.get(state, WARN)
+
+
 def finding_style(finding: Finding) -> str:
     return BAD if finding.kind in ("hang", "unhealthy") else WARN
 
@@ -227,7 +232,7 @@ def rank_state(view: RankView) -> Styled:
         word = "slow" if view.finding == "slow_rank" else words(view.finding)
         return word.upper(), BAD_BOLD if view.finding == "unhealthy" else WARN_BOLD
     is_urgent = view.state in ("hung", "lost", "unreachable")
-    return view.state.upper() if is_urgent else view.state, _STATE_STYLES.get(view.state, DIM)
+    return view.state.upper() if is_urgent else view.state, _RANK_STATE_STYLES.get(view.state, DIM)
 
 
 def rank_health(view: RankView) -> Styled:

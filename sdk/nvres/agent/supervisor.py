@@ -1,5 +1,6 @@
 """The agent's decisions. Orders, exits, signals and the time go in, and actions come out."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from signal import Signals
 
@@ -91,7 +92,7 @@ Event = NodeOrder | LauncherEvent | LauncherKilled | SchedulerSignalled
 Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
 
 
-class Supervisor:
+class Supervisor(ABC):
     """`handle` takes what has happened, and `advance` returns what to do about it."""
 
     def __init__(self) -> None:
@@ -103,16 +104,16 @@ class Supervisor:
         self._gone: set[int] = set()
         self._actions: list[Action] = []
 
-    def handle(self, event: Event, now: float) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def handle(self, event: Event, now: float) -> None: ...
 
     def advance(self, now: float, outage: Outage | None = None) -> list[Action]:
         self._decide(now, outage)
         actions, self._actions = self._actions, []
         return actions
 
-    def _decide(self, now: float, outage: Outage | None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _decide(self, now: float, outage: Outage | None) -> None: ...
 
     def _send_signals_due(self, now: float, *, to_group: bool) -> None:
         for incarnation, termination in self.terminations.items():
@@ -150,10 +151,8 @@ class RankSupervisor(Supervisor):
         self._send_signals_due(now, to_group=False)
         if self.processes:
             self._needed_at = now
-        elif self.order.outcome or (self._gone and outage):
+        elif self.order.outcome or (self._gone and outage) or now > self._needed_at + _IDLE_SECONDS:
             self.is_done = True
-        else:
-            self.is_done = now - self._needed_at >= _IDLE_SECONDS
 
 
 class WorkerSupervisor(Supervisor):
@@ -203,8 +202,8 @@ class WorkerSupervisor(Supervisor):
                 self._fail(event.reason, now)
             case LauncherKilled():
                 self._leave("nvres-run was killed", now + ORPHANED_GRACE_SECONDS)
-                for unborn in self._running.keys() - self.processes.keys():
-                    self._report_exit(Exited(unborn))
+                for unstarted in self._running.keys() - self.processes.keys():
+                    self._report_exit(Exited(unstarted))
 
     def _decide(self, now: float, outage: Outage | None) -> None:
         if self.outcome is None:

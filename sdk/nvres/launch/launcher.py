@@ -40,16 +40,15 @@ SUPERVISING = Feature(
     "nvres-run's supervision", instead="It runs as torchrun, with no monitoring or fast restarts"
 )
 with SUPERVISING.guard():  # These import torchelastic's inner parts.
-    from nvres.launch import environment
     from nvres.launch.rendezvous import Rendezvous, join_rendezvous
-    from nvres.launch.workers import WorkerGroup
+    from nvres.launch.workers import WorkerGroup, check_devices, node_environment
     from nvres.torch_private import elastic
 
     elastic.check()
 
 _SECONDS_FOR_LATECOMERS = 3.0
 """torchelastic's waiting nodes look at the store once a second."""
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.5
 _PIPE_SECONDS = 5
 _MOST_AGENT_CRASHES = 5
 
@@ -82,7 +81,7 @@ def _plain_torchrun(given: argparse.Namespace) -> Outcome:
 def _checked(given: argparse.Namespace) -> Options:
     try:
         options = Options.of(given)
-        environment.check(options)
+        check_devices(options)
         options.program.check()
     except (ValueError, AssertionError, RuntimeError, OSError) as error:
         raise NvresError(f"cannot run with these options: {error}; see --help") from None
@@ -91,7 +90,7 @@ def _checked(given: argparse.Namespace) -> Options:
 
 def _run(options: Options, server: ForkServer) -> Outcome:
     signals.exit_on(options.stopping)
-    common = environment.of_node(options) | lend_keys()
+    common = node_environment(options) | lend_keys()
     server.send(PreloadRequest(common, options.program, options.preload, options.stopping))
     rendezvous = join_rendezvous(options)
     hello = _hello(options, rendezvous)

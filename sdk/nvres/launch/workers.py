@@ -1,5 +1,6 @@
 """This node's workers as torchrun would start them: environment, log files and last errors."""
 
+import os
 import socket
 import sys
 import threading
@@ -16,12 +17,14 @@ from torch.distributed.elastic.utils import macros
 from torch.distributed.launcher.api import LaunchConfig
 
 from nvres.agent.supervisor import LauncherEvent, LauncherFailed
-from nvres.launch import environment, error_file
+from nvres.launch import error_file
 from nvres.launch.fork_server import ForkRequest, ForkServer
 from nvres.launch.options import Options
+from nvres.launch.rendezvous import endpoint_host, is_local_name
 from nvres.log import log
-from nvres.rank.identity import Ticket
+from nvres.rank.identity import CHECKPOINT_VARIABLE, Ticket
 from nvres.rank.step_numbers import SharedStepNumbers
+from nvres.torch_private import nccl
 from nvres.torch_private.startup import cpus_near_gpu
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, NodeHello, Worker
@@ -88,13 +91,11 @@ class WorkerGroup:
         ticket = Ticket(
             hello.job.key, hello.node, worker.incarnation, worker.generation, numbers.path
         )
-        variables = logs.environments[local] | environment.of_worker(self._options, worker)
+        variables = logs.environments[local] | worker_environment(self._options, worker)
         errors = variables.get(error_file.VARIABLE, "")
         error_file.set_aside(errors)
         self.running[worker.incarnation] = _RunningWorker(worker.rank, errors, numbers)
-        arguments = macros.substitute(
-            list(program.arguments), str(environment.local_rank_of(worker))
-        )
+        arguments = macros.substitute(list(program.arguments), str(_local_rank_of(worker)))
         return ForkRequest(
             incarnation=worker.incarnation,
             program=replace(program, arguments=tuple(arguments)),
@@ -111,7 +112,7 @@ class WorkerGroup:
             environments = {}
             for local in range(self._options.elastic.nproc_per_node):
                 sibling = msgspec.structs.replace(worker, local_rank=local, rank=first_rank + local)
-                environments[local] = self._common | environment.of_worker(self._options, sibling)
+                environments[local] = self._common | worker_environment(self._options, sibling)
             self._logs = worker.restart_count, _LogFiles(self._options.elastic, environments)
         return self._logs[1]
 
@@ -174,3 +175,74 @@ def _prefixes(
         local: template.safe_substitute(of_node, rank=env["RANK"], local_rank=local)
         for local, env in environments.items()
     }
+
+
+def node_environment(options: Options) -> dict[str, str]:
+    """torchrun's variables that all workers share, and those that let nvres follow NCCL."""
+    config = options.elastic
+    threads = os.environ.get("OMP_NUM_THREADS")
+    return ({"OMP_NUM_THREADS": threads} if threads else {}) | {
+        "ROLE_NAME": config.role,
+        "LOCAL_WORLD_SIZE": str(config.nproc_per_node),
+        "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts),
+        "TORCHELASTIC_RUN_ID": config.run_id,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.stopping),
+        # Rank 0 hosts a new store for each launch, which so holds no stale keys.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        **nccl.missing_variables(),
+    }
+
+
+def worker_environment(options: Options, worker: Worker) -> dict[str, str]:
+    variables = {
+        "RANK": worker.rank,
+        "ROLE_RANK": worker.role_rank,
+        "LOCAL_RANK": _local_rank_of(worker),
+        "GROUP_RANK": worker.group_rank,
+        "WORLD_SIZE": worker.world_size,
+        "ROLE_WORLD_SIZE": worker.role_world_size,
+        "GROUP_WORLD_SIZE": worker.group_world_size,
+        "MASTER_ADDR": _master_address(options, worker),
+        "MASTER_PORT": worker.master_port,
+        "TORCHELASTIC_RESTART_COUNT": worker.restart_count,
+    }
+    if worker.checkpoint:
+        variables[CHECKPOINT_VARIABLE] = worker.checkpoint
+    if worker.slots:
+        # Scripts count on consecutive local ranks, so the GPUs that are left out are hidden.
+        variables["LOCAL_WORLD_SIZE"] = len(worker.slots)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(_device, worker.slots))
+    if _is_virtual(options):
+        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": _device(worker.local_rank)}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _local_rank_of(worker: Worker) -> int:
+    """The local rank that the worker's program sees."""
+    if not worker.slots:
+        return worker.local_rank
+    return sum(slot < worker.local_rank for slot in worker.slots)
+
+
+def check_devices(options: Options) -> None:
+    if _is_virtual(options) and not _device(options.elastic.nproc_per_node - 1):
+        raise ValueError("CUDA_VISIBLE_DEVICES has fewer GPUs than --nproc-per-node")
+
+
+def _master_address(options: Options, worker: Worker) -> str:
+    """The first node of a static job may call itself localhost. The others know its name."""
+    if is_local_name(worker.master_addr) and options.elastic.rdzv_backend == "static":
+        return endpoint_host(options.elastic)
+    return worker.master_addr
+
+
+def _is_virtual(options: Options) -> bool:
+    return getattr(options.elastic, "virtual_local_rank", False)
+
+
+def _device(slot: int) -> str:
+    """The GPU of a local rank, as CUDA_VISIBLE_DEVICES names it. Empty if there is none."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(slot)
+    return "".join(visible.split(",")[slot : slot + 1]).strip()

@@ -339,7 +339,8 @@ class Link:
     # Receiving.
 
     def _listen(self, seconds: float) -> None:
-        handlers: dict[Any, Callable[[], object]] = {self._wakeup: self._clear_wakeup}
+        handlers: dict[Any, Callable[[], object]] = {}
+        handlers[self._wakeup] = partial(os.eventfd_read, self._wakeup)
         if agent := self._agent:
             handlers[agent.channel.socket] = partial(self._read_agent, agent)
             handlers[agent.channel.monitor] = lambda: agent.follow_news(time.monotonic())
@@ -352,9 +353,6 @@ class Link:
         sources = [(source, zmq.POLLIN) for source in handlers]
         for source, _ in zmq.zmq_poll(sources, int(seconds * 1000) + 1):
             handlers[source]()
-
-    def _clear_wakeup(self) -> None:
-        os.eventfd_read(self._wakeup)
 
     def _forward(self, relay: Relay) -> None:
         for batch in relay.collect():
@@ -375,7 +373,7 @@ class Link:
                     if receiver == self._id:
                         self._read(inner)
                     elif self._relay:
-                        self._relay.deliver(receiver, inner)
+                        self._relay.server.send(receiver, inner)
 
     def _follow_news(self, dial: Dial) -> None:
         happened = dial.news()

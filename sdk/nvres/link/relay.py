@@ -122,9 +122,6 @@ class Relay:
                 frames.append((rank, frame))
         return batches.pack_within_limits(frames)
 
-    def deliver(self, rank: bytes, frame: bytes) -> None:
-        self.server.send(rank, frame)
-
     def _send_status(self, rank: bytes) -> None:
         self.server.send(rank, _STATUS_PREFIX + msgspec.json.encode(self._status))
 

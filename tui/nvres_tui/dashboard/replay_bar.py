@@ -58,7 +58,11 @@ class ReplayBar(TextView):
             self._control(lambda source, now: source.seek(now.start + share * now.length))
 
     def _control(self, control: Callable[[Source, Playback], None]) -> None:
-        self._feed.call(lambda source: (now := source.playback()) and control(source, now))
+        def work(source: Source) -> None:
+            if now := source.playback():
+                control(source, now)
+
+        self._feed.call(work)
 
     def _lines(self, width: int) -> list[Content]:
         if (now := self._state.playback) is None:

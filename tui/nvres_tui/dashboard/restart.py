@@ -57,9 +57,7 @@ class RestartDialog(ModalScreen[str | None], inherit_bindings=False):
         self._progress: RestartProgress | None = None
         self._top = TextView(lambda width: (self._progress or offer).lines(width))
         self._choices = CursorList()
-        self._explanation = TextView(
-            lambda width: offer.explain(self._choice, width), "explanation"
-        )
+        self._explanation = TextView(lambda width: offer.explain(self._choice, width))
         self._cancel = DialogButton("Cancel (Enter)", id="cancel", action="screen.dismiss")
         self._confirm = DialogButton(line(("y", text.HEADING), " Restart"), action="screen.confirm")
 
@@ -160,9 +158,12 @@ class RestartOffer:
         return CursorList.item(line(number, (f"{label} (not possible)", DIM) if is_off else label))
 
     def explain(self, choice: Choice, width: int) -> list[Content]:
+        """At least three lines, so that the dialog keeps its size from one choice to the next."""
         if why := self._why_not(choice):
-            return [*paragraph(f"Not possible: {why}.", width, WARN)]
-        return [*paragraph(self._consequence(choice), width)]
+            lines = paragraph(f"Not possible: {why}.", width, WARN)
+        else:
+            lines = paragraph(self._consequence(choice), width)
+        return [*lines, *[text.BLANK] * (3 - len(lines))]
 
     def _orders(self) -> dict[Choice, RestartRequest]:
         if self._rank is None:

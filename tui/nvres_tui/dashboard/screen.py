@@ -169,7 +169,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
     async def action_restart(self) -> None:
         if frame := self.state.frame:
             dialog = RestartDialog(self.state, frame, self._feed)
-            await self.app.push_screen(dialog, lambda key: key and self.app.simulate_key(key))
+            await self.app.push_screen(dialog, self._pass_on)
 
     def action_explain_no_restart(self) -> None:
         self._warn(f"No restart: {self.state.why_no_restart}")
@@ -220,6 +220,10 @@ class JobScreen(Screen[None], inherit_bindings=False):
     @property
     def _dialog(self) -> RestartDialog | None:
         return next((s for s in self.app.screen_stack if isinstance(s, RestartDialog)), None)
+
+    def _pass_on(self, key: str | None) -> None:
+        if key:
+            self.app.simulate_key(key)
 
     def _switch_to(self, view: View) -> None:
         self.view = self._tabs.active = view

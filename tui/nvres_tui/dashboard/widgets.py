@@ -35,8 +35,8 @@ CURSOR = "▶"
 class TextView(Static):
     """Shows the lines that `write` returns for its width."""
 
-    def __init__(self, write: Callable[[int], Sequence[Content]], id: str | None = None) -> None:
-        super().__init__(id=id)
+    def __init__(self, write: Callable[[int], Sequence[Content]]) -> None:
+        super().__init__()
         self._write = write
         self._text: Sequence[Content] = ()
         self._width = 0
@@ -44,9 +44,13 @@ class TextView(Static):
     def redraw(self) -> None:
         if self._width:
             before, self._text = self._text, self._write(self._width)
-            if len(before) != len(self._text):
+            if len(self._text) != self.outer_size.height:
                 self.refresh(layout=True)
             _repaint_changes(self, before, self._text)
+
+    def on_resize(self) -> None:
+        self._width = self.size.width or self._width  # A cached layout asks for no height.
+        self.redraw()
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         if width != self._width:
@@ -138,7 +142,7 @@ class TextPanel(VerticalScroll, Panel, can_focus=False):
     def _fill(self, width: int) -> Sequence[Content]:
         """Text that keeps its height spares Textual a new layout of the whole screen."""
         lines = self.write(width)
-        return [*lines, *[BLANK] * (self.room.height - len(lines))]
+        return [*lines, *[BLANK] * (self.container_size.height - len(lines))]
 
 
 class CursorList(OptionList, Panel, can_focus=False):

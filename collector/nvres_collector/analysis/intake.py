@@ -4,6 +4,7 @@ Steps arrive at different moments, with gaps, or not at all. `StepBuffer` checks
 and `Aligner` releases them as arrays with one column for each rank of the `JobLayout`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -322,11 +323,14 @@ class Aligner:
         self._matched_at = np.zeros(0, np.intp)
         """The last pass in which each rank had a step in common with most others."""
 
-    def release(self, buffer: StepBuffer, layout: JobLayout, final: bool) -> StepBlock | None:
+    def release(
+        self, buffer: StepBuffer, layout: JobLayout, final: bool, pause: Callable[[], None]
+    ) -> StepBlock | None:
         """The steps that are ready. `final` waits for nobody."""
         table = buffer.take()
         if table is None:
             return None
+        pause()
         ranks = len(layout.ranks)
         self._matched_at = np.pad(self._matched_at, (0, ranks - len(self._matched_at)))
         keys, key_of = np.unique(
@@ -352,6 +356,7 @@ class Aligner:
         buffer.put_back(table.rows(np.flatnonzero(~closed[key_of] & ~unmatched)))
         if not (matched.any() or unmatched.any()):
             return None
+        pause()
         return _block(table, key_of, matched, unmatched, ranks)
 
 

@@ -130,21 +130,23 @@ class Scorer:
     ) -> Scores:
         """`gpus` is by active rank. A `final` pass does not wait for ranks that are behind."""
         layout, buffer, measured = self._layout, self._buffer, self._measurements
+        pause = self._hooks.pause
         if not layout.ranks:
             return self._scores
         with np.errstate(all="ignore"):  # Unknown is NaN throughout.
-            block = self._aligner.release(buffer, layout, final)
-            self._hooks.pause()
+            pause()
+            block = self._aligner.release(buffer, layout, final, pause)
+            pause()
             if has_moved := layout.changed:
                 measured.follow_ranks()
             if block:
-                measured.observe(block, self._hooks.pause)
+                measured.observe(block, pause)
             if block or has_moved:
-                self._hooks.pause()
+                pause()
                 ranks = _score_ranks(measured)
                 notes = tuple(_notes(measured, layout, ranks))
                 self._scores = replace(self._scores, ranks=ranks, notes=notes)
-            self._hooks.pause()
+            pause()
             loss = buffer.take_loss()
             statuses, hang = (job.ranks, job.hang) if job else ((), None)
             evidence = Evidence(measured, gpus, statuses, hang, self._scores.findings)

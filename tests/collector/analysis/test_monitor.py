@@ -102,5 +102,5 @@ def test_a_ledger_that_is_carried_on_keeps_what_was_lost_and_loses_nothing_to_th
     after = Scene()
     saved = msgspec.msgpack.decode(msgspec.msgpack.encode(before.ledger), type=Ledger)
     after.view._ledger = saved
-    after.job.now, after.step = before.job.now + 20, before.step + 80
+    after.job.clock.now, after.step = before.job.now + 20, before.step + 80
     assert after.run(79).snapshot().goodput == pytest.approx(0.75, abs=0.01)

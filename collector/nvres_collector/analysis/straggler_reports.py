@@ -11,7 +11,7 @@ from nvres.wire.straggler import (
     GATHER_SECONDS,
     DetectorScores,
     DetectorSummary,
-    SyncPoint,
+    Meeting,
 )
 from nvres.wire.views import Finding
 
@@ -33,15 +33,13 @@ class StragglerReports:
     def __init__(self) -> None:
         self._rounds: dict[int, _Round] = {}
         self._reports: dict[int, list[int]] = {}
-        self._sync_points: deque[SyncPoint] = deque(maxlen=_ROUNDS_KEPT)
+        self._meetings: deque[Meeting] = deque(maxlen=_ROUNDS_KEPT)
         self._findings: tuple[Finding, ...] = ()
 
     def add(self, rank: int, message: DetectorSummary, world_size: int, now: float) -> Answers:
         if message.proposal:
-            sync_point = self._agree(message.report, message.proposal)
-            return [
-                ([rank], DetectorScores(message.report, message.generation, sync_point=sync_point))
-            ]
+            meeting = self._agree(message.report, message.proposal)
+            return [([rank], DetectorScores(message.report, message.generation, meeting=meeting))]
         current = self._rounds.setdefault(message.report, _Round({}, []))
         if rank in current.summaries:
             return []
@@ -58,12 +56,12 @@ class StragglerReports:
         overdue = [each for each in self._rounds.values() if each.waiting and now >= each.deadline]
         return [answer for each in overdue for answer in self._answer(each)]
 
-    def _agree(self, call: int, proposal: SyncPoint) -> SyncPoint:
+    def _agree(self, call: int, proposal: Meeting) -> Meeting:
         """The first proposal binds all, and a rank that once missed an answer falls back in."""
-        for sync_point in self._sync_points:
-            if sync_point.call > call and sync_point.interval == proposal.interval:
-                return sync_point
-        self._sync_points.append(proposal)
+        for meeting in self._meetings:
+            if meeting.call > call and meeting.interval == proposal.interval:
+                return meeting
+        self._meetings.append(proposal)
         return proposal
 
     def _forget_oldest(self, rank: int, newest: int) -> None:

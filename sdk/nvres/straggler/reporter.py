@@ -10,7 +10,7 @@ from nvres.rank import identity
 from nvres.rank.runtime import Runtime
 from nvres.straggler.reporting import BestMedians, Report, score
 from nvres.straggler.samples import Samples
-from nvres.wire.straggler import GATHER_SECONDS, DetectorScores, DetectorSummary, SyncPoint
+from nvres.wire.straggler import GATHER_SECONDS, DetectorScores, DetectorSummary, Meeting
 
 START_SECONDS = 10.0
 """How long after `initialize` a report waits for the collector to start."""
@@ -68,12 +68,12 @@ class Reporter:
             self._recorder_resets, self._reports, self._calls = resets, 0, 0
             self._schedule = Schedule(self._options.interval, self._agree, monotonic)
 
-    def _agree(self, call: int, proposal: SyncPoint) -> SyncPoint:
+    def _agree(self, call: int, proposal: Meeting) -> Meeting:
         if _rank_and_size()[1] == 1 or not self._exchange.is_connected(wait=True):
             return proposal
         question = DetectorSummary(call, self._runtime.progress.generation, proposal=proposal)
         answer = self._exchange.ask(question)
-        return answer.sync_point if answer and answer.sync_point else proposal
+        return answer.meeting if answer and answer.meeting else proposal
 
     def _report(self, number: int) -> Report | None:
         began, gather = monotonic(), self._options.gather
@@ -117,36 +117,36 @@ class Schedule:
     def __init__(
         self,
         interval: float,
-        agree: Callable[[int, SyncPoint], SyncPoint],
+        agree: Callable[[int, Meeting], Meeting],
         clock: Callable[[], float],
     ) -> None:
         self._clock = clock
         self._interval = interval
         self._agree = agree
-        self._sync_point: SyncPoint | None = None
+        self._meeting: Meeting | None = None
 
     def is_due(self, call: int) -> bool:
         now = self._clock()
         if self._interval == 0:
             return True
-        if self._sync_point is None:
+        if self._meeting is None:
             self._first_call, self._reported_at, self._last_agreed = call, now, (call, now)
-            self._sync_point = SyncPoint(call + 1, False, self._interval)
-        if call < self._sync_point.call:
+            self._meeting = Meeting(call + 1, False, self._interval)
+        if call < self._meeting.call:
             return False
-        due = self._sync_point.reports
+        due = self._meeting.reports
         if due:
             self._reported_at = now
-        self._sync_point = self._agree(call, self._propose(call, now))
+        self._meeting = self._agree(call, self._propose(call, now))
         # The wait for an agreement says nothing of the pace of the steps.
         self._last_agreed = call, self._clock()
         return due
 
-    def _propose(self, call: int, now: float) -> SyncPoint:
+    def _propose(self, call: int, now: float) -> Meeting:
         pace = max((now - self._last_agreed[1]) / (call - self._last_agreed[0]), 1e-9)
         needed = max(1, math.ceil((self._reported_at + self._interval - now) / pace))
         trusted = _EXTRAPOLATION * (call - self._first_call)
-        return SyncPoint(call + min(needed, trusted), needed <= trusted, self._interval)
+        return Meeting(call + min(needed, trusted), needed <= trusted, self._interval)
 
 
 class Exchange:
@@ -177,7 +177,7 @@ class Exchange:
         try:
             while True:
                 answer = self._answers.get(timeout=max(0, deadline - monotonic()))
-                if (answer.report, answer.generation, answer.sync_point is None) == asked:
+                if (answer.report, answer.generation, answer.meeting is None) == asked:
                     return answer
         except queue.Empty:
             self._answering = False

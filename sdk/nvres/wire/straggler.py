@@ -26,7 +26,7 @@ class RankSummary(Record, frozen=True, array_like=True):
     gpu_individual: Amount | None = None
 
 
-class SyncPoint(Record, frozen=True, array_like=True):
+class Meeting(Record, frozen=True, array_like=True):
     """The call of `generate_report_if_interval_elapsed` at which the ranks next compare clocks."""
 
     call: Count
@@ -36,19 +36,19 @@ class SyncPoint(Record, frozen=True, array_like=True):
 
 
 class DetectorSummary(Message, frozen=True):
-    """A rank's part of a report, or its proposal for the next sync point."""
+    """A rank's part of a report, or its proposal for the next meeting."""
 
     report: Count
     """The report's number, or with a proposal the current call's. The answer repeats it."""
     generation: Count
     summary: RankSummary | None = None
-    proposal: SyncPoint | None = None
+    proposal: Meeting | None = None
     gather: bool = True
     """If True, rank 0 alone is answered, with all summaries. Else each gets the best medians."""
 
 
 class DetectorScores(Message, frozen=True):
-    """What a rank needs for its report, or the sync point that was agreed."""
+    """What a rank needs for its report, or the meeting that was agreed."""
 
     report: Count
     generation: Count
@@ -57,4 +57,4 @@ class DetectorScores(Message, frozen=True):
     gpu_best: Amounts = {}  # noqa: RUF012
     ranks: Annotated[dict[Rank, RankSummary], Meta(max_length=limits.RANKS)] = {}  # noqa: RUF012
     findings: Annotated[tuple[Finding, ...], Meta(max_length=FINDINGS)] = ()
-    sync_point: SyncPoint | None = None
+    meeting: Meeting | None = None

@@ -1,4 +1,4 @@
-from nvres.wire.straggler import GATHER_SECONDS, DetectorSummary, RankSummary, SyncPoint
+from nvres.wire.straggler import GATHER_SECONDS, DetectorSummary, Meeting, RankSummary
 from nvres.wire.views import Finding
 from nvres_collector.analysis.straggler_reports import StragglerReports
 
@@ -52,14 +52,14 @@ def test_a_rank_that_reports_alone_fills_no_memory_and_spoils_no_round():
     assert [ranks for ranks, _ in rounds.tick((), 10)] == [[0]]
 
 
-def test_the_first_proposal_for_a_sync_point_binds_all_and_a_stray_rank_falls_back_in():
+def test_the_first_proposal_for_a_meeting_binds_all_and_a_stray_rank_falls_back_in():
     rounds = StragglerReports()
 
     def agreed(rank, call, proposed):
-        question = DetectorSummary(call, 0, proposal=SyncPoint(proposed, True, 60))
+        question = DetectorSummary(call, 0, proposal=Meeting(proposed, True, 60))
         ((ranks, answer),) = rounds.add(rank, question, 3, 0)
         assert (ranks, answer.report) == ([rank], call)
-        return answer.sync_point.call
+        return answer.meeting.call
 
     assert [agreed(0, 2, 10), agreed(0, 10, 20), agreed(1, 2, 12)] == [10, 20, 10]
     assert agreed(2, 13, 31) == 20

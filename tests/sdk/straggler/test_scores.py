@@ -81,7 +81,7 @@ def test_ranks_whose_clocks_differ_report_in_the_same_step_about_once_an_interva
 
     def agree(call, proposal):
         asked.append(call)
-        return rounds.add(0, DetectorSummary(call, 0, proposal=proposal), 2, 0)[0][1].sync_point
+        return rounds.add(0, DetectorSummary(call, 0, proposal=proposal), 2, 0)[0][1].meeting
 
     ranks = [Schedule(60, agree, lambda rate=rate: rate * time.now) for rate in (1, 1.3)]
     reported = []

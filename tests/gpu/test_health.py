@@ -97,5 +97,5 @@ def test_doctor(start_job, gpu_count):
 
 
 def test_the_doctor_s_product_is_exact(start_job):
-    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.health.doctor.matmul"))
+    rate = re.search(r"\[(.+), true\]", run_module(start_job, "nvres.health.matmul"))
     assert 1e11 < float(rate[1]) < 1e17

@@ -1,4 +1,4 @@
-"""The `nvres` and `nvres-top` commands. Each subcommand is imported only when it is used."""
+"""The `nvres` and `nvres-top` commands. Each subcommand imports what it needs only when used."""
 
 import difflib
 import importlib
@@ -11,9 +11,10 @@ import click
 
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.text import plain
+from nvres_tui.commands import positive_seconds
 
 _COMMANDS = {
-    "demo": "nvres_tui.commands.start",
+    "demo": __name__,
     "top": "nvres_tui.commands.status",
     "run": "nvres.launch",
     "status": "nvres_tui.commands.status",
@@ -22,9 +23,9 @@ _COMMANDS = {
     "events": "nvres_tui.commands.history",
     "report": "nvres_tui.commands.report",
     "jobs": "nvres_tui.commands.history",
-    "key": "nvres_tui.commands.start",
+    "key": __name__,
     "doctor": "nvres.health.doctor",
-    "collector": "nvres_tui.commands.start",
+    "collector": __name__,
 }
 """The module of each subcommand, in the order of `--help`."""
 _SDK_PROGRAM_HELP = {
@@ -70,6 +71,63 @@ def _nvres() -> None:
     JOB is a job's name, a run from `nvres jobs`, or a collector's HOST:PORT. It may be left out
     when only one job is running.
     """
+
+
+@click.command()
+@click.option("--headless", is_flag=True, help="Print what happens instead of the dashboard.")
+@click.option("--seconds", type=positive_seconds, metavar="N", help="Stop after this long.")
+@click.option(
+    "--simulate",
+    type=int,
+    metavar="N",
+    help="Send N simulated ranks through the real collector.",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "gpu"]),
+    default="auto",
+    help="With auto, GPUs if each rank can have its own. With gpu, ranks share them if need be.",
+)
+@click.option(
+    "--backend", metavar="NAME", help="Of torch.distributed, instead of the device's own."
+)
+def demo(
+    headless: bool, seconds: float | None, simulate: int | None, device: str, backend: str | None
+) -> int:
+    """Start a real DDP job with a slow rank, and the dashboard on it."""
+    from nvres.wire.home import home
+    from nvres_tui.demo import run_demo
+
+    if simulate is not None and (device != "auto" or backend):
+        raise click.UsageError("simulated ranks have no --device or --backend")
+    home()  # A bad setting is reported before anything is said to start.
+    return run_demo(headless or not sys.stdout.isatty(), seconds, simulate, device, backend)
+
+
+@click.command()
+@click.option(
+    "--bind", required=True, metavar="HOST:PORT", help="Where jobs and operators connect."
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, with no key.")
+def collector(bind: str, metrics: str | None) -> None:
+    """Run a standalone collector, for any number of jobs."""
+    from nvres.wire.address import Address
+
+    address = Address.parse(bind, "--bind")
+    metrics_address = None if metrics is None else Address.parse(metrics, "--metrics")
+    from nvres_collector.server import serve
+
+    serve(address, metrics_address)
+
+
+@click.command()
+@click.option("--view-only", is_flag=True, help="A key that can watch, and not restart.")
+def key(view_only: bool) -> None:
+    """Print a key, for NVRES_KEY on hosts that share no home."""
+    from nvres.wire.keys import load_keys
+
+    keys = load_keys()
+    click.echo(keys.view_only_text if view_only else keys.text)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

@@ -1,7 +1,7 @@
 """What the commands print: JSON, and snapshots, findings and restarts as plain text.
 
 Everything that is printed passes through here, so that text from a job cannot control the terminal.
-Findings and causes of restarts bring their own words, so a new kind needs no change here.
+Findings and restarts carry their own text, so a new kind of either needs no change here.
 """
 
 import json
@@ -66,7 +66,6 @@ def percent(share: float | None) -> str | None:
 
 
 def local_time(seconds: float) -> str:
-    """Formats a Unix time as local time."""
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):
@@ -78,7 +77,10 @@ def snapshot_lines(snapshot: Snapshot, is_live: bool) -> list[str]:
     found = [line for finding in snapshot.findings for line in finding_lines(finding)]
     lines += ["", *findings_section(found, snapshot.scored, snapshot.notes)]
     if snapshot.ranks:
-        lines += ["", *_rank_table(snapshot.ranks)]
+        rows = [_rank_row(view) for view in worst_first(snapshot.ranks)[:_MOST_RANKS]]
+        lines += ["", *table(_RANK_COLUMNS.split(), rows)]
+    if (count := len(snapshot.ranks)) > _MOST_RANKS:
+        lines.append(f"These are the worst of {count} ranks; `nvres status --json` has all.")
     if snapshot.restarts:
         lines += ["", *restart_lines(snapshot.restarts[-_MOST_RESTARTS:], snapshot.restart_count)]
     return lines
@@ -158,15 +160,6 @@ def _snapshot_header(snapshot: Snapshot, is_live: bool) -> list[str]:
     if pending := snapshot.pending_restart:
         lines.append(f"A restart by {pending.asked_by} waits for the next checkpoint.")
     return lines + (snapshot.outcome or "").splitlines()
-
-
-def _rank_table(ranks: Sequence[RankView]) -> list[str]:
-    lines = table(
-        _RANK_COLUMNS.split(), [_rank_row(view) for view in worst_first(ranks)[:_MOST_RANKS]]
-    )
-    if len(ranks) > _MOST_RANKS:
-        lines.append(f"These are the worst of {len(ranks)} ranks; `nvres status --json` has all.")
-    return lines
 
 
 def _rank_row(view: RankView) -> tuple[object, ...]:

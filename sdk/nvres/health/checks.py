@@ -74,7 +74,7 @@ def check_all() -> list[Health]:
 
     Bad hardware comes first in the list, since it also explains a broken process.
     """
-    # The GPU is read after the wait for it, which may be what brings its fault to light.
+    # CUDA is checked first, because waiting for the GPU may be what reveals a hardware fault.
     cuda = check_cuda() if initialized() else None
     gpu = HARDWARE.own_gpu()
     results = [*(gpu.results if gpu else ()), cuda, HARDWARE.nic(gpu)]

@@ -94,7 +94,7 @@ class GpuRecord:
         self._conclude(Health("gpu", "fail", reason, "hardware"))
 
     def _conclude(self, verdict: Health) -> None:
-        if self.gpu.broken is None:  # Broken hardware stays broken, and the first cause stands.
+        if self.gpu.broken is None:  # Broken hardware stays broken, with its first cause.
             self.gpu = verdict
 
     def _judge(self, sample: Sample) -> Health:

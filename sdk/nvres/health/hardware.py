@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -42,26 +42,22 @@ class _TrackedGpu:
     record: GpuRecord = field(default_factory=GpuRecord)
     device: "Gpu | None" = None
 
-    def report(self) -> GpuReport:
-        address = self.device.pci_address if self.device else None
-        return GpuReport(self.record.gpu, self.record.nvlink, self.record.reading, address)
-
 
 class _DriverCalls:
     """Runs one call at a time. While one is stuck the next fails at once, so none pile up."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._overdue: BackgroundCall[Any] | None = None
 
     def call(self, function: Callable[[], _T]) -> _T:
-        def in_turn() -> _T:
-            with self._turn:
+        def locked() -> _T:
+            with self._lock:
                 return function()
 
         if self._overdue is None or self._overdue.is_done:
-            call = BackgroundCall(in_turn, self._name)
+            call = BackgroundCall(locked, self._name)
             if call.wait(DEADLINE_SECONDS):
                 return call.result()
             self._overdue = call
@@ -69,7 +65,7 @@ class _DriverCalls:
 
 
 class Hardware:
-    """Each method returns within a deadline or two, and reports faults instead of raising."""
+    """No method hangs with a driver, and each reports faults instead of raising."""
 
     def __init__(self) -> None:
         self.forget()
@@ -81,7 +77,7 @@ class Hardware:
         self._nics = NicRecord()
 
     def cuda_devices(self) -> list[CudaDevice] | None:
-        """Falls back on the last known, since a driver that lost a GPU may refuse to list any."""
+        """Falls back on the last list, since a driver that lost a GPU may refuse to list any."""
         if cuda_is_loaded():
             with suppress(TimeoutError):
                 found = self._cuda.call(cuda_devices)
@@ -91,7 +87,7 @@ class Hardware:
     def own_device(self) -> CudaDevice | None:
         """None for a process with no CUDA context, which must not be blamed for any GPU."""
         in_use = {device.index: device for device in self.cuda_devices() or () if device.in_use}
-        index = choose_own_index(in_use, _local_rank(os.environ))
+        index = choose_own_index(in_use, _local_rank())
         return None if index is None else in_use[index]
 
     def own_gpu(self) -> GpuReport | None:
@@ -108,28 +104,30 @@ class Hardware:
         except Exception as error:
             return GpuReport(Health("gpu", "unknown", _why_unknown(error)))
         if index is None:
-            index = 0 if len(selectors) == 1 else _local_rank(os.environ) or 0
+            index = 0 if len(selectors) == 1 else _local_rank() or 0
         if not 0 <= index < len(selectors):
             return GpuReport(Health("gpu", "unknown", f"there is no CUDA device {index}"))
         return self.gpu(selectors[index])
 
     def gpu(self, selector: str | int) -> GpuReport:
         """Reads a GPU by its UUID or NVML's index."""
-        key = selector if isinstance(selector, int) else _without_prefix(selector)
+        key = selector
+        if isinstance(key, str):
+            key = key.removeprefix("GPU-").removeprefix("MIG-")
         tracked = self._gpus.setdefault(key, _TrackedGpu())
         try:
             self._nvml.call(lambda: _read(tracked, selector))
         except Exception as error:
             tracked.record.mark_unreadable(_why_unknown(error))
-        return tracked.report()
+        record, address = tracked.record, tracked.device.pci_address if tracked.device else None
+        return GpuReport(record.gpu, record.nvlink, record.reading, address)
 
     def nic(self, gpu: GpuReport | None) -> Health | None:
         """None where no port has ever been up."""
         if not (self._nics.has_ports or infiniband.is_present()):
             return None
         try:
-            address = gpu.pci_address if gpu else None
-            return self._sysfs.call(lambda: self._read_ports(address))
+            return self._sysfs.call(lambda: self._read_ports(gpu.pci_address if gpu else None))
         except TimeoutError:
             return Health("nic", "unknown", "the InfiniBand driver does not answer")
 
@@ -139,8 +137,8 @@ class Hardware:
         return self._nics.judge(infiniband.pci_path(gpu_address), now)
 
 
-def _local_rank(environment: Mapping[str, str]) -> int | None:
-    text = environment.get("LOCAL_RANK") or environment.get("SLURM_LOCALID", "")
+def _local_rank() -> int | None:
+    text = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "")
     return int(text) if text.isdecimal() else None
 
 
@@ -158,10 +156,6 @@ def _why_unknown(error: Exception) -> str:
         return str(error)
     text = f"NVML's bindings failed with {error!r}; install nvidia-ml-py, and no package `pynvml`"
     return clip(text, limits.LINE_CHARS)
-
-
-def _without_prefix(uuid: str) -> str:
-    return uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
 def _expected_devices() -> list[str | int]:

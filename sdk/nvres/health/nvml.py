@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import pynvml
@@ -58,13 +57,6 @@ class LostError(NvresError):
 
 
 @dataclass(frozen=True)
-class Driver:
-    version: str | None
-    cuda: tuple[int, int] | None
-    """The newest CUDA that it supports."""
-
-
-@dataclass(frozen=True)
 class Card:
     """A GPU in NVML's list. One that is lost has only its index."""
 
@@ -73,11 +65,11 @@ class Card:
     name: str | None = None
 
 
-def driver() -> Driver:
+def describe_driver() -> str:
     _initialise()
+    version = _optional("nvmlSystemGetDriverVersion") or "of unknown version"
     cuda = _optional("nvmlSystemGetCudaDriverVersion")
-    version = _optional("nvmlSystemGetDriverVersion")
-    return Driver(version, (cuda // 1000, cuda % 1000 // 10) if cuda else None)
+    return f"{version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}" if cuda else version
 
 
 def cards() -> list[Card]:
@@ -95,9 +87,19 @@ def visible_devices(cards: Sequence[Card], environment: Mapping[str, str]) -> li
     """What CUDA's devices will be once it is initialised: UUIDs, or NVML's index of a lost card."""
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     entries = [str(card.index) for card in cards] if listed is None else listed.split(",")
-    found = (_resolve_visible(entry.strip(), cards) for entry in entries)
-    # CUDA ignores everything from the first entry that names no device.
-    return [each for each in takewhile(lambda each: each is not None, found) if each is not None]
+    found: list[str | int] = []
+    for entry in map(str.strip, entries):
+        if entry.startswith("MIG-"):
+            found.append(entry)
+            continue
+        if entry.startswith("GPU-"):
+            matches = [card for card in cards if card.uuid and card.uuid.startswith(entry)]
+        else:
+            matches = [card for card in cards if str(card.index) == entry]
+        if len(matches) != 1:
+            break  # CUDA ignores everything from the first entry that names no device.
+        found.append(matches[0].uuid or matches[0].index)
+    return found
 
 
 def order_is_known(cards: Sequence[Card], environment: Mapping[str, str]) -> bool:
@@ -109,23 +111,13 @@ def order_is_known(cards: Sequence[Card], environment: Mapping[str, str]) -> boo
     )
 
 
-def _resolve_visible(entry: str, cards: Sequence[Card]) -> str | int | None:
-    if entry.startswith("MIG-"):
-        return entry
-    if entry.startswith("GPU-"):
-        matches = [card for card in cards if card.uuid and card.uuid.startswith(entry)]
-    else:
-        matches = [card for card in cards if str(card.index) == entry]
-    return (matches[0].uuid or matches[0].index) if len(matches) == 1 else None
-
-
 class Gpu:
     """A card or a MIG slice, by its UUID or NVML's index."""
 
     def __init__(self, selector: str | int) -> None:
         _initialise()
         self._lost: str | None = None
-        self._own = self._card = _find(selector)
+        self._own = self._card = _find(selector)  # They differ for a MIG slice.
         self._instance: int | None = None
         if self._ask("IsMigDeviceHandle"):
             self._instance = self._ask("GetGpuInstanceId")
@@ -137,11 +129,11 @@ class Gpu:
         self._index = self._ask("GetIndex")
         pci = self._ask("GetPciInfo")
         self.pci_address = pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-        self._links = list(self._link_states(list(range(pynvml.NVML_NVLINK_MAX_LINKS))))
+        self._links = list(self._link_states(range(pynvml.NVML_NVLINK_MAX_LINKS)))
         self._events = self._subscribe()
 
     def sample(self) -> Sample:
-        ask, sm = self._ask, pynvml.NVML_CLOCK_SM
+        ask, sm, die = self._ask, pynvml.NVML_CLOCK_SM, pynvml.NVML_TEMPERATURE_GPU
         memory = ask("GetMemoryInfo", pynvml.nvmlMemory_v2, of=self._own)
         memory = memory or ask("GetMemoryInfo", of=self._own)
         busy = ask("GetUtilizationRates", of=self._own)
@@ -157,14 +149,10 @@ class Gpu:
             memory_total=_count(memory and memory.total),
             sm_clock_mhz=ask("GetClockInfo", sm),
             max_sm_clock_mhz=ask("GetMaxClockInfo", sm),
-            temperature_c=_count(
-                self._either("GetTemperatureV", "GetTemperature", pynvml.NVML_TEMPERATURE_GPU)
-            ),
+            temperature_c=_count(self._ask_with_fallback("GetTemperatureV", "GetTemperature", die)),
             power_w=_watts(ask("GetPowerUsage")),
             power_limit_w=_watts(ask("GetEnforcedPowerLimit")),
-            throttle_reasons=_throttle_words(
-                self._either("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons")
-            ),
+            throttle_reasons=self._throttle_reasons(),
             uncorrected_ecc_errors=_count(ask("GetTotalEccErrors", *uncorrected)),
             remapped_rows=rows[0] + rows[1] if rows else None,
             remap_pending=None if pending is None else bool(pending),
@@ -179,18 +167,28 @@ class Gpu:
     def _ask(self, query: str, *arguments: object, of: Any = None) -> Any:
         """None for whatever this card, driver or binding does not offer."""
         name = f"nvmlDevice{query}"
-        return _optional(name, of or self._card, *arguments, on_error=self._note)
+        return _optional(name, of or self._card, *arguments, on_error=self._note_if_lost)
 
-    def _note(self, code: int) -> None:
+    def _note_if_lost(self, code: int) -> None:
         self._lost = self._lost or _LOST.get(code)
 
-    def _either(self, query: str, older_query: str, *arguments: object) -> Any:
+    def _ask_with_fallback(self, query: str, older_query: str, *arguments: object) -> Any:
         answer = self._ask(query, *arguments)
         return self._ask(older_query, *arguments) if answer is None else answer
 
-    def _link_states(self, links: list[int]) -> dict[int, bool]:
+    def _link_states(self, links: Sequence[int]) -> dict[int, bool]:
         states = {link: self._ask("GetNvLinkState", link) for link in links}
         return {link: bool(state) for link, state in states.items() if state is not None}
+
+    def _throttle_reasons(self) -> tuple[str, ...] | None:
+        bits = self._ask_with_fallback(
+            "GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"
+        )
+        if bits is None:
+            return None
+        words = tuple(word for word, mask in _THROTTLES.items() if bits & mask)
+        unexplained = bits & _HARDWARE_SLOWDOWN and not bits & _ITS_KNOWN_CAUSES
+        return ("hardware slowdown", *words) if unexplained else words
 
     def _recovery_action(self) -> str | None:
         fields = self._ask("GetFieldValues", [_RECOVERY_FIELD])
@@ -278,11 +276,3 @@ def _count(value: int | None) -> int | None:
 
 def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
-
-
-def _throttle_words(bits: int | None) -> tuple[str, ...] | None:
-    if bits is None:
-        return None
-    words = tuple(word for word, mask in _THROTTLES.items() if bits & mask)
-    unexplained = bits & _HARDWARE_SLOWDOWN and not bits & _ITS_KNOWN_CAUSES
-    return ("hardware slowdown", *words) if unexplained else words

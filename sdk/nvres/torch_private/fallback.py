@@ -64,11 +64,9 @@ class Feature:
 
         def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
             @functools.wraps(function)
-            def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-                result: _R
+            def guarded(*args: _P.args, **kwargs: _P.kwargs) -> Any:
                 if not self.is_on:
-                    result = fallback(*args, **kwargs)
-                    return result
+                    return fallback(*args, **kwargs)
                 try:
                     return function(*args, **kwargs)
                 except _CHANGED as error:

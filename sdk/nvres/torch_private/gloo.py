@@ -34,7 +34,7 @@ _LOOKS = 200
 _LOOK_SECONDS = 0.001
 _QUIET_SECONDS = 0.004
 _BULK_BYTES, _QUIET_SECONDS_AFTER_BULK = 512 * 1024, 0.15
-"""The sender of a large tensor may only have paused."""
+"""After a large transfer the wait is longer, since the sender may only have paused."""
 _MOST_SECONDS_TO_QUIET = 10.0
 _SECONDS_KEPT_OPEN = 1.0
 """It is short, because a peer inside `atomic()` may be waiting for this rank."""
@@ -99,9 +99,8 @@ class _Cut:
             # From here until gloo has seen the end, no message may begin to arrive.
             for copy in copies.values():
                 _drop_arrivals(copy)
-            if (
-                self._bytes_moved() == moved and not self._has_work()
-            ) or time.monotonic() > deadline:
+            is_still_quiet = self._bytes_moved() == moved and not self._has_work()
+            if is_still_quiet or time.monotonic() > deadline:
                 break
             for copy in copies.values():
                 _accept_arrivals(copy)
@@ -204,8 +203,8 @@ def _by_options() -> list[tuple[int, int]]:
         receiving = option(socket.SOL_SOCKET, socket.SO_RCVTIMEO)
         has_timeouts = any(receiving) and receiving == option(socket.SOL_SOCKET, socket.SO_SNDTIMEO)
         with suppress(OSError):
-            is_prompt = any(option(socket.IPPROTO_TCP, socket.TCP_NODELAY))
-            if has_timeouts and is_prompt and not os.get_blocking(descriptor):
+            has_no_delay = any(option(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+            if has_timeouts and has_no_delay and not os.get_blocking(descriptor):
                 found.append((descriptor, inode))
     return found
 

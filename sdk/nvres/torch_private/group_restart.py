@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,9 +73,13 @@ def redirected(
                 f"init_process_group got rank {own_rank} of {own_size}, but this is now rank "
                 f"{rank} of {size}; read RANK and WORLD_SIZE inside the wrapped function"
             )
-        yield _connect(store), rank, size
+        timeout = timedelta(seconds=_CONNECT_SECONDS)
+        connect = partial(
+            dist.TCPStore, store.host, store.port, timeout=timeout, wait_for_workers=False
+        )
+        yield _own_connection(store, connect), rank, size
 
-    def fresh_part_of(given: Any) -> dist.Store:
+    def with_new_prefix(given: Any) -> dist.Store:
         nonlocal created
         inner = groups.innermost_store(given)
         if isinstance(inner, dist.TCPStore) and inner.port != store.port:
@@ -96,7 +101,7 @@ def redirected(
         with groups.IN_PLACE.guard():
             expect(c10d.rendezvous, "url", "rank", "world_size")
             stack.enter_context(patched(c10d, "rendezvous", rendezvous))
-            helper = _with_store(c10d._new_process_group_helper, fresh_part_of)
+            helper = _with_store(c10d._new_process_group_helper, with_new_prefix)
             stack.enter_context(patched(c10d, "_new_process_group_helper", helper))
         stack.enter_context(patched(dist.ProcessGroupGloo, "__init__", build_gloo_interruptibly))
         yield
@@ -119,14 +124,6 @@ def _with_store(
         return created
 
     return new_process_group
-
-
-def _connect(store: Address) -> dist.Store:
-    patience = timedelta(seconds=_CONNECT_SECONDS)
-    return _own_connection(
-        store,
-        lambda: dist.TCPStore(store.host, store.port, timeout=patience, wait_for_workers=False),
-    )
 
 
 def _own_connection(store: Address, connect: Callable[[], dist.Store]) -> dist.Store:

@@ -48,7 +48,7 @@ class Progress(NamedTuple):
 
 
 _put_off: dict[Any, Callable[[], None]] = {}
-"""Groups that the script has destroyed, each with the shutdown that it has yet to get."""
+"""Groups that the script has destroyed, each with the call that will shut it down."""
 
 
 def accelerator_type() -> str:

@@ -3,8 +3,8 @@
 import ctypes
 import importlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -40,29 +40,23 @@ _STATIC_LAUNCHER_SETTING = "use_static_cuda_launcher"
 def prepare_environment() -> Callable[[], None]:
     """Call before any group is created. Returns what undoes the changes."""
     with ExitStack() as stack:
-        stack.enter_context(_without_static_launcher())
-        stack.callback(_set_variables())
+        _avoid_static_launcher(stack)
+        if dist.is_nccl_available():
+            is_first_on_host = os.environ.get("LOCAL_RANK", "0") == "0"
+            if is_first_on_host and (found := version()) and (problem := version_problem(found)):
+                warn_once("nccl", f"{problem}.")
+            preferred = {name: os.environ.get(name, value) for name, value in PREFERRED.items()}
+            for name, value in (preferred | REQUIRED).items():
+                stack.callback(_restore_variable, name, os.environ.get(name))
+                os.environ[name] = value
         return stack.pop_all().close
 
 
-def _set_variables() -> Callable[[], None]:
-    if not dist.is_nccl_available():
-        return lambda: None
-    speaks_for_host = os.environ.get("LOCAL_RANK", "0") == "0"
-    if speaks_for_host and (found := version()) and (problem := version_problem(found)):
-        warn_once("nccl", f"{problem}.")
-    wanted = {name: os.environ.get(name, value) for name, value in PREFERRED.items()} | REQUIRED
-    before = {name: os.environ.get(name) for name in wanted}
-    os.environ.update(wanted)
-
-    def restore() -> None:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    return restore
+def _restore_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def version() -> Version | None:
@@ -97,21 +91,16 @@ def version_problem(found: Version) -> str | None:
     return None
 
 
-@contextmanager
-def _without_static_launcher() -> Iterator[None]:
+def _avoid_static_launcher(stack: ExitStack) -> None:
     """Has Inductor launch kernels through Triton, unless the user has chosen with the variable.
 
     Inductor's own launcher holds the GIL. Behind a collective that never ends, the launch queue
     fills and a launch blocks, so no Python thread could abort that collective.
     """
-    with ExitStack() as stack:
-        with TRITON_LAUNCHER.guard():
-            # Torch reads the variable only on this import, so setting it could not be undone.
-            config = importlib.import_module("torch._inductor.config")
-            if STATIC_LAUNCHER_VARIABLE not in os.environ:
-                stack.enter_context(config.patch(_STATIC_LAUNCHER_SETTING, False))
-                # That may hold for one thread, and autograd's threads compile the backward pass.
-                stack.enter_context(
-                    patched(config._config[_STATIC_LAUNCHER_SETTING], "default", False)
-                )
-        yield
+    with TRITON_LAUNCHER.guard():
+        # Torch reads the variable only on this import, so setting it could not be undone.
+        config = importlib.import_module("torch._inductor.config")
+        if STATIC_LAUNCHER_VARIABLE not in os.environ:
+            stack.enter_context(config.patch(_STATIC_LAUNCHER_SETTING, False))
+            # That may hold for one thread, and autograd's threads compile the backward pass.
+            stack.enter_context(patched(config._config[_STATIC_LAUNCHER_SETTING], "default", False))

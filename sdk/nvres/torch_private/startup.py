@@ -12,11 +12,13 @@ from nvres.torch_private.fallback import Feature, expect
 
 PRELOADING = Feature("preloading torch", instead="Starts and restarts take longer")
 WARM_START = Feature("the warm start", instead="Each worker starts as a new interpreter")
-_HOLDERS = ("logger", "reducer")
 EARLY_CONNECTION = Feature("connecting early to the store", instead="A start may take 0.5 s longer")
+BINDING = Feature("--numa-binding", instead="Workers may run on any CPU")
+
+_HOLDERS = ("logger", "reducer")
+"""The attributes through which a DDP wrapper holds its reducer."""
 _PATIENCE_SECONDS = 2.0
 _FIRST_PAUSE_SECONDS = 0.004
-BINDING = Feature("--numa-binding", instead="Workers may run on any CPU")
 
 
 def import_what_optimizers_will() -> None:

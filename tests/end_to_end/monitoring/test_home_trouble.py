@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from nvres.health.doctor import host
+from nvres.health import doctor
 from nvres.wire.keys import load_keys
 from tests.end_to_end.monitoring.test_collector_trouble import own_collector
 from tests.sdk.launch.scripts import PLAIN, WRAPPED, stepped
@@ -93,7 +93,7 @@ def test_a_home_of_no_known_user_is_one_line(monkeypatch, has_key):
         assert (code, err.count("\n"), NO_HOME in err) == (2, 1, True), words
     serve = [sys.executable, "-m", "nvres_tui", "collector", "--bind=127.0.0.1:0"]
     assert subprocess.run(serve, capture_output=True, text=True, timeout=60).stderr == err
-    for result in (host.check_home(), *host.check_collectors(keys)):
+    for result in (doctor.check_home(), *doctor.check_collectors(keys)):
         assert result.status == "fail" and NO_HOME in result.render()
 
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from nvres.health.doctor import gpus, host, matmul
+from nvres.health import doctor as checks
+from nvres.health import matmul
 from nvres.wire import discovery
 from nvres.wire.keys import load_keys, parse_key
 from nvres.wire.telemetry import GpuReading
@@ -16,17 +17,17 @@ from tests.support.ports import free_port
 from tests.support.waiting import until
 
 DOCTOR = """
-    import os, runpy, torch
-    from nvres.health.doctor import gpus
+    import os, torch
+    from nvres.health import doctor, matmul
     from tests.support.on_fake_gpus import install
 
     if "FAKE_GPUS" in os.environ:
         install()
-        gpus.START_SECONDS = float(os.environ.get("START_SECONDS", 120))
+        doctor.START_SECONDS = float(os.environ.get("START_SECONDS", 120))
         torch.version.cuda = os.environ.get("TORCH_CUDA")
         torch.cuda.is_available = lambda: "NO_CUDA" not in os.environ
-        gpus.MATMUL_COMMAND = ("sh", "-c", '. "$FAKE_GPUS/products/$CUDA_VISIBLE_DEVICES"')
-    runpy.run_module("nvres.health.doctor", run_name="__main__")
+        matmul.COMMAND = ("sh", "-c", '. "$FAKE_GPUS/products/$CUDA_VISIBLE_DEVICES"')
+    doctor.main(prog_name="nvres doctor")
 """
 SPARE = H100 | IDLE
 
@@ -91,14 +92,14 @@ def test_a_power_cap_is_shown_and_is_no_warning(doctor, make_host):
 def test_gloo_must_be_able_to_leave_a_gpu_host(monkeypatch, interface, has_gpus, status, words):
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
-    [result] = [found for found in host.check_torch(has_gpus=has_gpus) if found.topic == "gloo"]
+    [result] = [found for found in checks.check_torch(has_gpus=has_gpus) if found.topic == "gloo"]
     assert result.status == status and words in result.text
     assert ("GLOO_SOCKET_IFNAME" in result.fix) == (status != "ok")
 
 
 def test_a_proc_that_hides_what_gloo_waits_on_is_a_warning(monkeypatch):
     def about_restarts():
-        return [found for found in host.check_torch(has_gpus=False) if found.topic == "restarts"]
+        return [found for found in checks.check_torch(has_gpus=False) if found.topic == "restarts"]
 
     assert not about_restarts()
     monkeypatch.setattr("pathlib.Path.read_text", lambda *_, **__: "flags: 02")
@@ -160,10 +161,10 @@ def test_gpus_that_are_all_hidden_are_no_failure(doctor, make_host):
 
 
 def test_a_product_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(gpus, "MATMUL_COMMAND", ("sleep", "1000"))
-    monkeypatch.setattr(gpus, "MATMUL_SECONDS", 0.1)
+    monkeypatch.setattr(matmul, "COMMAND", ("sleep", "1000"))
+    monkeypatch.setattr(matmul, "_TIMEOUT_SECONDS", 0.1)
     idle = [GpuReading(f"GPU-{n}", index=n, utilization=0, memory_used=0) for n in (0, 1)]
-    assert [result.text for result in gpus.check_speed(idle)] == [
+    assert [result.text for result in checks.check_speed(idle)] == [
         f"GPU {n} did not finish a matrix product in 0.1 s" for n in (0, 1)
     ]
 
@@ -179,26 +180,26 @@ def test_the_product_is_timed_and_one_wrong_element_is_noticed():
 
 
 def test_the_key(home, monkeypatch):
-    result, keys = host.check_key()
+    result, keys = checks.check_key()
     assert result.status == "ok"
     assert keys.text not in result.render()
     (home / "secret").chmod(0o644)
-    assert host.check_key()[0].fix == f"chmod 600 {home}/secret"
+    assert checks.check_key()[0].fix == f"chmod 600 {home}/secret"
     monkeypatch.setenv("NVRES_KEY", keys.view_only_text)
-    assert host.check_key()[0].status == "warn"
+    assert checks.check_key()[0].status == "warn"
     monkeypatch.setenv("NVRES_KEY", "nonsense")
-    result, keys = host.check_key()
+    result, keys = checks.check_key()
     assert (result.status, result.fix, keys) == ("fail", "use what `nvres key` prints", None)
 
 
 def test_an_unwritable_home_and_a_low_descriptor_limit(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NVRES_HOME", str(tmp_path / "file/home"))
-    assert host.check_home().status == "fail"
-    monkeypatch.setattr(host.resource, "getrlimit", lambda _: (256, 1024))
-    assert host.check_descriptors().status == "warn"
-    monkeypatch.setattr(host.resource, "getrlimit", lambda _: (1024, 524288))
-    assert host.check_descriptors().text == "1,024 a process, which can be raised to 524,288"
+    assert checks.check_home().status == "fail"
+    monkeypatch.setattr(checks.resource, "getrlimit", lambda _: (256, 1024))
+    assert checks.check_descriptors().status == "warn"
+    monkeypatch.setattr(checks.resource, "getrlimit", lambda _: (1024, 524288))
+    assert checks.check_descriptors().text == "1,024 a process, which can be raised to 524,288"
 
 
 def test_reaching_a_real_collector(monkeypatch):
@@ -207,27 +208,27 @@ def test_reaching_a_real_collector(monkeypatch):
     collector = subprocess.Popen([sys.executable, "-c", command, "collector", "--bind", address])
     try:
         until(discovery.announced)
-        monkeypatch.setattr(host, "ANSWER_SECONDS", 120)
-        [found] = host.check_collectors(keys)
+        monkeypatch.setattr(checks, "ANSWER_SECONDS", 120)
+        [found] = checks.check_collectors(keys)
         assert (found.status, found.text) == ("ok", f"{address} answers, with 0 jobs")
         monkeypatch.setenv("NVRES_COLLECTOR", address)
-        [refused] = host.check_collectors(parse_key(f"nvres1-secret-{'0' * 64}", "the test"))
+        [refused] = checks.check_collectors(parse_key(f"nvres1-secret-{'0' * 64}", "the test"))
         assert refused.status == "fail"
         assert "NVRES_KEY" in refused.fix
     finally:
         collector.kill()
         collector.wait()
-    [absent] = host.check_collectors(keys)
+    [absent] = checks.check_collectors(keys)
     assert (absent.status, absent.text) == ("fail", f"nothing listens at {address}")
 
 
 def test_an_address_that_is_malformed_or_mute(monkeypatch):
-    monkeypatch.setattr(host, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(checks, "ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         port = mute.getsockname()[1]
         for address, words in {"x": "is not HOST:PORT", f"127.0.0.1:{port}": "no answer"}.items():
             monkeypatch.setenv("NVRES_COLLECTOR", address)
-            [result] = host.check_collectors(load_keys())
+            [result] = checks.check_collectors(load_keys())
             assert result.status == "fail"
             assert words in result.text
             assert result.fix

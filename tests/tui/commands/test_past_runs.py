@@ -109,6 +109,17 @@ def test_a_file_that_cannot_be_scored_is_not_called_healthy(nvres, tmp_path):
     assert nvres("report", path).failed_with(2, "line 2")
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding", "has_note"),
+    [("a", "cp1252", False), ("узел", "utf-8", False), ("узел", "cp1251", True)],
+)
+def test_a_note_says_when_a_file_is_read_as_windows_1252(nvres, tmp_path, name, encoding, has_note):
+    path = tmp_path / "saved.csv"
+    path.write_text(f"step,rank,section,seconds\n0,0,{name},1\n", encoding)
+    code, _, err = nvres("report", path)
+    assert (code, "was read as Windows-1252" in err) == (0, has_note)
+
+
 def test_a_production_trace_names_its_slow_worker(nvres):
     trace = ROOT.parent / "shared/traces/slow-worker.csv"
     if not trace.exists():

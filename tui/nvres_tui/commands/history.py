@@ -122,9 +122,8 @@ def _timeline(run: RunReader, follow: bool) -> Iterator[Event]:
                 answered_at, is_last = time.monotonic(), not follow or any(map(_is_the_end, latest))
             except (Unreachable, Refusal):
                 is_last, latest = run.has_ended(), tuple(_recorded(run, last))
-                if not (
-                    is_last or (follow and time.monotonic() - answered_at < _RECONNECT_SECONDS)
-                ):
+                may_come_back = follow and time.monotonic() - answered_at < _RECONNECT_SECONDS
+                if not (is_last or may_come_back):
                     raise
             if latest and latest[0].number > last + 1:
                 missed = counted(latest[0].number - last - 1, "earlier event")

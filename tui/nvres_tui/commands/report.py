@@ -68,12 +68,9 @@ def report(job: str | None, as_json: bool, as_csv: bool) -> None:
         raise
     with run.journal() as journal:
         record = journal.record()
-        # By the collector's clock, since this host's may differ or have been set.
-        if (
-            run.live
-            and not record.ended
-            and run.snapshot().time - record.updated > _STALLED_SECONDS
-        ):
+        is_recording = run.live and not record.ended
+        # This uses the collector's clock, since this host's may differ or have been set.
+        if is_recording and run.snapshot().time - record.updated > _STALLED_SECONDS:
             stop = local_time(record.updated)
             print_note(f"the journal stops at {stop}; see why in the collector's log")
         if as_csv:
@@ -164,7 +161,7 @@ def _print_file_report(name: str, as_json: bool) -> None:
     from nvres_collector.analysis.scorer import score_recording
     from nvres_collector.timings_csv import read_timings
 
-    scores = score_recording(read_timings(Path(name)))
+    scores = score_recording(read_timings(Path(name), on_note=print_note))
     if as_json:
         print_json(_file_fields(name, scores))
     else:

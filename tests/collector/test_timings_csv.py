@@ -12,7 +12,7 @@ from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.text import plain
 from nvres_collector.analysis.scorer import score_recording
-from nvres_collector.timings_csv import Row, read_timings, reader, rows_of, write_timings
+from nvres_collector.timings_csv import MOST_BYTES, Row, read_timings, rows_of, write_timings
 
 HEADER = "step,rank,section,seconds\n"
 CLEAN = "step,rank,section,seconds,group,kind\n7,0,café,0.25,a,work\n7,40,sync,1.125,b,wait\n"
@@ -124,7 +124,7 @@ def test_a_missing_or_endless_file_is_refused(tmp_path):
     with pytest.raises(UsageError, match="No such file"):
         read_timings(tmp_path / "absent.csv")
     with (tmp_path / "huge.csv").open("wb") as huge:
-        huge.truncate(reader.MOST_BYTES + 1)
+        huge.truncate(MOST_BYTES + 1)
     with pytest.raises(UsageError, match="limit of 64 MiB"):
         read_timings(tmp_path / "huge.csv")
 

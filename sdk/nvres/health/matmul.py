@@ -1,12 +1,48 @@
 """Times a matrix product and checks its result. Run as a program, it uses the first CUDA device."""
 
 import json
+import os
 import statistics
+import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import torch
 
+from nvres.wire.errors import NvresError
+
+COMMAND = (sys.executable, "-m", "nvres.health.matmul")
+_TIMEOUT_SECONDS = 120.0
 _PRODUCTS_PER_ROUND = 10
+
+
+def measure_in_subprocess(uuid: str) -> float:
+    """Gives a GPU's operations per second. Raises NvresError if it crashes, hangs or is wrong."""
+    child = subprocess.Popen(
+        COMMAND,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": uuid},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+    try:
+        output, stderr = child.communicate(timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):  # One stuck in the driver does not die.
+            child.communicate(timeout=1)
+        raise NvresError(f"did not finish a matrix product in {_TIMEOUT_SECONDS:g} s") from None
+    if child.returncode:
+        errors = [line for line in stderr.splitlines() if "Error" in line.partition(":")[0]]
+        why = errors[-1] if errors else f"exit code {child.returncode}"
+        raise NvresError(f"could not run a matrix product: {why}")
+    rate, is_right = json.loads(output.splitlines()[-1])
+    if not is_right:
+        raise NvresError("got a matrix product wrong")
+    return float(rate)
 
 
 def measure(device: torch.device, size: int = 8192, seconds: float = 2.0) -> tuple[float, bool]:

@@ -1,4 +1,4 @@
-"""Numbers and names in cells, as people write them. What could be read two ways is refused."""
+"""Numbers and names in CSV cells, as people write them. What could be read two ways is refused."""
 
 import re
 import unicodedata
@@ -127,6 +127,6 @@ def normalize_name(cell: str) -> str:
 
 
 def kind_by_name(section: str) -> SectionKind:
-    """Guesses, in a file without kinds. A collective taken for work would blame those who wait."""
+    """For a file without kinds. If a collective counted as work, waiting ranks would look slow."""
     name = normalize_name(section).casefold()
     return "wait" if _COLLECTIVE.search(name) and not _LOADING.search(name) else "work"

@@ -1,14 +1,18 @@
-"""Reads a CSV of timings as people save it: in any usual encoding, with any separator or title."""
+"""Reads and writes timings as CSV, with one row for each step, rank and section.
+
+It reads files as people save them: with any usual separator, and with lines above the header.
+"""
 
 import csv
 import io
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, TextIO, get_args
 
 import charset_normalizer
 import numpy as np
@@ -19,9 +23,10 @@ from nvres.wire.telemetry import SectionKind, Step, Timings
 from nvres.wire.text import plain
 from nvres_collector.analysis.intake import UNMEASURED
 from nvres_collector.analysis.scorer import Batch
-from nvres_collector.timings_csv.cells import (
+from nvres_collector.csv_cells import (
     BadLine,
     DecimalColumn,
+    escape_name,
     kind_by_name,
     normalize_name,
     quote,
@@ -38,14 +43,18 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _KINDS: dict[str, SectionKind] = {kind: kind for kind in get_args(SectionKind)}
 
 
-def read_timings(path: Path | str) -> Iterator[Batch]:
+def read_timings(path: Path | str, on_note: Callable[[str], None] | None = None) -> Iterator[Batch]:
     """Gives the file's steps in order. It checks all of the file first, and raises UsageError."""
     try:
-        return _Table(_read_text(Path(path))).batches()
+        text, encoding = _read_text(Path(path))
+        batches = _Table(text).batches()
     except BadLine as error:
         raise UsageError(f"{plain(str(path))}, {error}") from None
     except UsageError as error:
         raise UsageError(f"{plain(str(path))}: {error}") from None
+    if on_note and encoding == "cp1252":
+        on_note(f"{path} was read as Windows-1252; if names look wrong, save it as CSV in UTF-8")
+    return batches
 
 
 @dataclass
@@ -54,11 +63,13 @@ class _Header:
     separator: str
     labels: list[str]
 
-    def index(self, column: str) -> int | None:
-        return self.labels.index(column) if column in self.labels else None
+    @property
+    def missing(self) -> list[str]:
+        return [column for column in _REQUIRED if column not in self.labels]
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path) -> tuple[str, str]:
+    """Returns the text and the name of its encoding."""
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -73,7 +84,7 @@ def _read_text(path: Path) -> str:
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise UsageError("not text in a known encoding; unpack it, or save it as CSV in UTF-8")
-    return text.rstrip("\x1a")  # DOS ended its files with this.
+    return text.rstrip("\x1a"), match.encoding  # DOS ended its files with this character.
 
 
 def _find_table(text: str) -> tuple[_Header, Iterator[tuple[int, list[str]]]]:
@@ -83,9 +94,9 @@ def _find_table(text: str) -> tuple[_Header, Iterator[tuple[int, list[str]]]]:
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         for separator in _SEPARATORS:
             header = _Header(number, separator, _labels(line, separator))
-            if len(_missing(header)) < len(_missing(closest)):
+            if len(header.missing) < len(closest.missing):
                 closest = header
-        if not _missing(closest):
+        if not closest.missing:
             if twice := [column for column in _COLUMNS if closest.labels.count(column) > 1]:
                 raise BadLine(number, f"two columns are called {twice[0]}; keep one")
             return closest, _rows(lines, closest)
@@ -94,7 +105,7 @@ def _find_table(text: str) -> tuple[_Header, Iterator[tuple[int, list[str]]]]:
         raise UsageError(f"empty; it needs {needed}")
     if closest.labels:
         raise BadLine(
-            closest.line, f"the header lacks {', '.join(_missing(closest))}; it needs {needed}"
+            closest.line, f"the header lacks {', '.join(closest.missing)}; it needs {needed}"
         )
     raise BadLine(1, f"no header in the first {_TITLE_LINES} lines names {needed}")
 
@@ -105,15 +116,10 @@ def _label(cell: str) -> str:
 
 def _labels(line: str, separator: str) -> list[str]:
     try:
-        return list(
-            map(_label, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        )
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return []
-
-
-def _missing(header: _Header) -> list[str]:
-    return [column for column in _REQUIRED if column not in header.labels]
+    return [_label(cell) for cell in cells]
 
 
 def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -165,23 +171,23 @@ class _Table:
 
     def __init__(self, text: str) -> None:
         header, rows = _find_table(text)
-        indices = [header.index(column) for column in _COLUMNS]
+        indices = [header.labels.index(it) if it in header.labels else None for it in _COLUMNS]
         self._sections: dict[str, tuple[int, SectionKind, int]] = {}
         """The index, the kind and the first line of each section, under its first spelling."""
         self._section_names = _Spellings(lambda name: normalize_name(name).casefold())
         self._group_names = _Spellings(normalize_name)
-        self._has_kinds = header.index("kind") is not None
+        self._has_kinds = "kind" in header.labels
         self._groups: dict[int, tuple[str, int]] = {}
         keys, seconds = array("q"), DecimalColumn(header.separator)
         for line, cells in rows:
             step, rank, section, time, group, kind = (
                 "" if i is None else cells[i] for i in indices
             )
-            its_rank = whole_number(rank, "rank", line)
-            its_step = whole_number(step, "step", line)
-            self._note_group(its_rank, self._group_names.first_of(group), line)
+            rank_number = whole_number(rank, "rank", line)
+            step_number = whole_number(step, "step", line)
+            self._note_group(rank_number, self._group_names.first_of(group), line)
             index = self._section_index(self._section_names.first_of(section), kind, line)
-            keys.extend((its_step, its_rank, index, line))
+            keys.extend((step_number, rank_number, index, line))
             seconds.add(time, line)
         if not keys:
             raise BadLine(header.line, "no timings follow the header")
@@ -278,3 +284,50 @@ def _check_name(column: str, name: str, line: int) -> None:
         raise BadLine(line, f"the {column} is empty; fill it in on every row")
     if len(unescape_name(name)) > limits.NAME_CHARS:
         raise BadLine(line, f"the {column} is longer than {limits.NAME_CHARS} characters")
+
+
+class Row(NamedTuple):
+    step: int
+    rank: int
+    section: str
+    seconds: float
+    group: str | None = None
+    kind: SectionKind = "work"
+
+
+def rows_of(batches: Iterable[Batch]) -> Iterator[Row]:
+    """Steps count on through restarts, and no step, rank and section comes twice."""
+    generation, first, end = None, 0, 0
+    latest: dict[tuple[int, str], int] = {}
+    on_gpu: set[int] = set()
+    for its_generation, rank, timings in batches:
+        if its_generation != generation:
+            generation, first, latest, on_gpu = its_generation, end, {}, set()
+        for step in timings.steps:
+            if step.gpu_seconds is not None:
+                on_gpu.add(rank)
+            elif rank in on_gpu:
+                continue  # Its CPU time would pass for a quick step.
+            end = max(end, first + step.index + 1)
+            for (section, kind), seconds in zip(timings.sections, _seconds(step), strict=False):
+                if seconds is not None and step.index > latest.get((rank, section), -1):
+                    latest[rank, section] = step.index
+                    yield Row(first + step.index, rank, section, seconds, timings.group, kind)
+
+
+def _seconds(step: Step) -> Iterable[float | None]:
+    """Prefers each section's GPU time to its CPU time."""
+    if step.gpu_seconds is None:
+        return step.seconds
+    return (c if g is None else g for g, c in zip(step.gpu_seconds, step.seconds, strict=False))
+
+
+def write_timings(rows: Iterable[Row], stream: TextIO) -> None:
+    # Names are always quoted: a spreadsheet that splits at semicolons would find a cell in "a;=b".
+    stream.write(",".join(Row._fields) + "\n")
+    writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    escaped = lru_cache(1024)(escape_name)
+    writer.writerows(
+        (step, rank, escaped(section), seconds, "" if group is None else escaped(group), kind)
+        for step, rank, section, seconds, group, kind in rows
+    )

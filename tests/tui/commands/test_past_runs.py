@@ -116,8 +116,8 @@ def test_a_file_that_cannot_be_scored_is_not_called_healthy(nvres, tmp_path):
 def test_a_note_says_when_a_file_is_read_as_windows_1252(nvres, tmp_path, name, encoding, has_note):
     path = tmp_path / "saved.csv"
     path.write_text(f"step,rank,section,seconds\n0,0,{name},1\n", encoding)
-    code, _, err = nvres("report", path)
-    assert (code, "was read as Windows-1252" in err) == (0, has_note)
+    result = nvres("report", path)
+    assert (result.code, "was read as Windows-1252" in result.err) == (0, has_note)
 
 
 def test_a_production_trace_names_its_slow_worker(nvres):

@@ -95,7 +95,7 @@ def demo(
     headless: bool, seconds: float | None, simulate: int | None, device: str, backend: str | None
 ) -> int:
     """Start a real DDP job with a slow rank, and the dashboard on it."""
-    from nvres.wire.home import home
+    from nvres.wire.discovery import home
     from nvres_tui.demo import run_demo
 
     if simulate is not None and (device != "auto" or backend):

@@ -44,10 +44,8 @@ class MonitorThread:
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
-        self._monitor, self._clock = (
-            Monitor(load_ledger, AnalysisHooks(self._guard, self._pause)),
-            clock,
-        )
+        self._monitor = Monitor(load_ledger, AnalysisHooks(self._guard, self._pause))
+        self._clock = clock
         self._paused_until = 0.0
         self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
         self._results: deque[Result] = deque()

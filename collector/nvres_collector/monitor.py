@@ -8,7 +8,7 @@ from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingId
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
 from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
-from nvres_collector.control.actions import SaveSnapshot, Send
+from nvres_collector.control.state import SaveSnapshot, Send
 from nvres_collector.control.status import (
     Conclusions,
     DetectorRequest,

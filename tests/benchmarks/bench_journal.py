@@ -19,8 +19,8 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from nvres.wire.telemetry import Step, Timings
-from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.members import Member, Membership
+from nvres_collector.control.state import SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Archive, Journal, layout
 from tests.benchmarks.targets import Targets

@@ -21,8 +21,8 @@ from nvres.wire.address import Address
 from nvres.wire.home import home
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
-from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import Send
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.monitor import Monitor

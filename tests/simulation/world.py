@@ -11,9 +11,8 @@ from nvres.link.outbox import Outbox
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
-from nvres_collector.control.actions import SaveEvent, SaveState, Send, StateEncoder
 from nvres_collector.control.collector import Collector
-from nvres_collector.control.state import JobState
+from nvres_collector.control.state import JobState, SaveEvent, SaveState, Send, StateEncoder
 from nvres_collector.control.status import Conclusions
 from nvres_collector.monitor import Monitor
 

@@ -8,11 +8,10 @@ from nvres.wire.session import JobRef
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.views import Event, RankView, Snapshot
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.members import Membership
 from nvres_collector.control.phases import Lifecycle
 from nvres_collector.control.restarts import Restarts
-from nvres_collector.control.state import JobState
+from nvres_collector.control.state import JobState, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.journal import Archive, Journal, layout
 
 ADDRESS = Address("127.0.0.1", 1)

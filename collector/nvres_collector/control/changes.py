@@ -102,7 +102,8 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
             self._log.renew_orders()
 
     def _put(self, table: str, key: _Key, value: object) -> None:
-        self._log.put(getattr(self, table), self._location and (*self._location, table), key, value)
+        location = None if self._location is None else (*self._location, table)
+        self._log.put(getattr(self, table), location, key, value)
 
 
 def replay(entries: Iterable[bytes]) -> Any:

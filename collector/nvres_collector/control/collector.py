@@ -15,11 +15,10 @@ from nvres.wire.restarts import Hello
 from nvres.wire.session import HelloWanted, Refused
 from nvres.wire.views import Event
 from nvres_collector.control import reporting
-from nvres_collector.control.actions import Action, Send
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.run import Run, sender_of
-from nvres_collector.control.state import Epoch, JobState
+from nvres_collector.control.state import Action, Epoch, JobState, Send
 from nvres_collector.control.status import Conclusions, RunForgotten
 
 ENDED_RUNS_KEPT_SECONDS = 60.0

@@ -165,8 +165,9 @@ class Deadlines:
             if min(map(contact.silence, senders), default=0) >= _ABANDON_SECONDS:
                 self._abandon("its nodes")
         elif not (is_training and self._trains_on()):
-            nodes.note_silence(node)
-            self._launchers.write_off(node, f"its node was silent for {timeout:g} s")
+            self._launchers.write_off(
+                node, f"its node was silent for {timeout:g} s", is_silent=True
+            )
 
     def _trains_on(self) -> bool:
         """Then a silent node is merely out of reach."""

@@ -10,11 +10,10 @@ from nvres.wire.codec import FromCollector
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind
-from nvres_collector.control.actions import Action, SaveEvent, Send
 from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import PHASES, Phase, PhaseEvent
-from nvres_collector.control.state import JobState
+from nvres_collector.control.state import Action, JobState, SaveEvent, Send
 from nvres_collector.control.status import Hang
 
 RECENT_EVENTS = 500

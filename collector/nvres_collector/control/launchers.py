@@ -56,10 +56,10 @@ class Launchers:
                 nodes.note_exclusion(node)
                 self._retire(node, why)
 
-    def write_off(self, node: Node, why: str) -> None:
+    def write_off(self, node: Node, why: str, *, is_silent: bool = False) -> None:
         """No more will be heard of the node's workers."""
+        self._job.nodes.write_off(node, is_silent=is_silent)
         self._retire(node, why)
-        self._job.nodes.write_off(node)
         for member in self._job.members.on(node):
             self._job.members.note_exit(member)
 
@@ -68,7 +68,7 @@ class Launchers:
         if node.role == "retired":
             return
         if node.role != "spare" and job.phase.launches:
-            job.nodes.forget_master()
+            job.nodes.choose_master(None)
         job.nodes.retire(node, why, job.now)
         job.record("member", f"node {node.host} is out: {why}")
         members = job.members.on(node)
@@ -83,12 +83,11 @@ class Launchers:
         if node.role == "active":
             nodes.note_leaving(node, leaving.reason)
             if job.phase.launches:
-                nodes.forget_master()
+                nodes.choose_master(None)
         elif node.role == "spare":
             self._retire(node, leaving.reason)
-        if not (job.phase.is_over or nodes.with_role("active") or job.contact.spare_nodes()):
-            job.lifecycle.note_signal()
-            self._protocol.stop(leaving.reason)
+        if not (nodes.with_role("active") or job.contact.spare_nodes()):
+            self._protocol.stop(leaving.reason, signalled=True)
         # The departure is blamed now, before the errors that it causes are taken for a fault.
         live = [member for member in job.members.on(node) if member.out is None]
         if node.role == "leaving" and live and not job.phase.is_over:
@@ -154,7 +153,7 @@ class Launchers:
         for spare in job.contact.spare_nodes()[: nodes.room()]:
             nodes.activate(spare)
             if len(nodes.with_role("active")) == 1:
-                nodes.forget_master()
+                nodes.choose_master(None)
         if nodes.with_role("leaving"):
             return  # What its workers are saving is what the next ones should load.
         if not nodes.has_enough():

@@ -239,19 +239,17 @@ class Membership(Part, frozen=True):
         """Makes the ranks' placements the job's numbering."""
         for member in self:
             placement = None if member.out else member.status.placement
-            if placement is None or placement != member.placement:
-                self.place(member, placement)
             if placement and placement.active_rank == 0:
                 self._order(store=member.status.store)
-                self._resize(placement)
+            elif placement and placement == member.placement:
+                continue
+            self.place(member, placement)
 
     def place(self, member: Member, placement: Placement | None) -> None:
         self._update(member, placement=placement, rank=placement.rank if placement else None)
         if placement:
-            self._resize(placement)
-
-    def _resize(self, placement: Placement) -> None:
-        self._change(world_size=placement.world_size, active_world_size=placement.active_world_size)
+            size, active = placement.world_size, placement.active_world_size
+            self._change(world_size=size, active_world_size=active)
 
     def _update(self, member: Member, **fields: Any) -> bool:
         return self._log.set(member, self._locate(member), fields)
@@ -352,7 +350,7 @@ class Nodes(Part, frozen=True):
             self._update(node, role="retired", why="a GPU of this host was found bad")
         elif launcher.first_rank is not None and self.launches == 0 and self.room():
             self._update(node, role="active", place=launcher.first_rank)
-            self.forget_master()
+            self.choose_master(None)
         return node
 
     def activate(self, spare: Node, place: int | None = None) -> None:
@@ -371,11 +369,9 @@ class Nodes(Part, frozen=True):
         self._change(excluded=self.excluded + (node.role == "active"))
         self._update(node, may_return=False)
 
-    def note_silence(self, node: Node) -> None:
-        self._update(node, may_return=node.role in ("active", "spare"))
-
-    def write_off(self, node: Node) -> None:
-        self._update(node, written_off=True)
+    def write_off(self, node: Node, *, is_silent: bool) -> None:
+        may_return = node.role in ("active", "spare") if is_silent else node.may_return
+        self._update(node, written_off=True, may_return=may_return)
 
     def take_back(self, node: Node) -> None:
         place = max(other.place for other in self) + 1
@@ -396,11 +392,9 @@ class Nodes(Part, frozen=True):
     def note_checkpoint(self, path: str) -> None:
         self._change(checkpoint=path)
 
-    def choose_master(self, address: StoreAddress) -> None:
+    def choose_master(self, address: StoreAddress | None) -> None:
+        """With None, the first node is asked for another port."""
         self._order(master=address)
-
-    def forget_master(self) -> None:
-        self._order(master=None)
 
     def begin_launch(self) -> None:
         self._order(launches=self.launches + 1)

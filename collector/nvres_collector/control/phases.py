@@ -131,14 +131,11 @@ class Lifecycle(Part, frozen=True):
     def note_return(self, now: float) -> None:
         self._change(first_returned_at=self.first_returned_at or now)
 
+    def fail(self, why: str, reporter: int | None, *, signalled: bool) -> None:
+        self._order(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
+
     def conclude(self, outcome: Outcome) -> None:
         self._order(outcome=outcome)
-
-    def choose_reporter(self, initial_rank: int | None) -> None:
-        self._order(reporter=initial_rank)
-
-    def note_signal(self) -> None:
-        self._order(signalled=True)
 
     def abandon(self, state: bytes) -> None:
         self._change(before_silence=state)

@@ -60,7 +60,7 @@ class RestartProtocol:
         job.restarts.amend(how="all_processes")
         for member in job.members:
             job.members.end(member)
-        job.nodes.forget_master()
+        job.nodes.choose_master(None)
         job.fire("restart_all")
 
     def blame(self, trouble: Trouble) -> None:
@@ -293,12 +293,11 @@ class RestartProtocol:
 
     # The end
 
-    def stop(self, why: str) -> None:
+    def stop(self, why: str, *, signalled: bool = False) -> None:
         job = self.job
         if job.lifecycle.can("stop"):
             reachable = (m.initial_rank for m in job.members.live() if job.contact.reaches(m))
-            job.lifecycle.choose_reporter(next(reachable, None))
-            job.lifecycle.conclude(Outcome(False, why))
+            job.lifecycle.fail(why, next(reachable, None), signalled=signalled)
             job.state.requests.drop_pending()
             job.restarts.amend(state="failed")
             job.fire("stop")

@@ -245,8 +245,8 @@ class LostSteps(Part, frozen=True):
 
     def keep_heard(self) -> None:
         """Pulses raise the step too often to journal it, so that is done only in a restart."""
-        if self.trained:
-            self._amend(heard=self._furthest_heard(self.trained))
+        if self.trained and self.trained.generation in self._heard:
+            self._amend(heard=self._heard[self.trained.generation])
 
     def on_resumed(
         self, resumed: Resumed, restarts: Restarts, *, knows_all: bool
@@ -362,10 +362,8 @@ class LostSteps(Part, frozen=True):
             self._log.put(self._heard, None, generation, None)
 
     def _reached(self, trained: Trained) -> int:
-        return self._furthest_heard(trained) if trained.final is None else trained.final
-
-    def _furthest_heard(self, trained: Trained) -> int:
-        return self._heard.get(trained.generation, trained.heard)
+        heard = self._heard.get(trained.generation, trained.heard)
+        return heard if trained.final is None else trained.final
 
     def _amend(self, **fields: Any) -> None:
         if self.trained:

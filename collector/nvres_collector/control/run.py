@@ -9,7 +9,6 @@ from nvres.wire.restarts import Hello, Saved
 from nvres.wire.session import Ack, Welcome
 from nvres.wire.telemetry import Pulse, StackWanted
 from nvres_collector.control import reporting
-from nvres_collector.control.actions import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import Launchers
@@ -18,6 +17,7 @@ from nvres_collector.control.operators import Operators
 from nvres_collector.control.orders import Orders
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.status import JobStatus, ViewRequest
 
 _RANKS_INSPECTED_PER_SECOND = 4_000

@@ -1,21 +1,27 @@
-"""Everything that has been decided about a job. A new collector carries on from it."""
+"""Everything that has been decided about a job, and the actions that store it and tell of it.
 
-from collections.abc import Iterable
+Within a batch of actions, the shell journals everything before it sends anything.
+"""
+
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, convert, field, msgpack
 
+from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import NodeHello
 from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
-from nvres_collector.control.changes import ChangeLog, Part, replay
+from nvres.wire.views import Event, Snapshot
+from nvres_collector.control.changes import Change, ChangeLog, Part, replay
 from nvres_collector.control.members import Membership, Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
 from nvres_collector.control.restarts import Budget, LostSteps, Restarts
-from nvres_collector.control.status import OpenFindings
+from nvres_collector.control.status import Observation, OpenFindings
 
 _KEPT_VERDICTS = 64
 _MOST_UNSAID = 16
+_LEAST_BYTES_OF_CHANGES = 32 * 1024
 
 
 class Epoch(Struct, frozen=True):
@@ -154,3 +160,54 @@ class JobState(Struct, frozen=True, omit_defaults=True):
 
     def before_silence(self) -> "JobState":
         return msgpack.decode(self.lifecycle.before_silence, type=JobState)
+
+
+class Send(Struct, gc=False):
+    peers: Sequence[bytes]
+    message: FromCollector
+
+
+class SaveState(Struct, gc=False):
+    """It must be stored before control is called again, since `state` goes on changing."""
+
+    state: JobState
+    changes: Sequence[Change] | None = None
+    """What led to it from the last one that was saved. None if it is to be stored whole."""
+
+
+class SaveEvent(Struct, gc=False):
+    run: str
+    event: Event
+
+
+class SaveSnapshot(Struct, gc=False):
+    """The monitor makes one about once a second, less often for a large job, and when it ends."""
+
+    snapshot: Snapshot
+    ledger: bytes
+    """The run's `Ledger` at that moment, encoded."""
+
+
+Action = Send | SaveState | SaveEvent | SaveSnapshot | Observation
+
+
+class StateEncoder:
+    """Turns one run's `SaveState` actions into the entries that `JobState.restore` reads.
+
+    It stores the state whole only once the changes have outgrown it, so that the average cost of
+    a decision does not depend on the size of the job.
+    """
+
+    def __init__(self) -> None:
+        self._term = self._room = 0
+
+    def encode(self, save: SaveState) -> tuple[bytes, bool]:
+        """Returns an entry, and whether it is a whole state, which replaces all before it."""
+        term = save.state.serials.term
+        if save.changes is not None and term == self._term and self._room > 0:
+            entry = msgpack.encode(save.changes)
+            self._room -= len(entry)
+            return entry, False
+        entry = msgpack.encode(save.state)
+        self._term, self._room = term, max(2 * len(entry), _LEAST_BYTES_OF_CHANGES)
+        return entry, True

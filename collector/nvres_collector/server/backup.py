@@ -13,8 +13,7 @@ from contextlib import suppress
 import msgpack
 import msgspec
 
-from nvres_collector.control.actions import Action, SaveState, StateEncoder
-from nvres_collector.control.state import JobState
+from nvres_collector.control.state import Action, JobState, SaveState, StateEncoder
 
 _HEADER = struct.Struct("QQ")
 """Where in the file the log begins, and its length. The log holds pairs of a run and an entry."""

@@ -11,9 +11,8 @@ from nvres.wire import codec, limits
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import namespace
 from nvres.wire.restarts import Hello
-from nvres_collector.control.actions import Action, SaveSnapshot, Send
 from nvres_collector.control.collector import Collector
-from nvres_collector.control.state import Epoch
+from nvres_collector.control.state import Action, Epoch, SaveSnapshot, Send
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup

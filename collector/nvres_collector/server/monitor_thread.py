@@ -13,7 +13,7 @@ from typing import cast
 from nvres.wire.restarts import Order
 from nvres_collector.analysis.findings import AnalysisHooks
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import Action, Send
+from nvres_collector.control.state import Action, Send
 from nvres_collector.control.status import (
     DetectorRequest,
     JobStatus,

@@ -8,7 +8,7 @@ from nvres.wire.views import Finding
 from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.findings import FindingIds
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import SaveSnapshot
+from nvres_collector.control.state import SaveSnapshot
 from nvres_collector.control.status import OpenFindings
 from nvres_collector.journal import Archive, Journal
 from nvres_collector.journal.report import report_on

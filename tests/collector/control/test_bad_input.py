@@ -14,8 +14,8 @@ from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello
 from nvres.wire.session import Greeting, JobRef, Refused
 from nvres.wire.telemetry import Health
-from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import Send
 from tests.simulation.job import Job
 from tests.simulation.world import World
 from tests.support.messages import damaged, random_packet

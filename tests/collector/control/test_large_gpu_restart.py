@@ -5,9 +5,9 @@ import time
 from nvres.rank.protocol import AbortStep
 from nvres.wire.restarts import Fault, Hello
 from nvres.wire.session import JobRef
-from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.gates import Gates
+from nvres_collector.control.state import Send
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 
 

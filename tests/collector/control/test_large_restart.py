@@ -4,8 +4,8 @@ from collections import Counter
 
 from nvres.wire.restarts import Fault, Hello, Order
 from nvres.wire.session import Ack, JobRef
-from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import Send
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 
 SIZE = 1024

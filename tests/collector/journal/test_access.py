@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from nvres_collector.control.actions import SaveEvent, SaveState
+from nvres_collector.control.state import SaveEvent, SaveState
 from nvres_collector.journal import Archive, Journal, layout, recorded_runs, writer
 from tests.support.journals import ADDRESS, event, record, state
 from tests.support.waiting import until

@@ -10,11 +10,11 @@ from contextlib import closing
 import pytest
 
 from nvres.wire.address import Address
-from nvres_collector.control.actions import SaveEvent, SaveSnapshot, SaveState, Send
+from nvres_collector.control.state import SaveEvent, SaveSnapshot, SaveState, Send
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Archive, Journal, layout, recorded_runs, writer
-from nvres_collector.journal.retention import Retention
-from nvres_collector.journal.thinning import is_kept
+from nvres_collector.journal.archive import Retention
+from nvres_collector.journal.writer import is_kept
 from tests.support.journals import ADDRESS, event, record, snapshot, state, timings
 from tests.support.waiting import until
 from tests.support.zygote import ROOT
@@ -35,7 +35,7 @@ def file_system(request, monkeypatch):
 def run_python(source):
     prelude = """
         import os, signal
-        from nvres_collector.control.actions import *
+        from nvres_collector.control.state import *
         from nvres_collector.control.changes import ChangeLog
         from nvres_collector.journal import Archive, writer
         from tests.support.journals import *

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from nvres_collector.control.actions import SaveState, StateEncoder
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.members import Member
+from nvres_collector.control.state import SaveState, StateEncoder
 from nvres_collector.journal import Archive, Journal, layout
 from nvres_collector.server.backup import Backup
 from tests.support.journals import ADDRESS, state

@@ -12,8 +12,8 @@ from nvres.wire.keys import load_keys
 from nvres.wire.operator import GetSnapshot, Jobs, ListJobs, RestartRequest, Verdict
 from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import SaveSnapshot
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import SaveSnapshot
 from nvres_collector.control.status import RankTimings, ViewRequest
 from nvres_collector.journal import Archive, Journal, layout
 from nvres_collector.server import monitor_thread

@@ -23,8 +23,8 @@ from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
 from nvres.wire.session import HelloWanted, JobRef, Welcome
 from nvres.wire.telemetry import Pulse
-from nvres_collector.control.actions import Send
 from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import Send
 
 JOB = JobRef("key", "job")
 TERMINATED = -15

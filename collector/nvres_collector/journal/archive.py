@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 
 from nvres.wire.address import Address
+from nvres.wire.discovery import refresh
 from nvres.wire.errors import NvresError
-from nvres.wire.home import refresh
 from nvres.wire.views import ENDED_STATES, Event
 from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.status import RankTimings

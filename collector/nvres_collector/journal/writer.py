@@ -19,7 +19,7 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
-from nvres.wire.home import private_folder
+from nvres.wire.discovery import private_folder
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.state import SaveState, StateEncoder
 from nvres_collector.journal import layout

@@ -14,13 +14,12 @@ from nvres.torch_private.groups import default_group
 from nvres.training.checkpoints.contents import Staged, stage
 from nvres.training.checkpoints.folder import Folder
 from nvres.training.checkpoints.saving import Saver, Writer
-from nvres.training.memory.guard import UpdateGuard
-from nvres.training.memory.keeper import KeptState, StateKeeper
+from nvres.training.memory.guard import KeptState, StateKeeper, UpdateGuard
 from nvres.training.memory.rollback import Rollback
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.position.loops import LoopId, LoopTracker
-from nvres.training.recovery.recover import Recovery, warn_of_differences
+from nvres.training.recovery import Recovery, warn_of_differences
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.objects import Objects
 from nvres.wire.errors import NvresError

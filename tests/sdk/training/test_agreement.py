@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nvres.training.checkpoints.requests import steps_between_polls
 from nvres.training.memory.backups import backup_ranks
-from nvres.training.recovery.plans import Inventory, Route, recovery_plans, relay_routes
+from nvres.training.recovery_plans import Inventory, Route, recovery_plans, relay_routes
 from nvres.training.state.values import StateVersion
 
 

@@ -17,7 +17,7 @@ from nvres.generators import as_tensor
 from nvres.training.memory.rollback import Point, Rollback, StateLost
 from nvres.training.peers import as_bytes
 from nvres.training.state.fingerprint import bytes_of, digest_of
-from nvres.training.state.modules import Buffers
+from nvres.training.state.objects import Buffers
 from nvres.training.state.values import (
     BUFFERS,
     GENERATOR,

@@ -19,8 +19,7 @@ from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
 from nvres.training.position import loaders
 from nvres.training.position.reader import BatchReader
-from nvres.training.state.modules import Attributes
-from nvres.training.state.objects import Objects
+from nvres.training.state.objects import Attributes, Objects
 from nvres.training.state.values import (
     GENERATOR,
     LoopState,

@@ -1,1 +1,0 @@
-"""Finds the newest consistent state after a restart, and brings it to every rank."""

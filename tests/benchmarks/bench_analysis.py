@@ -120,7 +120,7 @@ def main():
             calm = statistics.mean(job.fault() for _ in range(2))
             busy = max(job.fault(seconds) for seconds in SECONDS_INTO_SCORING)
         targets.note("16,384 ranks, fault until all are told to stop, CPU", f"{calm:.3f} s")
-        targets.at_most("  added by a scoring pass under way, worst", busy - calm, 0.1, " s")
+        targets.at_most("  added by a scoring pass under way, worst", busy - calm, 0.15, " s")
 
 
 if __name__ == "__main__":

@@ -174,12 +174,9 @@ class BytecodeProbe:
 
 def in_collective(frame: FrameType | None) -> bool:
     """Whether a thread with this innermost frame is waiting for other ranks."""
-    if frame and frame.f_code.co_filename.endswith(_THREAD_WAIT_PATHS):
-        return in_collective(frame.f_back)
-    return bool(frame and is_collective_path(frame.f_code.co_filename))
-
-
-def is_collective_path(path: str) -> bool:
+    while frame and frame.f_code.co_filename.endswith(_THREAD_WAIT_PATHS):
+        frame = frame.f_back
+    path = frame.f_code.co_filename if frame else ""
     is_disk = "/torch/distributed/checkpoint/" in path
     return not is_disk and any(part in path for part in _COLLECTIVE_PATHS)
 

@@ -9,9 +9,8 @@ from nvres.rank import identity
 from nvres.rank.runtime import get_runtime
 from nvres.rank.timing.sections import untimed
 from nvres.straggler.callables import CallableId, Replacements, timed
-from nvres.straggler.reporter import Reporter, ReportOptions
+from nvres.straggler.reporter import NOT_INITIALIZED, Reporter, ReportOptions, Timer
 from nvres.straggler.reporting import INDIVIDUAL, RELATIVE, Report
-from nvres.straggler.samples import NOT_INITIALIZED, Timer
 from nvres.torch_private.dynamo import never_compiled, traced_as
 from nvres.wire import limits
 from nvres.wire.text import clip

@@ -9,7 +9,7 @@ from pytest import approx
 
 from nvres.rank.timing.gpu_clock import EVENTS_IN_FLIGHT, QUEUE_LENGTH
 from nvres.straggler import Statistic
-from nvres.straggler.samples import Samples, Timer
+from nvres.straggler.reporter import Samples, Timer
 from tests.support.fake_cuda import FakeCuda
 from tests.support.timings import steps_of
 

@@ -13,7 +13,7 @@ from typing import cast
 from nvres.wire.restarts import Order
 from nvres_collector.analysis.findings import AnalysisHooks
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.actions import Action, Send
+from nvres_collector.control.state import Action, Send
 from nvres_collector.control.status import (
     DetectorRequest,
     JobStatus,
@@ -44,10 +44,8 @@ class MonitorThread:
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
-        self._monitor, self._clock = (
-            Monitor(load_ledger, AnalysisHooks(self._guard, self._pause)),
-            clock,
-        )
+        self._monitor = Monitor(load_ledger, AnalysisHooks(self._guard, self._pause))
+        self._clock = clock
         self._paused_until = 0.0
         self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
         self._results: deque[Result] = deque()

@@ -7,10 +7,10 @@ from nvres.agent.supervisor import RankSupervisor, WorkerSupervisor
 from nvres.link.outbox import Outbox
 from nvres.wire.nodes import Exited, Leaving, NodeHello, NodePulse, PortOffer, Watch
 from nvres.wire.restarts import Hello
-from tests.simulation.world import Party
+from tests.simulation.world import Client
 
 
-class Node(Party):
+class Node(Client):
     def __init__(self, job, name, launcher=None):
         super().__init__(job.world, NodeHello(job=job.ref, host=name, node=name, launcher=launcher))
         self.job, self.leaving, self.ranks = job, False, {}

@@ -20,10 +20,10 @@ from nvres.rank.protocol import (
 )
 from nvres.wire.restarts import Fault, Goodbye, Saved, StoreAddress
 from nvres.wire.telemetry import Health, Pulse
-from tests.simulation.world import Party
+from tests.simulation.world import Client
 
 
-class Rank(Party):
+class Rank(Client):
     on_gpu = False
     exits_with_0 = False
     """From inside the function."""

@@ -64,13 +64,13 @@ def _job(world, on_gpus):
     return kind(world, hosts, each, assignment, launcher=launcher, wrapped=wrapped)
 
 
-def _for_a_while(world, parties, state):
-    for party in parties:
-        setattr(party, state, True)
+def _for_a_while(world, clients, state):
+    for client in clients:
+        setattr(client, state, True)
         if state == "cut" and world.flip():
-            party.disconnect()
+            client.disconnect()
     seconds = world.random.choice([0.5, 3, 15])
-    world.after(seconds, lambda: [setattr(party, state, False) for party in parties])
+    world.after(seconds, lambda: [setattr(client, state, False) for client in clients])
 
 
 def _order(job):
@@ -145,9 +145,9 @@ def _trouble_the_monitor(job):
     world, chance = job.world, job.world.random
     node = chance.choice(job.nodes)
     everyone = [*job.nodes, *job.ranks]
-    parties = chance.choice([[chance.choice(job.ranks)], [node, *node.ranks.values()], everyone])
+    clients = chance.choice([[chance.choice(job.ranks)], [node, *node.ranks.values()], everyone])
     if world.flip():
-        _for_a_while(world, parties, "cut")
+        _for_a_while(world, clients, "cut")
     else:
         world.crash_collector(chance.uniform(0.1, 15))
 

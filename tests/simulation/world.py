@@ -37,7 +37,7 @@ class World:
         self.errors, self.is_guarded = 0, False
         self.crash_at_next_decision = False
         self.on_save = lambda state: None
-        self.parties, self.peers = [], {}
+        self.clients, self.peers = [], {}
         self._heard, self._longest_silences, self._listens_since = {}, {}, self.now
         self._queue, self._numbers = [], itertools.count()
         self.start_collector()
@@ -91,10 +91,10 @@ class World:
         assert states == live, "the journal's changes do not give the live state"
         return states
 
-    def longest_silence(self, party):
+    def longest_silence(self, client):
         """The longest that one collector has gone without a word from it."""
-        last = max(self._heard.get(party, party.born), self._listens_since)
-        return max(self._longest_silences.get(party, 0), self.now - last if self.collector else 0)
+        last = max(self._heard.get(client, client.born), self._listens_since)
+        return max(self._longest_silences.get(client, 0), self.now - last if self.collector else 0)
 
     def start_collector(self):
         if self.collector is None:
@@ -108,17 +108,17 @@ class World:
     def crash_collector(self, seconds):
         self._stop_collector()
         peers, self.peers = self.peers, {}
-        for party in peers.values():
-            party.disconnect()
+        for client in peers.values():
+            client.disconnect()
         self.after(seconds, self.start_collector)
 
     def _stop_collector(self):
-        self._longest_silences = {party: self.longest_silence(party) for party in self.parties}
+        self._longest_silences = {client: self.longest_silence(client) for client in self.clients}
         self.collector = None
 
-    def connect(self, party):
+    def connect(self, client):
         peer = b"%d" % next(self._numbers)
-        self.peers[peer] = party
+        self.peers[peer] = client
         return peer
 
     def to_collector(self, peer, packet):
@@ -133,9 +133,9 @@ class World:
 
     def _arrive(self, peer, packet):
         if self.collector and peer in self.peers:
-            if isinstance(party := self.peers[peer], Party):
-                self._longest_silences[party] = self.longest_silence(party)
-                self._heard[party] = self.now
+            if isinstance(client := self.peers[peer], Client):
+                self._longest_silences[client] = self.longest_silence(client)
+                self._heard[client] = self.now
             with self:
                 self.collector.receive(peer, packet, self.now, may_control=True)
             self._act()
@@ -159,8 +159,8 @@ class World:
             self._journal(actions)
             for action in actions:
                 for peer in action.peers if type(action) is Send else ():
-                    if (party := self.peers.get(peer)) and not (crashing and self.flip()):
-                        self._carry(party.arrive, peer, action.message)
+                    if (client := self.peers.get(peer)) and not (crashing and self.flip()):
+                        self._carry(client.arrive, peer, action.message)
         if crashing:
             self.crash_at_next_decision = False
             self._stop_collector()
@@ -181,7 +181,7 @@ class World:
                 self.events.append((action.run, action.event))
 
 
-class Party:
+class Client:
     """A process with a link: the real outbox, without the socket and the thread."""
 
     def __init__(self, world, hello):
@@ -189,7 +189,7 @@ class Party:
         self.alive, self.frozen, self.cut = True, False, False
         self.peer, self.connected, self.alone_since = None, False, world.now
         self.born = world.now
-        world.parties.append(self)
+        world.clients.append(self)
         world.after(0, self.beat)
         world.every(1.0, self.beat)
 

@@ -120,7 +120,7 @@ def test_each_collector_has_a_higher_term_whatever_is_left_of_the_journal(journa
             world.states = {"kept": world.states, "behind": early, "lost": {}}[journal]
         world.crash_collector(1)
         world.run(5)
-        terms.append({party.order.term for party in job.ranks + job.nodes})
+        terms.append({client.order.term for client in job.ranks + job.nodes})
     assert terms == [{1}, {2}, {3}]
 
 

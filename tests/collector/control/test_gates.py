@@ -32,8 +32,8 @@ def launcher(nodes):
 
 
 def cut_off(node, is_cut=True):
-    for party in (node, *node.ranks.values()):
-        party.cut = is_cut
+    for client in (node, *node.ranks.values()):
+        client.cut = is_cut
 
 
 def size_after_restart(job, seconds):

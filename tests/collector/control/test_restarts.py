@@ -79,8 +79,8 @@ def test_an_order_that_a_keyed_policy_would_turn_into_the_end_is_refused(world):
 
 def test_a_host_out_of_reach_triggers_nothing_until_the_job_fails(world):
     job = running(world)
-    for party in (job.nodes[1], *job.ranks[2:]):
-        party.cut = True
+    for client in (job.nodes[1], *job.ranks[2:]):
+        client.cut = True
     world.run(200)
     assert (world.state.lifecycle.generation, job.is_stepping(0)) == (0, True)
     job.ranks[0].raise_()
@@ -161,22 +161,22 @@ def test_ghosts_expire(world):
 
 def test_a_partition_that_heals_sentinel_first_harms_nobody(world):
     job = running(world)
-    for parties, cut, seconds in [
+    for clients, cut, seconds in [
         (job.ranks + job.nodes, True, 30),
         (job.nodes, False, 2),
         (job.ranks, False, 10),
     ]:
-        for party in parties:
-            party.cut = cut
+        for client in clients:
+            client.cut = cut
         world.run(seconds)
     assert job.is_stepping(0)
 
 
 def test_a_suspended_job_does_not_wake_up_to_an_order_to_stop(world):
     job, queued = running(world), []
-    for party in job.ranks + job.nodes:
-        party.frozen = True
-        party.arrive = lambda peer, message: queued.append(message)
+    for client in job.ranks + job.nodes:
+        client.frozen = True
+        client.arrive = lambda peer, message: queued.append(message)
     world.run(130)
     assert (bool(world.state.lifecycle.before_silence), queued) == (True, [])
 
@@ -189,14 +189,14 @@ def test_a_suspended_job_carries_on_as_the_same_run(world, when, seconds):
         job.ranks[0].raise_()
         assert world.run(1, until=lambda: world.state.lifecycle.phase == "gathering")
     generation = world.state.lifecycle.generation
-    for party in job.ranks + job.nodes:
-        party.frozen = True
+    for client in job.ranks + job.nodes:
+        client.frozen = True
     world.run(seconds)
     if "collector" in when:
         world.crash_collector(1)
         world.run(2)
-    for party in job.ranks + job.nodes:
-        party.frozen = False
+    for client in job.ranks + job.nodes:
+        client.frozen = False
     world.run(10)
     assert job.is_stepping(generation)
     job.ranks[1].raise_()

@@ -30,11 +30,11 @@ JOB = JobRef("key", "job")
 TERMINATED = -15
 
 
-class Party:
+class Client:
     def __init__(self, site, hello):
         self.site, self.order, self.cut = site, None, False
-        self.peer = str(len(site.parties)).encode()
-        site.parties[self.peer] = self
+        self.peer = str(len(site.clients)).encode()
+        site.clients[self.peer] = self
         self.hello = hello
         self.say(hello)
 
@@ -45,7 +45,7 @@ class Party:
             self.site.core.receive(self.peer, packet, self.site.now, may_control=True)
 
 
-class Process(Party):
+class Process(Client):
     """A worker. With a policy it is inside a Wrapper that closes gaps in order."""
 
     def __init__(self, node, worker):
@@ -105,11 +105,11 @@ class Process(Party):
         self.node.tell(Exited(self.worker.incarnation, code, **last_words))
 
 
-class Node(Party):
+class Node(Client):
     """An agent with its real supervisor. Its workers start at once, and exit at once on TERM."""
 
     def __init__(self, site, host, launcher):
-        self.host, self.id = host, f"id{len(site.parties)}"
+        self.host, self.id = host, f"id{len(site.clients)}"
         self.processes, self.started, self.is_leaving = {}, set(), False
         self.supervisor = supervisor.WorkerSupervisor(host, launcher, (SIGTERM,))
         super().__init__(site, NodeHello(job=JOB, host=host, node=self.id, launcher=launcher))
@@ -150,15 +150,15 @@ class Node(Party):
         self.cut = True
 
     def partition(self, cut=True):
-        for party in (self, *self.processes.values()):
-            party.cut = cut
+        for client in (self, *self.processes.values()):
+            client.cut = cut
 
 
 class Site:
     """Starts the first round: `nodes` hosts, called n0, n1 and so on, of two workers each."""
 
     def __init__(self, nodes, least=None, most=None, policy=None, absent=0, **settings):
-        self.now, self.parties, self.policy = 0.0, {}, policy
+        self.now, self.clients, self.policy = 0.0, {}, policy
         self.stalled_since, self.imports_forever = None, False
         self.core = Collector("test", self.now, standalone=False)
         self._names = (f"n{number}" for number in itertools.count())
@@ -175,8 +175,8 @@ class Site:
         self._deliver()
         for _ in range(seconds):
             self.now += 1
-            for party in list(self.parties.values()):
-                party.pulse()
+            for client in list(self.clients.values()):
+                client.pulse()
             generation = self.state.lifecycle.generation
             self.core.tick(self.now)
             self._deliver()
@@ -201,7 +201,7 @@ class Site:
         return self._run.job.state
 
     def processes(self):
-        nodes = (party for party in self.parties.values() if isinstance(party, Node))
+        nodes = (client for client in self.clients.values() if isinstance(client, Node))
         found = (process for node in nodes for process in node.processes.values())
         return sorted((p for p in found if not p.cut), key=lambda process: process.worker.rank)
 
@@ -216,12 +216,12 @@ class Site:
                 return
             for send in sends:
                 message = msgspec.convert(msgspec.to_builtins(send.message), type(send.message))
-                for party in filter(None, map(self.parties.get, send.peers)):
-                    if isinstance(message, Order | NodeOrder) and not party.cut:
-                        party.order = message
-                        party.obey()
+                for client in filter(None, map(self.clients.get, send.peers)):
+                    if isinstance(message, Order | NodeOrder) and not client.cut:
+                        client.order = message
+                        client.obey()
                     elif isinstance(message, Welcome):
-                        party.hello = replace(party.hello, run=message.run)
+                        client.hello = replace(client.hello, run=message.run)
                     elif isinstance(message, HelloWanted):
-                        party.say(party.hello)
+                        client.say(client.hello)
         raise AssertionError("the core does not settle")

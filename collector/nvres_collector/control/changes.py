@@ -102,7 +102,8 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
             self._log.renew_orders()
 
     def _put(self, table: str, key: _Key, value: object) -> None:
-        location = None if self._location is None else (*self._location, table)
+        if (location := self._location) is not None:
+            location += (table,)
         self._log.put(getattr(self, table), location, key, value)
 
 

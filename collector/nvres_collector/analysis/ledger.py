@@ -11,13 +11,12 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nvres.wire.telemetry import Pulse, Step, Timings
-from nvres.wire.views import ENDED_STATES, Finding, Restart, Snapshot
+from nvres.wire.views import BLAMELESS_CAUSES, ENDED_STATES, Finding, Restart, Snapshot
 from nvres_collector.control.status import JobStatus
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
 STRAGGLERS = ("slow_rank", "slow_input")
 _STANDSTILLS: tuple[Loss, ...] = ("startup", "hangs", "restarts")
-_FAULTS = ("exception", "died", "hang", "unhealthy")
 _MOST_EPISODES = 200
 _MOST_HOSTS = 1_000
 _HOSTS_PER_EPISODE = 16
@@ -213,7 +212,7 @@ class Ledger(Struct, omit_defaults=True):
 
     def blame(self, restart: Restart, world_size: int) -> None:
         """What goes wrong on every rank at once is the fault of no host."""
-        if restart.cause in _FAULTS and len(restart.ranks) < max(world_size, 2):
+        if restart.cause not in BLAMELESS_CAUSES and len(restart.ranks) < max(world_size, 2):
             self._count_fault(restart.cause, restart.hosts)
 
     def _standstills(self) -> float:

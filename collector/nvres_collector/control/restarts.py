@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nvres.wire.restarts import Resumed
 from nvres.wire.telemetry import StepRange
 from nvres.wire.text import name_ranks
-from nvres.wire.views import Cause, Phases, Restart
+from nvres.wire.views import BLAMELESS_CAUSES, Cause, Phases, Restart
 from nvres_collector.control.changes import Part
 from nvres_collector.control.members import Member
 
@@ -18,7 +18,6 @@ _KEPT_RESTARTS = 200
 _MOST_HOSTS = 16
 _PAUSES_BEFORE_REPEATS = (0.0, 0.0, 0.5, 1.0, 2.0)
 """A fault that comes straight back may be a file server's bad moment."""
-_NO_FAULTS: tuple[Cause, ...] = ("operator", "membership")
 
 
 class Trouble(Struct):
@@ -59,7 +58,7 @@ class Recovery(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_fault(self) -> bool:
-        return self.record.cause not in _NO_FAULTS
+        return self.record.cause not in BLAMELESS_CAUSES
 
 
 class Restarts(Part, frozen=True):

@@ -12,6 +12,8 @@ RankState = Literal[
     "starting", "active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"
 ]
 Cause = Literal["exception", "died", "hang", "unhealthy", "operator", "membership"]
+BLAMELESS_CAUSES: tuple[Cause, ...] = ("operator", "membership")
+"""A restart for any other cause counts against --max-restarts and against its hosts."""
 EventKind = Literal[
     "job", "member", "order", "restart", "resumed", "lost", "health", "finding", "cleared"
 ]

@@ -1,6 +1,7 @@
 """The table of phases, decisions that hold whole or not at all, and terms."""
 
 import random
+import re
 
 import msgspec
 import pytest
@@ -14,6 +15,7 @@ from nvres_collector.control.ranks import Ranks
 from tests.simulation.job import Job
 from tests.simulation.schedules import play
 from tests.simulation.world import PlantedError, World
+from tests.support.zygote import ROOT
 
 
 def running(world):
@@ -128,3 +130,16 @@ def test_the_highest_term_is_obeyed_whatever_the_serials():
     outbox = Outbox()
     orders = [Order(serial, 0, "run", term=term) for term, serial in [(1, 9), (2, 3), (1, 10)]]
     assert [outbox.is_news(order) for order in orders] == [True, True, False]
+
+
+def test_the_manual_draws_the_table_of_phases():
+    manual = (ROOT / "docs" / "architecture.md").read_text()
+    arrow = r"(\w+) --> (\w+): (\w+)"
+    inner = re.findall(arrow, manual.partition("state alive {")[2].partition("}")[0])
+    alive = {phase for source, target, _ in inner for phase in (source, target)}
+    drawn = {
+        (phase, event): target
+        for source, target, event in re.findall(arrow, manual)
+        for phase in (alive if source == "alive" else [source])
+    }
+    assert drawn == TRANSITIONS

@@ -61,20 +61,19 @@ class JobProgress:
 
     @classmethod
     def now(cls, job: Job) -> "JobProgress":
-        contact, since, active = job.contact, job.clock.since, job.members.active()
-        pulses = [contact.pulse(member) for member in active]
+        contact, since = job.contact, job.clock.since
+        active = list(contact.survey(job.members.active()))
         # A protected rank may hold the GIL for as long as it likes, and then sends no pulse.
-        both = zip(active, pulses, strict=True)
-        if any(pulse and pulse.protected and contact.reaches_node_of(m) for m, pulse in both):
+        if any(p and p.protected and contact.reaches_node_of(m) for m, _, _, p in active):
             contact.protected_at = job.now
         ranks, nothing, unprotected = [], Pulse(job.generation), since(contact.protected_at)
         # Until a peer returned, a silent rank was evidently keeping up.
         most_unheard, wrapped = since(job.lifecycle.first_returned_at or 0), job.phase.in_wrapper
-        for member, heard in zip(active, pulses, strict=True):
+        for member, _, is_reached, heard in active:
             # A worker that has never spoken may be any program.
             if member.pid is None or (wrapped and member.status.stage == "returned"):
                 continue
-            pulse, silent = heard or nothing, not contact.reaches(member)
+            pulse, silent = heard or nothing, not is_reached
             unheard = min(contact.silence(member), most_unheard) if silent else 0.0
             idle = min(pulse.idle + unheard, unprotected)
             ranks.append(RankProgress(member, pulse, silent, pulse.still + unheard, idle))

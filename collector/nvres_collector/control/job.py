@@ -1,7 +1,8 @@
 """One job in a collector: its decided state, what was last heard from it, and its clock."""
 
+import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -127,6 +128,20 @@ class Contact:
     def reaches(self, sender: Member | Node) -> bool:
         presence = self.of(sender)
         return presence.peer is not None and self._clock.since(presence.heard) < self.reach_seconds
+
+    def survey(
+        self, members: Iterable[Member]
+    ) -> Iterator[tuple[Member, Presence, bool, Pulse | None]]:
+        """`of`, `reaches` and `pulse` for many members, which is much cheaper at once."""
+        generation, reach = self._state.lifecycle.generation, self.reach_seconds
+        # Nobody has been silent for longer than the collector has listened.
+        cutoff = -math.inf if self._clock.since(-math.inf) < reach else self._clock.now - reach
+        for member in members:
+            presence = self._presences.get(member.incarnation) or self.of(member)
+            pulse = presence.pulse
+            if pulse and pulse.generation != generation:
+                pulse = None
+            yield member, presence, presence.peer is not None and presence.heard > cutoff, pulse
 
     def reaches_node_of(self, member: Member) -> bool:
         node = self._state.nodes.by_id.get(member.node)

@@ -101,7 +101,7 @@ class Ranks:
         if pulse.copied > presence.copied:
             presence.copied, presence.busy_at = pulse.copied, now
         if pulse.gpu is not None:
-            presence.gpu = pulse.gpu
+            presence.gpu = pulse.gpu.unpacked()
         if pulse.generation != job.lifecycle.generation or member.out is not None:
             return steps is None
         if presence.stack and pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:

@@ -1,9 +1,12 @@
 """Reports a job's status to analysis, and takes its conclusions back."""
 
+from itertools import starmap
+
 from nvres.wire import views
 from nvres.wire.operator import Choice, RestartRequest, Wanted, orders_for
 from nvres.wire.session import Findings
-from nvres_collector.control.job import Job
+from nvres.wire.telemetry import Pulse
+from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
 from nvres_collector.control.status import Conclusions, JobStatus, ProcessStatus
@@ -33,7 +36,7 @@ def status(job: Job) -> JobStatus:
         is_final=job.phase.is_final,
         generation=job.generation,
         world_size=job.members.active_world_size,
-        ranks=tuple(_rank_status(job, members[each]) for each in sorted(members)),
+        ranks=tuple(starmap(_process, job.contact.survey(members[n] for n in sorted(members)))),
         hang=job.hang,
         restarts=tuple(job.restarts.history),
         restart_count=job.restarts.count,
@@ -90,8 +93,9 @@ def _rank(member: Member) -> int | None:
     return member.active_rank if member.out in (None, "done") else None
 
 
-def _rank_status(job: Job, member: Member) -> ProcessStatus:
-    presence = job.contact.of(member)
+def _process(
+    member: Member, presence: Presence, is_reached: bool, pulse: Pulse | None
+) -> ProcessStatus:
     return ProcessStatus(
         member.initial_rank,
         _rank(member),
@@ -99,9 +103,9 @@ def _rank_status(job: Job, member: Member) -> ProcessStatus:
         member.pid,
         member.out,
         member.why,
-        job.contact.reaches(member),
+        is_reached,
         presence.heard,
-        job.contact.pulse(member),
+        pulse,
         presence.pulsed,
         presence.gpu,
         tuple(presence.health.values()),

@@ -13,7 +13,7 @@ from nvres.rank.faults import format_stack
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups
 from nvres.torch_private.nccl import Progress as GroupProgress
-from nvres.wire.telemetry import DeviceState, GpuReading, Pulse, Stack
+from nvres.wire.telemetry import DeviceState, GpuReading, PackedGpuReading, Pulse, Stack
 
 _COLLECTIVE_PATHS = (
     "/torch/distributed/",
@@ -109,7 +109,7 @@ class Progress:
             recovering=self.recovering,
             first_step=None if first_step_at is None else max(0.0, first_step_at - timer.began),
             timings=recorder.drain() if with_timings else None,
-            gpu=self.gpu,
+            gpu=PackedGpuReading.of(self.gpu) if self.gpu else None,
             device=state,
             copied=self.copied,
             steps=recorder.step_numbers.read(),

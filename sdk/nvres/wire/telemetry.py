@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import astuple
 
 from nvres.wire import limits
 from nvres.wire.base import Amount, Count, Line, Message, Name, Record, Seconds, Text
@@ -88,6 +89,17 @@ class GpuReading(Record, frozen=True, omit_defaults=False):
         return [each for each in self.throttle_reasons or () if each not in _ROUTINE_THROTTLES]
 
 
+class PackedGpuReading(GpuReading, frozen=True, array_like=True):
+    """A reading in a pulse. Its field names would double the cost of decoding that."""
+
+    @classmethod
+    def of(cls, reading: GpuReading) -> "PackedGpuReading":
+        return cls(*astuple(reading))
+
+    def unpacked(self) -> GpuReading:
+        return GpuReading(*astuple(self))
+
+
 class StepRange(Record, frozen=True, array_like=True):
     """The job's own numbers of the first and last step that a rank has ended in a generation."""
 
@@ -119,7 +131,7 @@ class Pulse(Message, frozen=True):
     first_step: Seconds | None = None
     """The time from the start of this generation to the end of its first step."""
     timings: Timings | None = None
-    gpu: GpuReading | None = None
+    gpu: PackedGpuReading | None = None
     device: DeviceState | None = None
     """None unless the rank has collectives that run on a GPU."""
     copied: Count = 0

@@ -13,7 +13,16 @@ from nvres.wire.codec import FromCollector, Packet
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.restarts import Goodbye, Hello, Order, Placement, Policy, Saved, StoreAddress
 from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
-from nvres.wire.telemetry import GpuReading, Pulse, SectionKind, Stack, StackWanted, Step, Timings
+from nvres.wire.telemetry import (
+    GpuReading,
+    PackedGpuReading,
+    Pulse,
+    SectionKind,
+    Stack,
+    StackWanted,
+    Step,
+    Timings,
+)
 
 MOST_RANKS = 16_384
 GPUS_PER_HOST = 8
@@ -158,7 +167,7 @@ class SimulatedRank:
         if not self._welcomed:
             return [self.outbox.wrap(self._hello)]
         cluster, status, rank = self._cluster, self.protocol.status, self._hello.initial_rank
-        pulse = Pulse(status.generation, gpu=cluster.gpu(rank))
+        pulse = Pulse(status.generation, gpu=PackedGpuReading.of(cluster.gpu(rank)))
         if status.stage != "running" or status.generation != cluster.generation:
             return [self.outbox.wrap(pulse)]
         new = range(self._steps, cluster.steps(now))

@@ -20,7 +20,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.text import plain
-from nvres.wire.views import Cause, JobState, RankState, Snapshot
+from nvres.wire.views import Cause, RankState, RunState, Snapshot
 from nvres_collector.analysis.detectors import DETECTORS
 
 RANKS_PER_JOB = 32
@@ -66,7 +66,7 @@ _GAUGES: dict[str, tuple[str, tuple[str, ...], Reading]] = {
     "nvres_job_state": (
         "1 for the state that the job is in.",
         ("state",),
-        _tally(get_args(JobState), lambda job: [job.state]),
+        _tally(get_args(RunState), lambda job: [job.state]),
     ),
     "nvres_job_generation": ("Each restart adds one.", (), _single(lambda job: job.generation)),
     "nvres_job_world_size": ("Active ranks expected.", (), _single(lambda job: job.world_size)),

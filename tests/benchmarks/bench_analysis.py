@@ -18,8 +18,8 @@ from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive
 from nvres_collector.server import loop
-from nvres_collector.server.gate import Gate
 from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.peer_socket import PeerSocket
 from nvres_collector.server.startup import tune_interpreter
 from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank
 from tests.benchmarks.targets import Targets
@@ -28,7 +28,7 @@ SIZE = 16_384
 SECONDS_INTO_SCORING = (0.01, 0.05, 0.1)
 
 
-class Socket(Gate):
+class Socket(PeerSocket):
     def __init__(self):
         super().__init__(Address("127.0.0.1", 0).listen(), load_keys())
         self.incoming, self.sent = [], []
@@ -43,12 +43,12 @@ class Socket(Gate):
 
 
 class LargeJob:
-    def __init__(self, gate, archive):
-        self.now, self.gate, self.generation = 1000.0, gate, 0
+    def __init__(self, peer_socket, archive):
+        self.now, self.peer_socket, self.generation = 1000.0, peer_socket, 0
         loop.clock = lambda: self.now
         self.core = Collector("c", self.now, standalone=True)
         self.monitor = MonitorThread(lambda run: Ledger(), loop.clock)
-        self.loop = loop.Loop(gate, self.core, self.monitor, archive, None, None)
+        self.loop = loop.Loop(peer_socket, self.core, self.monitor, archive, None, None)
         cluster, job = Cluster(SIZE, 1), JobRef("key", "scale")
         hello = {"job": job, "node": "n", "world_size": SIZE, "pid": 1}
         self.ranks = {
@@ -59,15 +59,15 @@ class LargeJob:
         }
 
     def say(self, packets):
-        self.gate.incoming += [(peer, codec.encode(packet)) for peer, packet in packets]
+        self.peer_socket.incoming += [(peer, codec.encode(packet)) for peer, packet in packets]
 
     def run(self, seconds):
         for _ in range(seconds):
             self.now += 1
             self.pulse(self.now)
             self.loop.turn()
-            while self.gate.sent:
-                sent, self.gate.sent = self.gate.sent, []
+            while self.peer_socket.sent:
+                sent, self.peer_socket.sent = self.peer_socket.sent, []
                 for peers, frame in sent:
                     message = codec.decode_answer(frame)
                     for peer in peers:
@@ -99,7 +99,7 @@ class LargeJob:
             while time.process_time() - began < seconds_into_scoring:
                 time.sleep(0.001)
             assert self.monitor.backlog, "the scoring was over before the fault came"
-        self.gate.sent.clear()
+        self.peer_socket.sent.clear()
         outbox = self.ranks[b"0"].outbox
         outbox.add(Fault(self.generation, "exception", "injected"))
         self.say((b"0", packet) for packet in outbox.due())
@@ -107,15 +107,15 @@ class LargeJob:
         began = time.process_time()
         self.loop.turn()
         spent = time.process_time() - began
-        assert sum(len(peers) for peers, _ in self.gate.sent) >= SIZE
+        assert sum(len(peers) for peers, _ in self.peer_socket.sent) >= SIZE
         return spent
 
 
 def main():
     tune_interpreter()
-    with Targets() as targets, closing(Socket()) as gate:
+    with Targets() as targets, closing(Socket()) as peer_socket:
         with closing(Archive(Address("127.0.0.1", 1))) as archive:
-            job = LargeJob(gate, archive)
+            job = LargeJob(peer_socket, archive)
             job.run(4)
             calm = statistics.mean(job.fault() for _ in range(2))
             busy = max(job.fault(seconds) for seconds in SECONDS_INTO_SCORING)

@@ -10,7 +10,7 @@ from nvres.wire.operator import Frame, GetFrame
 from nvres.wire.restarts import Policy, RankStatus
 from nvres.wire.session import JobRef
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
-from nvres.wire.views import Finding, Phases, Restart
+from nvres.wire.views import Finding, Restart, RestartTimings
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control import reporting
@@ -180,7 +180,9 @@ class Scene:
 
     def resume(self, step):
         job = self.job
-        phases = Phases(detect=0.004, abort=0.031, checks=0.002, barrier=0.023, first_step=0.25)
+        phases = RestartTimings(
+            detect=0.004, abort=0.031, checks=0.002, barrier=0.023, first_step=0.25
+        )
         job.restarts.amend_past(job.restarts.count, state="done", seconds=0.31, phases=phases)
         job.restarts.finish()
         force(job.lifecycle, phase="running")

@@ -96,7 +96,7 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
     def _change(self, **fields: Any) -> None:
         self._log.set(self, self._location, fields)
 
-    def _order(self, **fields: Any) -> None:
+    def _change_orders(self, **fields: Any) -> None:
         """Changes fields that orders are read from, so that every process gets a new order."""
         if self._log.set(self, self._location, fields):
             self._log.renew_orders()

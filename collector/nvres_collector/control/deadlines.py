@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from nvres.wire.text import name_ranks
 from nvres_collector.control.hangs import JobProgress
-from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import Deadline
 from nvres_collector.control.protocol import RestartProtocol
@@ -18,7 +18,7 @@ _EXITING_SECONDS = 10.0
 
 
 class Deadlines:
-    def __init__(self, protocol: RestartProtocol, launchers: Launchers) -> None:
+    def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
 
     def enforce(self) -> None:

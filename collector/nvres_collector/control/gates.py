@@ -50,10 +50,10 @@ class Gates(Part, frozen=True):
         if not self._may_have_unknown_ranks() and not job.members.is_any(
             lambda member: self.is_open(member, generation), self._maybe_open
         ):
-            self._order(cut=generation, cut_at=job.now, closing=None, is_slow=False)
+            self._change_orders(cut=generation, cut_at=job.now, closing=None, is_slow=False)
             self._note_step(generation)
         elif job.now - self.closing_since >= _USUAL_SECONDS:
-            self._order(is_slow=True)
+            self._change_orders(is_slow=True)
 
     def note_deserted_save(self) -> None:
         """A rank that was left out may be gone before any word of its gate has arrived."""
@@ -63,7 +63,7 @@ class Gates(Part, frozen=True):
         if any(job.contact.of(member).atomic for member in job.members.live()) and any(
             m.active_rank is not None and not self.is_open(m, generation) for m in job.members
         ):
-            self._order(deserted_in=job.generation)
+            self._change_orders(deserted_in=job.generation)
 
     def note_endings(self) -> None:
         """A process's time to die runs from when its node has the order to end it."""

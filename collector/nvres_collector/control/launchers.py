@@ -10,7 +10,7 @@ from nvres.wire.nodes import Exited, Leaving, NodeHello, PortOffer, Worker
 from nvres.wire.restarts import StoreAddress
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
-from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.restarts import Recovery, Trouble, in_words
 
 _LEAST_SECONDS_TO_JOIN = 60.0
@@ -18,8 +18,8 @@ _AS_ASKED = (None, 0, -Signals.SIGTERM, 128 + Signals.SIGTERM)
 """The exit codes of a worker that was ended, and had no trouble of its own."""
 
 
-class Launchers:
-    def __init__(self, protocol: RestartProtocol, ranks: Ranks) -> None:
+class LauncherHandler:
+    def __init__(self, protocol: RestartProtocol, ranks: RankHandler) -> None:
         self._job, self._protocol, self._ranks = protocol.job, protocol, ranks
 
     # Nodes that come and go

@@ -154,7 +154,7 @@ class Membership(Part, frozen=True):
         """For a new launch, of which nothing is known but its workers."""
         self._change(by_initial_rank={member.initial_rank: member for member in members})
         self._change(world_size=len(members), active_world_size=len(members))
-        self._order(roster=None, store=None, policy=None)
+        self._change_orders(roster=None, store=None, policy=None)
 
     def note_process(self, member: Member, pid: int, born: int) -> None:
         # A worker that is a shell script may run Python once more, which numbers its events anew.
@@ -199,7 +199,7 @@ class Membership(Part, frozen=True):
         self._change(excluded_hosts=tuple(sorted({*self.excluded_hosts, *hosts})))
 
     def drop_roster(self) -> None:
-        self._order(roster=None)
+        self._change_orders(roster=None)
 
     def propose(self, number: int, generation: int, now: float) -> bool:
         """Makes a roster from the last numbering. False if that has holes or repeats."""
@@ -218,7 +218,7 @@ class Membership(Part, frozen=True):
             groups=_key_columns(in_order),
         )
         ranks = {m.incarnation: rank for rank, m in enumerate(in_order) if m.out is None}
-        self._order(roster=roster, roster_ranks=ranks, roster_generation=generation)
+        self._change_orders(roster=roster, roster_ranks=ranks, roster_generation=generation)
         self._change(assigned_at=now)
         return True
 
@@ -240,7 +240,7 @@ class Membership(Part, frozen=True):
         for member in self:
             placement = None if member.out else member.status.placement
             if placement and placement.active_rank == 0:
-                self._order(store=member.status.store)
+                self._change_orders(store=member.status.store)
             elif placement and placement == member.placement:
                 continue
             self.place(member, placement)
@@ -394,17 +394,17 @@ class Nodes(Part, frozen=True):
 
     def choose_master(self, address: StoreAddress | None) -> None:
         """With None, the first node is asked for another port."""
-        self._order(master=address)
+        self._change_orders(master=address)
 
     def begin_launch(self) -> None:
-        self._order(launches=self.launches + 1)
+        self._change_orders(launches=self.launches + 1)
 
     def next_incarnation(self) -> int:
-        self._order(incarnations=self.incarnations + 1)
+        self._change_orders(incarnations=self.incarnations + 1)
         return self.incarnations
 
     def announce(self, notice: str) -> None:
-        self._order(notice=notice)
+        self._change_orders(notice=notice)
 
     def _update(self, node: Node, **fields: Any) -> None:
         if self._log.set(node, ("nodes", "by_id", node.id), fields) and "role" in fields:

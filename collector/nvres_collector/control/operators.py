@@ -7,7 +7,7 @@ from nvres.wire.restarts import Policy, Saved
 from nvres.wire.text import name_ranks
 from nvres_collector.control.hangs import JobProgress
 from nvres_collector.control.job import Job, Presence
-from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, name_members
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble
@@ -16,8 +16,8 @@ _SAVE_SKEW_SECONDS = 10.0
 """How long ranks that have saved wait for one that neither saves nor waits for them."""
 
 
-class Operators:
-    def __init__(self, protocol: RestartProtocol, launchers: Launchers) -> None:
+class OperatorHandler:
+    def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
         self._requests = protocol.job.state.requests
         self._saved_in: int | None = None

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 from nvres.wire.nodes import NodeOrder, Watch
 from nvres.wire.restarts import Order
 from nvres.wire.session import Notice
-from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
 
 _Receiver = TypeVar("_Receiver", Member, Node)
 
 
-class Orders:
+class OrderSender:
     """Sends the newest order to all when a decision renews it, and to any process that lacks it."""
 
-    def __init__(self, protocol: RestartProtocol, launchers: Launchers) -> None:
+    def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
         self._sent_to_all = 0
         self._ranks_behind: list[Member] = []

@@ -126,16 +126,16 @@ class Lifecycle(Part, frozen=True):
             self._change(finished_generation=None)
 
     def begin_generation(self, generation: int, call_began: int) -> None:
-        self._order(generation=generation, call_began=call_began)
+        self._change_orders(generation=generation, call_began=call_began)
 
     def note_return(self, now: float) -> None:
         self._change(first_returned_at=self.first_returned_at or now)
 
     def fail(self, why: str, reporter: int | None, *, signalled: bool) -> None:
-        self._order(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
+        self._change_orders(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
 
     def conclude(self, outcome: Outcome) -> None:
-        self._order(outcome=outcome)
+        self._change_orders(outcome=outcome)
 
     def abandon(self, state: bytes) -> None:
         self._change(before_silence=state)

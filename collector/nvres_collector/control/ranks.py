@@ -30,7 +30,7 @@ _MOST_HEALTH_EVENTS = 500
 _STACK_KEPT_SECONDS = 10.0
 
 
-class Ranks:
+class RankHandler:
     def __init__(self, protocol: RestartProtocol) -> None:
         self._job, self._protocol = protocol.job, protocol
 

@@ -15,7 +15,7 @@ def summary(job: Job) -> views.JobSummary:
         job=state.ref.name,
         run=state.run,
         started=state.started,
-        state=_job_state(job),
+        state=_run_state(job),
         generation=job.generation,
         world_size=job.members.active_world_size,
     )
@@ -29,7 +29,7 @@ def status(job: Job) -> JobStatus:
         simulated=state.ref.simulated,
         time=job.now,
         started=state.started,
-        state=_job_state(job),
+        state=_run_state(job),
         is_final=job.phase.is_final,
         generation=job.generation,
         world_size=job.members.active_world_size,
@@ -75,7 +75,7 @@ def conclude(job: Job, conclusions: Conclusions) -> None:
     job.send(job.contact.peers(first), Findings(tuple(now.values())))
 
 
-def _job_state(job: Job) -> views.JobState:
+def _run_state(job: Job) -> views.RunState:
     if outcome := job.lifecycle.outcome:
         return "finished" if outcome.ok else "failed"
     if (last := job.restarts.last) and last.state == "restarting":

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nvres.wire.restarts import Resumed
 from nvres.wire.telemetry import StepRange
 from nvres.wire.text import name_ranks
-from nvres.wire.views import BLAMELESS_CAUSES, Cause, Phases, Restart
+from nvres.wire.views import BLAMELESS_CAUSES, Cause, Restart, RestartTimings
 from nvres_collector.control.changes import Part
 from nvres_collector.control.members import Member
 
@@ -87,7 +87,7 @@ class Restarts(Part, frozen=True):
         record = Restart(
             generation=generation,
             time=now - trouble.age,
-            phases=Phases(detect=trouble.age),
+            phases=RestartTimings(detect=trouble.age),
             step=step,
             **_facts(trouble),
         )

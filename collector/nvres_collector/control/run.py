@@ -11,12 +11,12 @@ from nvres.wire.telemetry import Pulse, StackWanted
 from nvres_collector.control import reporting
 from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.job import Job, Presence
-from nvres_collector.control.launchers import Launchers
+from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
-from nvres_collector.control.operators import Operators
-from nvres_collector.control.orders import Orders
+from nvres_collector.control.operators import OperatorHandler
+from nvres_collector.control.orders import OrderSender
 from nvres_collector.control.protocol import RestartProtocol
-from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.status import JobStatus, ViewRequest
 
@@ -36,11 +36,11 @@ class Run:
         """`journalled` is the term and the serial that the run was recovered at, if it was."""
         self.job, self._journalled = job, journalled
         self.protocol = RestartProtocol(job)
-        self.ranks = Ranks(self.protocol)
-        self._launchers = Launchers(self.protocol, self.ranks)
-        self._operators = Operators(self.protocol, self._launchers)
+        self.ranks = RankHandler(self.protocol)
+        self._launchers = LauncherHandler(self.protocol, self.ranks)
+        self._operators = OperatorHandler(self.protocol, self._launchers)
         self._deadlines = Deadlines(self.protocol, self._launchers)
-        self._orders = Orders(self.protocol, self._launchers)
+        self._orders = OrderSender(self.protocol, self._launchers)
         self._greeted: set[int | str] = set()
         self._settled_version = 0
         self._inspect_at = self._score_at = 0.0

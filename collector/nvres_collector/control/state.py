@@ -49,7 +49,7 @@ class Serials(Part, frozen=True):
         self._change(serial=self.serial + 1, for_all=self.serial + 1 if for_all else self.for_all)
 
     def outrank(self, term: int) -> None:
-        self._order(term=max(self.term, term + 1))
+        self._change_orders(term=max(self.term, term + 1))
 
 
 class Requests(Part, frozen=True):
@@ -61,10 +61,10 @@ class Requests(Part, frozen=True):
     """By the request's id, so that asking twice restarts once."""
 
     def defer(self, request: RestartRequest) -> None:
-        self._order(pending=request)
+        self._change_orders(pending=request)
 
     def drop_pending(self) -> None:
-        self._order(pending=None)
+        self._change_orders(pending=None)
 
     def remember(self, request: RestartRequest, verdict: Verdict) -> None:
         self._put("verdicts", request.id, verdict)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
 from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
-from nvres.wire.views import Event, Finding, JobState, PendingRestart, Restart
+from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
 
 
 class ProcessStatus(Struct, frozen=True, gc=False):
@@ -63,7 +63,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     simulated: bool
     time: float
     started: float
-    state: JobState
+    state: RunState
     is_final: bool
     """The run has ended, and all of its timings have been given out."""
     generation: int

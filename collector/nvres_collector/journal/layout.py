@@ -13,7 +13,7 @@ from nvres.wire.discovery import home
 from nvres.wire.errors import UsageError
 from nvres.wire.nodes import Outcome
 from nvres.wire.telemetry import Timings
-from nvres.wire.views import JobState, Restart
+from nvres.wire.views import Restart, RunState
 from nvres_collector.control.changes import replay
 
 VERSION = 2
@@ -66,7 +66,7 @@ class RunRecord(msgspec.Struct, frozen=True):
     job: str
     started: float
     updated: float
-    state: JobState
+    state: RunState
     generation: int
     world_size: int
     ended: bool

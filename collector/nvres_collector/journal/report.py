@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from nvres.wire.views import ENDED_STATES, Finding, JobState, Restart, Snapshot, View
+from nvres.wire.views import ENDED_STATES, Finding, Restart, RunState, Snapshot, View
 from nvres_collector.analysis.ledger import STRAGGLERS, Episode, Ledger, is_slowdown
 from nvres_collector.journal.layout import JournalError
 from nvres_collector.journal.reader import Journal
@@ -51,7 +51,7 @@ class Report(View, frozen=True, kw_only=True):
     schema: int = 1
     job: str
     run: str
-    state: JobState
+    state: RunState
     live: bool
     simulated: bool
     started: float

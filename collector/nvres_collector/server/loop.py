@@ -16,8 +16,8 @@ from nvres_collector.control.state import Action, Epoch, SaveSnapshot, Send
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
-from nvres_collector.server.gate import Gate
 from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.peer_socket import PeerSocket
 
 if TYPE_CHECKING:
     from nvres_collector.metrics import Metrics
@@ -49,14 +49,14 @@ def next_pace(pace: float, busy_share: float) -> float:
 class Loop:
     def __init__(
         self,
-        gate: Gate,
+        peer_socket: PeerSocket,
         core: Collector,
         monitor: MonitorThread,
         archive: Archive,
         backup: Backup | None,
         metrics: "Metrics | None",
     ) -> None:
-        self._gate, self._core, self._archive, self._metrics = gate, core, archive, metrics
+        self._socket, self._core, self._archive, self._metrics = peer_socket, core, archive, metrics
         self._backup, self._monitor = backup, monitor
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were looked for already, so that a dropped run is not read again."""
@@ -66,7 +66,7 @@ class Loop:
         self._cpu = time.thread_time()
         self._last_batch = 0
         core.guard = self._guard
-        gate.wake_on(monitor.has_results)
+        peer_socket.wake_on(monitor.has_results)
 
     def turn(self) -> None:
         with self._guard():
@@ -109,7 +109,7 @@ class Loop:
         if core.connections >= _MANY_CONNECTIONS and self._last_batch < _BATCH // 8:
             time.sleep(_BATCHING_SECONDS)  # Batches cost less CPU than single messages.
         wait, self._last_batch = max(0.0, self._tick_at - clock()), 0
-        for peer, frame, may_control in self._gate.receive(wait, _BATCH):
+        for peer, frame, may_control in self._socket.receive(wait, _BATCH):
             self._last_batch += 1
             now = now or clock()
             if spent[peer] >= limits.MESSAGES_PER_SECOND:
@@ -147,17 +147,17 @@ class Loop:
         self._archive.apply(actions)
         for action in actions:
             if isinstance(action, Send):
-                self._gate.send(action.peers, codec.encode(action.message))
+                self._socket.send(action.peers, codec.encode(action.message))
             elif self._metrics and isinstance(action, SaveSnapshot):
                 self._metrics.publish(action.snapshot)
-        self._gate.flush()
+        self._socket.flush()
         self._monitor.submit(actions)
 
     def _update_rates(self, now: float) -> None:
         if now - self._second_at >= 1:
             self._second_at = now
             self._spent.clear()
-            self._core.refusals["wrong_key"] = self._gate.wrong_keys
+            self._core.refusals["wrong_key"] = self._socket.wrong_keys
             if self._metrics:
                 self._metrics.count_refusals(self._core.refusals | +self._monitor.problems)
         if now - self._paced_at >= 5:

@@ -22,9 +22,9 @@ from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
 from nvres_collector.journal import Archive, Journal, layout
 from nvres_collector.server.backup import Backup
-from nvres_collector.server.gate import Gate
 from nvres_collector.server.loop import EPOCH, Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.peer_socket import PeerSocket
 
 _LINGER_SECONDS = 2.0
 _UNUSED_SECONDS = 30.0
@@ -95,7 +95,7 @@ def _run(
 ) -> None:
     core.most_connections = _raise_descriptor_limit() - 64
     with ExitStack() as stack:
-        gate = stack.enter_context(closing(Gate(listener, load_keys())))
+        peer_socket = stack.enter_context(closing(PeerSocket(listener, load_keys())))
         archive = stack.enter_context(closing(Archive(address)))
         metrics = None
         if metrics_address:
@@ -111,7 +111,7 @@ def _run(
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
         tune_interpreter()
         monitor = stack.enter_context(closing(MonitorThread(_load_ledger, clock)))
-        loop = Loop(gate, core, monitor, archive, backup, metrics)
+        loop = Loop(peer_socket, core, monitor, archive, backup, metrics)
         while not is_done():
             loop.turn()
         loop.finish()

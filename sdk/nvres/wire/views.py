@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from nvres.wire.telemetry import GpuReading, Health
 
-JobState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
-ENDED_STATES: tuple[JobState, ...] = ("finished", "failed")
+RunState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
+ENDED_STATES: tuple[RunState, ...] = ("finished", "failed")
 RankState = Literal[
     "starting", "active", "waiting", "hung", "unreachable", "spare", "lost", "excluded", "done"
 ]
@@ -40,7 +40,7 @@ class Finding(View, frozen=True, kw_only=True):
     """The id lasts while the finding holds, and is never used again in its run."""
 
 
-class Phases(View, frozen=True, kw_only=True):
+class RestartTimings(View, frozen=True, kw_only=True):
     """Where a restart's time went, in seconds."""
 
     detect: float | None = None
@@ -65,7 +65,7 @@ class Restart(View, frozen=True, kw_only=True):
     state: Literal["restarting", "done", "failed"] = "restarting"
     seconds: float | None = None
     """The time until all ranks had finished a step again, or so far only until they ran."""
-    phases: Phases = Phases()
+    phases: RestartTimings = RestartTimings()
     step: int | None = None
     """The furthest step that was reached before the restart."""
     steps_lost: int | None = None
@@ -156,7 +156,7 @@ class Snapshot(View, frozen=True, kw_only=True):
     """Identifies this run of the job, and names its journal."""
     time: float
     started: float
-    state: JobState
+    state: RunState
     generation: int
     world_size: int
     simulated: bool = False
@@ -199,6 +199,6 @@ class JobSummary(View, frozen=True, kw_only=True):
     job: str
     run: str
     started: float
-    state: JobState
+    state: RunState
     generation: int
     world_size: int

@@ -11,7 +11,7 @@ from nvres.wire.restarts import Order
 from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.phases import PHASES, TRANSITIONS, IllegalTransition
 from nvres_collector.control.protocol import RestartProtocol
-from nvres_collector.control.ranks import Ranks
+from nvres_collector.control.ranks import RankHandler
 from tests.simulation.job import Job
 from tests.simulation.schedules import play
 from tests.simulation.world import PlantedError, World
@@ -70,7 +70,7 @@ def test_a_message_that_always_raises_is_passed_over_in_plain_sight(monkeypatch)
         raise PlantedError
 
     job = running(world := World(seed=0))
-    monkeypatch.setattr(Ranks, "_on_health", on_health)
+    monkeypatch.setattr(RankHandler, "_on_health", on_health)
     job.ranks[0].raise_alarm()
     job.ranks[0].raise_()
     assert world.run(10, until=lambda: job.is_stepping(1))

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import astuple
 
-from nvres.wire.views import Finding, Phases, Restart
+from nvres.wire.views import Finding, Restart, RestartTimings
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import Journal
@@ -68,7 +68,7 @@ def test_repeated_steps_are_unknown_without_step_numbers():
 @pytest.mark.parametrize(
     "ending",
     [
-        restart(1, at=10, seconds=31, cause="hang", phases=Phases(detect=30)),
+        restart(1, at=10, seconds=31, cause="hang", phases=RestartTimings(detect=30)),
         restart(1, at=40, seconds=1, cause="operator"),
     ],
     ids=["timeout", "operator"],
@@ -118,7 +118,7 @@ def test_a_run_too_short_for_live_findings_is_scored_from_its_timings():
 
 
 def test_a_hang_counts_from_the_last_progress_in_a_job_without_steps():
-    ending = restart(1, at=10, seconds=11, cause="hang", phases=Phases(detect=10))
+    ending = restart(1, at=10, seconds=11, cause="hang", phases=RestartTimings(detect=10))
     ledger = ledger_of(
         snapshot(14, scored=4),
         snapshot(16, state="hung"),

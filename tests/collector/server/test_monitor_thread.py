@@ -17,9 +17,9 @@ from nvres_collector.control.state import SaveSnapshot
 from nvres_collector.control.status import RankTimings, ViewRequest
 from nvres_collector.journal import Archive, Journal, layout
 from nvres_collector.server import monitor_thread
-from nvres_collector.server.gate import Gate
 from nvres_collector.server.loop import Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.peer_socket import PeerSocket
 from nvres_tui.client import Client
 from nvres_tui.demo.simulated_ranks import Cluster
 from nvres_tui.demo.simulation import SimulatedJob
@@ -44,10 +44,10 @@ def serve(stack):
     """A collector on threads of this process, which journals all when `stack` is closed."""
     listener = Address("127.0.0.1", 0).listen()
     address = Address(*listener.getsockname()[:2])
-    gate = stack.enter_context(closing(Gate(listener, load_keys())))
+    peer_socket = stack.enter_context(closing(PeerSocket(listener, load_keys())))
     archive = stack.enter_context(closing(Archive(address)))
     monitor = stack.enter_context(closing(MonitorThread(lambda run: Ledger(), clock)))
-    loop = Loop(gate, Collector("c", clock(), standalone=True), monitor, archive, None, None)
+    loop = Loop(peer_socket, Collector("c", clock(), standalone=True), monitor, archive, None, None)
     is_done = threading.Event()
 
     def run():

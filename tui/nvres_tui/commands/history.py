@@ -12,7 +12,7 @@ from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Events, GetEvents
 from nvres.wire.text import counted
-from nvres.wire.views import ENDED_STATES, Event, JobState, JobSummary
+from nvres.wire.views import ENDED_STATES, Event, JobSummary, RunState
 from nvres_collector.journal import RunRecord, recorded_runs
 from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import job_argument, json_option
@@ -29,7 +29,7 @@ _RECONNECT_SECONDS = 20.0
 class _ListedRun(Struct, frozen=True):
     job: str
     run: str
-    state: JobState
+    state: RunState
     live: bool
     started: float
     generation: int

@@ -12,7 +12,7 @@ from rich.cells import cell_len, set_cell_size
 from textual.content import Content
 
 from nvres.wire.text import plain, plain_lines
-from nvres.wire.views import Finding, JobState, RankView
+from nvres.wire.views import Finding, RankView, RunState
 
 # Styles are Textual's, and their colours are the theme's.
 FAINT, DIM, ACCENT = "$faint", "$secondary", "$primary"
@@ -208,7 +208,7 @@ def score_style(score: float | None) -> str:
     return next((style for least, style in _SCORE_STYLES if round(score, 2) >= least), BAD)
 
 
-def job_style(state: JobState) -> str:
+def job_style(state: RunState) -> str:
     return _JOB_STATE_STYLES.get(state, WARN)
 
 

@@ -11,7 +11,7 @@ from textual.widgets import OptionList
 
 from nvres.wire.operator import EventDetail, Frame, Wanted
 from nvres.wire.text import name_ranks
-from nvres.wire.views import Event, Phases, Restart
+from nvres.wire.views import Event, Restart, RestartTimings
 from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import stack_lines
 from nvres_tui.dashboard.text import DIM, flow, labelled, line, pad, paragraph
@@ -112,7 +112,7 @@ def restart_duration(restart: Restart) -> str:
     return f"{text.duration(restart.seconds)} {measured_until(restart)}"
 
 
-def phase_bars(phases: Phases, width: int) -> list[Content]:
+def phase_bars(phases: RestartTimings, width: int) -> list[Content]:
     known = _known_phases(phases)
     total = sum(known.values()) or 1
     return [
@@ -125,10 +125,10 @@ def phase_bars(phases: Phases, width: int) -> list[Content]:
     ]
 
 
-def _phase_words(phases: Phases, width: int) -> list[Content]:
+def _phase_words(phases: RestartTimings, width: int) -> list[Content]:
     known = _known_phases(phases).items()
     return flow([labelled(name, text.duration(seconds)) for name, seconds in known], width, 2)
 
 
-def _known_phases(phases: Phases) -> dict[str, float]:
+def _known_phases(phases: RestartTimings) -> dict[str, float]:
     return {text.words(name): took for name, took in asdict(phases).items() if took is not None}

@@ -19,7 +19,7 @@ from nvres.wire.sockets import ServerSocket
 _CONTROL, _VIEWER = "control", "viewer"
 
 
-class Gate:
+class PeerSocket:
     def __init__(self, listener: socket.socket, keys: Keys) -> None:
         if keys.server is None or keys.control is None:
             raise UsageError("a collector needs the secret; NVRES_KEY holds a view-only key")

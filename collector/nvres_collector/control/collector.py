@@ -22,6 +22,7 @@ from nvres_collector.control.state import Action, Epoch, JobState, Send
 from nvres_collector.control.status import Conclusions, RunForgotten
 
 ENDED_RUNS_KEPT_SECONDS = 60.0
+REQUEST_FAILED = Refused("the request ran into a bug in nvres; see the collector's log", retry=True)
 _DEAF_SECONDS = 2.0
 _OPENERS = frozenset(get_args(Hello | NodeHello | FromOperator))
 _NO_EPOCH = Epoch()
@@ -84,7 +85,11 @@ class Collector:
             known[0].job.clock.set(now)
             known[0].hear(known[1], packet)
         elif isinstance(body, FromOperator):
-            return self._answer(peer, body, may_control)
+            try:
+                return self._answer(peer, body, may_control)
+            except Exception:
+                self._send(peer, REQUEST_FAILED)
+                raise
         elif not may_control:
             self.refuse(peer, "view_only", _VIEW_ONLY)
         elif isinstance(body, Hello | NodeHello):
@@ -298,7 +303,7 @@ class Collector:
         self, state: JobState, skew: float = 0, journalled: tuple[int, int] | None = None
     ) -> Run:
         state = replace(state, epoch=Epoch(self._epoch.boot, self._epoch.offset + skew))
-        run = Run(Job(state, self._now, skew), journalled)
+        run = Run(Job(state, self._now, skew), journalled, lambda: self.guard())
         self.runs[state.run] = self._latest[state.ref.key] = run
         return run
 

@@ -1,6 +1,7 @@
 """What happens when time passes in silence. The table of phases says which deadlines run when."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from nvres.wire.text import name_ranks
 from nvres_collector.control.hangs import JobProgress
@@ -21,7 +22,8 @@ class Deadlines:
     def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
 
-    def enforce(self) -> None:
+    def checks(self) -> Iterator[Callable[[], None]]:
+        """Each is a decision of its own, and must be made before the next one is taken."""
         job = self._job
         checks: dict[Deadline, Callable[[], None]] = {
             "hang": self._check_hang,
@@ -32,14 +34,13 @@ class Deadlines:
         }
         for deadline, check in checks.items():
             if deadline in job.phase.deadlines:
-                check()
+                yield check
         # These run in every phase.
-        self._protocol.end_lingerers(job.timeouts.hard)
-        if self._has_vanished():
-            self._abandon("it")
+        yield partial(self._protocol.end_lingerers, job.timeouts.hard)
+        yield self._check_vanished
         for node in list(job.nodes):
             if node.launcher and not job.phase.is_final:
-                self._check_node(node, node.launcher.node_timeout)
+                yield partial(self._check_node, node, node.launcher.node_timeout)
 
     def _check_hang(self) -> None:
         job, launcher, progress = self._job, self._job.nodes.launcher, JobProgress.now(self._job)
@@ -175,16 +176,17 @@ class Deadlines:
         heard = any(contact.reaches(m) or contact.reaches_node_of(m) for m in job.members.active())
         return heard and job.hang is None
 
-    def _has_vanished(self) -> bool:
+    def _check_vanished(self) -> None:
         """Spares don't count, and are not promoted: the silent ranks may be training on."""
         job, is_running = self._job, self._job.phase.runs_function
         if job.seconds_in_phase < _ABANDON_SECONDS:
-            return False
+            return
         members = job.members.active() if is_running else job.members.live()
         hosts = {member.node for member in members}
         nodes = [node for node in job.nodes if node.id in hosts or not (hosts or is_running)]
         senders: list[Member | Node] = [*members, *nodes]
-        return all(job.contact.silence(sender) >= _ABANDON_SECONDS for sender in senders)
+        if all(job.contact.silence(sender) >= _ABANDON_SECONDS for sender in senders):
+            self._abandon("it")
 
     def _abandon(self, whom: str) -> None:
         why = f"nothing was heard from {whom} for {_ABANDON_SECONDS:.0f} s"

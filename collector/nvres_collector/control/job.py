@@ -183,6 +183,7 @@ class Job:
 
     def fire(self, event: PhaseEvent) -> None:
         self.lifecycle.fire(event, self.now)
+        self.log.undo.append((setattr, self, "hang", self.hang))
         self.hang = None
 
     def send(self, peers: Sequence[bytes], message: FromCollector) -> None:

@@ -225,7 +225,7 @@ class RankHandler:
             job.members.note_bad_hardware(member)
         is_news = "fail" in (health.status, before and before.status)
         if is_news and presence.health_events < _MOST_HEALTH_EVENTS:
-            presence.health_events += 1
+            job.log.set(presence, None, {"health_events": presence.health_events + 1})
             result = {"pass": "passes", "fail": "failed", "unknown": "is unknown"}[health.status]
             detail = f": {health.detail}" if health.detail else ""
             text = f"rank {member.label} on {member.host}: check {health.check} {result}{detail}"

@@ -1,6 +1,7 @@
 """One run of one job. Each message, deadline and step towards the next phase is one decision."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from nvres.wire.codec import Packet
 from nvres.wire.nodes import NodeHello
@@ -32,9 +33,17 @@ _MOST_TERM = 2**20
 
 
 class Run:
-    def __init__(self, job: Job, journalled: tuple[int, int] | None = None) -> None:
-        """`journalled` is the term and the serial that the run was recovered at, if it was."""
-        self.job, self._journalled = job, journalled
+    def __init__(
+        self,
+        job: Job,
+        journalled: tuple[int, int] | None = None,
+        guard: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`journalled` is the term and the serial that the run was recovered at, if it was.
+
+        `guard` keeps a decision that raises from cancelling those after it.
+        """
+        self.job, self._journalled, self._guard = job, journalled, guard
         self.protocol = RestartProtocol(job)
         self.ranks = RankHandler(self.protocol)
         self._launchers = LauncherHandler(self.protocol, self.ranks)
@@ -42,7 +51,7 @@ class Run:
         self._deadlines = Deadlines(self.protocol, self._launchers)
         self._orders = OrderSender(self.protocol, self._launchers)
         self._greeted: set[int | str] = set()
-        self._settled_version = 0
+        self._settled_version = self._saves = 0
         self._inspect_at = self._score_at = 0.0
         self._saved_at: float | None = None
         self._reported_hang = False
@@ -162,15 +171,15 @@ class Run:
     def settle(self) -> None:
         """Moves the job on as far as what is known allows, and sends the orders for that."""
         job, gates = self.job, self.protocol.gates
-        try:
-            while self._settled_version != job.log.version:
-                self._settled_version = job.log.version
-                self._step()
-            if gates.closing is not None:
-                with job.decision:
-                    gates.advance()
-        finally:  # The decisions before one that raised still hold.
-            self._orders.send()
+        if self._settled_version != job.log.version:
+            with self._guard():
+                while self._settled_version != job.log.version:
+                    self._settled_version = job.log.version
+                    self._step()
+        if gates.closing is not None:
+            with self._guard(), job.decision:
+                gates.advance()
+        self._orders.send()
 
     def take_actions(self, *, is_last: bool = False) -> list[Action]:
         """Changes are saved before anything is sent. Until then they may wait a little."""
@@ -184,11 +193,15 @@ class Run:
             or job.now - self._saved_at >= _MOST_SECONDS_UNSAVED
             or any(type(action) in (Send, SaveEvent) for action in actions)
         ):
-            actions.append(SaveState(job.state, job.log.unsaved))
+            actions.append(SaveState(job.state, job.log.unsaved, self._saves))
         else:
             return actions
         self._saved_at, job.log.unsaved = job.now, []
-        return [*actions, self._status()] if job.phase.is_final else actions
+        self._saves += 1
+        if job.phase.is_final:
+            with self._guard():
+                actions.append(self._status())
+        return actions
 
     def _step(self) -> None:
         """Looks for the event that the phase is waiting for."""
@@ -214,12 +227,14 @@ class Run:
 
     def _inspect(self) -> None:
         job, was_hung = self.job, self.job.hang is not None
-        with job.decision:
-            self._deadlines.enforce()
-            if job.phase.trains:
+        for check in self._deadlines.checks():
+            with self._guard(), job.decision:
+                check()
+        if job.hang and not was_hung:
+            self._ask_for_stacks(job.members.live(), forget=False)
+        if job.phase.trains:
+            with self._guard(), job.decision:
                 self.protocol.note_first_steps()
-            if job.hang and not was_hung:
-                self._ask_for_stacks(job.members.live(), forget=False)
 
     def _catch_up(
         self, sender: Member | Node, presence: Presence, packet: Packet, *, can_wait: bool = False

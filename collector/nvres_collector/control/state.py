@@ -173,6 +173,8 @@ class SaveState(Struct, gc=False):
     state: JobState
     changes: Sequence[Change] | None = None
     """What led to it from the last one that was saved. None if it is to be stored whole."""
+    number: int = 0
+    """Counts the run's saves, so that one that was dropped is noticed."""
 
 
 class SaveEvent(Struct, gc=False):
@@ -199,15 +201,17 @@ class StateEncoder:
     """
 
     def __init__(self) -> None:
-        self._term = self._room = 0
+        self._term = self._room = self._number = 0
 
     def encode(self, save: SaveState) -> tuple[bytes, bool]:
         """Returns an entry, and whether it is a whole state, which replaces all before it."""
         term = save.state.serials.term
-        if save.changes is not None and term == self._term and self._room > 0:
+        has_gap = term != self._term or save.number > self._number + 1
+        if save.changes is not None and not has_gap and self._room > 0:
             entry = msgpack.encode(save.changes)
-            self._room -= len(entry)
+            self._number, self._room = save.number, self._room - len(entry)
             return entry, False
         entry = msgpack.encode(save.state)
-        self._term, self._room = term, max(2 * len(entry), _LEAST_BYTES_OF_CHANGES)
+        self._term, self._number = term, save.number
+        self._room = max(2 * len(entry), _LEAST_BYTES_OF_CHANGES)
         return entry, True

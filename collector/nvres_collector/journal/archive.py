@@ -15,10 +15,12 @@ from pathlib import Path
 
 import msgspec
 
+from nvres.wire import limits
 from nvres.wire.address import Address
 from nvres.wire.discovery import refresh
 from nvres.wire.errors import NvresError
 from nvres.wire.views import ENDED_STATES, Event
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import layout
@@ -33,6 +35,7 @@ _FLUSH_SECONDS = 1.0
 _SWEEP_SECONDS = 3600.0
 _MOST_ENDED_RUNS_WAITING = 16
 _RECOVERED_EVENTS = 500
+_MOST_LEDGERS = 4 * limits.JOBS
 _FILE_TROUBLE = (OSError, NvresError, sqlite3.DatabaseError, msgspec.DecodeError)
 _log = logging.getLogger(__name__)
 _MOST_RUNS = 200
@@ -52,6 +55,10 @@ class Archive:
         self._recorders: dict[str, Recorder] = {}
         self._troubled: set[Recorder] = set()
         """Their last write failed. They are tried again each second, and not waited for."""
+        self._ledgers: dict[str, bytes] = {}
+        """The newest of each recent run, for when the run is taken over or wakes up."""
+        self._begun_blank: set[str] = set()
+        """Runs that were given a blank ledger, until their first snapshot."""
         self._warned = self._has_shown_bug = False
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], threading.Event] | None]
         self._tasks = queue.SimpleQueue()
@@ -67,20 +74,23 @@ class Archive:
         """On return, states and events are in the file; the rest follows within a second."""
         decided: set[Recorder] = set()
         has_ended = False
-        with self._failures(), self._registering:
+        with self._registering:
             for action in actions:
-                if isinstance(action, RankTimings):
-                    batch = (action.generation, action.rank, action.timings)
-                    self._recorder(action.run).batches.append(batch)
-                elif isinstance(action, SaveState):
-                    decided.add(recorder := self._recorder(action.state.run))
-                    recorder.add_state(action)
-                elif isinstance(action, SaveEvent):
-                    decided.add(recorder := self._recorder(action.run))
-                    recorder.add_event(action.event)
-                elif isinstance(action, SaveSnapshot):
-                    self._recorder(action.snapshot.run).add_snapshot(action.snapshot, action.ledger)
-                    has_ended |= action.snapshot.state in ENDED_STATES
+                try:
+                    if isinstance(action, RankTimings):
+                        batch = (action.generation, action.rank, action.timings)
+                        self._recorder(action.run).batches.append(batch)
+                    elif isinstance(action, SaveState):
+                        decided.add(recorder := self._recorder(action.state.run))
+                        recorder.add_state(action)
+                    elif isinstance(action, SaveEvent):
+                        decided.add(recorder := self._recorder(action.run))
+                        recorder.add_event(action.event)
+                    elif isinstance(action, SaveSnapshot):
+                        self._add_snapshot(action)
+                        has_ended |= action.snapshot.state in ENDED_STATES
+                except Exception as error:
+                    self._report(error)
         if urgent := list(decided - self._troubled):
             self._wait_for(lambda: self._commit(urgent), _COMMIT_PATIENCE)
         if has_ended:
@@ -100,11 +110,20 @@ class Archive:
             with suppress(NvresError):
                 refresh(layout.folder())
                 with Journal(layout.path_of(run), purpose="recover") as journal:
-                    if state := journal.state():
-                        found.append((state, journal.last_events(_RECOVERED_EVENTS)))
+                    if recovered := self._read(journal):
+                        found.append(recovered)
 
         self._wait_for(read, _RECOVERY_PATIENCE)
         return found[0] if found else None
+
+    def ledger(self, run: str) -> Ledger:
+        """The ledger to carry on with. It reads no file, and any thread may ask for it."""
+        if (body := self._ledgers.get(run)) is None:
+            self._begun_blank.add(run)
+            return Ledger()
+        with self._failures():
+            return msgspec.msgpack.decode(body, type=Ledger)
+        return Ledger()
 
     def close(self) -> None:
         self._is_closing = True
@@ -117,6 +136,18 @@ class Archive:
         if recorder is None:
             recorder = self._recorders[run] = Recorder(run, self._port, self._retention.cap)
         return recorder
+
+    def _add_snapshot(self, save: SaveSnapshot) -> None:
+        run = save.snapshot.run
+        recorder = self._recorder(run)
+        if run in self._begun_blank:
+            self._begun_blank.remove(run)
+            recorder.may_replace_ledger = None
+        recorder.add_snapshot(save.snapshot, save.ledger)
+        self._ledgers.pop(run, None)
+        self._ledgers[run] = save.ledger
+        if len(self._ledgers) > _MOST_LEDGERS:
+            del self._ledgers[next(iter(self._ledgers))]
 
     def _wait_for(self, task: Callable[[], None], patience: float) -> None:
         if self._is_closing or (self._last_task and not self._last_task.is_set()):
@@ -146,10 +177,18 @@ class Archive:
         for path, record in reversed(runs.items()):
             if not record.ended and (record.machine, record.port) == here:
                 with self._failures(), Journal(path, purpose="recover") as journal:
-                    if state := journal.state():
-                        found.append((state, journal.last_events(_RECOVERED_EVENTS)))
+                    if recovered := self._read(journal):
+                        found.append(recovered)
                         with self._registering:
                             self._recorder(record.run).resume(record)
+
+    def _read(self, journal: Journal) -> tuple[JobState, list[Event]] | None:
+        if (state := journal.state()) is None:
+            return None
+        if ledger := journal.encoded_ledger():
+            with self._registering:
+                self._ledgers.setdefault(state.run, ledger)
+        return state, journal.last_events(_RECOVERED_EVENTS)
 
     def _flush_often(self) -> None:
         swept = -_SWEEP_SECONDS
@@ -195,11 +234,14 @@ class Archive:
         except Exception as error:
             if recorder:
                 self._troubled.add(recorder)
-            if isinstance(error, _FILE_TROUBLE) and not isinstance(error, sqlite3.ProgrammingError):
-                self._warn(_cannot_write(str(error) or type(error).__name__))
-            elif not self._has_shown_bug:
-                self._has_shown_bug = True
-                _log.exception("a bug in nvres may leave gaps in the journal; jobs go on")
+            self._report(error)
+
+    def _report(self, error: Exception) -> None:
+        if isinstance(error, _FILE_TROUBLE) and not isinstance(error, sqlite3.ProgrammingError):
+            self._warn(_cannot_write(str(error) or type(error).__name__))
+        elif not self._has_shown_bug:
+            self._has_shown_bug = True
+            _log.exception("a bug in nvres may leave gaps in the journal; jobs go on")
 
     def _warn(self, message: str) -> None:
         if not self._warned:

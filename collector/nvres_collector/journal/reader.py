@@ -229,6 +229,10 @@ class Journal:
             body = self._document("ledger")
             return layout.decode(body, Ledger) if body else Ledger()
 
+    def encoded_ledger(self) -> bytes | None:
+        with self._reading():
+            return self._document("ledger")
+
     def events(self, after: int = 0) -> Iterator[Event]:
         query = "SELECT number, body FROM events WHERE number > ? ORDER BY number LIMIT ?"
         with self._reading():

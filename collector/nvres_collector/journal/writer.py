@@ -5,6 +5,7 @@ divides its number. So the last `reach` blocks are whole, then every second is l
 fourth, and so on back to block 0. The first and the newest always stay, and so does every event.
 """
 
+import logging
 import os
 import socket
 import sqlite3
@@ -44,6 +45,7 @@ _SHRINK = 0.7
 _LEAST_REACH = 1 / 1024
 _ROWS_AT_ONCE = 512
 _DELETES_AT_ONCE = 16
+_log = logging.getLogger(__name__)
 
 
 def is_local(path: Path) -> bool:
@@ -101,6 +103,11 @@ class Writer:
             row = connection.execute(query).fetchone()
         return int(row[0]) if row else -1
 
+    def has_ledger(self) -> bool:
+        with self.transaction() as connection:
+            query = "SELECT 1 FROM documents WHERE name = 'ledger'"
+            return connection.execute(query).fetchone() is not None
+
     def used_bytes(self) -> int:
         with self.transaction() as connection:
             pages, free, size = (
@@ -144,6 +151,8 @@ class Recorder:
     def __init__(self, run: str, port: int, cap: int) -> None:
         self.writer = Writer(run)
         self.batches: deque[Batch] = deque(maxlen=_WAITING_BATCHES)
+        self.may_replace_ledger: bool | None = True
+        """None if the ledger began blank, and the file has yet to be searched for an older one."""
         self._port, self._cap = port, cap
         self._record: RunRecord | None = None
         self._encoder = StateEncoder()
@@ -242,9 +251,17 @@ class Recorder:
             "snapshots", self._snapshot_block + 1, snapshot.time, layout.pack(snapshot)
         )
         self._snapshot_block += 1
+        if self.may_replace_ledger is None:
+            self.may_replace_ledger = not self.writer.has_ledger()
+            if not self.may_replace_ledger:
+                _log.warning(
+                    "the journal of %s could not be read when the run was taken over, so its "
+                    "report accounts only for the time until then",
+                    snapshot.run,
+                )
         with self._saving:  # Or an older record could overwrite a newer one.
             record = None if self._entries else self._record
-            self.writer.save(record, {"ledger": ledger})
+            self.writer.save(record, {"ledger": ledger} if self.may_replace_ledger else {})
 
     def _write_batches(self, batches: list[Batch]) -> None:
         if not self._has_room:

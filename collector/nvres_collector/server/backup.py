@@ -40,23 +40,23 @@ class Backup:
         if not (saves := [action for action in actions if isinstance(action, SaveState)]):
             return
         new = []
+        appends, self._can_append = self._can_append, False  # An error may leave the file behind.
         for save in saves:
             run = save.state.run
             if save.state.has_ended and not save.state.lifecycle.before_silence:
-                self._can_append &= self._entries.pop(run, None) is None
+                appends &= self._entries.pop(run, None) is None
                 self._encoders.pop(run, None)
                 continue
             entry, is_whole = self._encoders[run].encode(save)
             if is_whole:
-                self._entries[run], self._can_append = [], False
+                self._entries[run], appends = [], False
             self._entries[run].append(entry)
             new.append((run, entry))
         with suppress(OSError):
-            self._write(new)
+            self._write(new, appends)
 
-    def _write(self, new: list[tuple[str, bytes]]) -> None:
+    def _write(self, new: list[tuple[str, bytes]], appends: bool) -> None:
         """Leaves the log as it is until the header changes, in case this process is killed."""
-        appends, self._can_append = self._can_append, False
         if not appends:
             new = [(run, entry) for run, entries in self._entries.items() for entry in entries]
         data = b"".join(map(msgpack.packb, new))

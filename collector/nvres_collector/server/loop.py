@@ -91,7 +91,8 @@ class Loop:
         if results := self._monitor.take():
             for result in results:
                 if isinstance(result, Conclusions):
-                    self._core.conclude(result, clock())
+                    with self._guard():
+                        self._core.conclude(result, clock())
             self._act(self._core.flush() + [r for r in results if not isinstance(r, Conclusions)])
 
     @contextmanager
@@ -100,9 +101,12 @@ class Loop:
         try:
             yield
         except Exception:
-            self._core.refusals["internal_error"] += 1
-            if self._core.refusals["internal_error"] <= 20:
-                _log.exception("internal error; carrying on")
+            self._note_error()
+
+    def _note_error(self) -> None:
+        self._core.refusals["internal_error"] += 1
+        if self._core.refusals["internal_error"] <= 20:
+            _log.exception("internal error; carrying on")
 
     def _read(self) -> None:
         core, spent, now = self._core, self._spent, 0.0
@@ -116,16 +120,23 @@ class Loop:
                 self._throttle(peer)
                 continue
             try:
-                packet = codec.decode_packet(frame)
-            except codec.WireError as error:
-                skipped = may_control and core.skip(peer, codec.sequence_of(frame))
-                core.refuse(peer, "malformed", str(error), retry=skipped)
-                spent[peer] += 10
-            else:
-                if may_control and isinstance(packet.body, _HELLOS):
-                    self._fetch_run(packet.body)
-                spent[peer] += len(frame) // 4096
-                spent[peer] += core.receive(peer, packet, now, may_control=may_control)
+                spent[peer] += self._receive(peer, frame, now, may_control)
+            except Exception:  # The rest of the batch is from other processes.
+                self._note_error()
+                spent[peer] += 1
+
+    def _receive(self, peer: bytes, frame: bytes, now: float, may_control: bool) -> int:
+        """Returns how many messages this one counts as."""
+        core = self._core
+        try:
+            packet = codec.decode_packet(frame)
+        except codec.WireError as error:
+            skipped = may_control and core.skip(peer, codec.sequence_of(frame))
+            core.refuse(peer, "malformed", str(error), retry=skipped)
+            return 10
+        if may_control and isinstance(packet.body, _HELLOS):
+            self._fetch_run(packet.body)
+        return len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
         """Reads a run that start-up skipped, since it was given up or served by another host."""
@@ -143,13 +154,17 @@ class Loop:
     def _act(self, actions: list[Action]) -> None:
         self._monitor.give_way_to(actions)
         if self._backup:
-            self._backup.apply(actions)
+            with self._guard():
+                self._backup.apply(actions)
         self._archive.apply(actions)
         for action in actions:
-            if isinstance(action, Send):
-                self._socket.send(action.peers, codec.encode(action.message))
-            elif self._metrics and isinstance(action, SaveSnapshot):
-                self._metrics.publish(action.snapshot)
+            try:
+                if isinstance(action, Send):
+                    self._socket.send(action.peers, codec.encode(action.message))
+                elif self._metrics and isinstance(action, SaveSnapshot):
+                    self._metrics.publish(action.snapshot)
+            except Exception:
+                self._note_error()
         self._socket.flush()
         self._monitor.submit(actions)
 

@@ -11,8 +11,10 @@ from itertools import groupby
 from typing import cast
 
 from nvres.wire.restarts import Order
+from nvres.wire.session import Refused
 from nvres_collector.analysis.findings import AnalysisHooks
 from nvres_collector.analysis.ledger import Ledger
+from nvres_collector.control.collector import REQUEST_FAILED
 from nvres_collector.control.state import Action, Send
 from nvres_collector.control.status import (
     DetectorRequest,
@@ -30,6 +32,7 @@ _ORDERS_PER_SECOND = 16_000
 _TICK_SECONDS = 0.1
 _CLOSING_SECONDS = 5.0
 _MOST_ERRORS_LOGGED = 20
+_BEHIND = Refused("the collector's analysis has fallen behind; try again", retry=True)
 _log = logging.getLogger("nvres")
 
 
@@ -49,10 +52,12 @@ class MonitorThread:
         self._paused_until = 0.0
         self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
         self._results: deque[Result] = deque()
+        self._finals: dict[str, JobStatus] = {}
+        """By run, the newest final status that waits. Older ones need no analysis."""
         self._submitted = self._finished = 0
         """Each is written by one thread only, so the backlog needs no lock."""
         self._wake = threading.Event()
-        self._is_closing = False
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
         self._thread.start()
 
@@ -79,9 +84,12 @@ class MonitorThread:
                 for observation in cast(Iterator[Observation], group):
                     size, limit = _size_and_limit(observation)
                     if self.backlog < limit:
+                        if isinstance(observation, JobStatus) and observation.is_final:
+                            self._finals[observation.run] = observation
                         self._queue([observation], size)
                     else:
                         self._count_dropped(1)
+                        self._refuse(observation, _BEHIND)
                 self._wake.set()
 
     def take(self) -> list[Result]:
@@ -91,12 +99,14 @@ class MonitorThread:
 
     def finish(self) -> None:
         """Wait a little for the backlog, so that the last run's final snapshot can be taken."""
-        self._is_closing = True
+        self._closing.set()
         self._wake.set()
         self._thread.join(_CLOSING_SECONDS)
+        if self._thread.is_alive():
+            _log.warning("analysis did not finish in time: a report may lack the end of its run")
 
     def close(self) -> None:
-        self._is_closing = True
+        self._closing.set()
         self.has_results.close()
         self._signal.close()
 
@@ -111,23 +121,40 @@ class MonitorThread:
         self.problems["analysis_behind"] += count
 
     def _run(self) -> None:
-        while self._inbox or not self._is_closing:
+        while self._inbox or not self._closing.is_set():
             if not self._inbox:
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
             for _ in range(len(self._inbox)):
                 observations, size = self._inbox.popleft()
-                self._pause()
                 with self._guard():
-                    self._give(self._monitor.apply(observations, self._clock()))
+                    self._apply(observations)
                 self._finished += size
             with self._guard():
                 self._give(self._monitor.tick(self._clock()))
             self.cpu_seconds = time.thread_time()
 
+    def _apply(self, observations: Sequence[Observation]) -> None:
+        """Only timings come more than one at a time."""
+        first = observations[0]
+        if isinstance(first, JobStatus) and first.is_final:
+            if self._finals.get(first.run, first) is not first:
+                return
+            self._finals.pop(first.run, None)
+        self._pause()
+        try:
+            self._give(self._monitor.apply(observations, self._clock()))
+        except Exception:
+            self._refuse(first, REQUEST_FAILED)
+            raise
+
+    def _refuse(self, observation: Observation, refusal: Refused) -> None:
+        if isinstance(observation, ViewRequest):
+            self._give([Send([observation.peer], refusal)])
+
     def _pause(self) -> None:
         if (seconds := self._paused_until - time.monotonic()) > 0:
-            time.sleep(seconds)
+            self._closing.wait(seconds)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

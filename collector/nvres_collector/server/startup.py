@@ -14,13 +14,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from nvres.wire import discovery
 from nvres.wire.address import Address, until_resolved
-from nvres.wire.background import BackgroundCall
 from nvres.wire.discovery import home
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import load_keys
-from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
-from nvres_collector.journal import Archive, Journal, layout
+from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.loop import EPOCH, Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
@@ -30,7 +28,6 @@ _LINGER_SECONDS = 2.0
 _UNUSED_SECONDS = 30.0
 _RESOLVE_SECONDS = 10.0
 _RENEW_SECONDS = 60.0
-_LEDGER_SECONDS = 3.0
 _log = logging.getLogger("nvres")
 
 
@@ -110,30 +107,19 @@ def _run(
         if metrics:
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
         tune_interpreter()
-        monitor = stack.enter_context(closing(MonitorThread(_load_ledger, clock)))
+        monitor = stack.enter_context(closing(MonitorThread(archive.ledger, clock)))
         loop = Loop(peer_socket, core, monitor, archive, backup, metrics)
         while not is_done():
             loop.turn()
         loop.finish()
 
 
-def _load_ledger(run: str) -> Ledger:
-    def read() -> Ledger:
-        with Journal(layout.path_of(run), purpose="recover") as journal:
-            return journal.ledger()
-
-    try:
-        return BackgroundCall(read, "ledger").result(_LEDGER_SECONDS)
-    except (NvresError, TimeoutError):
-        return Ledger()  # The archive has warned if the journal cannot be kept.
-
-
 def _recover(core: Collector, archive: Archive, backup: Backup | None) -> None:
     found = {state.run: (state, events) for state, events in archive.recover()}
     for state in backup.read() if backup else ():
-        journalled, events = found.get(state.run, (state, []))
-        if state.serials.newest >= journalled.serials.newest:
-            found[state.run] = state, events
+        journalled, events = found.get(state.run) or archive.look_up(state.run) or (state, [])
+        is_newest = state.serials.newest >= journalled.serials.newest
+        found[state.run] = state if is_newest else journalled, events
     for state, events in found.values():
         core.recover(state, events)
 

@@ -9,6 +9,7 @@ import pytest
 from nvres.link.outbox import Outbox
 from nvres.wire.restarts import Order
 from nvres_collector.control.changes import ChangeLog, Decision
+from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.phases import PHASES, TRANSITIONS, IllegalTransition
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
@@ -77,6 +78,17 @@ def test_a_message_that_always_raises_is_passed_over_in_plain_sight(monkeypatch)
     assert world.errors == 3
     assert world.state.restarts.last.detail == "Boom"
     assert any("passed over a Health message from host0" in e.text for _, e in world.events)
+
+
+def test_a_deadline_check_that_always_raises_cancels_no_other(monkeypatch):
+    def check(_):
+        raise PlantedError
+
+    job = running(world := World(seed=0))
+    monkeypatch.setattr(Deadlines, "_check_vanished", check)
+    job.ranks[0].hung = True
+    assert world.run(200, until=lambda: only_job(world).restarts.count)
+    assert world.errors
 
 
 def test_schedules_break_no_rule_when_decisions_raise_at_random(monkeypatch):

@@ -1,5 +1,6 @@
 """The journal and the backup store changes, and give the state back from them."""
 
+import itertools
 import os
 import sqlite3
 from contextlib import closing
@@ -18,6 +19,7 @@ class Decider:
     def __init__(self, run="llama-1", ranks=4):
         self.state, self.log = state(run), ChangeLog()
         self.state.attach(self.log)
+        self.numbers = itertools.count()
         for rank in range(ranks):
             self.state.members.add(Member(rank, rank, "host", "node"))
 
@@ -26,7 +28,7 @@ class Decider:
         self.state.lifecycle.begin_generation(generation, 0)
         self.state.nodes.announce(str(generation) + "x" * padding)
         changes, self.log.unsaved = self.log.unsaved, []
-        return SaveState(self.state, changes)
+        return SaveState(self.state, changes, next(self.numbers))
 
 
 @pytest.fixture
@@ -57,6 +59,18 @@ def test_the_journal_and_the_backup_stay_small_and_give_the_last_state(memory):
     with closing(sqlite3.connect(layout.path_of("a"))) as connection:
         assert 1 < connection.execute("SELECT count(*) FROM decisions").fetchone()[0] < 20
     assert os.fstat(memory).st_size < 300_000
+
+
+def test_a_save_that_was_dropped_leaves_no_gap(memory):
+    job, backup = Decider(), Backup(memory)
+    with closing(Archive(ADDRESS)) as archive:
+        for rank in range(4, 7):
+            job.state.members.add(Member(rank, rank, "host", "node"))
+            save = job.decide()
+            if rank != 5:
+                archive.apply([save])
+                backup.apply([save])
+        assert [archive.look_up("llama-1")[0]] == Backup(memory).read() == [job.state]
 
 
 def test_the_backup_keeps_a_run_that_its_reader_has_not_touched_and_drops_one_that_ended(memory):

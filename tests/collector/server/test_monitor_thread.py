@@ -5,26 +5,32 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
+from nvres.wire import batches, codec
 from nvres.wire.address import Address
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import GetSnapshot, Jobs, ListJobs, RestartRequest, Verdict
+from nvres.wire.sockets import ServerSocket
 from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.ledger import Ledger
-from nvres_collector.control.collector import Collector
-from nvres_collector.control.state import SaveSnapshot
+from nvres_collector.control.collector import REQUEST_FAILED, Collector
+from nvres_collector.control.state import SaveSnapshot, SaveState, Send
 from nvres_collector.control.status import RankTimings, ViewRequest
 from nvres_collector.journal import Archive, Journal, layout
+from nvres_collector.monitor import Monitor
 from nvres_collector.server import monitor_thread
 from nvres_collector.server.loop import Loop, clock
-from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.monitor_thread import _BEHIND, MonitorThread
 from nvres_collector.server.peer_socket import PeerSocket
+from nvres_collector.views.job import JobView
 from nvres_tui.client import Client
 from nvres_tui.demo.simulated_ranks import Cluster
 from nvres_tui.demo.simulation import SimulatedJob
 from tests.support.journals import timings
 from tests.support.scenes import Scene
+from tests.support.waiting import until
 
 
 class BadDetector:
@@ -100,9 +106,45 @@ def test_the_backlog_is_bounded_and_drops_viewers_first_and_a_runs_end_last(monk
         assert (monitor.backlog, monitor.problems["analysis_behind"]) == (50, 91)
         monitor.submit(RankTimings("run-1", 0, n % 4, timings(n // 4)) for n in range(1000))
         assert (monitor.backlog, monitor.problems["analysis_behind"]) == (100, 91 + 950)
-        monitor.submit([replace(status, state="finished", is_final=True)])
+        monitor.submit([replace(status, state="finished", is_final=True) for _ in range(3)])
         detector.released.set()
         monitor.finish()
-        last = monitor.take()[-1]
+        *results, last = monitor.take()
+    assert sum(isinstance(each, Send) and each.message == _BEHIND for each in results) == 91
+    assert sum(isinstance(each, SaveSnapshot) for each in results) == 1
     assert isinstance(last, SaveSnapshot)
     assert (last.snapshot.state, last.snapshot.step_seconds) == ("finished", pytest.approx(0.1))
+
+
+def test_a_view_that_raises_is_refused(monkeypatch):
+    monkeypatch.setattr(JobView, "answer", lambda *_: 1 / 0)
+    with closing(MonitorThread(lambda run: Ledger(), clock)) as monitor:
+        monitor.submit([ViewRequest(b"viewer", GetSnapshot("run-1"), Scene().run().status())])
+        monitor.finish()
+        assert monitor.take() == [Send([b"viewer"], REQUEST_FAILED)]
+
+
+def test_a_message_that_raises_costs_the_rest_of_its_batch_nothing(monkeypatch):
+    heard = []
+    monkeypatch.setattr(Collector, "receive", lambda _, peer, *a, **k: heard.append(peer) or 1 / 0)
+    batch = [(batches.new_link_id(), codec.encode(codec.Packet(ListJobs()))) for _ in range(3)]
+    incoming = [(b"agent", batches.pack(batch), "control")]
+    monkeypatch.setattr(ServerSocket, "receive", lambda _: incoming.pop() if incoming else None)
+    with ExitStack() as stack:
+        serve(stack)
+        until(lambda: len(heard) == 3)
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_takeover_never_replaces_the_stored_ledger_with_a_blank_one(caplog, is_read):
+    scene, address = Scene().run(), Address("127.0.0.1", 1)
+    status, stored = scene.status(), Ledger(faults={"host": {"died": 3}})
+    save = Monitor().apply([status], 0)[-1]
+    with closing(Archive(address)) as first:
+        first.apply([SaveState(scene.job.state), replace(save, ledger=msgpack.encode(stored))])
+    with closing(Archive(address)) as second:
+        assert not is_read or second.recover()
+        second.apply(Monitor(second.ledger).apply([status], 0)[-1:])
+    with Journal(layout.path_of(status.run)) as journal:
+        assert journal.ledger().faults == stored.faults
+    assert ("could not be read" in caplog.text) != is_read

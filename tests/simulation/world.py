@@ -10,7 +10,7 @@ import msgspec
 from nvres.link.outbox import Outbox
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
-from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres.wire.session import Ack, HelloWanted, Notice, NoticeSeen, Refused, Welcome
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState, SaveEvent, SaveState, Send, StateEncoder
 from nvres_collector.control.status import Conclusions
@@ -188,7 +188,7 @@ class Client:
         self.world, self.hello, self.outbox = world, hello, Outbox()
         self.alive, self.frozen, self.cut = True, False, False
         self.peer, self.connected, self.alone_since = None, False, world.now
-        self.born = world.now
+        self.born, self.printed = world.now, []
         world.clients.append(self)
         world.after(0, self.beat)
         world.every(1.0, self.beat)
@@ -244,6 +244,10 @@ class Client:
                 if self.outbox.is_news(message):
                     self.order = message
                     self.think()
+            case Notice():
+                if not self.outbox.is_repeat(message):
+                    self.printed.append(message.text)
+                self.send(self.outbox.wrap(NoticeSeen(message)))
             case Refused() | HelloWanted():
                 pass
             case _:

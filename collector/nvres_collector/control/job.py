@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from nvres.wire.codec import FromCollector
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
-from nvres.wire.views import Event, EventKind
+from nvres.wire.views import Event, EventKind, Finding
 from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import PHASES, Phase, PhaseEvent
@@ -71,6 +71,8 @@ class Presence(Struct, gc=False):
     gpu: GpuReading | None = None
     health: dict[str, Health] = field(default_factory=dict)
     health_events: int = 0
+    findings: tuple[Finding, ...] | None = ()
+    """Those that it was last sent. None if they may not have arrived."""
     stack: str | None = None
     stack_asked: float = 0
 

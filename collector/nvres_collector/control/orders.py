@@ -14,6 +14,7 @@ from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
 
 _Receiver = TypeVar("_Receiver", Member, Node)
+_NOTICE_REPEAT_SECONDS = 1.0
 
 
 class OrderSender:
@@ -22,6 +23,8 @@ class OrderSender:
     def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
         self._sent_to_all = 0
+        self._notices_sent: tuple[Notice, ...] = ()
+        self._repeat_notices_at = 0.0
         self._ranks_behind: list[Member] = []
         self._nodes_behind: set[str] = set()
 
@@ -34,6 +37,8 @@ class OrderSender:
     def send(self) -> None:
         job, for_all = self._job, self._job.state.serials.for_all
         is_new, unsaid = for_all > self._sent_to_all, job.state.timeline.unsaid
+        if unsaid and unsaid[-1] in self._notices_sent and job.now < self._repeat_notices_at:
+            unsaid = ()
         if not (is_new or unsaid or self._ranks_behind or self._nodes_behind):
             return
         with job.decision:
@@ -157,5 +162,7 @@ class OrderSender:
             speakers = sorted(job.members.active(), key=lambda member: member.label)
         peers = (job.contact.of(each).peer for each in speakers if job.contact.reaches(each))
         if peer := next(peers, None):
-            for text in job.state.timeline.take_unsaid():
-                job.send([peer], Notice(text))
+            self._notices_sent = job.state.timeline.unsaid
+            self._repeat_notices_at = job.now + _NOTICE_REPEAT_SECONDS
+            for notice in self._notices_sent:
+                job.send([peer], notice)

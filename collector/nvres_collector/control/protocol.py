@@ -245,7 +245,7 @@ class RestartProtocol:
             if record.how == "in_process" or not job.nodes.launcher:
                 what = "restarted in place" if record.how == "in_process" else "replaced processes"
                 job.state.timeline.say(
-                    f"{what} for generation {record.generation}: {in_words(record)}"
+                    f"{what} for generation {record.generation}: {in_words(record)}", job.now
                 )
         job.restarts.finish()
 

@@ -254,7 +254,7 @@ class RankHandler:
 
     def _tell_loss(self, restart: Restart | None) -> None:
         if restart:
-            self._job.state.timeline.say(what_was_lost(restart))
+            self._job.state.timeline.say(what_was_lost(restart), self._job.now)
             self._job.record(
                 "lost",
                 what_was_lost(restart),

@@ -56,8 +56,14 @@ def refusals(job: Job, wanted: Wanted) -> dict[Choice, str]:
 
 
 def conclude(job: Job, conclusions: Conclusions) -> None:
-    """Put findings that came or went on the timeline, and tell rank 0."""
-    timeline, job.step_seconds = job.state.timeline, conclusions.step_seconds
+    job.step_seconds = conclusions.step_seconds
+    _record_findings(job, conclusions)
+    _tell_rank_0(job)
+
+
+def _record_findings(job: Job, conclusions: Conclusions) -> None:
+    """Puts findings that came or went on the timeline."""
+    timeline = job.state.timeline
     before = {finding.id: finding for finding in timeline.open_findings.findings}
     now = {finding.id: finding for finding in conclusions.open_findings.findings}
     if now.keys() == before.keys():
@@ -71,8 +77,16 @@ def conclude(job: Job, conclusions: Conclusions) -> None:
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
-    first = (member for member in job.members.live() if member.active_rank == 0)
-    job.send(job.contact.peers(first), Findings(tuple(now.values())))
+
+
+def _tell_rank_0(job: Job) -> None:
+    known = job.state.timeline.open_findings
+    ranks_0 = (member for member in job.members if member.active_rank == 0 and not member.out)
+    if known.ids_used and (first := next(ranks_0, None)):
+        presence = job.contact.of(first)
+        if presence.peer and presence.findings != known.findings:
+            job.log.set(presence, None, {"findings": known.findings})
+            job.send([presence.peer], Findings(known.findings))
 
 
 def _run_state(job: Job) -> views.RunState:

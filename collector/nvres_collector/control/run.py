@@ -7,7 +7,7 @@ from nvres.wire.codec import Packet
 from nvres.wire.nodes import NodeHello
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
 from nvres.wire.restarts import Hello, Saved
-from nvres.wire.session import Ack, Welcome
+from nvres.wire.session import Ack, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse, StackWanted
 from nvres_collector.control import reporting
 from nvres_collector.control.deadlines import Deadlines
@@ -94,7 +94,10 @@ class Run:
         if sender:
             if serials.serial > serial:  # A rank has joined, which its node has to watch.
                 self._orders.repeat_to_node(hello.node)
-            self._catch_up(sender, job.contact.hear(sender), packet)
+            presence = job.contact.hear(sender)
+            if hello.run:  # What was sent to it before may be lost.
+                presence.findings = None
+            self._catch_up(sender, presence, packet)
         self._greeted.add(sender_of(hello))
         return sender, old_peer
 
@@ -115,7 +118,9 @@ class Run:
             with job.decision:
                 if packet.sequence:
                     self._note_seen(sender, packet.sequence)
-                if isinstance(sender, Node):
+                if isinstance(body, NoticeSeen):
+                    job.state.timeline.note_said(body.notice)
+                elif isinstance(sender, Node):
                     presence.order = max(presence.order, (packet.term, packet.order))
                     self._launchers.hear(sender, body)
                 elif isinstance(body, Saved):
@@ -251,6 +256,7 @@ class Run:
             self._orders.repeat_to_node(sender.id)
         elif is_behind and isinstance(sender, Member):
             self._orders.repeat_to_rank(sender)
+            presence.findings = None
 
     def _note_seen(self, sender: Member | Node, seen: int) -> None:
         if isinstance(sender, Member):

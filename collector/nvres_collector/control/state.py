@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, convert, field, msgpack
 
+from nvres.wire import limits
 from nvres.wire.codec import FromCollector
 from nvres.wire.nodes import NodeHello
 from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Hello
-from nvres.wire.session import JobRef
+from nvres.wire.session import JobRef, Notice
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.changes import Change, ChangeLog, Part, replay
 from nvres_collector.control.members import Membership, Nodes
@@ -20,7 +21,6 @@ from nvres_collector.control.restarts import Budget, LostSteps, Restarts
 from nvres_collector.control.status import Observation, OpenFindings
 
 _KEPT_VERDICTS = 64
-_MOST_UNSAID = 16
 _LEAST_BYTES_OF_CHANGES = 32 * 1024
 
 
@@ -77,8 +77,8 @@ class Timeline(Part, frozen=True):
 
     events: int = 0
     open_findings: OpenFindings = OpenFindings()
-    unsaid: tuple[str, ...] = ()
-    """Lines for the job's output, until a process can be reached to print them."""
+    unsaid: tuple[Notice, ...] = ()
+    """Lines for the job's output, until a process has confirmed that it got them."""
 
     def next_number(self, after: int = 0) -> int:
         self._change(events=max(self.events, after) + 1)
@@ -87,13 +87,11 @@ class Timeline(Part, frozen=True):
     def note_findings(self, findings: OpenFindings) -> None:
         self._change(open_findings=findings)
 
-    def say(self, text: str) -> None:
-        self._change(unsaid=(*self.unsaid, text)[-_MOST_UNSAID:])
+    def say(self, text: str, now: float) -> None:
+        self._change(unsaid=(*self.unsaid, Notice(text, now))[-limits.NOTICES :])
 
-    def take_unsaid(self) -> tuple[str, ...]:
-        lines = self.unsaid
-        self._change(unsaid=())
-        return lines
+    def note_said(self, notice: Notice) -> None:
+        self._change(unsaid=tuple(each for each in self.unsaid if each != notice))
 
 
 class JobState(Struct, frozen=True, omit_defaults=True):

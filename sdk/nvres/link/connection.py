@@ -29,7 +29,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import NodeHello, NodeOrder
 from nvres.wire.restarts import Hello, Order
-from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres.wire.session import Ack, HelloWanted, Notice, NoticeSeen, Refused, Welcome
 from nvres.wire.sockets import Context, Dial, Endpoint
 
 _RETRY_SECONDS = 0.1
@@ -423,6 +423,10 @@ class Link:
                 self._owner.receive(message)
             case Order() | NodeOrder() if not self.outbox.is_news(message):
                 pass
+            case Notice():
+                if not self.outbox.is_repeat(message):
+                    self._owner.receive(message)
+                self.offer(NoticeSeen(message))
             case _:
                 self._owner.receive(message)
 

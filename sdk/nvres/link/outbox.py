@@ -2,9 +2,11 @@
 
 from collections import deque
 
+from nvres.wire import limits
 from nvres.wire.codec import Packet, ToCollector
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
+from nvres.wire.session import Notice
 
 
 class Outbox:
@@ -14,6 +16,7 @@ class Outbox:
         self._unacked: deque[ToCollector] = deque()
         self._acked = 0
         self._transmitted = 0
+        self._notices: deque[Notice] = deque(maxlen=limits.NOTICES)
 
     def take_over(self, now: float, order: NodeOrder) -> None:
         """For an agent, which speaks for the same node as any agent before it.
@@ -62,3 +65,9 @@ class Outbox:
         if news := (order.term, order.serial) > (self.term, self.order):
             self.term, self.order = order.term, order.serial
         return news
+
+    def is_repeat(self, notice: Notice) -> bool:
+        """Notes a notice, and says whether it has come before."""
+        if not (repeat := notice in self._notices):
+            self._notices.append(notice)
+        return repeat

@@ -38,7 +38,7 @@ FromOperator = (
     | operator.GetStacks
     | operator.RestartRequest
 )
-ToCollector = FromRank | FromNode | FromOperator
+ToCollector = FromRank | FromNode | FromOperator | session.NoticeSeen
 FromCollector = (
     session.Welcome
     | session.Ack

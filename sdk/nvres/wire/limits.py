@@ -14,6 +14,8 @@ ASSIGNMENT_KEYS = 16
 HEALTH_CHECKS = 32
 RANKS = 131_072
 WORKERS_PER_NODE = 1_024
+NOTICES = 16
+"""Lines for a job's output that may wait to be printed."""
 JOBS = 256
 PROCESSES = 262_144
 """Ranks and nodes of all jobs on one collector."""

@@ -48,12 +48,21 @@ class Refused(Message, frozen=True):
 
 
 class Notice(Message, frozen=True):
-    """A line for the job's output. One launcher gets it, or without any, one rank."""
+    """A line for the job's output. One launcher gets it, or without any, one rank.
+
+    It is sent again until a `NoticeSeen` comes back.
+    """
 
     text: str
+    time: float = 0
+    """When it arose, which tells a repeat from a new line with the same text."""
+
+
+class NoticeSeen(Message, frozen=True):
+    notice: Notice
 
 
 class Findings(Message, frozen=True):
-    """The job's findings. The active rank 0 gets them whenever one comes or goes."""
+    """The job's findings. The active rank 0 gets them whenever it may lack the newest."""
 
     findings: tuple[Finding, ...]

@@ -8,11 +8,14 @@ import pytest
 
 from nvres.link.outbox import Outbox
 from nvres.wire.restarts import Order
+from nvres.wire.session import Findings
+from nvres.wire.views import Finding
 from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.phases import PHASES, TRANSITIONS, IllegalTransition
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
+from nvres_collector.control.status import Conclusions, OpenFindings
 from tests.simulation.job import Job
 from tests.simulation.schedules import play
 from tests.simulation.world import PlantedError, World
@@ -136,6 +139,34 @@ def test_each_collector_has_a_higher_term_whatever_is_left_of_the_journal(journa
         world.run(5)
         terms.append({client.order.term for client in job.ranks + job.nodes})
     assert terms == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_notice_is_printed_once_though_messages_are_lost_and_repeated(seed):
+    job = running(world := World(seed))
+    world.loss, world.repeats = 0.3, 0.3
+    job.ranks[1].raise_()
+    assert world.run(60, until=lambda: world.state.timeline.unsaid)
+    job.ranks[0].cut = True
+    world.run(0.1)
+    job.ranks[0].cut = False
+    assert world.run(60, until=lambda: not world.state.timeline.unsaid)
+    [line] = job.ranks[0].printed
+    assert line.startswith("restarted in place for generation 1")
+
+
+def test_rank_0_is_sent_the_findings_again_after_a_hello_and_not_before():
+    job, heard = running(world := World(seed=0)), []
+    job.ranks[0].answered = heard.append
+    findings = (Finding(kind="slow_rank", ranks=(1,), summary="slow", advice="", id="f1"),)
+    conclusions = Conclusions(world.state.run, 1, OpenFindings(findings, 1))
+    for reconnects, count in [(False, 1), (False, 1), (True, 2)]:
+        if reconnects:
+            job.ranks[0].disconnect()
+            world.run(2)
+        world.collector.conclude(conclusions, world.now)
+        world.run(1)
+        assert heard == [Findings(findings)] * count
 
 
 def test_the_highest_term_is_obeyed_whatever_the_serials():

@@ -12,7 +12,7 @@ from nvres.wire import limits
 from nvres.wire.codec import FromCollector, Packet
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.restarts import Goodbye, Hello, Order, Placement, Policy, Saved, StoreAddress
-from nvres.wire.session import Ack, HelloWanted, Refused, Welcome
+from nvres.wire.session import Ack, HelloWanted, Notice, NoticeSeen, Refused, Welcome
 from nvres.wire.telemetry import GpuReading, Pulse, SectionKind, Stack, StackWanted, Step, Timings
 
 MOST_RANKS = 16_384
@@ -194,6 +194,8 @@ class SimulatedRank:
                 self._welcomed, self._due = False, 0.0
             case StackWanted():
                 return [self.outbox.wrap(Stack("A simulated rank has no stack."))]
+            case Notice():
+                return [self.outbox.wrap(NoticeSeen(message))]
             case Refused(retry=False):
                 raise NvresError(f"the collector refused a simulated rank: {message.reason}")
         return []

@@ -21,7 +21,7 @@ from nvres.wire.nodes import (
 )
 from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
-from nvres.wire.session import HelloWanted, JobRef, Welcome
+from nvres.wire.session import HelloWanted, JobRef, Notice, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import Send
@@ -220,6 +220,8 @@ class Site:
                     if isinstance(message, Order | NodeOrder) and not client.cut:
                         client.order = message
                         client.obey()
+                    elif isinstance(message, Notice):
+                        client.say(NoticeSeen(message))
                     elif isinstance(message, Welcome):
                         client.hello = replace(client.hello, run=message.run)
                     elif isinstance(message, HelloWanted):

@@ -111,7 +111,7 @@ def test_a_line_waits_for_a_launcher_that_can_print_it(wrapped):
     wrapped.wait(4)
     report(wrapped, 0, "fresh", reached=3)
     [line] = wrapped.state.timeline.unsaid
-    assert line.startswith("went back to step 0, and lost 3 steps: ")
+    assert line.text.startswith("went back to step 0, and lost 3 steps: ")
     wrapped.nodes[0].cut = False
     wrapped.wait(1)
     assert not wrapped.state.timeline.unsaid

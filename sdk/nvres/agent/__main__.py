@@ -61,7 +61,6 @@ class Agent:
         self._exits = ExitWatcher()
         self._port = MasterPort()
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
-        self._run = settings.hello.run
         self._launcher: Connection | None = None
         self._launcher_heard_at = time.monotonic()
         if settings.launcher_pipe is not None:
@@ -69,7 +68,7 @@ class Agent:
 
     def _join_launcher(self, pipe: Connection) -> None:
         saved: AgentUpdate = pipe.recv()
-        self._launcher, self._supervisor, self._run = pipe, saved.supervisor, saved.run
+        self._launcher, self._supervisor, self._link.welcome = pipe, saved.supervisor, saved.welcome
         saved.supervisor.resume()
         self._signals.add(saved.supervisor.stopping)
         self._locator.revives = True
@@ -139,16 +138,16 @@ class Agent:
     def _update_launcher(self, events_handled: int, actions: list[Action]) -> None:
         if self._launcher and isinstance(self._supervisor, WorkerSupervisor):
             start = tuple(action.worker for action in actions if isinstance(action, StartWorker))
-            run = self._link.welcome.run if self._link.welcome else self._run
+            update = AgentUpdate(self._supervisor, self._link.welcome, events_handled, start)
             with suppress(OSError):  # The next turn notices that it is gone.
-                self._launcher.send(AgentUpdate(self._supervisor, run, events_handled, start))
+                self._launcher.send(update)
 
     def _outage(self) -> Outage | None:
         link, launcher = self._link, self._settings.hello.launcher
         if link.connected:
             return None
         problem, has_ended = link.problem, False
-        if launcher and launcher.first_rank is None and not (link.welcome or self._run):
+        if launcher and launcher.first_rank is None and not link.welcome:
             problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
             store = self._settings.rendezvous_store
             has_ended = store is not None and link.seconds_alone() > 0.5 and _is_gone(store)
@@ -157,7 +156,7 @@ class Agent:
     # What the link asks of its owner, on the link's thread.
 
     def introduce(self) -> tuple[NodeHello, Locator]:
-        return msgspec.structs.replace(self._settings.hello, run=self._run), self._locator
+        return self._settings.hello, self._locator
 
     def pulse(self) -> NodePulse | None:
         """A node whose launcher is frozen can start no worker, so it should count as silent."""

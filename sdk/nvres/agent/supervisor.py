@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
+from nvres.wire.session import Welcome
 from nvres.wire.termination import Termination
 from nvres.wire.text import clip, name_ranks
 
@@ -325,6 +326,7 @@ class AgentUpdate:
     """
 
     supervisor: WorkerSupervisor
-    run: str
+    welcome: Welcome | None = None
+    """With it, a new agent rejoins the same run, and can start a dead collector again."""
     events_handled: int = 0
     start: tuple[Worker, ...] = ()

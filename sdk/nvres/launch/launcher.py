@@ -140,9 +140,7 @@ class AgentProcess:
             collector_backup=locator.backups.get(hello.job.key),
             rendezvous_store=rendezvous.store_if_late,
         )
-        self._saved = AgentUpdate(
-            WorkerSupervisor(hello.host, hello.launcher, options.stopping), ""
-        )
+        self._saved = AgentUpdate(WorkerSupervisor(hello.host, hello.launcher, options.stopping))
         self._unhandled: list[LauncherEvent] = []
         """The events that the saved state does not yet include."""
         self._process: subprocess.Popen[bytes] | None = None

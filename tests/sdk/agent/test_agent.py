@@ -154,3 +154,15 @@ def test_an_agent_that_cannot_run_fails_the_launch_in_plain_words(nvres_run, tmp
     run = nvres_run("", entry=entry)
     assert run.wait() == 1
     assert "no processes left" in run.output and "cannot keep its agent running" in run.output
+
+
+def test_a_new_agent_starts_a_collector_that_died_with_the_last_one(nvres_run, home):
+    run = nvres_run(PRELUDE + "say(started=True); idle()")
+    run.until(lambda: run.said("started"))
+    [agent], collector = agents(home), own_collector()
+    run.signal(signal.SIGSTOP)  # So that the next agent never meets this collector.
+    agent.kill()
+    collector.kill()
+    run.until(lambda: not living([agent, collector]))
+    run.signal(signal.SIGCONT)
+    run.until(lambda: "started again" in nvres("events")[1])

@@ -102,9 +102,10 @@ class Agent:
                 self._perform(Warn(message.text))
             else:
                 supervisor.handle(message, now)
-        if self._launcher is None:  # A launcher knows more of an exit than we can see.
-            for exited in self._exits.find(supervisor.processes):
-                supervisor.handle(exited, now)
+        # A launcher knows more of an exit than we can see, but it may be suspended.
+        watched = supervisor.overdue(now) if self._launcher else supervisor.processes
+        for exited in self._exits.find(watched):
+            supervisor.handle(exited, now)
         actions = supervisor.advance(now, self._outage())
         for action in actions:
             self._perform(action)

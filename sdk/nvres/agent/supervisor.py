@@ -14,6 +14,7 @@ from nvres.wire.text import clip, name_ranks
 
 ORPHANED_GRACE_SECONDS = 5.0
 """From TERM to KILL, for the workers of a launcher that was killed."""
+_OVERDUE_SECONDS = 5.0
 _UNKILLABLE_SECONDS = 20.0
 _BROADCAST_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
@@ -112,6 +113,14 @@ class Supervisor(ABC):
         self._decide(now, outage)
         actions, self._actions = self._actions, []
         return actions
+
+    def overdue(self, now: float) -> dict[int, Watch]:
+        """The processes that were killed a while ago, and whose exit nobody has reported."""
+        return {
+            incarnation: self.processes[incarnation]
+            for incarnation, termination in self.terminations.items()
+            if termination.seconds_since_kill(now) > _OVERDUE_SECONDS
+        }
 
     @abstractmethod
     def _decide(self, now: float, outage: Outage | None) -> None: ...

@@ -54,3 +54,12 @@ def test_a_new_agent_repeats_the_reports_that_no_order_has_confirmed(supervisor)
     supervisor.handle(NodeOrder(2), 3)
     supervisor.resume()
     assert {type(report) for report in supervisor.advance(3)} == {Leaving}
+
+
+def test_the_agent_looks_for_itself_before_it_calls_a_worker_unkillable(supervisor):
+    assert not supervisor.overdue(35), "only the launcher knows how a worker ended by itself"
+    supervisor.handle(NodeOrder(2), 35)
+    assert signals(supervisor.advance(35) + supervisor.advance(41)) == [SIGTERM, SIGCONT, SIGKILL]
+    assert not supervisor.overdue(42) and list(supervisor.overdue(50)) == [5]
+    supervisor.handle(Exited(5), 50)
+    assert supervisor.advance(62) == [Exited(5)] and supervisor.outcome is None

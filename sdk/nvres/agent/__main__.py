@@ -91,10 +91,9 @@ class Agent:
     def _turn(self) -> None:
         supervisor, now = self._supervisor, time.monotonic()
         from_launcher = self._read_launcher(now)
-        # Our own signals go first. They show whether the launcher's reached the workers too.
-        for number in self._signals.take():
-            if "SLURM_JOB_ID" in os.environ:
-                supervisor.handle(SchedulerSignalled(number), now)
+        # The fork server reports these signals too, but that may come after the launcher's own.
+        for number in signals.from_scheduler(self._signals.take()):
+            supervisor.handle(SchedulerSignalled(number), now)
         for event in from_launcher or ():
             supervisor.handle(event, now)
         while self._received:

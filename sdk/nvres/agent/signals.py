@@ -35,6 +35,11 @@ def stop_ignoring(stopping: Iterable[Signals]) -> None:
             signal.signal(number, usual)
 
 
+def from_scheduler(received: list[Signals]) -> list[Signals]:
+    """For the agent and the fork server. Only Slurm signals them, along with every worker."""
+    return [n for n in received if n is not Signals.SIGCHLD and "SLURM_JOB_ID" in os.environ]
+
+
 class SignalQueue:
     """Queues signals for a loop that waits on `fileno()`, and lets threads wake that loop."""
 

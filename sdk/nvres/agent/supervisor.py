@@ -89,8 +89,10 @@ class Warn:
     text: str
 
 
-LauncherEvent = ForkServerReady | Watch | Exited | LauncherSignalled | LauncherFailed
-Event = NodeOrder | LauncherEvent | LauncherKilled | SchedulerSignalled
+LauncherEvent = (
+    ForkServerReady | Watch | Exited | LauncherSignalled | LauncherFailed | SchedulerSignalled
+)
+Event = NodeOrder | LauncherEvent | LauncherKilled
 Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
 
 
@@ -223,6 +225,11 @@ class WorkerSupervisor(Supervisor):
             else:
                 self._obey(self.order, now)
         self._send_signals_due(now, to_group=True)
+        # A second signal could interrupt the save that the scheduler's has begun.
+        had = {n for n, at in self._broadcast_at.items() if now - at < _BROADCAST_SECONDS}
+        self._actions = [
+            a for a in self._actions if not (isinstance(a, SendSignal) and a.signal in had)
+        ]
         self._give_up_on_unkillable(now)
         if self.outcome and not self._running and not self.is_done:
             self.is_done = True
@@ -257,14 +264,12 @@ class WorkerSupervisor(Supervisor):
         super()._report_exit(exited)
 
     def _pass_on(self, number: Signals, now: float) -> None:
-        they_have_it = now - self._broadcast_at.get(number, float("-inf")) < _BROADCAST_SECONDS
         if number not in self.stopping:
-            if not they_have_it:
-                self._actions += [SendSignal(each, number) for each in self.processes.values()]
+            self._actions += [SendSignal(each, number) for each in self.processes.values()]
         elif self.outcome is None:
             reason = f"nvres-run was stopped by {number.name}"
             kill_at = now + self._launcher.shutdown_timeout
-            self._leave(reason, kill_at, None if they_have_it else number, fault=False)
+            self._leave(reason, kill_at, number, fault=False)
         elif number is Signals.SIGINT:  # A second Ctrl-C does not wait.
             for termination in self.terminations.values():
                 termination.kill_at = now
@@ -276,12 +281,7 @@ class WorkerSupervisor(Supervisor):
             self._actions.append(Warn(reason))
 
     def _leave(
-        self,
-        reason: str,
-        kill_at: float,
-        signal: Signals | None = Signals.SIGTERM,
-        *,
-        fault: bool = True,
+        self, reason: str, kill_at: float, signal: Signals = Signals.SIGTERM, *, fault: bool = True
     ) -> None:
         """Takes the node out of the job. Workers that are being ended get the new deadline too."""
         self.outcome = Outcome(False, reason)

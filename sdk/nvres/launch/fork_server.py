@@ -27,6 +27,7 @@ from nvres.agent.supervisor import (
     ForkServerReady,
     LauncherEvent,
     LauncherFailed,
+    SchedulerSignalled,
 )
 from nvres.launch import error_file, preload
 from nvres.launch.program import Program
@@ -181,7 +182,8 @@ class _ForkLoop:
         """Returns in each new child too."""
         self._tell(ForkServerReady())
         while True:
-            self._queue.take()
+            for number in signals.from_scheduler(self._queue.take()):
+                self._tell(SchedulerSignalled(number))
             if (request := self._read()) and self._fork(request):
                 return request
             has_children = self._reap()

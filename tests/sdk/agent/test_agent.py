@@ -14,7 +14,7 @@ from nvres.wire.keys import KeyPair, Keys, load_keys, parse_key
 from nvres.wire.sockets import ClientSocket
 from tests.end_to_end.monitoring.test_collector_trouble import own_collector
 from tests.sdk.launch.scripts import WRAPPED, stepped
-from tests.sdk.launch.test_signals import PRELUDE, family_of, living
+from tests.sdk.launch.test_signals import PRELUDE, family_of, got, living
 from tests.support.cli import nvres, status
 from tests.support.jobs import processes_of
 
@@ -112,19 +112,24 @@ def test_a_new_agent_carries_on_with_a_stop_and_passes_no_signal_twice(nvres_run
     script = """
 signal.signal(signal.SIGTERM, lambda *_: say(got="SIGTERM"))
 signal.signal(signal.SIGUSR1, lambda *_: say(got="SIGUSR1"))
-say(started=True)
+signal.signal(signal.SIGUSR2, lambda *_: say(got="SIGUSR2"))
+say(started=os.getpid())
 idle()
 """
-    run = nvres_run(PRELUDE + script, "--shutdown-timeout=600")
-    run.until(lambda: run.said("started"))
-    for count, number in enumerate((signal.SIGTERM, signal.SIGUSR1), 1):
+    run = nvres_run(PRELUDE + script, "--shutdown-timeout=600", env={"SLURM_JOB_ID": "1"})
+    worker = psutil.Process(run.until(lambda: run.said("started"))[0]["started"])
+    for number in (signal.SIGTERM, signal.SIGUSR1):
         [agent] = agents(home)
         agent.suspend()
+        if number is signal.SIGUSR1:  # Meanwhile Slurm signals every process.
+            for process in (worker, worker.parent(), agent, run):
+                os.kill(process.pid, signal.SIGUSR2)
+            run.until(lambda: len(run.said("got")) == 2)
         run.signal(number)
-        run.until(lambda count=count: len(run.said("got")) >= count)
+        run.until(lambda n=number: n.name in got(run))
     run.signal(signal.SIGINT)
     assert run.wait() == 1
-    assert [facts["got"] for facts in run.said("got")] == ["SIGTERM", "SIGUSR1"]
+    assert got(run) == ["SIGTERM", "SIGUSR2", "SIGUSR1"]
     assert run.output.endswith("nvres: nvres-run was stopped by SIGTERM\n")
 
 

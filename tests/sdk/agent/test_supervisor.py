@@ -12,7 +12,7 @@ from nvres.agent.supervisor import (
     SendSignal,
     WorkerSupervisor,
 )
-from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Watch, Worker
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
 
 
 @pytest.fixture
@@ -63,3 +63,12 @@ def test_the_agent_looks_for_itself_before_it_calls_a_worker_unkillable(supervis
     assert not supervisor.overdue(42) and list(supervisor.overdue(50)) == [5]
     supervisor.handle(Exited(5), 50)
     assert supervisor.advance(62) == [Exited(5)] and supervisor.outcome is None
+
+
+@pytest.mark.parametrize(
+    "cause", [LauncherSignalled(SIGTERM), NodeOrder(2), NodeOrder(2, outcome=Outcome(False))]
+)
+def test_no_ending_repeats_slurms_signal_even_if_that_is_reported_last(supervisor, cause):
+    supervisor.handle(cause, 5)
+    supervisor.handle(SchedulerSignalled(SIGTERM), 5)
+    assert signals(supervisor.advance(5)) == [SIGCONT]

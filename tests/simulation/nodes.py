@@ -5,7 +5,7 @@ from signal import Signals
 from nvres.agent import supervisor
 from nvres.agent.supervisor import RankSupervisor, WorkerSupervisor
 from nvres.link.outbox import Outbox
-from nvres.wire.nodes import Exited, Leaving, NodeHello, NodePulse, PortOffer, Watch
+from nvres.wire.nodes import Exited, Leaving, NodeHello, NodePulse, PortOffer
 from nvres.wire.restarts import Hello
 from tests.simulation.world import Client
 
@@ -64,7 +64,7 @@ class Node(Client):
         match action:
             case supervisor.StartWorker(worker):
                 self.start(worker.incarnation, worker.rank, worker.world_size, worker.generation)
-                self._tell(Watch(worker.incarnation, worker.incarnation, 0))
+                self._tell(supervisor.WorkerStarted(worker.incarnation, worker.incarnation, 0))
             case supervisor.SendSignal(process, number):
                 self.ranks[process.incarnation].on_signal(number)
                 if number is Signals.SIGTERM:

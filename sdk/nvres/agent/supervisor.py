@@ -22,12 +22,19 @@ _SECONDS_TO_REPORT_SUCCESS = 3.0
 _LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
 
 
-# Events. Besides these, a `Watch` says that a worker has started, and `Exited` that one has exited.
+# Events. Besides these, there are the collector's `NodeOrder` and a process's `Exited`.
 
 
 @dataclass(frozen=True)
 class ForkServerReady:
     pass
+
+
+@dataclass(frozen=True)
+class WorkerStarted:
+    incarnation: int
+    pid: int
+    born: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,12 @@ class Warn:
 
 
 LauncherEvent = (
-    ForkServerReady | Watch | Exited | LauncherSignalled | LauncherFailed | SchedulerSignalled
+    ForkServerReady
+    | WorkerStarted
+    | Exited
+    | LauncherSignalled
+    | LauncherFailed
+    | SchedulerSignalled
 )
 Event = NodeOrder | LauncherEvent | LauncherKilled
 Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
@@ -202,8 +214,8 @@ class WorkerSupervisor(Supervisor):
                 self._exits = {n: exited for n, exited in self._exits.items() if n in listed}
             case ForkServerReady():
                 self._can_start = True
-            case Watch():
-                self.processes[event.incarnation] = event
+            case WorkerStarted(incarnation, pid, born):
+                self.processes[incarnation] = Watch(incarnation, pid, born)
             case Exited() if event.incarnation in self._running:
                 self._report_exit(event)
             case SchedulerSignalled():

@@ -28,13 +28,14 @@ from nvres.agent.supervisor import (
     LauncherEvent,
     LauncherFailed,
     SchedulerSignalled,
+    WorkerStarted,
 )
 from nvres.launch import error_file, preload
 from nvres.launch.program import Program
 from nvres.rank.identity import TICKET_VARIABLE
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
-from nvres.wire.nodes import Exited, Watch
+from nvres.wire.nodes import Exited
 from nvres.wire.processes import birth_of
 from nvres.wire.termination import Termination
 
@@ -117,7 +118,7 @@ class ForkServer:
             while self.is_alive and self._pipe.poll():
                 events.append(event := self._pipe.recv())
                 self._is_ready = True
-                if isinstance(event, Watch):
+                if isinstance(event, WorkerStarted):
                     self._workers[event.incarnation] = event.pid
                 elif isinstance(event, Exited):
                     self._workers.pop(event.incarnation, None)
@@ -214,7 +215,7 @@ class _ForkLoop:
             if (pid := os.fork()) == 0:
                 return True
             self._workers[pid] = request
-            self._tell(Watch(request.incarnation, pid, birth_of(pid) or 0))
+            self._tell(WorkerStarted(request.incarnation, pid, birth_of(pid) or 0))
         except OSError as error:
             self._tell(LauncherFailed(f"cannot fork a worker: {error.strerror}"))
             self._tell(Exited(request.incarnation))

@@ -10,9 +10,10 @@ from nvres.agent.supervisor import (
     Outage,
     SchedulerSignalled,
     SendSignal,
+    WorkerStarted,
     WorkerSupervisor,
 )
-from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Worker
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def supervisor():
     supervisor.handle(ForkServerReady(), 0)
     supervisor.handle(NodeOrder(1, workers=(Worker(5, 0, 0, 1, 0, 1, "host", 1, 0, 0),)), 0)
     supervisor.advance(0)
-    supervisor.handle(Watch(5, 100, 1), 0)
+    supervisor.handle(WorkerStarted(5, 100, 1), 0)
     return supervisor
 
 

@@ -17,7 +17,6 @@ from nvres.wire.nodes import (
     NodeOrder,
     NodePulse,
     PortOffer,
-    Watch,
 )
 from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
@@ -125,7 +124,9 @@ class Node(Client):
                 case supervisor.StartWorker(worker):
                     self.started.add(worker.incarnation)
                     self.processes[worker.incarnation] = Process(self, worker)
-                    self.supervisor.handle(Watch(worker.incarnation, 1, 0), self.site.now)
+                    self.supervisor.handle(
+                        supervisor.WorkerStarted(worker.incarnation, 1, 0), self.site.now
+                    )
                 case supervisor.SendSignal(watch) if not self.is_leaving:
                     if process := self.processes.get(watch.incarnation):
                         process.exit(TERMINATED)

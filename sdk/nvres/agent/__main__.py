@@ -113,9 +113,8 @@ class Agent:
 
     def _perform(self, action: Action) -> None:
         match action:
-            case SendSignal(process):
-                handle = ProcessHandle(process.pid, process.born or None)
-                handle.send_signal(action.signal, to_group=action.to_group)
+            case SendSignal():
+                signals.send(action)
             case OfferPort(launch):
                 self._link.post(PortOffer(launch, self._port.for_launch(launch)))
             case Warn(text):

@@ -9,6 +9,9 @@ from signal import Signals
 from types import FrameType
 from typing import Any
 
+from nvres.agent.supervisor import SendSignal
+from nvres.wire.processes import ProcessHandle
+
 STOPPING = (Signals.SIGTERM, Signals.SIGINT, Signals.SIGHUP, Signals.SIGQUIT)
 FORWARDED = (Signals.SIGUSR1, Signals.SIGUSR2)
 
@@ -33,6 +36,11 @@ def stop_ignoring(stopping: Iterable[Signals]) -> None:
         if signal.getsignal(number) is signal.SIG_IGN:
             usual = signal.default_int_handler if number is Signals.SIGINT else signal.SIG_DFL
             signal.signal(number, usual)
+
+
+def send(action: SendSignal) -> None:
+    process = ProcessHandle(action.process.pid, action.process.born or None)
+    process.send_signal(action.signal, to_group=action.to_group)
 
 
 def from_scheduler(received: list[Signals]) -> list[Signals]:

@@ -1,7 +1,8 @@
 """One node's `nvres-run`, from its arguments to its exit code.
 
 The launcher decides nothing. It tells the agent of signals and exits, and starts the workers that
-the agent asks for. It also keeps the agent's state, so that it can replace a lost agent.
+the agent asks for. It also keeps the agent's state, so that it can replace a lost agent, or
+stop the job from that state if no agent answers.
 """
 
 import argparse
@@ -21,7 +22,14 @@ from torch.distributed.run import get_args_parser
 from torch.distributed.run import run as torchrun
 
 from nvres.agent import signals
-from nvres.agent.supervisor import AgentUpdate, LauncherEvent, LauncherSignalled, WorkerSupervisor
+from nvres.agent.supervisor import (
+    AgentUpdate,
+    LauncherEvent,
+    LauncherSignalled,
+    SendSignal,
+    Warn,
+    WorkerSupervisor,
+)
 from nvres.launch import error_file
 from nvres.launch.fork_server import ForkServer, PreloadRequest
 from nvres.launch.options import Options, parse, script_arguments
@@ -51,6 +59,9 @@ _SECONDS_FOR_LATECOMERS = 3.0
 _TICK_SECONDS = 0.5
 _PIPE_SECONDS = 5
 _MOST_AGENT_CRASHES = 5
+_SECONDS_TO_FORGET_CRASHES = 60.0
+_SECONDS_TO_HANDLE_STOP = (2.0, 5.0)
+"""For the agent that gets a stop signal, and then for its replacement, which has to start first."""
 
 
 def launch(words: Sequence[str], server: ForkServer) -> int:
@@ -146,8 +157,11 @@ class AgentProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._pipe: Connection | None = None
         self._has_answered = False
-        self._told_at = self._heard_at = self._start_at = 0.0
-        self._crashes = 0
+        self._told_at = self._start_at = 0.0
+        self._asked_at: float | None = None
+        """When the oldest unanswered message was sent."""
+        self._stop_told_at: float | None = None
+        self._crashes = self._missed_stops = 0
         self._start()
 
     def descriptors(self) -> list[int]:
@@ -161,7 +175,9 @@ class AgentProcess:
                 self._saved = self._pipe.recv()
                 del self._unhandled[: self._saved.events_handled]
                 workers += self._saved.start
-                self._heard_at, self._has_answered = time.monotonic(), True
+                self._asked_at, self._has_answered = None, True
+                if time.monotonic() > self._start_at + _SECONDS_TO_FORGET_CRASHES:
+                    self._crashes = 0
         except (EOFError, OSError):
             self._discard(seconds_to_exit=1)
         return workers
@@ -174,21 +190,56 @@ class AgentProcess:
 
     def keep_running(self, *, is_training: bool) -> None:
         now = time.monotonic()
-        if self._process:
+        if self._pipe and self._pipe.poll():
+            return  # The answer is there, however long this process was held up.
+        if not self._is_given_up:
+            self._check_stop(now)
+        if self._is_given_up:
+            self._stop_without_agent(now)
+            return
+        if self._process and self._asked_at is not None:
             # The imports of a new agent may take any time on a slow file system.
-            silence = now - self._heard_at if self._has_answered else 1.0
+            silence = now - self._asked_at if self._has_answered else 1.0
             if relay.is_frozen(ProcessHandle(self._process.pid, None), silence):
                 self._discard()
         if self._process or self.outcome:
             return
-        if self._crashes >= _MOST_AGENT_CRASHES and (not is_training or self._was_told_to_stop()):
+        if self._crashes >= _MOST_AGENT_CRASHES and not is_training:
             self.outcome = Outcome(False, "nvres-run cannot keep its agent running")
         elif now >= self._start_at:
             self._start()
 
-    def _was_told_to_stop(self) -> bool:
+    @property
+    def _is_given_up(self) -> bool:
+        return self._missed_stops == len(_SECONDS_TO_HANDLE_STOP)
+
+    def _check_stop(self, now: float) -> None:
+        """Workers have little time to save, so a stop signal cannot wait for an agent that hangs."""
         stopping = map(LauncherSignalled, self._saved.supervisor.stopping)
-        return any(event in self._unhandled for event in stopping)
+        if self.outcome or not any(event in self._unhandled for event in stopping):
+            self._stop_told_at, self._missed_stops = None, 0
+        elif self._stop_told_at is None:
+            self._stop_told_at = now
+        elif now - self._stop_told_at >= _SECONDS_TO_HANDLE_STOP[self._missed_stops]:
+            self._stop_told_at = self._start_at = now
+            self._missed_stops += 1
+            if self._process:
+                self._discard()
+            if self._is_given_up:
+                log.warning("no agent answers, so nvres-run ends its workers itself")
+
+    def _stop_without_agent(self, now: float) -> None:
+        """The collector hears nothing of this, and finds the node lost."""
+        supervisor = self._saved.supervisor
+        while self._unhandled:
+            supervisor.handle(self._unhandled.pop(0), now)
+        for action in supervisor.advance(now):
+            if isinstance(action, SendSignal):
+                signals.send(action)
+            elif isinstance(action, Warn):
+                log.warning("%s", action.text)
+        if supervisor.is_done:
+            self.outcome = supervisor.outcome
 
     def _start(self) -> None:
         try:
@@ -207,6 +258,7 @@ class AgentProcess:
 
     def _send(self, message: AgentUpdate | list[LauncherEvent]) -> None:
         self._told_at = time.monotonic()
+        self._asked_at = self._asked_at or self._told_at
         try:
             if self._pipe:
                 self._pipe.send(message)
@@ -229,7 +281,7 @@ class AgentProcess:
             self.outcome = self._saved.supervisor.outcome
         elif code >= 0:
             self._note_crash(f"exit code {code}")
-        else:
+        elif not self._is_given_up:
             log.warning("this node's agent was killed or frozen, so a new one takes its place")
 
     def _note_crash(self, problem: str) -> None:

@@ -214,7 +214,7 @@ class AgentProcess:
         return self._missed_stops == len(_SECONDS_TO_HANDLE_STOP)
 
     def _check_stop(self, now: float) -> None:
-        """Workers have little time to save, so a stop signal cannot wait for an agent that hangs."""
+        """Workers have little time to save, so a stop signal cannot wait for a hung agent."""
         stopping = map(LauncherSignalled, self._saved.supervisor.stopping)
         if self.outcome or not any(event in self._unhandled for event in stopping):
             self._stop_told_at, self._missed_stops = None, 0

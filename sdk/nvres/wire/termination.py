@@ -9,8 +9,7 @@ class Termination:
     """Says which signals are due. Its user sends them, and drops it when the process has exited."""
 
     kill_at: float
-    first_signal: Signals | None = Signals.SIGTERM
-    """None if the process has had it from someone else."""
+    first_signal: Signals = Signals.SIGTERM
     begun: bool = False
     killed_at: float | None = None
 
@@ -19,7 +18,7 @@ class Termination:
         if not self.begun:
             self.begun = True
             # A stopped process acts on the first signal only once it runs again.
-            due += [number for number in (self.first_signal, Signals.SIGCONT) if number]
+            due += [self.first_signal, Signals.SIGCONT]
         if now >= self.kill_at and self.killed_at is None:
             self.killed_at = now
             due.append(Signals.SIGKILL)

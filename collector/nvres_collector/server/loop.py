@@ -16,8 +16,8 @@ from nvres_collector.control.state import Action, Epoch, SaveSnapshot, Send
 from nvres_collector.control.status import Conclusions
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
-from nvres_collector.server.gate import Gate
 from nvres_collector.server.monitor_thread import MonitorThread
+from nvres_collector.server.peer_socket import PeerSocket
 
 if TYPE_CHECKING:
     from nvres_collector.metrics import Metrics
@@ -49,14 +49,14 @@ def next_pace(pace: float, busy_share: float) -> float:
 class Loop:
     def __init__(
         self,
-        gate: Gate,
+        peer_socket: PeerSocket,
         core: Collector,
         monitor: MonitorThread,
         archive: Archive,
         backup: Backup | None,
         metrics: "Metrics | None",
     ) -> None:
-        self._gate, self._core, self._archive, self._metrics = gate, core, archive, metrics
+        self._socket, self._core, self._archive, self._metrics = peer_socket, core, archive, metrics
         self._backup, self._monitor = backup, monitor
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were looked for already, so that a dropped run is not read again."""
@@ -66,7 +66,7 @@ class Loop:
         self._cpu = time.thread_time()
         self._last_batch = 0
         core.guard = self._guard
-        gate.wake_on(monitor.has_results)
+        peer_socket.wake_on(monitor.has_results)
 
     def turn(self) -> None:
         with self._guard():
@@ -91,7 +91,8 @@ class Loop:
         if results := self._monitor.take():
             for result in results:
                 if isinstance(result, Conclusions):
-                    self._core.conclude(result, clock())
+                    with self._guard():
+                        self._core.conclude(result, clock())
             self._act(self._core.flush() + [r for r in results if not isinstance(r, Conclusions)])
 
     @contextmanager
@@ -100,32 +101,42 @@ class Loop:
         try:
             yield
         except Exception:
-            self._core.refusals["internal_error"] += 1
-            if self._core.refusals["internal_error"] <= 20:
-                _log.exception("internal error; carrying on")
+            self._note_error()
+
+    def _note_error(self) -> None:
+        self._core.refusals["internal_error"] += 1
+        if self._core.refusals["internal_error"] <= 20:
+            _log.exception("internal error; carrying on")
 
     def _read(self) -> None:
         core, spent, now = self._core, self._spent, 0.0
         if core.connections >= _MANY_CONNECTIONS and self._last_batch < _BATCH // 8:
             time.sleep(_BATCHING_SECONDS)  # Batches cost less CPU than single messages.
         wait, self._last_batch = max(0.0, self._tick_at - clock()), 0
-        for peer, frame, may_control in self._gate.receive(wait, _BATCH):
+        for peer, frame, may_control in self._socket.receive(wait, _BATCH):
             self._last_batch += 1
             now = now or clock()
             if spent[peer] >= limits.MESSAGES_PER_SECOND:
                 self._throttle(peer)
                 continue
             try:
-                packet = codec.decode_packet(frame)
-            except codec.WireError as error:
-                skipped = may_control and core.skip(peer, codec.sequence_of(frame))
-                core.refuse(peer, "malformed", str(error), retry=skipped)
-                spent[peer] += 10
-            else:
-                if may_control and isinstance(packet.body, _HELLOS):
-                    self._fetch_run(packet.body)
-                spent[peer] += len(frame) // 4096
-                spent[peer] += core.receive(peer, packet, now, may_control=may_control)
+                spent[peer] += self._receive(peer, frame, now, may_control)
+            except Exception:  # The rest of the batch is from other processes.
+                self._note_error()
+                spent[peer] += 1
+
+    def _receive(self, peer: bytes, frame: bytes, now: float, may_control: bool) -> int:
+        """Returns how many messages this one counts as."""
+        core = self._core
+        try:
+            packet = codec.decode_packet(frame)
+        except codec.WireError as error:
+            skipped = may_control and core.skip(peer, codec.sequence_of(frame))
+            core.refuse(peer, "malformed", str(error), retry=skipped)
+            return 10
+        if may_control and isinstance(packet.body, _HELLOS):
+            self._fetch_run(packet.body)
+        return len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
         """Reads a run that start-up skipped, since it was given up or served by another host."""
@@ -143,21 +154,25 @@ class Loop:
     def _act(self, actions: list[Action]) -> None:
         self._monitor.give_way_to(actions)
         if self._backup:
-            self._backup.apply(actions)
+            with self._guard():
+                self._backup.apply(actions)
         self._archive.apply(actions)
         for action in actions:
-            if isinstance(action, Send):
-                self._gate.send(action.peers, codec.encode(action.message))
-            elif self._metrics and isinstance(action, SaveSnapshot):
-                self._metrics.publish(action.snapshot)
-        self._gate.flush()
+            try:
+                if isinstance(action, Send):
+                    self._socket.send(action.peers, codec.encode(action.message))
+                elif self._metrics and isinstance(action, SaveSnapshot):
+                    self._metrics.publish(action.snapshot)
+            except Exception:
+                self._note_error()
+        self._socket.flush()
         self._monitor.submit(actions)
 
     def _update_rates(self, now: float) -> None:
         if now - self._second_at >= 1:
             self._second_at = now
             self._spent.clear()
-            self._core.refusals["wrong_key"] = self._gate.wrong_keys
+            self._core.refusals["wrong_key"] = self._socket.wrong_keys
             if self._metrics:
                 self._metrics.count_refusals(self._core.refusals | +self._monitor.problems)
         if now - self._paced_at >= 5:

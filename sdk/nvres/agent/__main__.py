@@ -61,7 +61,6 @@ class Agent:
         self._exits = ExitWatcher()
         self._port = MasterPort()
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
-        self._run = settings.hello.run
         self._launcher: Connection | None = None
         self._launcher_heard_at = time.monotonic()
         if settings.launcher_pipe is not None:
@@ -69,7 +68,7 @@ class Agent:
 
     def _join_launcher(self, pipe: Connection) -> None:
         saved: AgentUpdate = pipe.recv()
-        self._launcher, self._supervisor, self._run = pipe, saved.supervisor, saved.run
+        self._launcher, self._supervisor, self._link.welcome = pipe, saved.supervisor, saved.welcome
         saved.supervisor.resume()
         self._signals.add(saved.supervisor.stopping)
         self._locator.revives = True
@@ -92,10 +91,9 @@ class Agent:
     def _turn(self) -> None:
         supervisor, now = self._supervisor, time.monotonic()
         from_launcher = self._read_launcher(now)
-        # Our own signals go first. They show whether the launcher's reached the workers too.
-        for number in self._signals.take():
-            if "SLURM_JOB_ID" in os.environ:
-                supervisor.handle(SchedulerSignalled(number), now)
+        # The fork server reports these signals too, but that may come after the launcher's own.
+        for number in signals.from_scheduler(self._signals.take()):
+            supervisor.handle(SchedulerSignalled(number), now)
         for event in from_launcher or ():
             supervisor.handle(event, now)
         while self._received:
@@ -103,9 +101,10 @@ class Agent:
                 self._perform(Warn(message.text))
             else:
                 supervisor.handle(message, now)
-        if self._launcher is None:  # A launcher knows more of an exit than we can see.
-            for exited in self._exits.find(supervisor.processes):
-                supervisor.handle(exited, now)
+        # A launcher knows more of an exit than we can see, but it may be suspended.
+        watched = supervisor.overdue(now) if self._launcher else supervisor.processes
+        for exited in self._exits.find(watched):
+            supervisor.handle(exited, now)
         actions = supervisor.advance(now, self._outage())
         for action in actions:
             self._perform(action)
@@ -114,9 +113,8 @@ class Agent:
 
     def _perform(self, action: Action) -> None:
         match action:
-            case SendSignal(process):
-                handle = ProcessHandle(process.pid, process.born or None)
-                handle.send_signal(action.signal, to_group=action.to_group)
+            case SendSignal():
+                signals.send(action)
             case OfferPort(launch):
                 self._link.post(PortOffer(launch, self._port.for_launch(launch)))
             case Warn(text):
@@ -139,16 +137,16 @@ class Agent:
     def _update_launcher(self, events_handled: int, actions: list[Action]) -> None:
         if self._launcher and isinstance(self._supervisor, WorkerSupervisor):
             start = tuple(action.worker for action in actions if isinstance(action, StartWorker))
-            run = self._link.welcome.run if self._link.welcome else self._run
+            update = AgentUpdate(self._supervisor, self._link.welcome, events_handled, start)
             with suppress(OSError):  # The next turn notices that it is gone.
-                self._launcher.send(AgentUpdate(self._supervisor, run, events_handled, start))
+                self._launcher.send(update)
 
     def _outage(self) -> Outage | None:
         link, launcher = self._link, self._settings.hello.launcher
         if link.connected:
             return None
         problem, has_ended = link.problem, False
-        if launcher and launcher.first_rank is None and not (link.welcome or self._run):
+        if launcher and launcher.first_rank is None and not link.welcome:
             problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
             store = self._settings.rendezvous_store
             has_ended = store is not None and link.seconds_alone() > 0.5 and _is_gone(store)
@@ -157,7 +155,7 @@ class Agent:
     # What the link asks of its owner, on the link's thread.
 
     def introduce(self) -> tuple[NodeHello, Locator]:
-        return msgspec.structs.replace(self._settings.hello, run=self._run), self._locator
+        return self._settings.hello, self._locator
 
     def pulse(self) -> NodePulse | None:
         """A node whose launcher is frozen can start no worker, so it should count as silent."""

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
+from nvres.wire.session import Welcome
 from nvres.wire.termination import Termination
 from nvres.wire.text import clip, name_ranks
 
 ORPHANED_GRACE_SECONDS = 5.0
 """From TERM to KILL, for the workers of a launcher that was killed."""
+_OVERDUE_SECONDS = 5.0
 _UNKILLABLE_SECONDS = 20.0
 _BROADCAST_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
@@ -20,12 +22,19 @@ _SECONDS_TO_REPORT_SUCCESS = 3.0
 _LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
 
 
-# Events. Besides these, a `Watch` says that a worker has started, and `Exited` that one has exited.
+# Events. Besides these, there are the collector's `NodeOrder` and a process's `Exited`.
 
 
 @dataclass(frozen=True)
 class ForkServerReady:
     pass
+
+
+@dataclass(frozen=True)
+class WorkerStarted:
+    incarnation: int
+    pid: int
+    born: int
 
 
 @dataclass(frozen=True)
@@ -87,8 +96,15 @@ class Warn:
     text: str
 
 
-LauncherEvent = ForkServerReady | Watch | Exited | LauncherSignalled | LauncherFailed
-Event = NodeOrder | LauncherEvent | LauncherKilled | SchedulerSignalled
+LauncherEvent = (
+    ForkServerReady
+    | WorkerStarted
+    | Exited
+    | LauncherSignalled
+    | LauncherFailed
+    | SchedulerSignalled
+)
+Event = NodeOrder | LauncherEvent | LauncherKilled
 Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
 
 
@@ -111,6 +127,14 @@ class Supervisor(ABC):
         self._decide(now, outage)
         actions, self._actions = self._actions, []
         return actions
+
+    def overdue(self, now: float) -> dict[int, Watch]:
+        """The processes that were killed a while ago, and whose exit nobody has reported."""
+        return {
+            incarnation: self.processes[incarnation]
+            for incarnation, termination in self.terminations.items()
+            if termination.seconds_since_kill(now) > _OVERDUE_SECONDS
+        }
 
     @abstractmethod
     def _decide(self, now: float, outage: Outage | None) -> None: ...
@@ -190,8 +214,8 @@ class WorkerSupervisor(Supervisor):
                 self._exits = {n: exited for n, exited in self._exits.items() if n in listed}
             case ForkServerReady():
                 self._can_start = True
-            case Watch():
-                self.processes[event.incarnation] = event
+            case WorkerStarted(incarnation, pid, born):
+                self.processes[incarnation] = Watch(incarnation, pid, born)
             case Exited() if event.incarnation in self._running:
                 self._report_exit(event)
             case SchedulerSignalled():
@@ -213,6 +237,11 @@ class WorkerSupervisor(Supervisor):
             else:
                 self._obey(self.order, now)
         self._send_signals_due(now, to_group=True)
+        # A second signal could interrupt the save that the scheduler's has begun.
+        had = {n for n, at in self._broadcast_at.items() if now - at < _BROADCAST_SECONDS}
+        self._actions = [
+            a for a in self._actions if not (isinstance(a, SendSignal) and a.signal in had)
+        ]
         self._give_up_on_unkillable(now)
         if self.outcome and not self._running and not self.is_done:
             self.is_done = True
@@ -247,14 +276,12 @@ class WorkerSupervisor(Supervisor):
         super()._report_exit(exited)
 
     def _pass_on(self, number: Signals, now: float) -> None:
-        they_have_it = now - self._broadcast_at.get(number, float("-inf")) < _BROADCAST_SECONDS
         if number not in self.stopping:
-            if not they_have_it:
-                self._actions += [SendSignal(each, number) for each in self.processes.values()]
+            self._actions += [SendSignal(each, number) for each in self.processes.values()]
         elif self.outcome is None:
             reason = f"nvres-run was stopped by {number.name}"
             kill_at = now + self._launcher.shutdown_timeout
-            self._leave(reason, kill_at, None if they_have_it else number, fault=False)
+            self._leave(reason, kill_at, number, fault=False)
         elif number is Signals.SIGINT:  # A second Ctrl-C does not wait.
             for termination in self.terminations.values():
                 termination.kill_at = now
@@ -266,12 +293,7 @@ class WorkerSupervisor(Supervisor):
             self._actions.append(Warn(reason))
 
     def _leave(
-        self,
-        reason: str,
-        kill_at: float,
-        signal: Signals | None = Signals.SIGTERM,
-        *,
-        fault: bool = True,
+        self, reason: str, kill_at: float, signal: Signals = Signals.SIGTERM, *, fault: bool = True
     ) -> None:
         """Takes the node out of the job. Workers that are being ended get the new deadline too."""
         self.outcome = Outcome(False, reason)
@@ -325,6 +347,7 @@ class AgentUpdate:
     """
 
     supervisor: WorkerSupervisor
-    run: str
+    welcome: Welcome | None = None
+    """With it, a new agent rejoins the same run, and can start a dead collector again."""
     events_handled: int = 0
     start: tuple[Worker, ...] = ()

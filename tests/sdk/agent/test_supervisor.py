@@ -10,9 +10,10 @@ from nvres.agent.supervisor import (
     Outage,
     SchedulerSignalled,
     SendSignal,
+    WorkerStarted,
     WorkerSupervisor,
 )
-from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Watch, Worker
+from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Worker
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def supervisor():
     supervisor.handle(ForkServerReady(), 0)
     supervisor.handle(NodeOrder(1, workers=(Worker(5, 0, 0, 1, 0, 1, "host", 1, 0, 0),)), 0)
     supervisor.advance(0)
-    supervisor.handle(Watch(5, 100, 1), 0)
+    supervisor.handle(WorkerStarted(5, 100, 1), 0)
     return supervisor
 
 
@@ -54,3 +55,21 @@ def test_a_new_agent_repeats_the_reports_that_no_order_has_confirmed(supervisor)
     supervisor.handle(NodeOrder(2), 3)
     supervisor.resume()
     assert {type(report) for report in supervisor.advance(3)} == {Leaving}
+
+
+def test_the_agent_looks_for_itself_before_it_calls_a_worker_unkillable(supervisor):
+    assert not supervisor.overdue(35), "only the launcher knows how a worker ended by itself"
+    supervisor.handle(NodeOrder(2), 35)
+    assert signals(supervisor.advance(35) + supervisor.advance(41)) == [SIGTERM, SIGCONT, SIGKILL]
+    assert not supervisor.overdue(42) and list(supervisor.overdue(50)) == [5]
+    supervisor.handle(Exited(5), 50)
+    assert supervisor.advance(62) == [Exited(5)] and supervisor.outcome is None
+
+
+@pytest.mark.parametrize(
+    "cause", [LauncherSignalled(SIGTERM), NodeOrder(2), NodeOrder(2, outcome=Outcome(False))]
+)
+def test_no_ending_repeats_slurms_signal_even_if_that_is_reported_last(supervisor, cause):
+    supervisor.handle(cause, 5)
+    supervisor.handle(SchedulerSignalled(SIGTERM), 5)
+    assert signals(supervisor.advance(5)) == [SIGCONT]

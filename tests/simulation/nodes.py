@@ -57,8 +57,12 @@ class Node(Client):
             return
         for incarnation in self._codes.keys() & self.supervisor.processes.keys():
             self._tell(Exited(incarnation, self._codes[incarnation]))
-        for action in self.supervisor.advance(self.world.now):
+        now = self.world.now
+        outage = None if self.connected else supervisor.Outage(now - self.alone_since, "it is away")
+        for action in self.supervisor.advance(now, outage):
             self._perform(action)
+        if self.hello.launcher and self.supervisor.is_done:
+            self.world.after(2, self.die)
 
     def _perform(self, action):
         match action:
@@ -74,8 +78,6 @@ class Node(Client):
                 self.post(PortOffer(launch, 29500))
             case Exited() | Leaving():
                 self.post(action)
-                if isinstance(action, Leaving) and action.done:
-                    self.world.after(2, self.die)
 
     def _tell(self, event):
         self.supervisor.handle(event, self.world.now)
@@ -96,7 +98,7 @@ class Node(Client):
             self.supervisor.resume()
         else:
             self.supervisor = RankSupervisor(self.world.now)
-        self.outbox = Outbox()
+        self.outbox, self.alone_since = Outbox(), self.world.now
         self.outbox.take_over(self.world.now, self.order)
 
     def die(self):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from nvres.agent.__main__ import MasterPort
+from nvres.agent.loop import MasterPort
 from nvres.training.runner.runner import run_ranks
 from nvres.wire.address import reserved_port
 

@@ -1,0 +1,228 @@
+"""The agent's loop. It tells a `Supervisor` what happens, and does what that decides."""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, wait
+
+from nvres.agent import signals
+from nvres.agent.supervisor import (
+    Action,
+    AgentUpdate,
+    Event,
+    LauncherKilled,
+    OfferPort,
+    Outage,
+    RankSupervisor,
+    SchedulerSignalled,
+    SendSignal,
+    StartWorker,
+    Supervisor,
+    Warn,
+    WorkerSupervisor,
+)
+from nvres.link import locator
+from nvres.link.connection import Link
+from nvres.link.locator import Locator
+from nvres.link.relay import AgentSettings, Relay
+from nvres.log import log
+from nvres.wire.address import Address, reserved_port
+from nvres.wire.codec import FromCollector
+from nvres.wire.keys import job_keys
+from nvres.wire.nodes import Exited, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer, Watch
+from nvres.wire.processes import ProcessHandle
+from nvres.wire.session import Notice
+from nvres.wire.text import plain
+
+_TICK_SECONDS = 0.2
+_TICK_SECONDS_WHILE_ENDING = 0.05
+_FAREWELL_SECONDS = 2.0
+_LAUNCHER_SILENCE_SECONDS = 5.0
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+
+
+class Agent:
+    pulse_seconds = 1.0
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+        self._signals = signals.SignalQueue([*signals.STOPPING, *signals.FORWARDED])
+        self._link = Link(self, Relay(socket.socket(fileno=settings.listener), job_keys()))
+        self._locator = Locator(settings.hello.job.key, settings.collector, revives=False)
+        self._received: deque[NodeOrder | Notice] = deque()
+        self._exits = ExitWatcher()
+        self._port = MasterPort()
+        self._supervisor: Supervisor = RankSupervisor(time.monotonic())
+        self._launcher: Connection | None = None
+        self._launcher_heard_at = time.monotonic()
+        if settings.launcher_pipe is not None:
+            self._join_launcher(Connection(settings.launcher_pipe))
+
+    def _join_launcher(self, pipe: Connection) -> None:
+        saved: AgentUpdate = pipe.recv()
+        self._launcher, self._supervisor, self._link.welcome = pipe, saved.supervisor, saved.welcome
+        saved.supervisor.resume()
+        self._signals.add(saved.supervisor.stopping)
+        self._locator.revives = True
+        if (backup := self._settings.collector_backup) is not None:
+            locator.backups[self._locator.job_key] = backup
+
+    def run(self) -> None:
+        self._link.outbox.take_over(time.monotonic(), self._supervisor.order)
+        self._link.start()
+        while True:
+            self._turn()
+            if self._supervisor.is_done:
+                break
+            sources = [self._signals.fileno(), *self._exits.descriptors()]
+            sources += [self._launcher.fileno()] if self._launcher else []
+            is_ending = bool(self._supervisor.terminations)
+            wait(sources, _TICK_SECONDS_WHILE_ENDING if is_ending else _TICK_SECONDS)
+        self._link.close(max(0.0, _FAREWELL_SECONDS - self._link.seconds_alone()))
+
+    def _turn(self) -> None:
+        supervisor, now = self._supervisor, time.monotonic()
+        from_launcher = self._read_launcher(now)
+        # The fork server reports these signals too, but that may come after the launcher's own.
+        for number in signals.from_scheduler(self._signals.take()):
+            supervisor.handle(SchedulerSignalled(number), now)
+        for event in from_launcher or ():
+            supervisor.handle(event, now)
+        while self._received:
+            if isinstance(message := self._received.popleft(), Notice):
+                self._perform(Warn(message.text))
+            else:
+                supervisor.handle(message, now)
+        # A launcher knows more of an exit than we can see, but it may be suspended.
+        watched = supervisor.overdue(now) if self._launcher else supervisor.processes
+        for exited in self._exits.find(watched):
+            supervisor.handle(exited, now)
+        actions = supervisor.advance(now, self._outage())
+        for action in actions:
+            self._perform(action)
+        if actions or from_launcher is not None or supervisor.is_done:
+            self._update_launcher(len(from_launcher or ()), actions)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case SendSignal():
+                signals.send(action)
+            case OfferPort(launch):
+                self._link.post(PortOffer(launch, self._port.for_launch(launch)))
+            case Warn(text):
+                log.warning("%s", plain(text))
+            case Exited() | Leaving():
+                self._link.post(action)
+
+    def _read_launcher(self, now: float) -> list[Event] | None:
+        """None if it has sent nothing. It sends an empty list to see whether we answer."""
+        events: list[Event] | None = None
+        try:
+            while self._launcher and self._launcher.poll():
+                events = [*(events or ()), *self._launcher.recv()]
+                self._launcher_heard_at = now
+        except (EOFError, OSError):
+            self._launcher, self._locator.revives = None, False
+            return [*(events or ()), LauncherKilled()]
+        return events
+
+    def _update_launcher(self, events_handled: int, actions: list[Action]) -> None:
+        if self._launcher and isinstance(self._supervisor, WorkerSupervisor):
+            start = tuple(action.worker for action in actions if isinstance(action, StartWorker))
+            update = AgentUpdate(self._supervisor, self._link.welcome, events_handled, start)
+            with suppress(OSError):  # The next turn notices that it is gone.
+                self._launcher.send(update)
+
+    def _outage(self) -> Outage | None:
+        link, launcher = self._link, self._settings.hello.launcher
+        if link.connected:
+            return None
+        problem, has_ended = link.problem, False
+        if launcher and launcher.first_rank is None and not link.welcome:
+            problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
+            store = self._settings.rendezvous_store
+            has_ended = store is not None and link.seconds_alone() > 0.5 and _is_gone(store)
+        return Outage(float("inf") if link.hopeless else link.seconds_alone(), problem, has_ended)
+
+    # What the link asks of its owner, on the link's thread.
+
+    def introduce(self) -> tuple[NodeHello, Locator]:
+        return self._settings.hello, self._locator
+
+    def pulse(self) -> NodePulse | None:
+        """A node whose launcher is frozen can start no worker, so it should count as silent."""
+        is_silent = time.monotonic() - self._launcher_heard_at > _LAUNCHER_SILENCE_SECONDS
+        return None if self._launcher and is_silent else NodePulse()
+
+    def receive(self, message: FromCollector) -> None:
+        if isinstance(message, NodeOrder | Notice):
+            self._received.append(message)
+            self._signals.wake()
+
+    def complain(self, problem: str, lasting: bool) -> None:
+        log.debug("%s", problem)  # The ranks warn, and the outcome says if it came to matter.
+
+
+class ExitWatcher:
+    """Notices the exits of processes that are not our children."""
+
+    def __init__(self) -> None:
+        self._pidfds: dict[int, int] = {}
+        """By incarnation. Where the kernel or Python is too old for them, ticks have to do."""
+
+    def descriptors(self) -> list[int]:
+        """Each becomes readable when its process exits."""
+        return list(self._pidfds.values())
+
+    def find(self, processes: Mapping[int, Watch]) -> list[Exited]:
+        for incarnation in self._pidfds.keys() - processes.keys():
+            os.close(self._pidfds.pop(incarnation))
+        exits = []
+        for incarnation, watch in processes.items():
+            if incarnation not in self._pidfds:
+                with suppress(OSError, AttributeError):
+                    self._pidfds[incarnation] = os.pidfd_open(watch.pid)
+            if not (process := ProcessHandle(watch.pid, watch.born)).is_alive:
+                code = process.exit_code
+                exits.append(Exited(incarnation, self._code(incarnation) if code is None else code))
+        return exits
+
+    def _code(self, incarnation: int) -> int | None:
+        """From Linux 6.15, a pidfd has the exit code even after the parent has reaped it."""
+        with suppress(OSError, KeyError):
+            request = struct.pack("Q56x", _PIDFD_INFO_EXIT)
+            info = fcntl.ioctl(self._pidfds[incarnation], _PIDFD_GET_INFO, request)
+            known, status = struct.unpack("Q52xi", info)
+            if known & _PIDFD_INFO_EXIT:
+                return os.waitstatus_to_exitcode(status)
+        return None
+
+
+class MasterPort:
+    """Reserves a fresh MASTER_PORT for each launch."""
+
+    def __init__(self) -> None:
+        self._reservation = ExitStack()
+        self._launch: int | None = None
+        self._port = 0
+
+    def for_launch(self, launch: int) -> int:
+        if launch != self._launch:
+            # The last port is let go only afterwards, so that the new one differs from it.
+            with self._reservation.pop_all():
+                self._port = self._reservation.enter_context(reserved_port())
+            self._launch = launch
+        return self._port
+
+
+def _is_gone(store: Address) -> bool:
+    try:
+        socket.create_connection((store.host, store.port), timeout=1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

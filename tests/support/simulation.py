@@ -105,7 +105,7 @@ def false_findings(ranks, noise, steps, seed, every=1):
             for start in range(0, len(work), every):
                 rows = slice(start, start + every)
                 measured.observe(StepBlock(seconds[rows], wall[rows], unknown[rows], unknown[rows]))
-                found = detect(Evidence(measured, {}, earlier=tuple(before.values())))
+                found = detect(Evidence(measured, {}, previous=tuple(before.values())))
                 now = {(f.kind, f.ranks): f for f in found}
                 raised += [now[new] for new in now.keys() - before]
                 before = now

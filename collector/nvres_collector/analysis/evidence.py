@@ -31,12 +31,15 @@ class Evidence:
     ranks: tuple[ProcessStatus, ...] = ()
     """Each process, with its last pulse, health and stack. A spare's `rank` is None."""
     hang: Hang | None = None
-    earlier: tuple[Finding, ...] = ()
+    previous: tuple[Finding, ...] = ()
     """The findings of the pass before, about a second ago."""
 
-    def held(self, kind: str) -> bool:
-        """A lower threshold for a finding that holds already keeps it from flickering."""
-        return any(finding.kind == kind for finding in self.earlier)
+    def held(self, kind: str, rank: int | None = None) -> bool:
+        """Whether the pass before found this kind, and for this rank if one is given.
+
+        A lower threshold for a finding that holds already keeps it from flickering.
+        """
+        return any(e.kind == kind and (rank is None or rank in e.ranks) for e in self.previous)
 
 
 def percent(share: float) -> str:

@@ -276,7 +276,9 @@ class Ledger(Struct, omit_defaults=True):
                 episode.finding = finding
             episode.last_seen = now
             episode.seconds += now - self.seen
-        self.episodes.sort(key=lambda each: -each.seconds * (each.finding.cost or 1))
+        self.episodes.sort(
+            key=lambda each: (-each.seconds * (each.finding.cost or 0), -each.seconds)
+        )
         # Those that hold now stay, or a late finding could never outgrow the early ones.
         ended = [each for each in self.episodes if each.last_seen < now]
         for episode in ended[_MOST_EPISODES:]:

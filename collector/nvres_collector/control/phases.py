@@ -19,7 +19,8 @@ PhaseEvent = Literal[
 ]
 Deadline = Literal["hang", "completion", "barrier", "exit", "rendezvous"]
 
-# A job starts in "launching" under nvres-run, and in "open" otherwise.
+# A job starts in "launching" under nvres-run, and in "open" otherwise. `PHASES` says what each is.
+# "running" has no "restart_all": ranks in a Wrapper gather first, and only then are replaced.
 TRANSITIONS: dict[tuple[PhaseName, PhaseEvent], PhaseName] = {
     ("launching", "workers_started"): "open",
     ("launching", "ranks_ahead"): "running",
@@ -54,6 +55,7 @@ class Phase(NamedTuple):
     is_over: bool = False
     """The outcome is settled."""
     is_final: bool = False
+    """Its processes are gone too, and nothing more will happen."""
     ranks_per_second: int | None = None
     """How quickly a large job answers the order. Until it has, routine work is put off."""
 
@@ -126,16 +128,16 @@ class Lifecycle(Part, frozen=True):
             self._change(finished_generation=None)
 
     def begin_generation(self, generation: int, call_began: int) -> None:
-        self._order(generation=generation, call_began=call_began)
+        self._change_orders(generation=generation, call_began=call_began)
 
     def note_return(self, now: float) -> None:
         self._change(first_returned_at=self.first_returned_at or now)
 
     def fail(self, why: str, reporter: int | None, *, signalled: bool) -> None:
-        self._order(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
+        self._change_orders(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
 
     def conclude(self, outcome: Outcome) -> None:
-        self._order(outcome=outcome)
+        self._change_orders(outcome=outcome)
 
     def abandon(self, state: bytes) -> None:
         self._change(before_silence=state)

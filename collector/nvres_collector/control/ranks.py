@@ -30,7 +30,7 @@ _MOST_HEALTH_EVENTS = 500
 _STACK_KEPT_SECONDS = 10.0
 
 
-class Ranks:
+class RankHandler:
     def __init__(self, protocol: RestartProtocol) -> None:
         self._job, self._protocol = protocol.job, protocol
 
@@ -101,7 +101,7 @@ class Ranks:
         if pulse.copied > presence.copied:
             presence.copied, presence.busy_at = pulse.copied, now
         if pulse.gpu is not None:
-            presence.gpu = pulse.gpu.unpacked()
+            presence.gpu = pulse.gpu
         if pulse.generation != job.lifecycle.generation or member.out is not None:
             return steps is None
         if presence.stack and pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:
@@ -225,7 +225,7 @@ class Ranks:
             job.members.note_bad_hardware(member)
         is_news = "fail" in (health.status, before and before.status)
         if is_news and presence.health_events < _MOST_HEALTH_EVENTS:
-            presence.health_events += 1
+            job.log.set(presence, None, {"health_events": presence.health_events + 1})
             result = {"pass": "passes", "fail": "failed", "unknown": "is unknown"}[health.status]
             detail = f": {health.detail}" if health.detail else ""
             text = f"rank {member.label} on {member.host}: check {health.check} {result}{detail}"
@@ -254,7 +254,7 @@ class Ranks:
 
     def _tell_loss(self, restart: Restart | None) -> None:
         if restart:
-            self._job.state.timeline.say(what_was_lost(restart))
+            self._job.state.timeline.say(what_was_lost(restart), self._job.now)
             self._job.record(
                 "lost",
                 what_was_lost(restart),

@@ -18,7 +18,7 @@ def summary(job: Job) -> views.JobSummary:
         job=state.ref.name,
         run=state.run,
         started=state.started,
-        state=_job_state(job),
+        state=_run_state(job),
         generation=job.generation,
         world_size=job.members.active_world_size,
     )
@@ -32,7 +32,7 @@ def status(job: Job) -> JobStatus:
         simulated=state.ref.simulated,
         time=job.now,
         started=state.started,
-        state=_job_state(job),
+        state=_run_state(job),
         is_final=job.phase.is_final,
         generation=job.generation,
         world_size=job.members.active_world_size,
@@ -59,8 +59,14 @@ def refusals(job: Job, wanted: Wanted) -> dict[Choice, str]:
 
 
 def conclude(job: Job, conclusions: Conclusions) -> None:
-    """Put findings that came or went on the timeline, and tell rank 0."""
-    timeline, job.step_seconds = job.state.timeline, conclusions.step_seconds
+    job.step_seconds = conclusions.step_seconds
+    _record_findings(job, conclusions)
+    _tell_rank_0(job)
+
+
+def _record_findings(job: Job, conclusions: Conclusions) -> None:
+    """Puts findings that came or went on the timeline."""
+    timeline = job.state.timeline
     before = {finding.id: finding for finding in timeline.open_findings.findings}
     now = {finding.id: finding for finding in conclusions.open_findings.findings}
     if now.keys() == before.keys():
@@ -74,11 +80,19 @@ def conclude(job: Job, conclusions: Conclusions) -> None:
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
-    first = (member for member in job.members.live() if member.active_rank == 0)
-    job.send(job.contact.peers(first), Findings(tuple(now.values())))
 
 
-def _job_state(job: Job) -> views.JobState:
+def _tell_rank_0(job: Job) -> None:
+    known = job.state.timeline.open_findings
+    ranks_0 = (member for member in job.members if member.active_rank == 0 and not member.out)
+    if known.ids_used and (first := next(ranks_0, None)):
+        presence = job.contact.of(first)
+        if presence.peer and presence.findings != known.findings:
+            job.log.set(presence, None, {"findings": known.findings})
+            job.send([presence.peer], Findings(known.findings))
+
+
+def _run_state(job: Job) -> views.RunState:
     if outcome := job.lifecycle.outcome:
         return "finished" if outcome.ok else "failed"
     if (last := job.restarts.last) and last.state == "restarting":

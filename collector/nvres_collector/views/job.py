@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from nvres.wire import operator
 from nvres.wire.operator import Frame, Wanted
+from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import (
     ENDED_STATES,
     Finding,
@@ -186,7 +187,7 @@ def _rank_view(
         state=state,
         step=rank.pulse.step if rank.pulse else None,
         score=finite(scored.score),
-        gpu=rank.gpu,
+        gpu=rank.gpu and GpuReading(*astuple(rank.gpu)),  # In JSON its fields have names.
         health=rank.health,
         finding=None if rank.rank is None else blamed.get(rank.rank),
         why=(rank.why_out if rank.rank is None else None) or scored.why_unscored,

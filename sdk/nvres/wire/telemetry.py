@@ -96,9 +96,6 @@ class PackedGpuReading(GpuReading, frozen=True, array_like=True):
     def of(cls, reading: GpuReading) -> "PackedGpuReading":
         return cls(*astuple(reading))
 
-    def unpacked(self) -> GpuReading:
-        return GpuReading(*astuple(self))
-
 
 class StepRange(Record, frozen=True, array_like=True):
     """The job's own numbers of the first and last step that a rank has ended in a generation."""

@@ -103,6 +103,22 @@ async def test_the_headline_claims_health_only_when_every_rank_was_judged():
         await viewer.sees("FAILED", "The job failed: rank 1 was killed")
 
 
+async def test_a_view_that_was_hidden_when_the_job_ended_shows_the_end():
+    scene = Scene().run()
+    source = SceneSource(scene)
+    async with viewing(source) as viewer:
+        await viewer.sees("active")
+        await viewer.press("3")
+        with source.lock:
+            force(scene.members[1], out="lost")
+            scene.end("rank 1 was killed")
+        await viewer.until(lambda: source.frames[-1].job.outcome and source.frames[-1].table)
+        source.error = NvresError("the collector has exited")
+        await viewer.press("1")
+        await viewer.sees("FAILED", "lost")
+        await viewer.loses("active")
+
+
 async def test_help_themes_resizing_and_quitting():
     async with viewing(SceneSource(Scene(40, gpus=True).run().slow(2))) as viewer:
         await viewer.on_rank(2)

@@ -207,11 +207,16 @@ class JobScreen(Screen[None], inherit_bindings=False):
 
     def _on_frame(self, frame: Frame, wanted: Wanted, playback: Playback | None) -> None:
         self.state.take(frame, playback)
-        for panel in self._shown:
+        for panel in self._fed_panels():
             panel.take(frame, wanted)
         if self.view == "stacks" and self._stacks.should_ask:
             self.action_ask_for_stacks()
         self._update()
+
+    def _fed_panels(self) -> list[Panel]:
+        """A job's collector exits soon after the job, so hidden views get their last data too."""
+        hidden = (self._table, self._heat, self._timeline) if self.state.is_over else ()
+        return [*self._shown, *(panel for panel in hidden if panel not in self._shown)]
 
     def _on_error(self, error: NvresError) -> None:
         self.state.error = str(error)
@@ -239,7 +244,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
         if not self._dialog:  # The dialog offers to leave out the rank that was selected.
             self.state.selected_rank = self._panels[self.view].cursor_rank()
         wanted = Wanted(rank=self.state.selected_rank, refusals=bool(self._dialog))
-        for panel in self._shown:
+        for panel in self._fed_panels():
             wanted = panel.add_wants(wanted)
         self._feed.want(wanted)
         self._update_status()

@@ -17,11 +17,10 @@ from nvres.wire.nodes import (
     NodeOrder,
     NodePulse,
     PortOffer,
-    Watch,
 )
 from nvres.wire.operator import RestartRequest
 from nvres.wire.restarts import Hello, Order, Placement, StoreAddress
-from nvres.wire.session import HelloWanted, JobRef, Welcome
+from nvres.wire.session import HelloWanted, JobRef, Notice, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import Send
@@ -125,7 +124,9 @@ class Node(Client):
                 case supervisor.StartWorker(worker):
                     self.started.add(worker.incarnation)
                     self.processes[worker.incarnation] = Process(self, worker)
-                    self.supervisor.handle(Watch(worker.incarnation, 1, 0), self.site.now)
+                    self.supervisor.handle(
+                        supervisor.WorkerStarted(worker.incarnation, 1, 0), self.site.now
+                    )
                 case supervisor.SendSignal(watch) if not self.is_leaving:
                     if process := self.processes.get(watch.incarnation):
                         process.exit(TERMINATED)
@@ -220,6 +221,8 @@ class Site:
                     if isinstance(message, Order | NodeOrder) and not client.cut:
                         client.order = message
                         client.obey()
+                    elif isinstance(message, Notice):
+                        client.say(NoticeSeen(message))
                     elif isinstance(message, Welcome):
                         client.hello = replace(client.hello, run=message.run)
                     elif isinstance(message, HelloWanted):

@@ -58,3 +58,4 @@ lightning.Trainer(
     enable_progress_bar=False,
     enable_model_summary=False,
 ).fit(Model(), torch.utils.data.DataLoader(torch.randn(2000, 4), 2))
+os._exit(0)  # On a busy machine Python takes longer to exit than the test's short hang timeout.

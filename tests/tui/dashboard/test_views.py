@@ -4,6 +4,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from nvres.wire.address import Address
+from nvres.wire.errors import NvresError
 from nvres.wire.views import Finding
 from nvres_collector.journal import Journal
 from nvres_tui.dashboard.app import JobDirectory

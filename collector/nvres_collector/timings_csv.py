@@ -286,7 +286,7 @@ def _check_name(column: str, name: str, line: int) -> None:
         raise BadLine(line, f"the {column} is longer than {limits.NAME_CHARS} characters")
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     step: int
     rank: int
     section: str
@@ -295,7 +295,7 @@ class Row(NamedTuple):
     kind: SectionKind = "work"
 
 
-def rows_of(batches: Iterable[Batch]) -> Iterator[Row]:
+def rows_of(batches: Iterable[Batch]) -> Iterator[CsvRow]:
     """Steps count on through restarts, and no step, rank and section comes twice."""
     generation, first, end = None, 0, 0
     latest: dict[tuple[int, str], int] = {}
@@ -312,7 +312,7 @@ def rows_of(batches: Iterable[Batch]) -> Iterator[Row]:
             for (section, kind), seconds in zip(timings.sections, _seconds(step), strict=False):
                 if seconds is not None and step.index > latest.get((rank, section), -1):
                     latest[rank, section] = step.index
-                    yield Row(first + step.index, rank, section, seconds, timings.group, kind)
+                    yield CsvRow(first + step.index, rank, section, seconds, timings.group, kind)
 
 
 def _seconds(step: Step) -> Iterable[float | None]:
@@ -322,9 +322,9 @@ def _seconds(step: Step) -> Iterable[float | None]:
     return (c if g is None else g for g, c in zip(step.gpu_seconds, step.seconds, strict=False))
 
 
-def write_timings(rows: Iterable[Row], stream: TextIO) -> None:
+def write_timings(rows: Iterable[CsvRow], stream: TextIO) -> None:
     # Names are always quoted: a spreadsheet that splits at semicolons would find a cell in "a;=b".
-    stream.write(",".join(Row._fields) + "\n")
+    stream.write(",".join(CsvRow._fields) + "\n")
     writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     escaped = lru_cache(1024)(escape_name)
     writer.writerows(

@@ -12,11 +12,11 @@ from nvres.wire.errors import UsageError
 from nvres.wire.telemetry import Step, Timings
 from nvres.wire.text import plain
 from nvres_collector.analysis.scorer import score_recording
-from nvres_collector.timings_csv import MOST_BYTES, Row, read_timings, rows_of, write_timings
+from nvres_collector.timings_csv import MOST_BYTES, CsvRow, read_timings, rows_of, write_timings
 
 HEADER = "step,rank,section,seconds\n"
 CLEAN = "step,rank,section,seconds,group,kind\n7,0,café,0.25,a,work\n7,40,sync,1.125,b,wait\n"
-ROWS = [Row(7, 0, "café", 0.25, "a", "work"), Row(7, 40, "sync", 1.125, "b", "wait")]
+ROWS = [CsvRow(7, 0, "café", 0.25, "a", "work"), CsvRow(7, 40, "sync", 1.125, "b", "wait")]
 reuses_its_file = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
@@ -166,7 +166,7 @@ NAMES = st.text("=+-@'\" \t\r\n,;#aé1", min_size=1, max_size=6) | st.text(min_s
 @reuses_its_file
 @given(NAMES, st.none() | NAMES, st.lists(st.floats(0, 1e6), min_size=1, max_size=4))
 def test_what_is_written_reads_back_and_holds_no_formula(read, section, group, times):
-    rows = [Row(2 * n, 5, section, time, group, "input") for n, time in enumerate(times)]
+    rows = [CsvRow(2 * n, 5, section, time, group, "input") for n, time in enumerate(times)]
     write_timings(rows, stream := io.StringIO())
     names = {"section": as_written(section), "group": group and as_written(group)}
     assert list(rows_of(read(stream.getvalue()))) == [row._replace(**names) for row in rows]

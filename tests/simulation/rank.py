@@ -8,15 +8,15 @@ from nvres.inprocess.placement import is_builtin, keys_of, place
 from nvres.inprocess.rank_assignment import RankDiscarded
 from nvres.inprocess.state import State
 from nvres.rank.protocol import (
-    Abort,
     AbortStep,
     Assign,
+    AwaitAbort,
     Finish,
     GetReady,
     Leave,
     RankProtocol,
     Recover,
-    Run,
+    RunFunction,
 )
 from nvres.wire.restarts import Fault, Goodbye, Saved, StoreAddress
 from nvres.wire.telemetry import Health, Pulse
@@ -154,7 +154,7 @@ class Rank(Client):
             if self.in_function or self.busy or not self.alive:
                 break
             action = protocol.next_action(self.seconds_alone)
-            if action is None or (isinstance(action, Abort) and not self._is_abort_over):
+            if action is None or (isinstance(action, AwaitAbort) and not self._is_abort_over):
                 break
             self._carry_out(action)
         self._send_outgoing()
@@ -171,11 +171,11 @@ class Rank(Client):
                 protocol.ready(action, keys_of(self.job.assignment, self.state), store)
             case Assign():
                 self._assign(action)
-            case Run():
+            case RunFunction():
                 protocol.started(action)
                 self.generation, placement = action.generation, action.placement
                 self._begin(placement.active_rank, placement.active_world_size, action.store)
-            case Abort():
+            case AwaitAbort():
                 protocol.aborted()
                 if self.status.stage == "left":
                     self._quit(int(not self.exits_with_0))

@@ -1,6 +1,6 @@
 import pytest
 
-from nvres.rank.protocol import AbortStep, Assign, RankProtocol, Run
+from nvres.rank.protocol import AbortStep, Assign, RankProtocol, RunFunction
 from nvres_collector.control import ranks
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.deadlines import Deadlines
@@ -21,7 +21,7 @@ def run_without_waiting_for_go(monkeypatch):
     def hasty(protocol, seconds_alone):
         action, status = honest(protocol, seconds_alone), protocol.status
         if isinstance(action, Assign) and status.placement:
-            return Run(status.generation, action.iteration, status.placement, None)
+            return RunFunction(status.generation, action.iteration, status.placement, None)
         return action
 
     monkeypatch.setattr(RankProtocol, "next_action", hasty)

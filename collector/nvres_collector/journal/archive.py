@@ -25,7 +25,7 @@ from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnaps
 from nvres_collector.control.status import RankTimings
 from nvres_collector.journal import layout
 from nvres_collector.journal.reader import Journal, NothingRecorded, journal_paths, recorded_runs
-from nvres_collector.journal.writer import Recorder
+from nvres_collector.journal.writer import RunRecorder
 
 _COMMIT_PATIENCE = 1.0
 _RECOVERY_PATIENCE = 10.0
@@ -52,8 +52,8 @@ class Archive:
     def __init__(self, address: Address) -> None:
         self._port = address.port
         self._retention = Retention.from_environment()
-        self._recorders: dict[str, Recorder] = {}
-        self._troubled: set[Recorder] = set()
+        self._recorders: dict[str, RunRecorder] = {}
+        self._troubled: set[RunRecorder] = set()
         """Their last write failed. They are tried again each second, and not waited for."""
         self._ledgers: dict[str, bytes] = {}
         """The newest of each recent run, for when the run is taken over or wakes up."""
@@ -72,7 +72,7 @@ class Archive:
 
     def apply(self, actions: Iterable[Action]) -> None:
         """On return, states and events are in the file; the rest follows within a second."""
-        decided: set[Recorder] = set()
+        decided: set[RunRecorder] = set()
         has_ended = False
         with self._registering:
             for action in actions:
@@ -131,10 +131,10 @@ class Archive:
         self._tasks.put(None)
         self._flusher.join(_CLOSING_PATIENCE)
 
-    def _recorder(self, run: str) -> Recorder:
+    def _recorder(self, run: str) -> RunRecorder:
         recorder = self._recorders.get(run)
         if recorder is None:
-            recorder = self._recorders[run] = Recorder(run, self._port, self._retention.cap)
+            recorder = self._recorders[run] = RunRecorder(run, self._port, self._retention.cap)
         return recorder
 
     def _add_snapshot(self, save: SaveSnapshot) -> None:
@@ -164,7 +164,7 @@ class Archive:
                 task()
             done.set()
 
-    def _commit(self, recorders: list[Recorder]) -> None:
+    def _commit(self, recorders: list[RunRecorder]) -> None:
         for recorder in recorders:
             with self._failures(recorder):
                 recorder.write_decisions()
@@ -228,7 +228,7 @@ class Archive:
                 recorder.writer.close()
 
     @contextmanager
-    def _failures(self, recorder: Recorder | None = None) -> Iterator[None]:
+    def _failures(self, recorder: RunRecorder | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:

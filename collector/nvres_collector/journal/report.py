@@ -47,7 +47,7 @@ class HostRecord(View, frozen=True, kw_only=True):
     faults_in_other_runs: int
 
 
-class Report(View, frozen=True, kw_only=True):
+class RunReport(View, frozen=True, kw_only=True):
     schema: int = 1
     job: str
     run: str
@@ -75,12 +75,12 @@ class Report(View, frozen=True, kw_only=True):
     notes: tuple[str, ...]
 
 
-def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> Report:
+def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunReport:
     """`others` are further journals, searched for faults on the same hosts."""
     last, ledger = _final(journal)
     if last.time - last.started < _SHORT_RUN_SECONDS:
         _score_again(journal, last, ledger)
-    return Report(
+    return RunReport(
         job=last.job,
         run=last.run,
         state=last.state,

@@ -145,7 +145,7 @@ class Writer:
         return connection
 
 
-class Recorder:
+class RunRecorder:
     """The server's thread adds; one thread writes decisions, and another observations."""
 
     def __init__(self, run: str, port: int, cap: int) -> None:

@@ -43,7 +43,7 @@ _MOST_XIDS = 16
 
 
 @dataclass(frozen=True)
-class Sample:
+class GpuSample:
     """What NVML said of a GPU at one time."""
 
     reading: GpuReading
@@ -65,7 +65,7 @@ class GpuRecord:
         self._links: set[int] = set()
         self._xids: list[int] = []
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: GpuSample) -> None:
         now = sample.reading
         if self._first_errors is None:
             self._first_errors = now.uncorrected_ecc_errors
@@ -97,7 +97,7 @@ class GpuRecord:
         if self.gpu.broken is None:  # Broken hardware stays broken, with its first cause.
             self.gpu = verdict
 
-    def _judge(self, sample: Sample) -> Health:
+    def _judge(self, sample: GpuSample) -> Health:
         now = sample.reading
         if fatal := list(self._fatal_signs(sample)):
             return Health("gpu", "fail", "; ".join(fatal), "hardware")
@@ -115,7 +115,7 @@ class GpuRecord:
             notes.append("bad memory will be set aside at the next reset")
         return Health("gpu", "pass", "; ".join(notes))
 
-    def _fatal_signs(self, sample: Sample) -> Iterator[str]:
+    def _fatal_signs(self, sample: GpuSample) -> Iterator[str]:
         now = sample.reading
         yield from (_describe_xid(xid) for xid in self._xids if xid in _HARDWARE_XIDS)
         if sample.lost:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from nvres.health.gpu_record import Sample
+from nvres.health.gpu_record import GpuSample
 from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.telemetry import GpuReading
@@ -132,7 +132,7 @@ class Gpu:
         self._links = list(self._link_states(range(pynvml.NVML_NVLINK_MAX_LINKS)))
         self._events = self._subscribe()
 
-    def sample(self) -> Sample:
+    def sample(self) -> GpuSample:
         ask, sm, die = self._ask, pynvml.NVML_CLOCK_SM, pynvml.NVML_TEMPERATURE_GPU
         memory = ask("GetMemoryInfo", pynvml.nvmlMemory_v2, of=self._own)
         memory = memory or ask("GetMemoryInfo", of=self._own)
@@ -162,7 +162,7 @@ class Gpu:
             recovery_action=self._recovery_action(),
             xids=self._new_xids(),  # Last, so that they explain whatever was read above.
         )
-        return Sample(reading, self._link_states(self._links), self._lost)
+        return GpuSample(reading, self._link_states(self._links), self._lost)
 
     def _ask(self, query: str, *arguments: object, of: Any = None) -> Any:
         """None for whatever this card, driver or binding does not offer."""

@@ -19,7 +19,7 @@ from nvres.log import log
 from nvres.rank.errors import HealthCheckError
 from nvres.rank.faults import summarize
 from nvres.rank.identity import is_disabled
-from nvres.rank.protocol import Assign, Run
+from nvres.rank.protocol import Assign, RunFunction
 from nvres.rank.restart.call import Call
 from nvres.rank.restart.process import prepared_process
 from nvres.rank.runtime import Runtime, get_runtime
@@ -160,7 +160,7 @@ class _HookedFunction:
         self._state.iteration = action.iteration
         return place(self._hooks.rank_assignment, self._state, action.roster, action.rank)
 
-    def prepare(self, action: Run) -> None:
+    def prepare(self, action: RunFunction) -> None:
         state, placement = self._state, action.placement
         state.rank, state.world_size = placement.rank, placement.world_size
         state.active_rank = placement.active_rank

@@ -12,7 +12,7 @@ from nvres import device
 from nvres.rank.faults import format_stack
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups
-from nvres.torch_private.nccl import Progress as GroupProgress
+from nvres.torch_private.nccl import GroupProgress
 from nvres.wire.telemetry import DeviceState, GpuReading, PackedGpuReading, Pulse, Stack
 
 _COLLECTIVE_PATHS = (

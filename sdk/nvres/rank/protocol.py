@@ -2,14 +2,14 @@
 
 A driver asks `next_action`, carries the action out, and says how it went:
 
-    Action      Is due when                          The driver then calls
-    GetReady    the rank has a new status to tell    ready
-    Assign      the order has a new roster           placed
-    Run         the order says "run"                 started, then returned, raised or interrupted
-    Abort       this rank or another has failed      aborted
-    Recover     the abort is over                    recovered
-    Finish      every rank has returned              finished
-    Leave       the rank or the whole job is over    leaving
+    Action        Is due when                          The driver then calls
+    GetReady      the rank has a new status to tell    ready
+    Assign        the order has a new roster           placed
+    RunFunction   the order says "run"                 started, then returned, raised or interrupted
+    AwaitAbort    this rank or another has failed      aborted
+    Recover       the abort is over                    recovered
+    Finish        every rank has returned              finished
+    Leave         the rank or the whole job is over    leaving
 
 The main thread may be stuck in the function when a restart begins, so a second thread follows
 `next_abort_step` as soon as `is_aborting` is true. Messages for the collector wait in `outgoing`.
@@ -59,7 +59,7 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFunction:
     """Run the function. A spare runs only the hooks that come before it."""
 
     generation: int
@@ -68,7 +68,7 @@ class Run:
     store: StoreAddress
 
 
-class Abort:
+class AwaitAbort:
     """Wait until the second thread has cut the communicators, and make torch forget them."""
 
 
@@ -88,7 +88,7 @@ class Leave:
     """The order to leave or to stop. None if the collector has been away for too long."""
 
 
-Action = GetReady | Assign | Run | Abort | Recover | Finish | Leave
+Action = GetReady | Assign | RunFunction | AwaitAbort | Recover | Finish | Leave
 
 
 class AbortStep(Enum):
@@ -170,7 +170,7 @@ class RankProtocol:
         if self._has_finished(order):
             return Finish()
         if self._is_behind(order):
-            return self._get_ready_again() if status.stage == "ready" else Abort()
+            return self._get_ready_again() if status.stage == "ready" else AwaitAbort()
         if status.stage != "ready" or order.generation != status.generation:
             return None
         iteration = order.generation - order.call_began
@@ -179,7 +179,7 @@ class RankProtocol:
             return Assign(order.roster, order.rank, iteration)
         if order.action == "run" and order.store:  # A collector that lost its journal has no store.
             assert status.placement is not None
-            return Run(order.generation, iteration, status.placement, order.store)
+            return RunFunction(order.generation, iteration, status.placement, order.store)
         return None
 
     def _after_leaving(self, order: Order) -> Action | None:
@@ -221,7 +221,7 @@ class RankProtocol:
     def placed(self, action: Assign, placement: Placement) -> None:
         self._due = GetReady(replace(self.status, roster=action.roster.number, placement=placement))
 
-    def started(self, action: Run) -> None:
+    def started(self, action: RunFunction) -> None:
         """The collector is not told, since it gave the order."""
         call_began = action.generation - action.iteration
         self.status = replace(self.status, stage="running", call_began=call_began)
@@ -237,7 +237,7 @@ class RankProtocol:
         is_cause = not (self.is_aborting or fault.secondary)
         if not (self.is_aborting and fault.secondary):  # That would only echo its own abort.
             self.outgoing.append(fault)
-        self.is_aborting, self._due = True, Abort()
+        self.is_aborting, self._due = True, AwaitAbort()
         return is_cause
 
     def interrupted(self, *, by_peer: bool = False) -> None:
@@ -248,7 +248,7 @@ class RankProtocol:
                 summary = "some rank aborted a collective, with no word to the others"
             fault = Fault(self.status.generation, "exception", summary)
             self.outgoing.append(replace(fault, secondary=by_peer, of_peer=by_peer))
-        self.is_aborting, self._due = True, Abort()
+        self.is_aborting, self._due = True, AwaitAbort()
 
     def aborted(self) -> None:
         self._has_run = self.is_aborting = False
@@ -283,7 +283,7 @@ class RankProtocol:
         self._tell(replace(self.status, stage="outside", generation=generation))
 
     def leaving(self, fault: Fault | None = None, *, is_dismissed: bool = False) -> None:
-        """The call ends by a fault, by `Leave`, or else by `sys.exit(0)`. An `Abort` follows.
+        """The call ends by a fault, by `Leave`, or else by `sys.exit(0)`. An `AwaitAbort` follows.
 
         The last status follows the abort, so the collector keeps a deadline on it until then.
         """
@@ -293,7 +293,7 @@ class RankProtocol:
             self.outgoing.append(fault)
         if not forced_out:  # Nothing else would tell the collector to restart the others.
             self._tell(replace(self._last_status, is_aborting=self._has_run))
-        self.is_aborting, self._due = self._has_run, Abort()
+        self.is_aborting, self._due = self._has_run, AwaitAbort()
 
     def _tell(self, status: RankStatus) -> None:
         self.status = status

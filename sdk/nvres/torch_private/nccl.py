@@ -30,7 +30,7 @@ _TIMING_SPARES_CAPTURE = (2, 9)
 """In older releases, the watchdog queries start events and so breaks a CUDA graph's capture."""
 
 
-class Progress(NamedTuple):
+class GroupProgress(NamedTuple):
     """The number of a group's last collective to reach each stage. None means unknown."""
 
     queued: int
@@ -126,19 +126,19 @@ def counts() -> dict[str, int | None]:
     return {name: groups.count_of(it) for it, name in named if backend_of(it) is not None}
 
 
-def progress() -> dict[str, Progress]:
+def progress() -> dict[str, GroupProgress]:
     """Gives each group's progress as torch's watchdog last saw it, with no call to the device."""
     found = {name: (group, backend_of(group)) for group, name in groups.names().items()}
     found = {name: pair for name, pair in found.items() if pair[1] is not None}
     return _tracked(found) if found else {}
 
 
-def _untracked(found: dict[str, tuple[Any, Any]]) -> dict[str, Progress]:
+def _untracked(found: dict[str, tuple[Any, Any]]) -> dict[str, GroupProgress]:
     return {name: _progress(groups.count_of(group), None) for name, (group, _) in found.items()}
 
 
 @FOLLOWING.or_else(_untracked)
-def _tracked(found: dict[str, tuple[Any, Any]]) -> dict[str, Progress]:
+def _tracked(found: dict[str, tuple[Any, Any]]) -> dict[str, GroupProgress]:
     dump = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace_json
     tracked = json.loads(dump(False, False)).get("pg_status", {})
     return {
@@ -153,22 +153,22 @@ def _status_of(backend: Any, tracked: dict[str, dict[str, str]]) -> dict[str, st
     return status if status and backend.get_error().name == "SUCCESS" else None
 
 
-def _progress(queued: int | None, status: dict[str, str] | None) -> Progress:
+def _progress(queued: int | None, status: dict[str, str] | None) -> GroupProgress:
     if queued == 0:
-        return Progress(0, 0, 0)
+        return GroupProgress(0, 0, 0)
     if queued is None or status is None:
-        return Progress(queued or 0, None, None)
+        return GroupProgress(queued or 0, None, None)
     enqueued, started, completed = (
         int(status[f"last_{stage}_collective"]) for stage in ("enqueued", "started", "completed")
     )
     completed = max(completed, 0)
     if completed == enqueued:
         # Those that a CUDA graph captured are counted as queued, and are never tracked.
-        return Progress(queued, queued, queued)
+        return GroupProgress(queued, queued, queued)
     # Starts are tracked only on request, and sends and receives are numbered apart.
     if started < 0 or started > enqueued or enqueued > queued:
-        return Progress(enqueued, None, completed)
-    return Progress(enqueued, max(started, completed), completed)
+        return GroupProgress(enqueued, None, completed)
+    return GroupProgress(enqueued, max(started, completed), completed)
 
 
 def ask_for_progress() -> None:

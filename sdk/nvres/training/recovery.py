@@ -22,7 +22,7 @@ from nvres.training.memory.backups import History
 from nvres.training.memory.guard import KeptState
 from nvres.training.memory.rollback import StateLost
 from nvres.training.memory.snapshots import (
-    Snapshot,
+    StateSnapshot,
     carried_forward,
     check_complete,
     overlaid,
@@ -89,7 +89,7 @@ class _Report:
     problem: str | None
 
 
-class Recovery:
+class StateRecovery:
     def __init__(
         self,
         objects: Objects,
@@ -315,7 +315,7 @@ class _Transfer:
         is_holder = peers.rank not in plan.receivers
         self._own = kept.state if kept and is_holder else None
 
-    def snapshot(self, buffers: Buffers) -> Snapshot | None:
+    def snapshot(self, buffers: Buffers) -> StateSnapshot | None:
         """Fetches this rank's snapshot if it needs one. Raises StateLost on all ranks or none."""
         plan, peers = self._plan, self._peers
         if not plan.snapshots:
@@ -372,7 +372,7 @@ class _Transfer:
         peers.barrier()  # A rank that hangs from here on is then seen to be the late one.
         return own or state
 
-    def _from_backup(self) -> Snapshot | None:
+    def _from_backup(self) -> StateSnapshot | None:
         peers, wanted = self._peers, sorted(self._plan.snapshots.items())
         sent = {
             rank: pickle.dumps(next(s for s in self._history[rank] if s.version == version), 5)
@@ -388,7 +388,7 @@ class _Transfer:
                 received = torch.empty(sizes[backup][rank], dtype=torch.uint8, device="cpu")
                 peers.relay(received, backup, [])
                 data = received.numpy().tobytes()
-        snapshot: Snapshot | None = pickle.loads(data) if data else None
+        snapshot: StateSnapshot | None = pickle.loads(data) if data else None
         return snapshot
 
     def _held_alike(self, keys: list[_Key], senders: set[int]) -> set[_Key]:
@@ -404,8 +404,11 @@ class _Transfer:
 
 
 def _completed(
-    snapshot: Snapshot, peers: dict[StateVersion, Snapshot], plan: RecoveryPlan, buffers: Buffers
-) -> tuple[Snapshot, bool]:
+    snapshot: StateSnapshot,
+    peers: dict[StateVersion, StateSnapshot],
+    plan: RecoveryPlan,
+    buffers: Buffers,
+) -> tuple[StateSnapshot, bool]:
     """Brings a snapshot up to the plan's version. `peers` are those of the rank it is laid over."""
     if not {snapshot.version, plan.version} <= peers.keys():
         raise StateLost(f"it was stopped in step {snapshot.version.step}, which its peers finished")

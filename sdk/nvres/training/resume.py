@@ -13,13 +13,13 @@ from nvres.rank.runtime import Runtime, get_runtime
 from nvres.torch_private.groups import default_group
 from nvres.training.checkpoints.contents import Staged, stage
 from nvres.training.checkpoints.folder import Folder
-from nvres.training.checkpoints.saving import Saver, Writer
+from nvres.training.checkpoints.saving import CheckpointWriter, Saver
 from nvres.training.memory.guard import KeptState, StateKeeper, UpdateGuard
 from nvres.training.memory.rollback import Rollback
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.position.loops import LoopId, LoopTracker
-from nvres.training.recovery import Recovery, warn_of_differences
+from nvres.training.recovery import StateRecovery, warn_of_differences
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.objects import Objects
 from nvres.wire.errors import NvresError
@@ -210,7 +210,7 @@ class _Attempt:
         key = (settings.directory, tuple(sorted(given)))
         self.peers = peers = Peers(runtime.interrupt)
         kept = _kept.get(key)
-        recovery = Recovery(objects, folder, peers, kept, runtime)
+        recovery = StateRecovery(objects, folder, peers, kept, runtime)
         found = recovery.run()
         self.source, self._saved = found.source, found.saved
         self.loops = loops = LoopTracker(
@@ -222,7 +222,7 @@ class _Attempt:
             warn_of_differences(objects, peers.size)
         self._saver: Saver | None = None
         if folder:
-            writer = Writer(folder, settings.keep, found.saved, runtime)
+            writer = CheckpointWriter(folder, settings.keep, found.saved, runtime)
             self._saver = Saver(writer, settings.every, settings.grace, objects, peers)
         self._keeper: StateKeeper | None = None
         if runtime.interrupt.armed:  # Only a Wrapper restarts in place, and so can use memory.

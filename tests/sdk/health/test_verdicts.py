@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from nvres.health.gpu_record import GpuRecord, Sample
+from nvres.health.gpu_record import GpuRecord, GpuSample
 from nvres.health.hardware import choose_own_index
 from nvres.health.infiniband import REMEMBER_SECONDS, NicRecord, Port, is_allowed
 from nvres.health.nvml import Card, visible_devices
@@ -15,7 +15,7 @@ WELL = GpuReading(
 def judged(*changes):
     record = GpuRecord()
     for change in changes:
-        record.add(Sample(replace(WELL, **change)))
+        record.add(GpuSample(replace(WELL, **change)))
     return record
 
 
@@ -57,8 +57,8 @@ def test_bad_hardware_stays_bad_with_its_first_cause():
 
 def test_a_link_that_stops_answering_is_not_down():
     record = GpuRecord()
-    record.add(Sample(WELL, {0: True, 1: True}))
-    record.add(Sample(WELL, {0: True}))
+    record.add(GpuSample(WELL, {0: True, 1: True}))
+    record.add(GpuSample(WELL, {0: True}))
     assert record.nvlink.status == "unknown"
 
 

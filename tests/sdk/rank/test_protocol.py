@@ -2,7 +2,7 @@
 
 import pytest
 
-from nvres.rank.protocol import Abort, AbortStep, Finish, Leave, RankProtocol
+from nvres.rank.protocol import AbortStep, AwaitAbort, Finish, Leave, RankProtocol
 from nvres.wire.restarts import Fault, Order, Placement, Policy, Roster, StoreAddress
 from nvres.wire.telemetry import Pulse, StepRange
 
@@ -34,7 +34,7 @@ def abort_step(rank, seconds_alone=0):
 def test_an_error_that_its_own_abort_caused_is_not_reported(rank):
     rank.receive(Order(3, 1, "gather"))
     assert not rank.raised(Fault(0, "exception", "Connection closed", secondary=True))
-    assert (rank.outgoing, type(rank.next_action())) == ([], Abort)
+    assert (rank.outgoing, type(rank.next_action())) == ([], AwaitAbort)
 
 
 def test_a_cut_stays_allowed_when_a_new_collector_does_not_know_of_it(rank):

@@ -3,7 +3,7 @@
 import pytest
 
 from nvres.training.memory.rollback import StateLost
-from nvres.training.memory.snapshots import Snapshot, carried_forward
+from nvres.training.memory.snapshots import StateSnapshot, carried_forward
 from nvres.training.state.values import StateVersion
 
 RANDOM, QUEUE = ("loop", "generator/torch"), ("tensor", "nvres/buffers", "model.queue")
@@ -12,8 +12,11 @@ RANDOM, QUEUE = ("loop", "generator/torch"), ("tensor", "nvres/buffers", "model.
 def forward(key, own, peers_then, peers_now, *, has_changed_late=False):
     before, after = StateVersion(0, 1, 5, 1), StateVersion(0, 1, 6)
     late = frozenset([key] * has_changed_late)
-    mine = Snapshot(before, {key: (own, b"")}, late)
-    theirs = Snapshot(before, {key: (peers_then, b"")}), Snapshot(after, {key: (peers_now, b"")})
+    mine = StateSnapshot(before, {key: (own, b"")}, late)
+    theirs = (
+        StateSnapshot(before, {key: (peers_then, b"")}),
+        StateSnapshot(after, {key: (peers_now, b"")}),
+    )
     return carried_forward(mine, *theirs).pieces[key][0]
 
 

@@ -116,7 +116,7 @@ async def test_a_view_that_was_hidden_when_the_job_ended_shows_the_end():
         await viewer.until(lambda: source.frames[-1].job.outcome and source.frames[-1].table)
         source.error = NvresError("the collector has exited")
         await viewer.press("1")
-        await viewer.sees("FAILED", "lost")
+        await viewer.sees("FAILED", "LOST")
         await viewer.loses("active")
 
 

@@ -12,7 +12,7 @@ from nvres.wire.text import counted
 from nvres_collector.analysis.ledger import is_slowdown
 from nvres_collector.journal import Journal, layout
 from nvres_collector.journal.reader import journal_paths
-from nvres_collector.journal.report import HostRecord, Report, TimeSpent, report_on
+from nvres_collector.journal.report import HostRecord, RunReport, TimeSpent, report_on
 from nvres_tui.commands import json_option
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob
@@ -99,7 +99,7 @@ def _print_timings(journal: Journal) -> None:
     sys.stdout.flush()
 
 
-def _report_lines(found: Report) -> list[str]:
+def _report_lines(found: RunReport) -> list[str]:
     facts = (
         counted(found.world_size, "rank"),
         found.step is not None and f"step {found.step}",

@@ -243,12 +243,12 @@ class SimulatedRank:
                 number = action.rank - bisect.bisect(gaps, action.rank)
                 size = action.roster.world_size - len(gaps)
                 rank.placed(action, Placement(number, size, number, size))
-            case protocol.Run():
+            case protocol.RunFunction():
                 if self._cluster.generation != action.generation:
                     self._cluster.begin(action.generation, now)
                 self._steps = 0
                 rank.started(action)
-            case protocol.Abort():
+            case protocol.AwaitAbort():
                 rank.aborted()
             case protocol.Recover():
                 rank.recovered()

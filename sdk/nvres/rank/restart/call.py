@@ -14,7 +14,16 @@ from nvres.generators import Generators
 from nvres.log import log
 from nvres.rank import errors, faults
 from nvres.rank.identity import Ticket
-from nvres.rank.protocol import Abort, Action, Assign, Finish, GetReady, Leave, Recover, Run
+from nvres.rank.protocol import (
+    Action,
+    Assign,
+    AwaitAbort,
+    Finish,
+    GetReady,
+    Leave,
+    Recover,
+    RunFunction,
+)
 from nvres.rank.restart import process, stores
 from nvres.rank.restart.aborter import Aborter
 from nvres.rank.runtime import Runtime
@@ -39,7 +48,7 @@ class Restartable(Protocol):
 
     def place(self, action: Assign) -> Placement: ...
 
-    def prepare(self, action: Run) -> None:
+    def prepare(self, action: RunFunction) -> None:
         """Notes who this rank is in the coming run."""
 
     def run(self) -> Any:
@@ -106,9 +115,9 @@ class Call:
                     placement = self._function.place(action)
                     with self._protocol() as protocol:
                         protocol.placed(action, placement)
-                case Run():
+                case RunFunction():
                     self._run(action)
-                case Abort():
+                case AwaitAbort():
                     self._abort()
                     with self._protocol() as protocol:
                         protocol.aborted()
@@ -141,7 +150,7 @@ class Call:
 
     # Running.
 
-    def _run(self, action: Run) -> None:
+    def _run(self, action: RunFunction) -> None:
         runtime, placement = self._runtime, action.placement
         assert self._link.welcome
         self._function.prepare(action)
@@ -185,7 +194,7 @@ class Call:
         if self._is_active:
             self._runtime.gate.wait()  # The function has not finished until its GPU has.
 
-    def _fail(self, error: BaseException, run: Run) -> None:
+    def _fail(self, error: BaseException, run: RunFunction) -> None:
         if not isinstance(error, Exception | errors.RankShouldRestart):
             raise error
         self._error = error

@@ -40,7 +40,7 @@ class SaveFailure:
     """The error, if a collective failed."""
 
 
-class Writer:
+class CheckpointWriter:
     """Writes one checkpoint at a time, on a thread and a gloo group of its own.
 
     An abort cuts the group, which abandons the save with nothing committed.
@@ -146,7 +146,12 @@ class Saver:
     """Decides when to save. Every rank calls each method at the same point."""
 
     def __init__(
-        self, writer: Writer, every: int | None, grace: float, objects: Objects, peers: Peers
+        self,
+        writer: CheckpointWriter,
+        every: int | None,
+        grace: float,
+        objects: Objects,
+        peers: Peers,
     ) -> None:
         self.writer, self._folder, self._every, self._grace = writer, writer.folder, every, grace
         self._gradients, self._peers, self._runtime = objects.gradients, peers, writer.runtime

@@ -23,7 +23,7 @@ from nvres.rank.errors import PeerIsOut
 from nvres.rank.restart import stores
 from nvres.rank.runtime import Runtime
 from nvres.training.memory.commit_votes import MAX_VOTES_AHEAD
-from nvres.training.memory.snapshots import Snapshot
+from nvres.training.memory.snapshots import StateSnapshot
 from nvres.training.peers import Peers
 from nvres.training.state.values import StateVersion
 
@@ -36,7 +36,7 @@ _MAX_TIMEOUTS = 2
 _LENGTH = struct.Struct("!Q")
 _GREETING = struct.Struct("!16sI")
 
-History = dict[int, list[Snapshot]]
+History = dict[int, list[StateSnapshot]]
 """The snapshots of each rank, the oldest first."""
 
 
@@ -55,7 +55,7 @@ class PeerBackups:
         """`history` has the snapshots of the recovered state that this process already holds."""
         self.rank, self._runtime = rank, runtime
         self._kept = {owner: deque(each, _KEPT) for owner, each in history.items()}
-        self._sent: Snapshot | None = None
+        self._sent: StateSnapshot | None = None
         self._outboxes: dict[socket.socket, bytearray] = {}
         self._sources: list[_Source] = []
         self._timeouts = 0
@@ -90,7 +90,7 @@ class PeerBackups:
                 reached.append(backup)
             self._accept(listener, token, sum(self.rank in each for each in peers.gather(reached)))
 
-    def send(self, snapshot: Snapshot) -> None:
+    def send(self, snapshot: StateSnapshot) -> None:
         """Sends the pieces that have changed, without blocking."""
         last = self._sent.pieces if self._sent else {}
         changed = {key: piece for key, piece in snapshot.pieces.items() if piece != last.get(key)}
@@ -127,7 +127,7 @@ class PeerBackups:
             self._exchange()
         self._timeouts = self._timeouts + 1 if late or unsent else 0
 
-    def pairs(self) -> list[tuple[Snapshot, Snapshot]]:
+    def pairs(self) -> list[tuple[StateSnapshot, StateSnapshot]]:
         """Each peer's newest snapshot, paired with this rank's own of the same version."""
         own = {snapshot.version: snapshot for snapshot in self._kept.get(self.rank, ())}
         newest = (source.last for source in self._sources if source.last)
@@ -172,7 +172,7 @@ class PeerBackups:
             for snapshot in source.receive():
                 self._keep(source.rank, snapshot)
 
-    def _keep(self, owner: int, snapshot: Snapshot) -> None:
+    def _keep(self, owner: int, snapshot: StateSnapshot) -> None:
         kept = self._kept.setdefault(owner, deque(maxlen=_KEPT))
         if kept and kept[-1].version.update and snapshot.version.update:
             kept.pop()  # Only a step's last update can stand in for its end.
@@ -191,7 +191,7 @@ class _Source:
 
     def __init__(self, rank: int, sock: socket.socket) -> None:
         self.rank, self.sock = rank, sock
-        self.last: Snapshot | None = None
+        self.last: StateSnapshot | None = None
         self.has_ended = False
         self._inbox = bytearray()
         sock.setblocking(False)
@@ -199,7 +199,7 @@ class _Source:
     def has_reached(self, version: StateVersion) -> bool:
         return self.last is not None and self.last.version >= version
 
-    def receive(self) -> list[Snapshot]:
+    def receive(self) -> list[StateSnapshot]:
         inbox, snapshots, size = self._inbox, [], 1 << 16
         try:
             while not self.has_ended:
@@ -219,7 +219,7 @@ class _Source:
             pieces = (self.last.pieces if self.last else {}) | changed
             for key in gone:
                 pieces.pop(key, None)
-            self.last = Snapshot(StateVersion(*version), pieces, *rest)
+            self.last = StateSnapshot(StateVersion(*version), pieces, *rest)
             snapshots.append(self.last)
             del inbox[:end]
         return snapshots

@@ -36,7 +36,7 @@ Piece = tuple[int | None, Any]
 _UNCOPIED_GRADIENTS: Key = "digest", GRADIENTS
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     version: StateVersion
     pieces: dict[Key, Piece]
     late: frozenset[Key] = frozenset()
@@ -51,9 +51,9 @@ class SnapshotTaker:
         self._rollback, self._buffers = rollback, rollback.objects.buffers
         self._differing: set[Key] = set()
         self._weights: dict[Key, Piece] = {}
-        self._last: Snapshot | None = None
+        self._last: StateSnapshot | None = None
 
-    def take(self, point: Point) -> Snapshot:
+    def take(self, point: Point) -> StateSnapshot:
         last, version = self._last, point.version
         ends_step = last is not None and version.update == 0 and version.step != last.version.step
         may_wait = version.update == 0 and (self._rollback.is_checking or not ends_step)
@@ -74,18 +74,18 @@ class SnapshotTaker:
         late = last.late if last else frozenset()
         if last and ends_step:
             late |= {key for key, piece in pieces.items() if _differ(piece, last.pieces.get(key))}
-        self._last = Snapshot(version, pieces, late, bool(self._differing))
+        self._last = StateSnapshot(version, pieces, late, bool(self._differing))
         return self._last
 
-    def amended(self, point: Point) -> Snapshot:
+    def amended(self, point: Point) -> StateSnapshot:
         """The last snapshot with what has changed since, for a rank that was stopped after it."""
         last = self._last
         assert last is not None
         pieces = self.take(point).pieces
         changed = {key for key, piece in pieces.items() if _differ(piece, last.pieces.get(key))}
-        return Snapshot(last.version, pieces, last.late | changed)
+        return StateSnapshot(last.version, pieces, last.late | changed)
 
-    def compare(self, ours: Snapshot, theirs: Snapshot) -> None:
+    def compare(self, ours: StateSnapshot, theirs: StateSnapshot) -> None:
         """Compares two snapshots of one version, to learn which tensors no peer can supply."""
         unsent = [k for k, (d, data) in ours.pieces.items() if data is None and k[0] == "tensor"]
         if found := {key for key in unsent if _differ(ours.pieces[key], theirs.pieces.get(key))}:
@@ -104,7 +104,9 @@ class SnapshotTaker:
         return digest, (tensor.dtype, tuple(tensor.shape), bytes_of(tensor))
 
 
-def carried_forward(own: Snapshot, peers_then: Snapshot, peers_now: Snapshot) -> Snapshot:
+def carried_forward(
+    own: StateSnapshot, peers_then: StateSnapshot, peers_now: StateSnapshot
+) -> StateSnapshot:
     """What `own` would have become by the end of a step that only a peer finished."""
     pieces = {}
     for key in own.pieces.keys() | peers_now.pieces.keys():
@@ -123,16 +125,16 @@ def carried_forward(own: Snapshot, peers_then: Snapshot, peers_now: Snapshot) ->
             piece = mine
         if piece is not None:
             pieces[key] = piece
-    return Snapshot(peers_now.version, pieces, own.late)
+    return StateSnapshot(peers_now.version, pieces, own.late)
 
 
-def without_uncopied_gradients(snapshot: Snapshot) -> Snapshot:
+def without_uncopied_gradients(snapshot: StateSnapshot) -> StateSnapshot:
     """Drops the digest of gradients that have turned out not to count."""
     pieces = {key: piece for key, piece in snapshot.pieces.items() if key != _UNCOPIED_GRADIENTS}
     return snapshot._replace(pieces=pieces)
 
 
-def check_complete(own: Snapshot, peers: Snapshot, buffers: Buffers) -> bool:
+def check_complete(own: StateSnapshot, peers: StateSnapshot, buffers: Buffers) -> bool:
     """Raises unless the peer has what `own` lacks. False if that includes running statistics."""
     statistics = _running_statistics(buffers)
     unsent = {key: piece for key, piece in own.pieces.items() if piece[1] is None}
@@ -143,7 +145,7 @@ def check_complete(own: Snapshot, peers: Snapshot, buffers: Buffers) -> bool:
     return statistics.isdisjoint(unsent)
 
 
-def overlaid(state: TrainingState, own: Snapshot) -> TrainingState:
+def overlaid(state: TrainingState, own: StateSnapshot) -> TrainingState:
     """A peer's state, with this rank's own pieces in place of the peer's."""
     loop_state, states = {}, dict(state.objects)
     for (kind, name, *_), (_digest, data) in own.pieces.items():

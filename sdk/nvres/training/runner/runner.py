@@ -29,7 +29,7 @@ from nvres.wire.errors import NvresError
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankResult:
     value: Any
     weights: dict[str, Any]
 
@@ -69,7 +69,7 @@ class Runner(RunnerSettings):
         if missing := [name for name in names if getattr(self, name) is None]:
             raise NvresError(f"this needs Runner({missing[0]}=...)")
 
-    def _run(self, task: Callable[[RunnerLoop], Any]) -> Outcome | None:
+    def _run(self, task: Callable[[RunnerLoop], Any]) -> RankResult | None:
         gpus = 0 if self.device == "cpu" else torch.cuda.device_count()
         launched = _launched_as()
         count = launched[1] if launched else self.processes or gpus or 1
@@ -79,7 +79,7 @@ class Runner(RunnerSettings):
             _run_rank, replace(self), task, "cuda" if gpus else "cpu", main_only=not launched
         )
         if not launched:
-            outcome: Outcome = run_ranks(work, count, self.address, self.start_method)
+            outcome: RankResult = run_ranks(work, count, self.address, self.start_method)
             return outcome
         if self.address:
             master = Address.parse(self.address, "address")
@@ -101,7 +101,7 @@ def _run_rank(
     device_type: str,
     *,
     main_only: bool,
-) -> Outcome | None:
+) -> RankResult | None:
     """Runs one rank. Returns None on a spare, and with `main_only` on all but the main rank."""
     runtime = get_runtime()
     rank, size, local_rank = _launched_as() or (0, 1, 0)
@@ -110,7 +110,7 @@ def _run_rank(
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
 
-    def attempt() -> Outcome | None:
+    def attempt() -> RankResult | None:
         context = _join_group(settings, device, runtime.progress.generation)
         tensorboard = settings.tensorboard if context.is_main else None
         try:
@@ -124,7 +124,7 @@ def _run_rank(
         dist.destroy_process_group()
         if main_only and not context.is_main:
             return None
-        return Outcome(
+        return RankResult(
             value,
             ObjectState.of(loop.model).mapped(partial(to_host, runtime.progress)).state_dict(),
         )
@@ -133,7 +133,7 @@ def _run_rank(
     settings.hooks.on_process_start(process)
     try:
         api.watch()
-        outcome: Outcome | None = Wrapper(**settings.wrapper)(attempt)()
+        outcome: RankResult | None = Wrapper(**settings.wrapper)(attempt)()
         return outcome
     except RestartAbort as stop:
         raise NvresError(str(stop).removeprefix("nvres: ")) from None

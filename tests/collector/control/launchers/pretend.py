@@ -70,9 +70,9 @@ class Process(Client):
                     number = action.rank - sum(gap < action.rank for gap in gaps)
                     size = action.roster.world_size - len(gaps)
                     rank.placed(action, Placement(number, size, number, size))
-                case protocol.Run():
+                case protocol.RunFunction():
                     rank.started(action)
-                case protocol.Abort():
+                case protocol.AwaitAbort():
                     rank.aborted()
                 case protocol.Recover():
                     rank.recovered()

@@ -153,7 +153,7 @@ def tune_interpreter() -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     # Each call into zmq or SQLite frees the GIL, which a busy thread then keeps for this long.
-    sys.setswitchinterval(0.0001)
+    sys.setswitchinterval(0.001)
 
 
 def _raise_descriptor_limit() -> int:

@@ -27,6 +27,7 @@ from tests.support.waiting import until
 JOB = Path(__file__).with_name("job.py")
 SURVIVABLE = ("raise", "sleep")
 FATAL = ("hold the GIL", "be unhealthy", "SIGKILL", "SIGSEGV", "SIGSTOP")
+OF_THE_AGENT = ("kill the agent", "freeze the agent")
 OTHERS = ("restart now", "restart at a checkpoint", "pause the collector", "kill the collector")
 
 
@@ -40,7 +41,7 @@ def collector():
     return psutil.Process(until(discovery.announced, "a collector")[0].pid)
 
 
-def strike(kind, pid):
+def strike(kind, pid, launcher):
     """Returns whether it must lead to a restart."""
     if kind.startswith("SIG"):
         os.kill(pid, getattr(signal, kind))
@@ -48,6 +49,11 @@ def strike(kind, pid):
         Path(f"{kind}-{pid}").touch()
         if kind == "be unhealthy":
             Path(f"raise-{pid}").touch()
+    elif kind in OF_THE_AGENT:
+        for child in psutil.Process(launcher.pid).children():
+            with suppress(psutil.Error):
+                if "nvres.agent" in child.cmdline():
+                    child.send_signal(signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
     elif kind == "kill the collector":
         collector().kill()
     elif kind == "pause the collector":
@@ -57,7 +63,7 @@ def strike(kind, pid):
         paused.resume()
     else:
         return nvres("restart", "--yes", "--when", kind.split()[-1])[0] == 0
-    return "collector" not in kind
+    return "collector" not in kind and kind not in OF_THE_AGENT
 
 
 def await_training(generation):
@@ -79,11 +85,12 @@ def soak(seconds, launcher):
         for who, process in ((who, psutil.Process(pid)) for who, pid in watched.items()):
             usage = process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()
             samples[who, int(4 * share)].append(usage)
-        kinds = 3 * SURVIVABLE + FATAL + (OTHERS if share < 0.2 else OTHERS[:-1])
+        kinds = 3 * SURVIVABLE + FATAL + OF_THE_AGENT + (OTHERS if share < 0.2 else OTHERS[:-1])
         restarts = False
         for kind in chance.sample(kinds, 2 if chance.random() < 0.2 else 1):
             with suppress(ProcessLookupError):
-                restarts |= strike(kind, pids[chance.randrange(3 if kind in FATAL else 4)])
+                pid = pids[chance.randrange(3 if kind in FATAL else 4)]
+                restarts |= strike(kind, pid, launcher)
                 faults[kind] += 1
         now = await_training(now["generation"] + restarts)
     return faults, samples, now

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from nvres.agent.supervisor import AgentUpdate, ForkServerReady, LauncherSignalled, WorkerStarted
-from nvres.launch import launcher
+from nvres.launch import agent_process
 from nvres.link import relay
 from nvres.rank import identity
 from nvres.wire.address import Address
@@ -20,8 +20,10 @@ from nvres.wire.nodes import Exited, Launcher, NodeHello, NodeOrder, Worker
 class Host:
     def __init__(self, monkeypatch):
         self.now, self.agents, self.signals = 1000.0, [], []
-        monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(launcher.signals, "send", lambda sent: self.signals.append(sent.signal))
+        monkeypatch.setattr(agent_process, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(
+            agent_process.signals, "send", lambda sent: self.signals.append(sent.signal)
+        )
         monkeypatch.setattr(relay, "start_agent", self._start_agent)
         hello = NodeHello(
             job=identity.job_ref("key", None, "job"),
@@ -30,7 +32,9 @@ class Host:
             launcher=Launcher(1, 1, 1, "", shutdown_timeout=60),
         )
         rendezvous = SimpleNamespace(collector=Address("127.0.0.1", 0), store_if_late=None)
-        self.agent = launcher.AgentProcess(hello, rendezvous, SimpleNamespace(stopping=(SIGTERM,)))
+        self.agent = agent_process.AgentProcess(
+            hello, rendezvous, SimpleNamespace(stopping=(SIGTERM,))
+        )
         self.supervisor = self.pipe.recv().supervisor
         self.supervisor.handle(ForkServerReady(), 0)
         self.supervisor.handle(NodeOrder(1, workers=(Worker(5, 0, 0, 1, 0, 1, "", 1, 0, 0),)), 0)

@@ -85,7 +85,7 @@ class Link:
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._pace = 0.0
         self._pulse_at = self._hello_at = self._search_at = self._look_up_at = 0.0
-        self._heard_at = self._hang_up_at = 0.0
+        self._heard_at = self._hang_up_at = self._routine_pulse_at = 0.0
         self._asked_at: float | None = None
         """Since when the collector has owed an answer."""
         self._alone_since = time.monotonic()
@@ -171,7 +171,7 @@ class Link:
                 self._seek(now)
             self._transmit(now)
             if self._relay:
-                self._relay.set_collector(self.collector if self.connected else None)
+                self._forward(self._relay)
             self._listen(self._seconds_to_wait(time.monotonic()))
             if self.connected and self.collector and self._is_unanswered():
                 self._lose(f"the collector at {self.collector.address} does not answer")
@@ -188,6 +188,8 @@ class Link:
         waits = [self._pulse_at - now if self.connected and self._is_open else _RETRY_SECONDS]
         if self._agent:
             waits.append(self._agent.seconds_to_check(now))
+        if self._relay:
+            waits.append(self._relay.send_at - now)
         if self._close_by is not None:
             waits.append(0.02)
         return max(min(waits), 0)
@@ -321,20 +323,32 @@ class Link:
                 self._pulse(now)
 
     def _pulse(self, now: float) -> None:
-        self._pulse_at = now + min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS)
+        is_routine = self._pulse_at == self._routine_pulse_at != 0
+        interval = min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS)
+        # A host's processes share this clock, so they pulse together and can share a message.
+        self._pulse_at = self._routine_pulse_at = (now // interval + 1) * interval
         if (pulse := self._owner.pulse()) is None:
             return
         if now - self._heard_at < _QUIET_SECONDS:
-            self._send(self.outbox.wrap(pulse))
+            self._send(self.outbox.wrap(pulse), can_wait=is_routine)
         else:
-            self._send(self.outbox.wrap_as_question(pulse))
+            self._send(self.outbox.wrap_as_question(pulse), can_wait=is_routine)
             self._asked_at = self._asked_at or time.monotonic()
 
-    def _send(self, packet: Packet) -> None:
+    def _send(self, packet: Packet, *, can_wait: bool = False) -> None:
+        frame = codec.encode(packet)
         if self._agent and self._via_agent:
-            self._agent.channel.send(codec.encode(packet))
+            self._agent.send(frame, can_wait=can_wait)
+        elif self._relay:
+            self._relay.add(self._id, frame, can_wait=can_wait)
         elif self._dial:
-            self._dial.send(batches.pack([(self._id, codec.encode(packet))]))
+            self._dial.send(batches.pack([(self._id, frame)]))
+
+    def _forward(self, relay: Relay) -> None:
+        relay.set_collector(self.collector if self.connected else None)
+        for batch in relay.take_batches():
+            if self._dial:
+                self._dial.send(batch)
 
     # Receiving.
 
@@ -349,15 +363,10 @@ class Link:
             handlers[dial.monitor] = partial(self._follow_news, dial)
         if relay := self._relay:
             handlers[relay.server.zap] = partial(relay.server.authorise, batches.MOST_FRAMES)
-            handlers[relay.server.socket] = partial(self._forward, relay)
+            handlers[relay.server.socket] = relay.read_ranks
         sources = [(source, zmq.POLLIN) for source in handlers]
         for source, _ in zmq.zmq_poll(sources, int(seconds * 1000) + 1):
             handlers[source]()
-
-    def _forward(self, relay: Relay) -> None:
-        for batch in relay.collect():
-            if self._dial:
-                self._dial.send(batch)
 
     def _read_agent(self, agent: AgentClient) -> None:
         for frame in agent.received():

@@ -7,6 +7,7 @@ the same key as the collector's.
 
 import errno
 import hashlib
+import math
 import os
 import signal
 import socket
@@ -29,6 +30,10 @@ from nvres.wire.sockets import ClientSocket, Context, Endpoint, ServerSocket
 _PING = b""
 _STATUS_PREFIX = b"\0"
 """No frame from a collector begins like this, since there is no wire version 0."""
+_CAN_WAIT = b"\0"
+"""A rank puts this before a routine pulse."""
+_BATCHING_SECONDS = 0.02
+"""How long such a pulse waits for those of the host's other ranks, which are due with it."""
 _PING_SECONDS = 1.1
 """A little more than a pulse's usual interval, so that pings go along with pulses."""
 _LEAST_PING_SECONDS = 0.2
@@ -100,6 +105,9 @@ class Relay:
         self._status = _AgentStatus(ProcessHandle.of(os.getpid()), None)
         self._told: set[bytes] = set()
         """The ranks that have the present status."""
+        self._frames: list[tuple[bytes, bytes]] = []
+        self.send_at = math.inf
+        """When the frames that wait are due."""
 
     def set_collector(self, collector: Endpoint | None) -> None:
         if collector != self._status.collector:
@@ -108,9 +116,17 @@ class Relay:
             for rank in told:
                 self._send_status(rank)
 
-    def collect(self) -> Iterator[bytes]:
-        """Batches the frames that are waiting. It never waits for more."""
-        frames = []
+    def add(self, sender: bytes, frame: bytes, *, can_wait: bool) -> None:
+        """A frame that cannot wait takes the earlier ones along, so the order is kept."""
+        self._frames.append((sender, frame))
+        self.send_at = min(self.send_at, time.monotonic() + _BATCHING_SECONDS if can_wait else 0)
+
+    def take_batches(self) -> Iterator[bytes]:
+        if time.monotonic() >= self.send_at:
+            frames, self._frames, self.send_at = self._frames, [], math.inf
+            yield from batches.pack_within_limits(frames)
+
+    def read_ranks(self) -> None:
         for _ in range(batches.MOST_FRAMES):
             if (received := self.server.receive()) is None:
                 break
@@ -119,8 +135,7 @@ class Relay:
                 self._told.add(rank)
                 self._send_status(rank)
             else:
-                frames.append((rank, frame))
-        return batches.pack_within_limits(frames)
+                self.add(rank, frame.removeprefix(_CAN_WAIT), can_wait=frame.startswith(_CAN_WAIT))
 
     def _send_status(self, rank: bytes) -> None:
         self.server.send(rank, _STATUS_PREFIX + msgspec.json.encode(self._status))
@@ -164,6 +179,9 @@ class AgentClient:
         if self._asked_at is not None:
             return max(self._asked_at + _ANSWER_SECONDS - now, _LEAST_PING_SECONDS)
         return self._pinged_at + _PING_SECONDS - now if self.channel.is_open else _PING_SECONDS
+
+    def send(self, frame: bytes, *, can_wait: bool) -> None:
+        self.channel.send(_CAN_WAIT + frame if can_wait else frame)
 
     def received(self) -> Iterator[bytes]:
         """The collector's frames."""

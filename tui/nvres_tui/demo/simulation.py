@@ -28,7 +28,7 @@ from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank, reserve_descr
 
 _SECONDS_TO_FINISH = 5.0
 _SLICES = 20
-"""Ranks take turns within each second, as their pulses would be spread in a real job."""
+"""Hosts take turns within each second. As in a real job, the ranks of one pulse together."""
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
 
@@ -74,8 +74,8 @@ class SimulatedJob:
                     pid=os.getpid(),
                 )
                 host.ranks[batches.new_link_id()] = SimulatedRank(hello, cluster)
-        links = [(host, link_id) for host in self._hosts.values() for link_id in host.ranks]
-        self._turns = itertools.cycle(links[n::_SLICES] for n in range(_SLICES))
+        hosts = list(self._hosts.values())
+        self._turns = itertools.cycle(hosts[n::_SLICES] for n in range(_SLICES))
         self._turn_at = time.monotonic()
 
     def __enter__(self) -> "SimulatedJob":
@@ -92,9 +92,9 @@ class SimulatedJob:
                 self._exchange(self._hosts[descriptor], {})
             if (now := time.monotonic()) >= self._turn_at:
                 self._turn_at = max(self._turn_at, now - 1) + 1 / _SLICES
-                for host, link_id in next(self._turns):
-                    if rank := host.ranks.get(link_id):
-                        self._exchange(host, {link_id: list(rank.tick(now))})
+                for host in next(self._turns):
+                    if ranks := host.ranks.items():
+                        self._exchange(host, {key: rank.tick(now) for key, rank in ranks})
 
     def finish(self) -> None:
         """Have the job end well. `run` then returns once the collector knows."""

@@ -36,6 +36,8 @@ _RETRY_SECONDS = 0.1
 _HELLO_SECONDS = 1.0
 _PATIENCE_SECONDS = 15.0
 _LOOK_UP_SECONDS = 1.0
+_STRETCH = 1.01
+"""Pulses measure stalls. With this, jitter does not leave n of them just short of n intervals."""
 _OVERLAP_SECONDS = 0.5
 """A rank that moves to its agent keeps its own connection this long, for what is on its way."""
 _QUIET_SECONDS = 10.0
@@ -324,7 +326,7 @@ class Link:
 
     def _pulse(self, now: float) -> None:
         is_routine = self._pulse_at == self._routine_pulse_at != 0
-        interval = min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS)
+        interval = min(max(self._owner.pulse_seconds, self._pace), _QUIET_SECONDS) * _STRETCH
         # A host's processes share this clock, so they pulse together and can share a message.
         self._pulse_at = self._routine_pulse_at = (now // interval + 1) * interval
         if (pulse := self._owner.pulse()) is None:

@@ -192,9 +192,7 @@ class CursorList(OptionList, Panel, can_focus=False):
         self.go_to(self.index + lines)
 
     def on_resize(self, event: events.Resize) -> None:
-        if (
-            event.size == self._reported_size
-        ):  # The list was only shown again, and needs no repaint.
+        if event.size == self._reported_size:  # It was only shown again, and needs no repaint.
             event.prevent_default()
         self._reported_size = event.size
 

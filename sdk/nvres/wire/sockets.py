@@ -1,5 +1,6 @@
 """Both ends of an encrypted and authenticated ZeroMQ connection."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from typing import Literal, TypeAlias
 
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
 
 from nvres.wire import limits
 from nvres.wire.address import Address
@@ -74,10 +74,11 @@ class ClientSocket:
         """What has happened since the last call."""
         happened = []
         while self.monitor.poll(0):
-            event = recv_monitor_message(self.monitor)
-            happened.append(news := _NEWS[event["event"]])
+            # pyzmq's parser for these imports asyncio, which would delay each agent's start.
+            event, value = struct.unpack("=HI", self.monitor.recv_multipart()[0])
+            happened.append(news := _NEWS[event])
             if news in ("connected", "closed"):
-                self.descriptor = int(event["value"]) if news == "connected" else None
+                self.descriptor = value if news == "connected" else None
             if news in ("connected", "absent"):
                 self.is_absent = news == "absent"
             if news in ("open", "closed"):
@@ -86,7 +87,7 @@ class ClientSocket:
                 self._rejections = 0
             elif news == "rejected":
                 # After an outright refusal, ZeroMQ makes no second attempt.
-                self._rejections += 2 if event["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH else 1
+                self._rejections += 2 if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else 1
         return happened
 
     @property

@@ -8,6 +8,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import nvres
 from nvres.rank.runtime import get_runtime
 from nvres.training import trainers
 from nvres.training.lightning import Callback
@@ -58,4 +59,5 @@ lightning.Trainer(
     enable_progress_bar=False,
     enable_model_summary=False,
 ).fit(Model(), torch.utils.data.DataLoader(torch.randn(2000, 4), 2))
+nvres.shutdown()
 os._exit(0)  # On a busy machine Python takes longer to exit than the test's short hang timeout.

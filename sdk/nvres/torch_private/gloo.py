@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from nvres import descriptors
 
@@ -35,16 +36,30 @@ _LOOK_SECONDS = 0.001
 _QUIET_SECONDS = 0.004
 _BULK_BYTES, _QUIET_SECONDS_AFTER_BULK = 512 * 1024, 0.15
 """After a large transfer the wait is longer, since the sender may only have paused."""
+_BULK_BURST_BYTES = 256 * 1024
+"""A socket that has ever read this much in one round trip carries large transfers."""
 _MOST_SECONDS_TO_QUIET = 10.0
 _SECONDS_KEPT_OPEN = 1.0
 """It is short, because a peer inside `atomic()` may be waiting for this rank."""
-_TCP_BYTES = struct.Struct("120xQQ")
+_TCP_INFO = struct.Struct("52xI40xI20xQQ8xI")
 _ATTACH_FILTER, _DETACH_FILTER = 26, 27
 _DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 """A socket filter of one instruction: return 0."""
 
 _Watch = Callable[[], Iterator[tuple[int, int, int]]]
 """Gives the descriptor, the awaited events and the inode of each of gloo's sockets."""
+
+
+class _Traffic(NamedTuple):
+    """What `_TCP_INFO` takes from the kernel's `tcp_info`."""
+
+    ms_since_arrival: int
+    largest_burst: int
+    """The most bytes that were read in one round trip."""
+    acknowledged: int
+    received: int
+    unsent: int
+
 
 _cutting = threading.Lock()
 _cuts: list["_Cut"] = []
@@ -117,23 +132,34 @@ class _Cut:
     def _await_quiet(self, deadline: float) -> int:
         moved_at = time.monotonic()
         first = last = self._bytes_moved()
+        bulk = False
         while (now := time.monotonic()) < deadline:
             moved = self._bytes_moved()
             if moved != last or self._has_work():
                 last, moved_at = moved, now
-            bulk = moved - first >= _BULK_BYTES
+            bulk = bulk or moved - first >= _BULK_BYTES or self._may_have_paused()
             if now - moved_at >= (_QUIET_SECONDS_AFTER_BULK if bulk else self._quiet_seconds):
                 break
             time.sleep(_QUIET_SECONDS / 2)
         return last
 
-    def _bytes_moved(self) -> int:
-        total = 0
+    def _traffic(self) -> Iterator[_Traffic]:
         for copy in self.copies.values():
             with suppress(OSError, struct.error):
-                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size)
-                total += sum(_TCP_BYTES.unpack(info))
-        return total
+                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                yield _Traffic(*_TCP_INFO.unpack(info))
+
+    def _bytes_moved(self) -> int:
+        return sum(traffic.acknowledged + traffic.received for traffic in self._traffic())
+
+    def _may_have_paused(self) -> bool:
+        """Whether a large transfer that began before the wait may be unfinished."""
+        recent_ms = 1000 * _QUIET_SECONDS_AFTER_BULK
+        return any(
+            traffic.unsent
+            or (traffic.largest_burst >= _BULK_BURST_BYTES and traffic.ms_since_arrival < recent_ms)
+            for traffic in self._traffic()
+        )
 
     def _has_work(self) -> bool:
         """Whether gloo has something left to write, or something to read."""

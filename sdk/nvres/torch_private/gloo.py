@@ -39,6 +39,8 @@ _BULK_BYTES, _QUIET_SECONDS_AFTER_BULK = 512 * 1024, 0.15
 _BULK_BURST_BYTES = 256 * 1024
 """A socket that has ever read this much in one round trip carries large transfers."""
 _MOST_SECONDS_TO_QUIET = 10.0
+_MOST_MS_UNREAD = 500
+"""Gloo never reads what comes for an operation that has failed, so that is not waited for."""
 _SECONDS_KEPT_OPEN = 1.0
 """It is short, because a peer inside `atomic()` may be waiting for this rank."""
 _TCP_INFO = struct.Struct("52xI40xI20xQQ8xI")
@@ -143,30 +145,27 @@ class _Cut:
             time.sleep(_QUIET_SECONDS / 2)
         return last
 
-    def _traffic(self) -> Iterator[_Traffic]:
-        for copy in self.copies.values():
-            with suppress(OSError, struct.error):
-                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-                yield _Traffic(*_TCP_INFO.unpack(info))
-
     def _bytes_moved(self) -> int:
-        return sum(traffic.acknowledged + traffic.received for traffic in self._traffic())
+        return sum(
+            each.acknowledged + each.received for each in map(_traffic, self.copies.values())
+        )
 
     def _may_have_paused(self) -> bool:
         """Whether a large transfer that began before the wait may be unfinished."""
         recent_ms = 1000 * _QUIET_SECONDS_AFTER_BULK
         return any(
-            traffic.unsent
-            or (traffic.largest_burst >= _BULK_BURST_BYTES and traffic.ms_since_arrival < recent_ms)
-            for traffic in self._traffic()
+            each.unsent
+            or (each.largest_burst >= _BULK_BURST_BYTES and each.ms_since_arrival < recent_ms)
+            for each in map(_traffic, self.copies.values())
         )
 
     def _has_work(self) -> bool:
         """Whether gloo has something left to write, or something to read."""
         for _, events, inode in self._watch():
             if copy := self.copies.get(inode):
+                is_recent = _traffic(copy).ms_since_arrival < _MOST_MS_UNREAD
                 with suppress(OSError):
-                    if events & select.EPOLLOUT or copy.recv(1, socket.MSG_PEEK):
+                    if events & select.EPOLLOUT or (is_recent and copy.recv(1, socket.MSG_PEEK)):
                         return True
         return False
 
@@ -182,6 +181,13 @@ class _Cut:
         for copy in self.copies.values():
             _accept_arrivals(copy)
             copy.close()
+
+
+def _traffic(connection: socket.socket) -> _Traffic:
+    with suppress(OSError, struct.error):
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        return _Traffic(*_TCP_INFO.unpack(info))
+    return _Traffic(0, 0, 0, 0, 0)
 
 
 def _drop_arrivals(connection: socket.socket) -> None:

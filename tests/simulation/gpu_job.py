@@ -31,6 +31,10 @@ class GpuJob(Job):
             self.world.after(5, setattr, self, "is_done", True)
         return self.calls > 1 and finished == self._first_call_ended
 
+    def began(self, process, *place):
+        assert process not in self.excused, "a rank that took in garbage ran again"
+        return super().began(process, *place)
+
     def cut(self, generation):
         if not (group := self.groups[generation]).is_cut:
             group.is_cut = True
@@ -47,9 +51,10 @@ class GpuJob(Job):
         if rank in self.excused:
             return
         world, patience = self.world, self.policy.timeouts.heartbeat
-        member = self._member(world.latest_state, rank)
+        member = self._member(state := world.latest_state, rank)
         is_given_up = member is None or member.out or member.exited
-        silent = rank if member is None and world.latest_state.predecessor else rank.node
+        was_unheard = member is None or member.started >= state.started + patience
+        silent = rank if was_unheard and state.predecessor else rank.node
         assert is_given_up and world.longest_silence(silent) >= patience, (
             f"{what} took in garbage on rank {rank.hello.initial_rank} in {rank.generation}"
         )

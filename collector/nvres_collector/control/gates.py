@@ -100,6 +100,12 @@ class Gates(Part, frozen=True):
         is_waiting = closed is not None and (cut is None or closed.generation > cut)
         return is_waiting and contact.reaches(member)
 
+    def has_missed_cut(self, member: Member) -> bool:
+        """It was first heard after the cut of a generation that it runs, so it may hold garbage."""
+        status = member.status
+        was_cut = self.cut is not None and status.generation <= self.cut
+        return was_cut and status.stage == "running" and member.started > self.cut_at
+
     def cut_for(self, member: Member) -> int | None:
         """A spare shares no communicator, and the job does not restart when one leaves."""
         if _leaves_as_spare(member) and (closed := self.job.contact.of(member).closed):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -203,16 +204,14 @@ class Membership(Part, frozen=True):
 
     def propose(self, number: int, generation: int, now: float) -> bool:
         """Makes a roster from the last numbering. False if that has holes or repeats."""
-        numbered = {member.rank: member for member in self if member.rank is not None}
-        newcomers = [member for member in self.live() if member.rank is None]
-        numbered.update(enumerate(newcomers, start=self.world_size))
-        size = self.world_size + len(newcomers)
-        if sorted(numbered) != list(range(size)):
+        numbered = [member for member in self if member.rank is not None]
+        numbered.sort(key=attrgetter("rank"))
+        if [member.rank for member in numbered] != list(range(self.world_size)):
             return False
-        in_order = [numbered[rank] for rank in range(size)]
+        in_order = numbered + [member for member in self.live() if member.rank is None]
         roster = Roster(
             number=number,
-            world_size=size,
+            world_size=len(in_order),
             active_world_size=self.active_world_size if self.store else 0,
             terminated=tuple(rank for rank, member in enumerate(in_order) if member.out),
             groups=_key_columns(in_order),

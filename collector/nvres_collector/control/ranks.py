@@ -159,6 +159,8 @@ class RankHandler:
         job.members.note_status(member, status)
         if not presence.status_is_current and member.seen > presence.backlog:
             job.log.set(presence, None, {"status_is_current": True})
+        if member.out is not None and job.state.predecessor:
+            self._drop_if_left_behind(member)  # Its old number may be another's by now.
         if member.out is not None or status.stage == "outside":
             return
         if status.stage == "left":
@@ -171,7 +173,9 @@ class RankHandler:
             lifecycle.note_return(job.now)
         elif status.stage == "ready" and lifecycle.can("wrapper_entered"):
             self._protocol.begin_call(status)
-        elif status.generation > lifecycle.generation:
+        elif status.generation > lifecycle.generation or (
+            status.is_aborting and status.generation == lifecycle.generation
+        ):
             self._on_leaving_function(member)
 
     def _on_gate_closed(self, member: Member, closed: GateClosed) -> None:
@@ -274,9 +278,13 @@ class RankHandler:
             if self._drop_if_left_behind(member):
                 return False
             self._adopt_placement(member, ran)
+            if self._protocol.gates.has_missed_cut(member):
+                why = "did not respond within heartbeat_timeout"
+                self._protocol.lose(member, Trouble("hang", why, [member]), end=True)
+                return False
         if ran > job.generation - job.phase.at_barrier:  # Generations never go back.
             self._protocol.follow_ranks(ran, status.call_began, has_restarted=True)
-            for other in job.members.live() if job.state.predecessor else ():
+            for other in job.members if job.state.predecessor else ():
                 self._drop_if_left_behind(other)
         return True
 
@@ -296,6 +304,7 @@ class RankHandler:
         if status.placement is None or status.generation >= job.generation - job.phase.at_barrier:
             return False
         if job.contact.of(member).status_is_current:  # An old event proves nothing.
-            self._protocol.remove(member, "lost", "the job has gone on without it")
+            if member.out is None:
+                self._protocol.remove(member, "lost", "the job has gone on without it")
             job.members.place(member, None)
         return True

@@ -28,6 +28,8 @@ _MOST_SECONDS_IN_FLIGHT = 2.0
 _MOST_SECONDS_UNSAVED = 0.1
 _MOST_TRIES = 3
 """An event whose decision raises this often is passed over, or it would hold up all later ones."""
+_MOST_STEPS = 100
+"""In a row. Only a bug takes more, and it must not hang the collector of every job."""
 _MOST_TERM = 2**20
 """Only a damaged hello has a higher one, and roster numbers could not hold it."""
 
@@ -178,9 +180,7 @@ class Run:
         job, gates = self.job, self.protocol.gates
         if self._settled_version != job.log.version:
             with self._guard():
-                while self._settled_version != job.log.version:
-                    self._settled_version = job.log.version
-                    self._step()
+                self._step_until_settled()
         if gates.closing is not None:
             with self._guard(), job.decision:
                 gates.advance()
@@ -207,6 +207,16 @@ class Run:
             with self._guard():
                 actions.append(self._status())
         return actions
+
+    def _step_until_settled(self) -> None:
+        job = self.job
+        for _ in range(_MOST_STEPS):
+            self._settled_version = job.log.version
+            self._step()
+            if self._settled_version == job.log.version:
+                return
+        self._settled_version = job.log.version
+        raise RuntimeError(f"the job does not settle while it is {job.lifecycle.phase}")
 
     def _step(self) -> None:
         """Looks for the event that the phase is waiting for."""

@@ -126,7 +126,10 @@ class RankProtocol:
 
     def welcomed(self) -> None:
         """The collector may be a new one, which has yet to hear where this rank is."""
-        self.outgoing.append(self.status)
+        status = self.status
+        if status.stage == "running":  # A save may keep its gate open, and the restart unknown.
+            status = replace(status, is_aborting=self.is_aborting)
+        self.outgoing.append(status)
         if self._gate:
             self.outgoing.append(self._gate)
 

@@ -89,7 +89,7 @@ class RankStatus(Message, frozen=True, tag="Standing"):  # The tag is stored in 
     forced_out: bool = False
     """The rank has left because of a fault or an order, and not by `sys.exit(0)`."""
     is_aborting: bool = False
-    """The rank has left, and has yet to get through its abort, which may hang."""
+    """It has yet to get through its abort, which may hang. Told on leaving or reconnecting."""
 
 
 class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in journals.

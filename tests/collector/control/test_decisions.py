@@ -12,6 +12,7 @@ from nvres.wire.session import Findings
 from nvres.wire.views import Finding
 from nvres_collector.control.changes import ChangeLog, Decision
 from nvres_collector.control.deadlines import Deadlines
+from nvres_collector.control.members import Membership
 from nvres_collector.control.phases import PHASES, TRANSITIONS, IllegalTransition
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
@@ -47,6 +48,15 @@ def test_an_illegal_transition_raises_and_so_does_an_assignment():
         job.fire("all_ready")
     with pytest.raises(AttributeError, match="immutable"):
         job.lifecycle.phase = "open"
+
+
+def test_a_job_whose_steps_never_settle_is_an_error_and_not_a_hang(monkeypatch):
+    job = running(world := World(seed=0))
+    monkeypatch.setattr(Membership, "is_placed", lambda *_: False)
+    monkeypatch.setattr(Membership, "is_awaited", lambda *_: False)
+    job.ranks[0].raise_()
+    with pytest.raises(RuntimeError, match="does not settle while it is gathering"):
+        world.run(5)
 
 
 def test_a_decision_that_raises_changes_nothing_and_is_made_again(monkeypatch):

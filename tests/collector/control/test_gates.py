@@ -179,6 +179,20 @@ def test_a_new_collector_waits_for_a_rank_that_it_has_yet_to_hear(world, journal
     assert size_after_restart(job, 4) == (3 if journal == "kept" else 4)
 
 
+@pytest.mark.parametrize("journal", ["kept", "lost"])
+def test_a_rank_that_comes_back_after_the_cut_stays_out(world, journal):
+    job = running(world, 3, 1, policies.ShiftRanks())
+    cut_off(job.nodes[2])
+    job.ranks[2].begin_save(LONG / 2, "copying", has_collective=True)
+    world.crash_collector(0.1) if journal == "kept" else job.lose_journal(0.1)
+    world.run(2)
+    job.ranks[0].raise_()
+    assert world.run(TIMEOUTS.heartbeat + 1, until=lambda: job.cut_generations)
+    world.run(1)
+    cut_off(job.nodes[2], False)
+    assert size_after_restart(job, LONG) == 2
+
+
 def test_a_new_collector_replaces_nobody_for_being_a_little_slow_to_reconnect(world):
     job = running(world, launcher=launcher(2))
     job.ranks[3].begin_save(8)
@@ -253,6 +267,33 @@ def test_a_closed_gate_restarts_a_job_whose_fault_went_with_the_journal(world):
     job.lose_journal(0.1)
     job.ranks[3].cut = False
     assert size_after_restart(job, 3) == 4
+
+
+def test_a_save_that_waits_for_a_dead_host_ends_though_the_restart_went_with_the_journal(world):
+    job = running(world, 2, 1)
+    saver, other = job.ranks
+    saver.begin_save(8, "protected", has_collective=True)
+    other.raise_()
+    world.run(1)
+    job.lose_journal(0.1)
+    other.node.die()
+    assert world.run(2 * TIMEOUTS.barrier, until=lambda: not saver.alive)
+
+
+def test_a_rank_that_left_before_the_journal_was_lost_does_not_take_its_old_number_back(world):
+    job = running(world, 1, 3, policies.ShiftRanks())
+    old, *others = job.ranks
+    old.leave("rank")
+    old.cut = True
+    assert size_after_restart(job, 2) == 2
+    job.lose_journal(0.1)
+    world.run(2)
+    others[0].begin_save(4)
+    others[1].raise_()
+    world.run(1)
+    old.cut = False
+    assert world.run(LONG, until=lambda: job.is_stepping(2))
+    assert set(job.runners[2].values()) == set(others)
 
 
 def test_a_placement_that_was_never_agreed_on_is_not_adopted(world):

@@ -36,14 +36,12 @@ _LOOK_SECONDS = 0.001
 _QUIET_SECONDS = 0.004
 _BULK_BYTES, _QUIET_SECONDS_AFTER_BULK = 512 * 1024, 0.15
 """After a large transfer the wait is longer, since the sender may only have paused."""
-_BULK_BURST_BYTES = 256 * 1024
-"""A socket that has ever read this much in one round trip carries large transfers."""
 _MOST_SECONDS_TO_QUIET = 10.0
 _MOST_MS_UNREAD = 500
 """Gloo never reads what comes for an operation that has failed, so that is not waited for."""
 _SECONDS_KEPT_OPEN = 1.0
 """It is short, because a peer inside `atomic()` may be waiting for this rank."""
-_TCP_INFO = struct.Struct("52xI40xI20xQQ8xI")
+_TCP_INFO = struct.Struct("52xI64xQQ")
 _ATTACH_FILTER, _DETACH_FILTER = 26, 27
 _DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 """A socket filter of one instruction: return 0."""
@@ -56,11 +54,8 @@ class _Traffic(NamedTuple):
     """What `_TCP_INFO` takes from the kernel's `tcp_info`."""
 
     ms_since_arrival: int
-    largest_burst: int
-    """The most bytes that were read in one round trip."""
     acknowledged: int
     received: int
-    unsent: int
 
 
 _cutting = threading.Lock()
@@ -134,12 +129,12 @@ class _Cut:
     def _await_quiet(self, deadline: float) -> int:
         moved_at = time.monotonic()
         first = last = self._bytes_moved()
-        bulk = False
         while (now := time.monotonic()) < deadline:
             moved = self._bytes_moved()
-            if moved != last or self._has_work():
+            is_paused = any(map(_may_have_paused, self.copies.values()))
+            if moved != last or is_paused or self._has_work():
                 last, moved_at = moved, now
-            bulk = bulk or moved - first >= _BULK_BYTES or self._may_have_paused()
+            bulk = moved - first >= _BULK_BYTES
             if now - moved_at >= (_QUIET_SECONDS_AFTER_BULK if bulk else self._quiet_seconds):
                 break
             time.sleep(_QUIET_SECONDS / 2)
@@ -148,15 +143,6 @@ class _Cut:
     def _bytes_moved(self) -> int:
         return sum(
             each.acknowledged + each.received for each in map(_traffic, self.copies.values())
-        )
-
-    def _may_have_paused(self) -> bool:
-        """Whether a large transfer that began before the wait may be unfinished."""
-        recent_ms = 1000 * _QUIET_SECONDS_AFTER_BULK
-        return any(
-            each.unsent
-            or (each.largest_burst >= _BULK_BURST_BYTES and each.ms_since_arrival < recent_ms)
-            for each in map(_traffic, self.copies.values())
         )
 
     def _has_work(self) -> bool:
@@ -187,7 +173,23 @@ def _traffic(connection: socket.socket) -> _Traffic:
     with suppress(OSError, struct.error):
         info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         return _Traffic(*_TCP_INFO.unpack(info))
-    return _Traffic(0, 0, 0, 0, 0)
+    return _Traffic(0, 0, 0)
+
+
+def _may_have_paused(connection: socket.socket) -> bool:
+    """Whether the peer may be waiting for a core, halfway through a message that is too large for
+    its socket's buffer. Only this host's cores can be seen."""
+    traffic = _traffic(connection)
+    is_recent = traffic.ms_since_arrival < 1000 * _QUIET_SECONDS_AFTER_BULK
+    if is_recent and traffic.received >= _BULK_BYTES:
+        with suppress(OSError):
+            is_local = connection.getpeername()[0] == connection.getsockname()[0]
+            return not is_local or _runnable_threads() > len(os.sched_getaffinity(0))
+    return False
+
+
+def _runnable_threads() -> int:
+    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
 
 
 def _drop_arrivals(connection: socket.socket) -> None:

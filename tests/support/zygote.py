@@ -1,5 +1,6 @@
 """Starts real rank processes in milliseconds, by forking one that has already imported torch."""
 
+import atexit
 import gc
 import json
 import os
@@ -8,6 +9,8 @@ import select
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +62,22 @@ def _serve():
         print(pid, flush=True)
 
 
+def _is_gloo_at_work():
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes():
+                return True
+    return False
+
+
+def _let_gloo_finish():
+    """torch aborts if a thread of gloo's frees its last tensors after Python has begun to end."""
+    while _is_gloo_at_work():
+        time.sleep(0.001)
+
+
 def _become(request):
+    atexit.register(_let_gloo_finish)
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -55,6 +55,11 @@ def if_known(flag):
     return [flag] if flag.partition("=")[0] in FLAGS else []
 
 
+def own_port():
+    """Older torchrun takes 29500 otherwise, as do the tests that run beside this one."""
+    return f"--master-port={free_port()}"
+
+
 @pytest.fixture
 def torchrun(nvres_run, tmp_path):
     entry = tmp_path / "torchrun.py"
@@ -107,7 +112,7 @@ def test_workers_get_the_same_arguments_and_environment(
 
 def test_nodes_of_other_sizes_and_roles_are_numbered_alike(torchrun, nvres_run):
     def job(start):
-        common = ["--nnodes=3", f"--master-port={free_port()}"]
+        common = ["--nnodes=3", own_port()]
         nodes = enumerate([("a", 1), ("b", 2), ("a", 1)])
         flags = [
             [f"--node-rank={n}", f"--role={r}", f"--nproc-per-node={k}"] for n, (r, k) in nodes
@@ -186,7 +191,7 @@ def test_logs_go_where_torchrun_puts_them(torchrun, nvres_run, tmp_path):
     env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[${role_name}/${rank}]"}
 
     def seen(start, name):
-        run = start(script, *flags, f"--log-dir={name}", env=env)
+        run = start(script, own_port(), *flags, f"--log-dir={name}", env=env)
         assert run.wait() == 0
         [folder] = (tmp_path / name).iterdir()
         files = (path for path in folder.rglob("*") if path.is_file())
@@ -220,7 +225,7 @@ def test_a_log_prefix_names_the_host(nvres_run):
 )
 def test_exit_codes_are_torchruns(torchrun, nvres_run, tmp_path, words, code, text):
     (tmp_path / "exit3.py").write_text("print('started')\nraise SystemExit(3)")
-    theirs, ours = torchrun(None, *words), nvres_run(None, *words)
+    theirs, ours = torchrun(None, own_port(), *words), nvres_run(None, *words)
     assert (ours.wait(), theirs.wait()) == (code, code)
     assert re.search(text.format(host=r"\S+"), ours.output)
     assert "Traceback" not in ours.output
@@ -245,7 +250,7 @@ def test_another_python_needs_no_nvres(nvres_run, tmp_path):
 
 
 def test_disabled_it_is_torchrun(nvres_run, home):
-    run = nvres_run(PROBE, env={"NVRES_DISABLE": "1"})
+    run = nvres_run(PROBE, own_port(), env={"NVRES_DISABLE": "1"})
     assert run.wait() == 0
     assert not OURS & run.said("rank")[0]["environment"].keys()
     assert not home.exists()

@@ -20,7 +20,9 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile nvres anew.
 test: $(READY)
+	$(BIN)/python -m compileall -q sdk collector tui
 	$(BIN)/pytest --numprocesses 3
 
 # The GPU scenarios, on an asynchronous device that runs on the CPU.

@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Else each of the tests' hundreds of processes compiles what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo check test test-stand-in test-cluster test-wheel test-versions gpu-kit bench soak simulate differential
 
 setup: $(READY)
@@ -20,9 +23,7 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile nvres anew.
 test: $(READY)
-	$(BIN)/python -m compileall -q sdk collector tui
 	$(BIN)/pytest --numprocesses 3
 
 # The GPU scenarios, on an asynchronous device that runs on the CPU.

@@ -72,6 +72,7 @@ def test_only_the_time_since_an_unanswered_message_counts_as_silence(host):
     host.turn(29)
     assert len(host.agents) == 1
     host.turn(1)
+    host.agents[0].wait(timeout=30)  # The launcher kills it without waiting.
     assert [agent.poll() for agent in host.agents] == [-SIGKILL, None]
 
 

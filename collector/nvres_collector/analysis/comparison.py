@@ -220,6 +220,10 @@ class Window:
         self.sections = moved(self.sections, origins)
         self.working, self.load = moved(self.working, origins), moved(self.load, origins)
 
+    def forget(self) -> None:
+        self.sections, self.working, self.load = self.sections[:0], self.working[:0], self.load[:0]
+        self.overload, self.step = self.overload[:0], self.step[:0]
+
     def push(self, samples: SampleBlock) -> None:
         if new := samples.sections.shape[1] - self.sections.shape[1]:
             self.sections = np.insert(self.sections, [GC] * new, np.nan, axis=1)

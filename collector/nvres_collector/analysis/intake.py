@@ -64,6 +64,8 @@ class JobLayout:
         """The index of each name, in the order in which they were first seen."""
         self.kinds: list[SectionKind] = []
         self.too_many_sections = False
+        self.marks_steps = False
+        """A step has ended. Until then, the runs of each section stand in for steps."""
         self.mostly_on_gpu = False
         self.changed = False
         """Ranks, groups or clocks have changed since the last `take_origins`."""
@@ -77,6 +79,8 @@ class JobLayout:
         scored = self.by_rank.get(rank)
         if scored is None:
             scored = self.by_rank[rank] = ScoredRank(rank, initial_rank, host, len(self.ranks))
+            # After a restart too, a GPU rank's first step has only the CPU's times.
+            scored.on_gpu = self.mostly_on_gpu
             self.ranks.append(scored)
         scored.initial_rank, scored.host = initial_rank, host
         self.changed = True
@@ -156,7 +160,8 @@ class StepBuffer:
         self._raw_values = 0
         self._tables: list[StepRows] = []
         self._losses: list[float] = []
-        self.marks_steps = False
+        self._clock_changes: dict[int, int] = {}
+        """By column: the step at which a rank changed its clock, since the last `take`."""
 
     def add(self, scored: ScoredRank, timings: Timings) -> None:
         scored.batches += 1
@@ -185,9 +190,9 @@ class StepBuffer:
             if step.loss is not None:
                 loss = step.loss
             if wall is not None:
-                self.marks_steps = True
+                self._layout.marks_steps = True
                 self._queue(scored, raw, step, wall, seconds, WHOLE_STEPS, room)
-            elif not self.marks_steps:
+            elif not self._layout.marks_steps:
                 self._queue_runs(scored, raw, step, seconds, room)
         if loss is not None and len(self._losses) < _MOST_PER_RANK:
             self._losses.append(loss)
@@ -203,10 +208,14 @@ class StepBuffer:
         if not tables:
             return None
         table = StepRows.join(tables, len(self._layout.kinds))
-        # A first step's sections may have been sent as runs, before it ended.
-        return (
-            table.rows(np.flatnonzero(table.series == WHOLE_STEPS)) if self.marks_steps else table
-        )
+        on_clock_from = np.zeros(len(self._layout.ranks), np.intp)
+        on_clock_from[list(self._clock_changes)] = list(self._clock_changes.values())
+        self._clock_changes = {}
+        usable = table.step >= on_clock_from[table.column]
+        if self._layout.marks_steps:
+            # A first step's sections may have been sent as runs, before it ended.
+            usable &= table.series == WHOLE_STEPS
+        return table.rows(np.flatnonzero(usable))
 
     def put_back(self, table: StepRows) -> None:
         self._tables = [table] if len(table) else []
@@ -258,15 +267,19 @@ class StepBuffer:
             scored.steps_without_gpu += 1
             if scored.on_gpu and scored.steps_without_gpu < _STEPS_TO_LEAVE_GPU:
                 return (None,) * len(step.seconds)
-            self._layout.changed |= scored.on_gpu
-            scored.on_gpu = False
+            if scored.on_gpu:
+                self._change_clock(scored, step)
             return step.seconds
         if not scored.on_gpu:
-            scored.on_gpu = self._layout.changed = True
+            self._change_clock(scored, step)
         scored.steps_without_gpu = 0
         if None in gpu:
             return tuple(c if g is None else g for g, c in zip(gpu, step.seconds, strict=True))
         return gpu
+
+    def _change_clock(self, scored: ScoredRank, step: Step) -> None:
+        scored.on_gpu, self._layout.changed = not scored.on_gpu, True
+        self._clock_changes[scored.column] = step.index
 
     def _pack(self) -> None:
         raw, self._raw, self._raw_values = self._raw, {}, 0

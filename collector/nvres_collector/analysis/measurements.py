@@ -77,6 +77,7 @@ class Measurements:
         self._layout = layout
         self._peers = self._everyone = PeerGroups([0])
         self.work_trend, self.step_trend = Trend(), Trend()
+        self._method: object = None
         self._circumstances: object = None
         self.is_culprit = np.zeros(0, bool)
         self.profile = StepProfile(self.window, self._peers, layout)
@@ -127,8 +128,13 @@ class Measurements:
     def _notice_circumstances(self, samples: SampleBlock) -> None:
         """The past is no guide to a job of another size, or one that is measured differently."""
         self.has_units, ranks = samples.has_units, self._layout.ranks
+        method = self._layout.marks_steps, self._layout.mostly_on_gpu
+        if method != self._method:
+            # Runs of sections, or a GPU's steps on the CPU's clock, would distort every mean.
+            self._method, self.outliers = method, {}
+            self.window.forget()
         measured = samples.seconds_each is not None
-        circumstances = len(ranks), self._layout.mostly_on_gpu, samples.has_units, measured
+        circumstances = len(ranks), method, samples.has_units, measured
         if circumstances != self._circumstances:
             self._circumstances, self.work_trend, self.step_trend = circumstances, Trend(), Trend()
             self.baseline.forget()

@@ -97,6 +97,21 @@ def test_without_steps_each_section_counts_its_own_runs():
     assert scores.step_seconds is None
 
 
+@pytest.mark.parametrize("restarted", [False, True])
+def test_sections_that_were_sent_before_the_first_step_ended_are_in_no_finding(restarted):
+    job = SimulatedJob(3, noise=0)
+    if restarted:
+        job.run(2, loading={1: 1.0})
+        job.restart(range(3))
+    for rank in range(3):
+        runs = tuple(Step(n, (1.0 if rank == 1 else 0.001, None, None, 0.002)) for n in range(5))
+        job.scorer.add(rank, Timings(WATCHED, runs))
+    job.scorer.evaluate({})
+    assert job.run(5, loading={1: 1.0}).findings == ()
+    (finding,) = job.run(4, loading={1: 1.0}).findings
+    assert finding.cost == pytest.approx(1 / 2.008, abs=0.001)
+
+
 def test_a_moment_of_quick_slow_steps_is_one_spike():
     scorer = enrolled(4)
     for second in range(8):

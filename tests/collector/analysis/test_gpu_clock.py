@@ -1,5 +1,6 @@
 """Ranks whose CPUs queue eight steps in a moment, and then wait for their GPUs."""
 
+import pytest
 from pytest import approx
 
 from tests.support.simulation import SimulatedJob, named, with_step
@@ -21,6 +22,13 @@ def without_whole_steps(rank, timings):
     return with_step(ahead(rank, timings), gpu_wall=None)
 
 
+def first_step_on_the_cpu(rank, timings):
+    """As ranks send it: its sections took only as long as queueing their kernels."""
+    timings = ahead(rank, timings)
+    is_first = timings.steps[0].index == 0
+    return with_step(timings, gpu_seconds=None, gpu_wall=None) if is_first else timings
+
+
 def test_step_time_and_cost_are_what_the_same_job_would_have_on_one_clock():
     on_cpu = SimulatedJob(4).run(30, slow={1: 1.5})
     for edit in (ahead, without_whole_steps):
@@ -30,6 +38,25 @@ def test_step_time_and_cost_are_what_the_same_job_would_have_on_one_clock():
         assert scores.findings[0].cost == approx(on_cpu.findings[0].cost, abs=0.001)
         assert scores.ranks[0].wait_share == approx(on_cpu.ranks[0].wait_share, abs=0.002)
         assert scores.ranks[1].clock == "gpu"
+
+
+@pytest.mark.parametrize("scored_alone", [True, False])
+def test_the_cpus_times_for_the_first_step_are_in_no_cost(scored_alone):
+    job = SimulatedJob(3, noise=0)
+    for rank, timings in job.batches(loading={1: 1.0}, edit=first_step_on_the_cpu).items():
+        job.scorer.add(rank, timings)
+    if scored_alone:
+        job.scorer.evaluate({})
+    (finding,) = job.run(9, loading={1: 1.0}, edit=ahead).findings
+    assert finding.cost == approx(1 / 2.008, abs=0.001)
+
+
+def test_a_job_that_is_slower_after_a_restart_is_still_held_to_its_past():
+    job = SimulatedJob(4)
+    job.run(60, edit=first_step_on_the_cpu)
+    job.restart(range(4))
+    job.seconds *= 1.5
+    assert named(job.run(40, edit=first_step_on_the_cpu)) == {("job_slowdown", ())}
 
 
 def test_a_gpu_that_idles_outside_sections_is_named_though_its_work_is_a_little_slow_too():

@@ -11,6 +11,7 @@ from nvres.wire.telemetry import SectionKind
 from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
 from nvres_collector.analysis.statistics import (
     MAD_TO_SD,
+    WINDOW,
     Flags,
     Floats,
     Ints,
@@ -33,6 +34,8 @@ _MOST_SECTIONS_APART = 8
 
 RECENT = 16
 _LONGER = 48
+_LEAST_WEIGHT = 1e-9
+"""For a sample without timed work. If all are such, they count equally."""
 GC, OUTSIDE = -2, -1
 """Where garbage collection and the time outside sections come, after the sections."""
 
@@ -80,6 +83,8 @@ class SampleBlock:
     """What the step would take if each rank were typical of its group, per unit of work."""
     busy: Floats
     """A typical rank's work and input, per unit of work."""
+    weight: Floats
+    """The same, whatever its units of work: about what the sample's gaps are a share of."""
     seconds_each: float | None
     """How much of the job's time a sample stands for."""
     has_units: bool
@@ -115,7 +120,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
         pauses = np.minimum(pauses, np.maximum(occupied - peers.typical(occupied), 0))
 
     typical_busy = peers.typical(busy)
-    slowest = np.fmax.reduce(busy, -1)
+    job_busy, slowest = mean(typical_busy, -1), np.fmax.reduce(busy, -1)
     step = median(wall)
     if np.isnan(step).any():
         step = np.where(step > 0, step, np.fmax(median(timed), slowest))
@@ -145,7 +150,8 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
         overload=fold.mean(np.max(share, -1)) if has_units else unknown(len(last)),
         step=fold.mean(step),
         smooth_step=fold.mean(np.fmax(step - straggling, step / 100) / job_units),
-        busy=fold.mean(mean(typical_busy, -1) / job_units),
+        busy=fold.mean(job_busy / job_units),
+        weight=fold.mean(job_busy),
         seconds_each=fold.seconds_each,
         has_units=has_units,
     )
@@ -213,6 +219,7 @@ class Window:
         self.load = unknown(0, 0)
         self.overload = unknown(0)
         self.step = unknown(0)
+        self.weight = unknown(0)
         self.samples = 0
         """How many this generation has given."""
 
@@ -222,7 +229,7 @@ class Window:
 
     def forget(self) -> None:
         self.sections, self.working, self.load = self.sections[:0], self.working[:0], self.load[:0]
-        self.overload, self.step = self.overload[:0], self.step[:0]
+        self.overload, self.step, self.weight = self.overload[:0], self.step[:0], self.weight[:0]
 
     def push(self, samples: SampleBlock) -> None:
         if new := samples.sections.shape[1] - self.sections.shape[1]:
@@ -232,7 +239,15 @@ class Window:
         self.load = shifted(self.load, samples.load, _LONGER)
         self.overload = shifted(self.overload, samples.overload, _LONGER)
         self.step = shifted(self.step, samples.step, RECENT)
+        self.weight = shifted(self.weight, samples.weight, WINDOW)
         self.samples += len(samples.step)
+
+    def slower(self, gaps: Floats) -> Floats:
+        """0.3 for 30%, from the latest gaps. A short step's gap is large, but says little."""
+        weight = self.weight[len(self.weight) - len(gaps) :, None]
+        weight = np.where(gaps == gaps, np.where(weight > 0, weight, _LEAST_WEIGHT), np.nan)
+        slower: Floats = np.fmax(usual(np.expm1(gaps) * weight) / usual(weight), 0)
+        return slower
 
     def step_seconds(self) -> float | None:
         return known(median(self.step))

@@ -28,7 +28,6 @@ from nvres_collector.analysis.statistics import (
     PeerGroups,
     mean,
     unknown,
-    usual,
     zeroed,
 )
 
@@ -190,7 +189,7 @@ def _describe(
 ) -> list[Culprit]:
     columns = outliers.named()
     gaps = outliers.since_onset(columns)
-    slower = np.fmax(usual(np.expm1(gaps)), 0)
+    slower = profile.window.slower(gaps)
     excess = zeroed(slower * _base(aspect, columns, slower, profile))
     least = _LEAST_COST * (profile.window.step_seconds() or 0)
     return [

@@ -112,6 +112,15 @@ def test_sections_that_were_sent_before_the_first_step_ended_are_in_no_finding(r
     assert finding.cost == pytest.approx(1 / 2.008, abs=0.001)
 
 
+@pytest.mark.parametrize("fault", ["loading", "outside"])
+def test_a_fixed_delay_has_its_true_cost_though_some_steps_are_very_short(fault):
+    job = SimulatedJob(4, noise=0)
+    for seconds in (1, 1, 1, 0.01) * 20:
+        job.seconds = seconds
+        scores = job.run(1, **{fault: {1: 0.5}})
+    assert scores.findings[0].cost == pytest.approx(0.5 / (0.5 + 1.12 * 0.75), abs=0.02)
+
+
 def test_a_moment_of_quick_slow_steps_is_one_spike():
     scorer = enrolled(4)
     for second in range(8):

@@ -113,7 +113,8 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
     working = _total(seconds[:, work_places])
     busy = _total(seconds[:, work_places + input_places])
     untimed = np.maximum(wall - timed, 0)
-    pauses = block.gc
+    # A step that was not timed must stay wholly unknown, or its sections would count as skipped.
+    pauses = np.where(np.isnan(timed) & np.isnan(wall), np.float32(np.nan), block.gc)
     if layout.mostly_on_gpu:
         # A GPU works through its queue during a pause, which so costs only what the GPU lost.
         occupied = zeroed(busy) + zeroed(untimed)

@@ -76,13 +76,16 @@ def test_a_cpus_step_is_never_held_against_a_gpus_sections():
     assert job.ever() == set()
 
 
-def test_a_step_that_the_gpu_could_not_time_leaves_the_step_time_alone():
+def test_a_step_that_the_gpu_could_not_time_leaves_the_step_and_section_times_alone():
     def mostly_untimed(rank, timings):
-        timings = ahead(rank, timings)
+        timings = with_step(ahead(rank, timings), gc_seconds=0.0)
         is_timed = timings.steps[0].index % 4 == 0
         return timings if is_timed else with_step(timings, gpu_seconds=None, gpu_wall=None)
 
-    assert SimulatedJob(4).run(31, edit=mostly_untimed).step_seconds == approx(1.02, abs=0.02)
+    job = SimulatedJob(4)
+    assert job.run(31, edit=mostly_untimed).step_seconds == approx(1.02, abs=0.02)
+    seconds = {section.name: section.seconds for section in job.scorer.breakdown(0)}
+    assert seconds["backward"] == approx(0.6, abs=0.02)
 
 
 def test_garbage_collection_that_the_gpu_works_through_costs_nothing():

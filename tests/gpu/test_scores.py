@@ -90,12 +90,12 @@ def test_a_healthy_job_has_no_finding_and_the_devices_step_time_and_goodput(
     watched = Watched(start_job, **LOOPS[loop])
     watched.until(lambda now: len(watched.bursts()) >= 2 and now["goodput"])
     first = len(watched.seen)
-    now = watched.until(lambda now: len(watched.bursts()) >= 4)
+    now = watched.until(lambda now: len(watched.bursts()) >= 5)
     steady, pace = watched.seen[first:], watched.pace()
     assert [each["step_seconds"] for each in steady] == approx([pace] * len(steady), rel=0.2)
     goodputs = [each["goodput"] for each in steady]
     assert all(later > earlier - 0.02 for earlier, later in pairwise(goodputs)), goodputs
-    last = watched.bursts()[-1]
+    last = watched.bursts()[-2]  # The newest may not have reached the collector yet.
     # The job may have begun to train before its collector was up.
     trained = min(1, last["finished"] * pace / (last["at"] - now["started"]))
     assert now["goodput"] == approx(trained, abs=0.15)

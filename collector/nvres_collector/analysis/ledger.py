@@ -179,7 +179,10 @@ class Ledger(Struct, omit_defaults=True):
         pulses = ((rank.pulse, rank.pulse_at) for rank in status.ranks if rank.pulse)
         pulse, heard_at = max(pulses, key=lambda each: each[0].step or 0, default=(None, 0.0))
         if pulse and pulse.step is not None and step_seconds is not None:
+            is_first = self.clock.generation is None
             self.clock.follow(pulse, heard_at, step_seconds)
+            if is_first and not status.restarts:
+                self._end_startup(self.clock, status.started, step_seconds)
         had_ended, self.has_ended = self.has_ended, status.state in ENDED_STATES
         if not (had_ended and self.has_ended):
             unreported = self.clock.unreported(status.time, self.step or 0, step_seconds or 0)
@@ -217,6 +220,15 @@ class Ledger(Struct, omit_defaults=True):
 
     def _standstills(self) -> float:
         return sum(self.seconds.get(loss, 0) for loss in _STANDSTILLS)
+
+    def _end_startup(self, clock: StepClock, started: float, step_seconds: float) -> None:
+        """Word of the first steps comes late, so they were charged too. Start-up keeps only one."""
+        startup = self.seconds.get("startup", 0)
+        twice = min(startup + clock.seconds - (clock.advanced_at - started), startup, clock.seconds)
+        if twice > 0:
+            first_step = min(twice, step_seconds)
+            self.seconds["startup"] -= twice - first_step
+            clock.seconds -= first_step
 
     def _count_fault(self, cause: str, hosts: Iterable[str]) -> None:
         for host in hosts:

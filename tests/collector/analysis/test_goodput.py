@@ -112,3 +112,18 @@ def test_a_gpus_steps_are_dated_by_their_end_and_not_by_the_heartbeat(start_up):
     scene = BetweenHeartbeats(start_up).run(7)
     trained = scene.sent * STEP_SECONDS
     assert goodput(scene) == trained / (start_up + trained)
+
+
+class HeardLate(Scene):
+    """It trains from the start, but its first two heartbeats have no steps in them."""
+
+    def _pulse(self):
+        return super()._pulse() if self.step > 8 else Pulse(0, None)
+
+
+def test_steps_that_were_heard_of_late_are_not_start_up_and_hide_no_later_pause():
+    scene = HeardLate()
+    scene.scores = {}
+    assert goodput(scene.run(10)) == 1 - STEP_SECONDS / 10
+    scene.run(5, stepping=False).run(5)
+    assert scene.ledger.pauses() == pytest.approx(5, abs=0.01)

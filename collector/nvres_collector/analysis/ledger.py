@@ -181,7 +181,7 @@ class Ledger(Struct, omit_defaults=True):
         if pulse and pulse.step is not None and step_seconds is not None:
             is_first = self.clock.generation is None
             self.clock.follow(pulse, heard_at, step_seconds)
-            if is_first and not status.restarts:
+            if is_first and self.clock.generation == 0:
                 self._end_startup(self.clock, status.started, step_seconds)
         had_ended, self.has_ended = self.has_ended, status.state in ENDED_STATES
         if not (had_ended and self.has_ended):
@@ -222,12 +222,11 @@ class Ledger(Struct, omit_defaults=True):
         return sum(self.seconds.get(loss, 0) for loss in _STANDSTILLS)
 
     def _end_startup(self, clock: StepClock, started: float, step_seconds: float) -> None:
-        """Word of the first steps comes late, so they were charged too. Start-up keeps only one."""
-        startup = self.seconds.get("startup", 0)
-        twice = min(startup + clock.seconds - (clock.advanced_at - started), startup, clock.seconds)
-        if twice > 0:
-            first_step = min(twice, step_seconds)
-            self.seconds["startup"] -= twice - first_step
+        """It was charged until word of a step came, but lasted only until the first one ended."""
+        began = clock.advanced_at - clock.seconds - started
+        if (charged := self.seconds.get("startup", 0)) > began:
+            first_step = min(step_seconds, clock.seconds, charged - began)
+            self.seconds["startup"] = began + first_step
             clock.seconds -= first_step
 
     def _count_fault(self, cause: str, hosts: Iterable[str]) -> None:

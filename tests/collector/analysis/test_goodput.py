@@ -127,3 +127,12 @@ def test_steps_that_were_heard_of_late_are_not_start_up_and_hide_no_later_pause(
     assert goodput(scene.run(10)) == 1 - STEP_SECONDS / 10
     scene.run(5, stepping=False).run(5)
     assert scene.ledger.pauses() == pytest.approx(5, abs=0.01)
+
+
+def test_start_up_ends_with_the_first_step_though_its_heartbeat_comes_later():
+    scene = Scene()
+    scene.scores = {}
+    first = Timings((), (Step(0, (), STEP_SECONDS),), age=2.5)
+    pulses = [Pulse(0, None), Pulse(0, None), Pulse(0, 1, timings=first)]
+    scene._pulse = lambda: pulses.pop(0)
+    assert scene.run(3).ledger.seconds["startup"] == pytest.approx(0.5)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
+from nvres.wire.base import Symptom
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import clip, duration, plain
 from nvres.wire.views import Finding
@@ -13,6 +15,7 @@ from nvres_collector.analysis.measurements import Culprit, Measurements
 from nvres_collector.analysis.statistics import Ints, mean, median, spread_out
 from nvres_collector.control.status import Hang, ProcessStatus
 
+_S = TypeVar("_S", bound=Symptom)
 NO_RANK_AT_FAULT = "No rank is at fault, and a restart would not help."
 _NAME_CHARS = 60
 _PEERS_ASKED = 32
@@ -33,6 +36,14 @@ class Evidence:
     hang: Hang | None = None
     previous: tuple[Finding, ...] = ()
     """The findings of the pass before, about a second ago."""
+    generation: int = 0
+    verdict: Finding | None = None
+    """The hang or the death that the job has failed of."""
+
+    def symptoms(self, kind: type[_S]) -> dict[int, _S]:
+        """The newest that each rank has sent in this generation. A rank that is out keeps its."""
+        found = ((rank.label, rank.symptom(kind)) for rank in self.ranks if rank.symptoms)
+        return {rank: one for rank, one in found if one and one.generation == self.generation}
 
     def held(self, kind: str, rank: int | None = None) -> bool:
         """Whether the pass before found this kind, and for this rank if one is given.

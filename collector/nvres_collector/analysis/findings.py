@@ -11,6 +11,7 @@ from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.evidence import Evidence
 from nvres_collector.control.status import OpenFindings
 
+_URGENT = {"hang": 0, "death": 0, "unhealthy": 1, "bad_numbers": 2, "diverged": 3}
 _SECONDS_TO_FIND_AGAIN = 30.0
 _SAMPLES_TO_FIND_AGAIN = 64
 
@@ -29,12 +30,12 @@ NO_HOOKS = AnalysisHooks()
 
 
 def detect(evidence: Evidence, hooks: AnalysisHooks = NO_HOOKS) -> tuple[Finding, ...]:
-    """A hang comes first, then failed checks, and then the costliest."""
+    """The urgent kinds come first, and then the costliest."""
     found: list[Finding] = []
     for detector in DETECTORS.values():
         with hooks.guard():
             found += detector(evidence)
-    found.sort(key=lambda each: (each.kind != "hang", each.kind != "unhealthy", -(each.cost or 0)))
+    found.sort(key=lambda each: (_URGENT.get(each.kind, len(_URGENT)), -(each.cost or 0)))
     return tuple(found)
 
 

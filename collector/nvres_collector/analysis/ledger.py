@@ -214,8 +214,9 @@ class Ledger(Struct, omit_defaults=True):
         self.seen, self.step, self.was_hung = now, snapshot.step, snapshot.state == "hung"
 
     def blame(self, restart: Restart, world_size: int) -> None:
-        """What goes wrong on every rank at once is the fault of no host."""
-        if restart.cause not in BLAMELESS_CAUSES and len(restart.ranks) < max(world_size, 2):
+        """A script's bug, and what goes wrong on every rank at once, are no host's fault."""
+        is_fault = restart.cause not in BLAMELESS_CAUSES and restart.blames_host
+        if is_fault and len(restart.ranks) < max(world_size, 2):
             self._count_fault(restart.cause, restart.hosts)
 
     def _standstills(self) -> float:
@@ -244,7 +245,8 @@ class Ledger(Struct, omit_defaults=True):
         elif restart.cause == "operator":
             for episode in self.episodes:
                 is_this_hang = episode.finding.kind == "hang" and episode.last_seen == self.seen
-                if is_this_hang and len(episode.finding.ranks) < max(world_size, 2):
+                may_be_host = is_this_hang and episode.finding.restart_helps is not False
+                if may_be_host and len(episode.finding.ranks) < max(world_size, 2):
                     self._count_fault("hang", episode.hosts)
 
     def _add_restart(self, restart: Restart, world_size: int, now: float) -> None:

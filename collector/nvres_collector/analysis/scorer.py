@@ -148,8 +148,12 @@ class Scorer:
                 self._scores = replace(self._scores, ranks=ranks, notes=notes)
             pause()
             loss = buffer.take_loss()
-            statuses, hang = (job.ranks, job.hang) if job else ((), None)
-            evidence = Evidence(measured, gpus, statuses, hang, self._scores.findings)
+            before = self._scores.findings
+            evidence = (
+                Evidence(measured, gpus, job.ranks, job.hang, before, job.generation, job.verdict)
+                if job
+                else Evidence(measured, gpus, previous=before)
+            )
             self._scores = replace(
                 self._scores,
                 findings=detect(evidence, self._hooks),

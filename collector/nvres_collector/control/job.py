@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from nvres.wire.base import Symptom
 from nvres.wire.codec import FromCollector
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
@@ -76,6 +77,8 @@ class Presence(Struct, gc=False):
     """Those that it was last sent. None if they may not have arrived."""
     stack: str | None = None
     stack_asked: float = 0
+    symptoms: tuple[Symptom, ...] = ()
+    """The newest of each class."""
 
 
 class Contact:

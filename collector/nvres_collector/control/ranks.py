@@ -3,6 +3,7 @@
 from typing import Literal
 
 from nvres.wire import limits
+from nvres.wire.base import Symptom
 from nvres.wire.nodes import Exited
 from nvres.wire.restarts import (
     Capabilities,
@@ -251,6 +252,9 @@ class RankHandler:
                 job.nodes.note_checkpoint(body.path)
             case Stack():
                 job.log.set(presence, None, {"stack": body.text})
+            case Symptom():
+                others = (each for each in presence.symptoms if type(each) is not type(body))
+                job.log.set(presence, None, {"symptoms": (*others, body)})
             case DetectorSummary() if body.generation == job.generation:
                 if presence.peer and (rank := member.active_rank) is not None:
                     size = job.members.active_world_size

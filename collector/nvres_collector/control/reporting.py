@@ -124,6 +124,7 @@ def _process(
         presence.gpu,
         tuple(presence.health.values()),
         presence.stack,
+        presence.symptoms,
     )
 
 

@@ -1,13 +1,16 @@
 """All that control and analysis exchange. Each value is immutable, so any thread may read it."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from nvres.wire.base import Symptom
 from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
 from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
 from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
+
+_S = TypeVar("_S", bound=Symptom)
 
 
 class ProcessStatus(Struct, frozen=True, gc=False):
@@ -29,6 +32,11 @@ class ProcessStatus(Struct, frozen=True, gc=False):
     gpu: GpuReading | None
     health: tuple[Health, ...]
     stack: str | None
+    symptoms: tuple[Symptom, ...] = ()
+    """The newest of each class, which may be of an earlier generation."""
+
+    def symptom(self, kind: type[_S]) -> _S | None:
+        return next((each for each in self.symptoms if isinstance(each, kind)), None)
 
     @property
     def label(self) -> int:
@@ -80,6 +88,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     outcome: str | None
     steps_lost: int | None
     steps_lost_is_pending: bool
+    verdict: Finding | None = None
+    """The hang or the death that the job has failed of."""
 
 
 class RankTimings(Struct, frozen=True, gc=False):

@@ -2,10 +2,12 @@
 
 import re
 import traceback
+from collections.abc import Iterable
 from types import FrameType, TracebackType
 from typing import Literal
 
 from nvres.wire import limits
+from nvres.wire.locations import Location
 from nvres.wire.restarts import Fault
 from nvres.wire.text import clip
 
@@ -59,6 +61,23 @@ def format_stack(frame: FrameType | None) -> str:
     frames = traceback.extract_stack(frame)
     own = [each for each in frames[:-1] if not is_plumbing(each.filename)]
     return clip("".join(traceback.format_list([*own, frames[-1]])), limits.TEXT_CHARS)
+
+
+def locations(frames: Iterable[tuple[FrameType, int | None]]) -> list[Location]:
+    """For what `traceback.walk_stack` or `walk_tb` gives. It reads no file."""
+    return [
+        Location(
+            clip(frame.f_code.co_filename, limits.LINE_CHARS),
+            line or 0,
+            clip(frame.f_code.co_name, limits.NAME_CHARS),
+        )
+        for frame, line in frames
+    ]
+
+
+def stack_of(frame: FrameType | None) -> list[Location]:
+    """The innermost frame comes last."""
+    return locations(traceback.walk_stack(frame))[::-1] if frame else []
 
 
 def is_plumbing(path: str) -> bool:

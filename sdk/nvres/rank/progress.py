@@ -13,6 +13,7 @@ from nvres.rank.faults import format_stack
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups
 from nvres.torch_private.nccl import GroupProgress
+from nvres.wire.hangs import Departure
 from nvres.wire.telemetry import DeviceState, GpuReading, PackedGpuReading, Pulse, Stack
 
 _COLLECTIVE_PATHS = (
@@ -103,7 +104,7 @@ class Progress:
             idle=timer.still(now) if strict else timer.idle(now),
             under_way=self.pings > 0 or recorder.completions != self._completions_at_start,
             in_collective=state == "waiting"
-            or (state != "working" and in_collective(self._frame())),
+            or (state != "working" and in_collective(self.frame())),
             protected=self.protections > 0,
             atomic=self.atomic,
             recovering=self.recovering,
@@ -121,10 +122,16 @@ class Progress:
             return f"step {step}"
         return f"collective {sum((groups.collective_counts() or {}).values())}"
 
-    def stack(self) -> Stack:
-        return Stack(format_stack(self._frame()))
+    def stack(self, *, with_evidence: bool = False) -> Stack:
+        return Stack(format_stack(self.frame()))
 
-    def _frame(self) -> FrameType | None:
+    def last_stack(self, error: BaseException) -> Stack:
+        return self.stack()
+
+    def departure(self) -> Departure | None:
+        return None
+
+    def frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread)
 
 

@@ -132,7 +132,7 @@ class Runtime:
                 if self._health_monitor:
                     self._health_monitor.stop()
                 link.pulse_now()
-                link.post(Goodbye(code))
+                link.post(Goodbye(code, self.progress.departure()))
                 link.close()
                 self._forget_link()
 
@@ -157,6 +157,8 @@ class Runtime:
     def _at_exit(self) -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if error is not None and self.protocol.status.stage != "left":
+            if faults.is_collective_error(error):
+                self.post(self.progress.last_stack(error))
             self.report_fault(faults.describe(error, self.progress.generation, ends="rank"))
         self.needs_collector = False
         self.disconnect(0 if error is None else 1)
@@ -272,7 +274,7 @@ class Runtime:
             case Findings():
                 self.findings = message.findings
             case StackWanted():
-                self.offer(self.progress.stack())
+                self.offer(self.progress.stack(with_evidence=message.with_evidence))
         for callback in list(self._subscribers.get(type(message), ())):
             try:
                 callback(message)

@@ -25,3 +25,9 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
 
 class Message(Record, frozen=True, tag=True):
     """Something sent by itself. Its class name is its tag on the wire."""
+
+
+class Symptom(Message, frozen=True):
+    """What a rank has noticed of itself. Control keeps the newest of each class, for detectors."""
+
+    generation: Count

@@ -8,7 +8,17 @@ from typing import Any, TypeVar
 import msgpack
 import msgspec
 
-from nvres.wire import nodes, operator, restarts, session, straggler, telemetry
+from nvres.wire import (
+    memory,
+    nodes,
+    numerics,
+    operator,
+    restarts,
+    session,
+    stalls,
+    straggler,
+    telemetry,
+)
 from nvres.wire.base import Count, Record
 from nvres.wire.errors import NvresError
 
@@ -27,6 +37,10 @@ FromRank = (
     | telemetry.Pulse
     | telemetry.Health
     | telemetry.Stack
+    | stalls.Stalls
+    | memory.MemoryGrowth
+    | numerics.Checksums
+    | numerics.BadNumbers
     | straggler.DetectorSummary
 )
 FromNode = nodes.NodeHello | nodes.NodePulse | nodes.PortOffer | nodes.Exited | nodes.Leaving

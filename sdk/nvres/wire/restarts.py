@@ -18,6 +18,7 @@ from nvres.wire.base import (
     Size,
     Text,
 )
+from nvres.wire.hangs import Departure
 from nvres.wire.session import Greeting
 from nvres.wire.telemetry import StepRange
 
@@ -159,6 +160,7 @@ class Goodbye(Message, frozen=True):
     """The process is exiting. Only its node can say for sure with which code."""
 
     code: ExitCode = 0
+    departure: Departure | None = None
 
 
 class Hello(Greeting, frozen=True, kw_only=True):

@@ -149,6 +149,9 @@ class Health(Message, frozen=True, omit_defaults=False):
 class StackWanted(Message, frozen=True):
     """Asks a rank for its `Stack`."""
 
+    with_evidence: bool = False
+    """Read the flight recorder and the loader's workers too, which takes about 0.1 s."""
+
 
 class Stack(Message, frozen=True):
     """The training thread's stack, innermost frame last."""

@@ -61,6 +61,14 @@ def what_was_lost(restart: Restart) -> str:
     return f"went back to {place}, and lost {count}: {restart.why_lost}"
 
 
+def size(count: float) -> str:
+    """As in "250 MB"."""
+    for unit, power in (("TB", 12), ("GB", 9), ("MB", 6), ("kB", 3)):
+        if count >= 0.9995 * 10**power:
+            return f"{count / 10**power:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.0009995:
         return f"{seconds * 1e6:.3g} µs"

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvres.wire.locations import Location
 from nvres.wire.telemetry import GpuReading, Health
 
 RunState = Literal["starting", "running", "hung", "restarting", "finished", "failed"]
@@ -24,6 +25,20 @@ class View(Struct, frozen=True, kw_only=True, gc=False):
     pass
 
 
+class CollectiveView(View, frozen=True, kw_only=True):
+    """The ranks that are in one collective, send or receive."""
+
+    ranks: tuple[int, ...]
+    name: str
+    sizes: tuple[tuple[int, ...], ...] = ()
+    """The shape of each input."""
+    location: Location | None = None
+    group: str | None = None
+    """The process group's description, or else its name."""
+    missing: tuple[int, ...] = ()
+    """The ranks that it waits for."""
+
+
 class Finding(View, frozen=True, kw_only=True):
     kind: str
     """Its detector's name. A reader must expect kinds that it does not know."""
@@ -38,6 +53,12 @@ class Finding(View, frozen=True, kw_only=True):
     restart_helps: bool | None = None
     id: str | None = None
     """The id lasts while the finding holds, and is never used again in its run."""
+    reason: str | None = None
+    """Which sort of hang or death it is. A reader must expect reasons that it does not know."""
+    location: Location | None = None
+    """The innermost line of the user's own code on the culprit, or in its loader's worker."""
+    collectives: tuple[CollectiveView, ...] = ()
+    """Who is in which collective during a hang."""
 
 
 class RestartTimings(View, frozen=True, kw_only=True):
@@ -77,6 +98,10 @@ class Restart(View, frozen=True, kw_only=True):
     resumed_from: str | None = None
     """One of "memory", "checkpoint" and "fresh". None if the job does not say."""
     why_lost: str = ""
+    finding: Finding | None = None
+    """The hang or the death that caused it."""
+    blames_host: bool = True
+    """False if the cause is known to lie in the script."""
 
 
 class Event(View, frozen=True, kw_only=True):

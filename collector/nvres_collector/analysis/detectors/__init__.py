@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterable
 
 from nvres.wire.views import Finding
 from nvres_collector.analysis.detectors import (
+    bad_numbers,
+    communication_bound,
+    death,
+    diverged,
     hang,
+    input_bound,
     job_slowdown,
+    memory_growth,
     slow_input,
     slow_rank,
     stage_imbalance,
+    stall,
     uneven_work,
     unhealthy,
 )
@@ -25,4 +32,11 @@ DETECTORS: dict[str, Callable[[Evidence], Iterable[Finding]]] = {
     "stage_imbalance": stage_imbalance.detect,
     "uneven_work": uneven_work.detect,
     "job_slowdown": job_slowdown.detect,
+    "death": death.detect,
+    "stall": stall.detect,
+    "memory_growth": memory_growth.detect,
+    "diverged": diverged.detect,
+    "bad_numbers": bad_numbers.detect,
+    "input_bound": input_bound.detect,
+    "communication_bound": communication_bound.detect,
 }

@@ -25,6 +25,7 @@ from nvres.rank.timing.backlog import Backlog, Sample
 from nvres.rank.timing.gpu_clock import GpuClock
 from nvres.rank.timing.sections import Section, SectionStack
 from nvres.wire import limits
+from nvres.wire.hangs import Departure
 from nvres.wire.telemetry import SectionKind, Timings
 from nvres.wire.text import clip
 
@@ -92,6 +93,8 @@ class Recorder:
         self._last: Sample | None = None
         self._last_numbered: Sample | None = None
         self._watch_ends_steps = True
+        self.loader_ended: tuple[int, Departure] | None = None
+        """The last loader that ran out, with the `step_count` at which it did."""
         self.resets += 1
         self._began, self._gc_before = perf_counter(), self._gc.seconds
         self.stepped_explicitly = False

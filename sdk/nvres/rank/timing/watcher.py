@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 
+from nvres.rank.faults import stack_of
 from nvres.rank.timing.recorder import Recorder
 from nvres.rank.timing.sections import Section
-from nvres.torch_private import groups
+from nvres.torch_private import groups, loaders
 from nvres.torch_private import training_calls as calls
 from nvres.torch_private.dynamo import never_compiled
 from nvres.torch_private.fallback import Feature
+from nvres.wire.hangs import Departure
+from nvres.wire.locations import own_line
 
 PIPELINE_DIMENSIONS = ("pp", "pipe", "pipeline", "pipeline_parallel")
 Args = tuple[Any, ...]
@@ -87,7 +90,15 @@ class Watcher:
             hook.attach(partial(calls.hook_waiting_methods, module))
 
     def _load(self, args: Args, kwargs: Kwargs) -> Finish | None:
-        return _open(self._data)
+        self._data.__enter__()
+        return partial(self._loaded, args[0])
+
+    def _loaded(self, loading: object, returned: bool) -> None:
+        self._data.__exit__(None, None, None)
+        if not returned and sys.exc_info()[0] is StopIteration:
+            loop = own_line(stack_of(sys._getframe()))
+            ended = Departure(loop, loaders.batches_given(loading))
+            self._recorder.loader_ended = self._recorder.step_count, ended
 
     def _wait(self, args: Args, kwargs: Kwargs) -> Finish | None:
         innermost = self._stack.top[0]

@@ -1,0 +1,8 @@
+"""NaN or infinity, and where it first appeared."""
+
+from nvres.wire.views import Finding
+from nvres_collector.analysis.evidence import Evidence
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    return []

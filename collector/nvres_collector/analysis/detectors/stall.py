@@ -1,0 +1,8 @@
+"""Pauses that come and go."""
+
+from nvres.wire.views import Finding
+from nvres_collector.analysis.evidence import Evidence
+
+
+def detect(evidence: Evidence) -> list[Finding]:
+    return []

@@ -1,0 +1,1 @@
+"""Reads a folder of flight-recorder dumps, as plain data."""

@@ -38,7 +38,7 @@ from nvres.wire.restarts import (
 )
 from nvres.wire.session import Findings, Notice, Welcome
 from nvres.wire.telemetry import GpuReading, Pulse, StackWanted
-from nvres.wire.text import clip, plain
+from nvres.wire.text import clip, plain_lines
 from nvres.wire.views import Finding
 
 _M = TypeVar("_M", bound=FromCollector)
@@ -270,7 +270,7 @@ class Runtime:
                     protocol.receive(message)
                 self._locator.revives &= message.action not in ("leave", "stop")
             case Notice():
-                log.warning("%s", plain(message.text))
+                log.warning("%s", plain_lines(message.text))
             case Findings():
                 self.findings = message.findings
             case StackWanted():

@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from nvres.wire import text
-from nvres.wire.text import counted, name_ranks, what_was_lost
+from nvres.wire.text import counted, finding_details, fold_stack, name_ranks, what_was_lost
 from nvres.wire.views import ENDED_STATES, Finding, RankView, Restart, Snapshot
 from nvres_collector.views.selection import worst_first
 
@@ -21,7 +21,7 @@ UNKNOWN = "-"
 
 _MOST_RANKS = 32
 _MOST_RESTARTS = 5
-_STACK_LINES = 4
+_STACK_LINES = 8
 _RANK_COLUMNS = "RANK HOST PID STATE STEP SCORE SLOWEST WAIT GPU NOTE"
 
 HOW_RESTARTED = {
@@ -105,8 +105,12 @@ def finding_lines(finding: Finding, when: str = "") -> list[str]:
     remark = ", ".join(filter(None, (cost, when)))
     return [
         f"  {finding.kind}: {finding.summary}{f' ({remark})' if remark else ''}",
-        *(line for evidence in finding.evidence for line in indented(evidence)[-_STACK_LINES:]),
-        f"    Next: {finding.advice}",
+        *(
+            line
+            for detail in finding_details(finding)
+            for line in indented(fold_stack(detail))[-_STACK_LINES:]
+        ),
+        f"    Next: {text.next_step(finding)}",
     ]
 
 
@@ -114,7 +118,9 @@ def restart_lines(restarts: Sequence[Restart], total: int) -> list[str]:
     heading = f"Last {len(restarts)} of {total} restarts" if total > len(restarts) else "Restarts"
     lines = [heading]
     for each in restarts:
-        lines.append(f"  {local_time(each.time)}  {_restart_line(each)}")
+        lines.append(f"  {local_time(each.time)}  {restart_line(each)}")
+        if each.finding and each.finding.summary not in each.detail:
+            lines.append(f"    {each.finding.summary}")
         if each.resumed_step is not None:
             lines.append(f"    {what_was_lost(each)}")
     return lines
@@ -128,7 +134,7 @@ def restart_outcome(restart: Restart) -> str:
     return "failed" if restart.state == "failed" else "not finished"
 
 
-def _restart_line(restart: Restart) -> str:
+def restart_line(restart: Restart) -> str:
     cause: str = restart.cause
     if restart.asked_by:
         cause = f"asked by {restart.asked_by}"

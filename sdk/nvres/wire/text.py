@@ -2,10 +2,19 @@
 
 import math
 import re
+from dataclasses import dataclass
+from itertools import groupby
 
-from nvres.wire.views import Restart
+from nvres.wire.locations import Location, is_framework, is_library
+from nvres.wire.views import CollectiveView, Finding, Restart
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_FRAME = re.compile(r' *File "(.*)", line (\d{1,9}),? in (.*)')
+"""faulthandler leaves out the second comma."""
+_LIBRARY_FOLDER = re.compile(r"^.*/((site|dist)-packages|python3[^/]*)/")
+_MOST_SHAPES = 3
+_MOST_COLLECTIVES = 8
+_RESTART_HELPS = {True: " A restart should help.", False: " A restart will not help.", None: ""}
 
 
 def clip(text: str, limit: int) -> str:
@@ -79,3 +88,104 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
+
+
+def full_location(location: Location) -> str:
+    """As in "/data/train.py:31 (main)"."""
+    folder, slash, _ = location.file.rpartition("/")
+    return f"{folder}{slash}{location}"
+
+
+def shapes(collective: CollectiveView) -> str:
+    """As in "[8, 16], [4]"."""
+    shown = ", ".join(str(list(shape)) for shape in collective.sizes[:_MOST_SHAPES])
+    more = len(collective.sizes) - _MOST_SHAPES
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
+def collective_words(collective: CollectiveView) -> str:
+    """As in "all_reduce of [68] at train.py:31 (main), waiting for rank 2"."""
+    parts = (
+        collective.name,
+        collective.sizes and f" of {shapes(collective)}",
+        collective.group and f" in group {collective.group}",
+        collective.location and f" at {collective.location}",
+        collective.missing and f", waiting for {name_ranks(collective.missing)}",
+    )
+    return "".join(part for part in parts if part)
+
+
+def finding_details(finding: Finding) -> list[str]:
+    """The reason, the line, who is in which collective, and then the evidence."""
+    lines = [f"Reason: {finding.reason}"] if finding.reason else []
+    if finding.location:
+        lines.append(f"Line: {full_location(finding.location)}")
+    for each in finding.collectives[:_MOST_COLLECTIVES]:
+        lines.append(f"{name_ranks(each.ranks)}: {collective_words(each)}")
+    if more := finding.collectives[_MOST_COLLECTIVES:]:
+        lines.append(f"and {counted(len(more), 'more collective')}")
+    return [*lines, *finding.evidence]
+
+
+def next_step(finding: Finding) -> str:
+    """The advice, and whether a restart helps unless the advice speaks of that itself."""
+    if "restart" in finding.advice.lower():
+        return finding.advice
+    return (finding.advice + _RESTART_HELPS[finding.restart_helps]).strip()
+
+
+@dataclass
+class StackFrame:
+    """A frame of a printed stack or traceback."""
+
+    location: Location
+    lines: list[str]
+    """The line that names the frame, and then those that show its source."""
+    is_foreign: bool = False
+    hidden: int = 0
+    """How many of the library's frames before this one were folded away."""
+
+
+def read_stack(text: str) -> list[StackFrame | str]:
+    """The frames, and the lines between them that belong to none."""
+    parts: list[StackFrame | str] = []
+    for line in text.rstrip().split("\n"):
+        if found := _FRAME.fullmatch(line):
+            parts.append(StackFrame(Location(found[1], int(found[2]), found[3]), [line]))
+        elif parts and isinstance(parts[-1], StackFrame) and line.startswith("    "):
+            parts[-1].lines.append(line)
+        else:
+            parts.append(line)
+    frames = [part for part in parts if isinstance(part, StackFrame)]
+    # A program that is installed as a package has only frames that look like a library's.
+    is_installed = all(is_library(frame.location.file) for frame in frames)
+    for frame in frames:
+        frame.is_foreign = (is_framework if is_installed else is_library)(frame.location.file)
+    return parts
+
+
+def folded_frames(text: str) -> list[StackFrame | str]:
+    """Keeps all of the user's frames, and of each run of a library's only the innermost."""
+    kept: list[StackFrame | str] = []
+    runs = groupby(read_stack(text), lambda part: isinstance(part, StackFrame) and part.is_foreign)
+    for is_foreign, run in runs:
+        *outer, last = run
+        if is_foreign and isinstance(last, StackFrame):
+            last.hidden, outer = len(outer), []
+        kept += [*outer, last]
+    return kept
+
+
+def fold_stack(text: str) -> str:
+    """A stack or a traceback for people, with one short line for each run of library frames."""
+    lines = []
+    for part in folded_frames(text):
+        if isinstance(part, str):
+            lines.append(part)
+        elif part.is_foreign:
+            path = _LIBRARY_FOLDER.sub("", part.location.file)
+            more = f"{counted(part.hidden, 'library frame')}, then " if part.hidden else ""
+            lines.append(f"  [{more}{path}:{part.location.line} in {part.location.function}]")
+        else:
+            lines += part.lines
+    return "\n".join(lines)

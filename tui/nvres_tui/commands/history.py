@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Events, GetEvents
-from nvres.wire.text import counted
+from nvres.wire.text import counted, fold_stack
 from nvres.wire.views import ENDED_STATES, Event, JobSummary, RunState
 from nvres_collector.journal import RunRecord, recorded_runs
 from nvres_tui.client import Client, Refusal, Unreachable
@@ -103,7 +103,8 @@ def events(job: str | None, follow: bool, details: bool, as_json: bool) -> None:
             print_json({"schema": 1, **asdict(event)})
             continue
         line = f"{local_time(event.time)}  gen {event.generation}  {event.kind:8} {event.text}"
-        print_lines([line, *(indented(event.detail) if details and event.detail else ())])
+        more = indented(fold_stack(event.detail)) if details and event.detail else ()
+        print_lines([line, *more])
 
 
 def _timeline(run: RunReader, follow: bool) -> Iterator[Event]:

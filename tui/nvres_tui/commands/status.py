@@ -9,7 +9,7 @@ import msgspec
 
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import GetStacks, Stacks
-from nvres.wire.text import name_ranks
+from nvres.wire.text import fold_stack, name_ranks
 from nvres.wire.views import ENDED_STATES, StackGroup
 from nvres_collector.journal import layout, recorded_runs
 from nvres_tui.client import Client
@@ -111,4 +111,4 @@ def _stack_lines(group: StackGroup) -> list[str]:
     ranks = name_ranks(group.ranks, most_runs=64)
     if group.text is None:
         return [f"{ranks}: no answer (stopped, unreachable, or holding the GIL)", ""]
-    return [f"{ranks}:", *indented(group.text, 2), ""]
+    return [f"{ranks}:", *indented(fold_stack(group.text), 2), ""]

@@ -18,6 +18,7 @@ _COMMANDS = {
     "top": "nvres_tui.commands.status",
     "run": "nvres.launch",
     "status": "nvres_tui.commands.status",
+    "explain": "nvres_tui.commands.explain",
     "restart": "nvres_tui.commands.restart",
     "stacks": "nvres_tui.commands.status",
     "events": "nvres_tui.commands.history",

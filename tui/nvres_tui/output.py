@@ -203,3 +203,11 @@ def cost_in_steps(restart: Restart, is_numbered: bool) -> str:
     if is_numbered:
         return "It has not said where it goes on from, and may have lost steps."
     return "Lost steps are unknown: pass number= to nvres.step(), or use nvres.Resume."
+
+
+def why_restart_is_futile(snapshot: Snapshot) -> str | None:
+    """A warning for an operator who is about to restart a job that will hang again."""
+    for finding in snapshot.findings:
+        if finding.kind == "hang" and finding.restart_helps is False:
+            return f"The job will probably hang again after a restart. {finding.advice}"
+    return None

@@ -16,7 +16,15 @@ from nvres_tui.commands.restart import finished_restart
 from tests.support.journals import snapshot
 from tests.support.ports import free_port
 
-NEED_A_JOB = [["status"], ["top"], ["restart", "--yes"], ["stacks"], ["events"], ["report"]]
+NEED_A_JOB = [
+    ["status"],
+    ["top"],
+    ["restart", "--yes"],
+    ["stacks"],
+    ["events"],
+    ["report"],
+    ["explain"],
+]
 
 
 @pytest.fixture
@@ -50,6 +58,8 @@ def test_no_job_a_wrong_address_and_no_collector(nvres, command, closed_port, mo
         ["report", "--json", "--csv"],
         ["report", "missing.csv"],
         ["status", "missing.sqlite"],
+        ["explain", "missing.sqlite"],
+        ["explain", "no/such/folder"],
     ],
     ids=" ".join,
 )
@@ -110,7 +120,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"numpy", "textual", "torch", "prometheus_client"}
-    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 12
+    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 13
 
 
 def test_a_restart_that_will_never_come_is_not_waited_for():

@@ -17,7 +17,7 @@ from nvres_tui.output import restart_lines
 from tests.support.journals import START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 
-READERS = [["status"], ["events"], ["report"], ["report", "--csv"]]
+READERS = [["status"], ["events"], ["report"], ["report", "--csv"], ["explain"]]
 NASTY = "[bold]\x1b[2J\x9b\u202e\r"
 
 

@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nvres.wire.address import Address
 from nvres_collector.journal import Journal
 from nvres_tui.client import Unreachable
@@ -12,6 +14,7 @@ from nvres_tui.dashboard.app import JobDirectory
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources.replay import Replay
 from tests.support.dashboard import LARGE, viewing
+from tests.support.findings import IN_FLIGHT, MISMATCH
 from tests.support.journals import record
 from tests.support.scenes import Scene, SceneSource
 
@@ -79,6 +82,27 @@ async def test_a_hang_and_its_restart():
             source.scene.findings = ()
             source.scene.resume(step=20)
         await shows(viewer, "restarted")
+
+
+async def test_a_hang_that_no_restart_mends():
+    scene = Scene().run(5).hang(2)
+    scene.findings = ()
+    async with viewing(SceneSource(scene.find(MISMATCH)), clock=still) as viewer:
+        await shows(viewer, "mismatch", "4")
+        await shows(viewer, "mismatch-finding", "3")
+        await shows(viewer, "mismatch-restart", "R")
+
+
+async def test_a_hang_without_a_culprit():
+    scene = Scene().run(5).hang(2)
+    scene.job.hang, scene.findings = replace(scene.job.hang, culprits=()), ()
+    async with viewing(SceneSource(scene.find(IN_FLIGHT)), clock=still) as viewer:
+        await shows(viewer, "in-flight", "4")
+        await viewer.press("3")
+        await viewer.sees("HANG in flight · whole job")
+        await viewer.press("enter", "R")
+        await viewer.sees("Cancel")
+        assert "hang again" not in viewer.words
 
 
 async def test_ascii():

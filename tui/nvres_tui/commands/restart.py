@@ -25,7 +25,14 @@ from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import job_argument, json_option
 from nvres_tui.commands.runs import RunReader
 from nvres_tui.live_jobs import LiveJob, pick_job
-from nvres_tui.output import cost_in_steps, print_json, print_lines, print_note, restart_outcome
+from nvres_tui.output import (
+    cost_in_steps,
+    print_json,
+    print_lines,
+    print_note,
+    restart_outcome,
+    why_restart_is_futile,
+)
 from nvres_tui.sources.live import operator_name
 
 _POLL_SECONDS = 0.1
@@ -118,6 +125,8 @@ def _confirmed(request: RestartRequest, now: Snapshot, live: LiveJob) -> Restart
         return request  # The collector refuses it, and says why.
     if not sys.stdin.isatty():
         raise UsageError("there is no terminal on which to confirm the restart; add --yes")
+    if warning := why_restart_is_futile(now):
+        print_note(warning)
     left_out = [name_ranks(request.exclude_ranks)] if request.exclude_ranks else []
     left_out += [f"host {host}" for host in request.exclude_hosts]
     question = (

@@ -8,15 +8,15 @@ import click
 import msgspec
 
 from nvres.wire.errors import NvresError
-from nvres.wire.operator import GetStacks, Stacks
+from nvres.wire.operator import GetSnapshot, GetStacks, SnapshotAnswer, Stacks
 from nvres.wire.text import fold_stack, name_ranks
-from nvres.wire.views import ENDED_STATES, StackGroup
+from nvres.wire.views import ENDED_STATES, Finding, StackGroup
 from nvres_collector.journal import layout, recorded_runs
 from nvres_tui.client import Client
 from nvres_tui.commands import job_argument, json_option, positive_seconds
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob, pick_job
-from nvres_tui.output import indented, print_json, print_lines, snapshot_lines
+from nvres_tui.output import finding_lines, indented, print_json, print_lines, snapshot_lines
 
 _POLL_SECONDS = 0.1
 
@@ -99,12 +99,21 @@ def stacks(job: str | None, as_json: bool, wait: float) -> None:
         while any(group.text is None for group in groups) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             groups = client.ask(GetStacks(run), Stacks).groups
+        findings = client.ask(GetSnapshot(run), SnapshotAnswer).snapshot.findings
+    hangs = [finding for finding in findings if finding.kind == "hang"]
     if not groups:
         raise NvresError(f"no rank of {name} is running yet; try again in a moment")
     if as_json:
-        print_json({"schema": 1, "job": name, "run": run, "stacks": groups})
+        print_json({"schema": 1, "job": name, "run": run, "stacks": groups, "findings": hangs})
     else:
-        print_lines([line for group in groups for line in _stack_lines(group)][:-1])
+        lines = [line for hang in hangs for line in (*_hang_lines(hang), "")]
+        print_lines([*lines, *(line for group in groups for line in _stack_lines(group))][:-1])
+
+
+def _hang_lines(hang: Finding) -> list[str]:
+    """The evidence is left out, since it has the stacks that follow."""
+    lines = finding_lines(msgspec.structs.replace(hang, evidence=(), cost=None))
+    return [line.removeprefix("  ") for line in lines]
 
 
 def _stack_lines(group: StackGroup) -> list[str]:

@@ -5,15 +5,14 @@ from functools import lru_cache
 from textual import events
 from textual.content import Content
 
-from nvres.wire.text import counted, name_ranks
+from nvres.wire.text import counted, full_location, name_ranks, next_step
 from nvres.wire.views import Finding
 from nvres_tui.dashboard import text
-from nvres_tui.dashboard.stacks import stack_lines
+from nvres_tui.dashboard.stacks import collective_lines, stack_lines
 from nvres_tui.dashboard.text import BLANK, BOLD, DIM, line, paragraph
 from nvres_tui.dashboard.widgets import CursorList, ListPanel
 
 _STACK_LINES = 4
-_RESTART = {True: " A restart should help.", False: " A restart will not help.", None: ""}
 
 
 class FindingList(ListPanel):
@@ -54,19 +53,23 @@ class FindingList(ListPanel):
 @lru_cache(maxsize=256)
 def _item(finding: Finding, width: int) -> Content:
     facts = (
+        finding.reason and text.words(finding.reason),
         name_ranks(finding.ranks) if finding.ranks else "whole job",
         finding.section,
-        None if finding.cost is None else f"costs {text.percent(finding.cost)} of step time",
+        text.cost(finding),
     )
     kind = f" {text.words(finding.kind).upper()}", f"{text.finding_style(finding)} bold"
     lines = [line(kind, ("  " + " · ".join(filter(None, facts)), BOLD))]
     lines += paragraph(text.sentence(finding.summary), width, lead=(" ", ""))
+    if finding.location:
+        lines += paragraph(full_location(finding.location), width, lead=(" line       ", DIM))
+    for n, each in enumerate(collective_lines(finding, width - 10)):
+        lines.append(line((f" {'' if n else 'who':9}", DIM), each))
     for n, evidence in enumerate(finding.evidence):
         if "\n" in evidence:
             frames = stack_lines(evidence, width - 10, most_lines=_STACK_LINES)
             lines += [line(" " * 10, frame) for frame in frames]
         else:
             lines += paragraph(evidence, width, lead=(f" {'' if n else 'evidence':9}· ", DIM))
-    mentions_restart = "restart" in finding.advice.lower()
-    advice = finding.advice + ("" if mentions_restart else _RESTART[finding.restart_helps])
-    return CursorList.item(*lines, *paragraph(advice, width, lead=(" advice   → ", DIM)), BLANK)
+    advice = paragraph(next_step(finding), width, lead=(" advice   → ", DIM))
+    return CursorList.item(*lines, *advice, BLANK)

@@ -30,7 +30,7 @@ class JobHeader(TextView):
 
     def _lines(self, width: int) -> list[Content]:
         state, frame = self._state, self._state.frame
-        height = 4 if self.app.size.width >= WIDE else 5
+        height = _height(self.app.size.width)
         if frame is None:
             lines = [*text.paragraph(state.error or "Connecting…", width, WARN)]
         else:
@@ -45,6 +45,15 @@ class JobHeader(TextView):
         if state.read_only and not state.playback:
             lines[-1] = text.spread(lines[-1], line(("read-only", DIM)), width)
         return lines
+
+
+def _height(screen_width: int) -> int:
+    return 4 if screen_width >= WIDE else 5
+
+
+def fits_headline(sentence: str, screen_width: int) -> bool:
+    """Its mark and the padding take four columns, and the rest of the header three lines."""
+    return len(text.paragraph(sentence, screen_width - 4)) <= _height(screen_width) - 3
 
 
 def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
@@ -128,11 +137,12 @@ def _headline(state: ScreenState, job: Snapshot) -> Headline:
 def _finding_headline(state: ScreenState, finding: Finding) -> Headline:
     is_hang = finding.kind == "hang"
     keys = "4 for the stacks" if is_hang else "3 for evidence and advice"
-    if (finding.restart_helps or is_hang) and not state.why_no_restart:
+    may_help = is_hang if finding.restart_helps is None else finding.restart_helps
+    if may_help and not state.why_no_restart:
         keys += ", R to restart"
-    cost = "" if finding.cost is None else f"Costs {text.percent(finding.cost)} of step time. "
-    summary = text.sentence(finding.summary)
-    return Headline(text.finding_style(finding), summary, f"{cost}Press {keys}.")
+    remark = "a restart will not help" if is_hang and not may_help else text.cost(finding)
+    next_step = f"{text.sentence(remark)}. " * bool(remark) + f"Press {keys}."
+    return Headline(text.finding_style(finding), text.sentence(finding.summary), next_step)
 
 
 def _calm_headline(job: Snapshot) -> Headline:

@@ -25,11 +25,12 @@ from nvres_tui.dashboard.feed import Feed, ScreenState
 from nvres_tui.dashboard.text import BAD, DIM, GOOD, WARN, line, paragraph
 from nvres_tui.dashboard.timeline import phase_bars, restart_duration
 from nvres_tui.dashboard.widgets import CursorList, TextView
-from nvres_tui.output import HOW_RESTARTED, cost_in_steps
+from nvres_tui.output import HOW_RESTARTED, cost_in_steps, why_restart_is_futile
 from nvres_tui.sources.live import operator_name
 
 _CHOICES: tuple[Choice, ...] = get_args(Choice)
 _READING_SECONDS = 6
+_WARNING_LINES = 4
 _DONE, _BUSY, _FAILED = ("✓ ", GOOD), ("… ", WARN), ("▲ ", BAD)
 
 
@@ -143,7 +144,10 @@ class RestartOffer:
         job = self._job
         facts = f"  generation {job.generation} · {counted(job.world_size, 'rank')}"
         facts += "" if job.step is None else f" · step {job.step}"
-        return [line((text.shorten(job.job, width - len(facts)), text.BOLD), facts)]
+        lines = [line((text.shorten(job.job, width - len(facts)), text.BOLD), facts)]
+        if warning := why_restart_is_futile(job):
+            lines += paragraph(warning, width, WARN, ("▲ ", WARN))[:_WARNING_LINES]
+        return lines
 
     def item(self, choice: Choice) -> Content:
         view = self._rank.rank if self._rank else None

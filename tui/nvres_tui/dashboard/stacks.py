@@ -1,23 +1,29 @@
-"""The view of all ranks' stacks, and how any stack or traceback is folded to what tells most."""
+"""The view of a hang and of all ranks' stacks, and how any stack or traceback is drawn."""
 
 import math
-import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby
 
 from msgspec.structs import replace
 from textual.content import Content
 
 from nvres.wire.operator import Frame, Wanted
-from nvres.wire.text import counted, name_ranks
-from nvres.wire.views import StackGroup
+from nvres.wire.text import (
+    StackFrame,
+    collective_words,
+    counted,
+    folded_frames,
+    name_ranks,
+    next_step,
+    read_stack,
+)
+from nvres.wire.views import Finding, StackGroup
 from nvres_tui.dashboard import text
+from nvres_tui.dashboard.header import fits_headline
 from nvres_tui.dashboard.text import ACCENT, BAD_BOLD, BLANK, BOLD, DIM, HEADING, line, paragraph
 from nvres_tui.dashboard.widgets import TextPanel
 
-_FRAME = re.compile(r' *File "(.*)", line (\d+), in (.*)')
-_LIBRARY = re.compile(r"-packages/|/lib/python|^<frozen |/nvres/\w+/")
+_MOST_COLLECTIVES = 8
 _LEAST_LINES = 4
 _ANSWER_SECONDS = 3
 _KEPT_SECONDS = 8
@@ -63,16 +69,17 @@ class StacksPanel(TextPanel):
 
     def write(self, width: int) -> list[Content]:
         findings = self.state.frame.job.findings if self.state.frame else ()
-        culprits = {rank for each in findings if each.kind == "hang" for rank in each.ranks}
+        hang = next((each for each in findings if each.kind == "hang"), None)
+        lines = self._hang_lines(hang, width) if hang else []
         different = sum(group.text is not None for group in self._groups)
         old = f" from {text.age(self._age)} ago" if self._is_kept else ""
         self.set_title(f"{counted(different, 'stack')}{old} · odd one first · innermost frame last")
         if not self._groups:
-            return [line((self._why_none(), DIM))]
-        most_lines = max(_LEAST_LINES, (self.room.height + 1) // len(self._groups) - 2)
-        lines: list[Content] = []
+            return [*lines, line((self._why_none(), DIM))]
+        room = self.room.height - len(lines)
+        most_lines = max(_LEAST_LINES, (room + 1) // len(self._groups) - 2)
         for group in self._groups:
-            lines += [_heading(group, culprits), *self._body(group, width, most_lines), BLANK]
+            lines += [_heading(group, hang), *self._body(group, width, most_lines), BLANK]
         return lines[:-1]
 
     @property
@@ -82,6 +89,16 @@ class StacksPanel(TextPanel):
     @property
     def _is_kept(self) -> bool:
         return self._asked_in is not None and self._age > _KEPT_SECONDS
+
+    def _hang_lines(self, hang: Finding, width: int) -> list[Content]:
+        summary = text.sentence(hang.summary)
+        is_in_header = fits_headline(summary, self.app.size.width) and not self.state.is_stale
+        return [
+            *(() if is_in_header else paragraph(summary, width, BOLD)),
+            *collective_lines(hang, width),
+            *paragraph(next_step(hang), width, lead=("→ ", DIM)),
+            BLANK,
+        ]
 
     def _why_none(self) -> str:
         if self.state.playback:
@@ -97,12 +114,28 @@ class StacksPanel(TextPanel):
         return paragraph("Asking…" if self._age < _ANSWER_SECONDS else why, width, DIM, ("  ", ""))
 
 
-def _heading(group: StackGroup, culprits: set[int]) -> Content:
+def _heading(group: StackGroup, hang: Finding | None) -> Content:
+    culprits = set(hang.ranks if hang else ())
     names = name_ranks(group.ranks).capitalize()
     amount = f"  ({len(group.ranks):,} ranks)" if len(group.ranks) > 1 else ""
     if culprits.intersection(group.ranks):
         return line((f"▲ {names}  HUNG", BAD_BOLD), (amount, DIM))
     return line((f"{names}{'  waiting' if culprits else ''}", HEADING), (amount, DIM))
+
+
+def collective_lines(finding: Finding, width: int) -> list[Content]:
+    """Who is in which collective, with the culprits marked."""
+    shown, culprits = finding.collectives[:_MOST_COLLECTIVES], set(finding.ranks)
+    names = [name_ranks(each.ranks, most_runs=3).capitalize() for each in shown]
+    room = min(max(map(len, names), default=0), width // 2)
+    lines: list[Content] = []
+    for name, each in zip(names, shown, strict=True):
+        mark, style = ("▲", BAD_BOLD) if culprits.issuperset(each.ranks) else (" ", HEADING)
+        lead = f"{mark} {text.pad(name, room)}  ", style
+        lines += paragraph(collective_words(each), width, lead=lead)
+    if more := finding.collectives[_MOST_COLLECTIVES:]:
+        lines.append(line((f"  `nvres explain --json` has {len(more):,} more", DIM)))
+    return lines
 
 
 @lru_cache(maxsize=64)
@@ -112,12 +145,9 @@ def stack_lines(
     """Unless `whole`, a frame is one line, and a run of library frames shows only its innermost."""
     if whole:
         return _as_python_prints(stack, width)
-    lines = []
-    for in_library, run in groupby(_one_line_frames(stack, width - 2), lambda frame: frame[1]):
-        frames = [frame for frame, _ in run]
-        if in_library and len(frames) > 1:
-            frames = [line((f"(+{len(frames) - 1}) ", DIM), frames[-1])]
-        lines += frames
+    lines: list[Content] = []
+    for part in folded_frames(stack):
+        lines += paragraph(part, width - 2) if isinstance(part, str) else [_one_line(part)]
     if most_lines and len(lines) > most_lines:
         lines = [line(("…", DIM)), *lines[len(lines) - most_lines + 1 :]]
     return [line("  ", each) for each in lines]
@@ -126,33 +156,24 @@ def stack_lines(
 def _as_python_prints(stack: str, width: int) -> list[Content]:
     """Frames of libraries are dimmed, so that the job's own stand out."""
     lines: list[Content] = []
-    style = ""
-    for part in stack.rstrip().split("\n"):
-        body = part.lstrip(" ")
-        if frame := _FRAME.fullmatch(part):
-            style = DIM if _LIBRARY.search(frame[1]) else ""
-        elif body == part:
-            style = ""
-        lines += paragraph(body, width, style, (" " * min(len(part) - len(body), width // 2), ""))
+    for part in read_stack(stack):
+        style, printed = (
+            ("", [part]) if isinstance(part, str) else (DIM * part.is_foreign, part.lines)
+        )
+        for each in printed:
+            body = each.lstrip(" ")
+            lines += paragraph(
+                body, width, style, (" " * min(len(each) - len(body), width // 2), "")
+            )
     return lines
 
 
-def _one_line_frames(stack: str, width: int) -> list[tuple[Content, bool]]:
-    """Returns each line, and whether it is a library's frame."""
-    lines: list[tuple[Content, bool]] = []
-    source_lines = None
-    for part in stack.rstrip().split("\n"):
-        if frame := _FRAME.fullmatch(part):
-            in_library = bool(_LIBRARY.search(frame[1]))
-            place = f"{frame[1].rpartition('/')[2]}:{frame[2]} ", DIM if in_library else ACCENT
-            lines.append((line(place, (frame[3], DIM if in_library else BOLD)), in_library))
-            source_lines = 0
-        elif source_lines is not None and part.startswith("    "):
-            if source_lines == 0:  # Later lines only continue the source, or point into it.
-                start, in_library = lines[-1]
-                lines[-1] = line(start, (f"  {part.strip()}", DIM * in_library)), in_library
-            source_lines += 1
-        else:
-            lines += [(each, False) for each in paragraph(part, width)]
-            source_lines = None
-    return lines
+def _one_line(frame: StackFrame) -> Content:
+    """Only the first line of its source is shown. Later ones continue it, or point into it."""
+    where, is_dim = frame.location, frame.is_foreign
+    return line(
+        (f"(+{frame.hidden}) " if frame.hidden else "", DIM),
+        (f"{where.file.rpartition('/')[2]}:{where.line} ", DIM if is_dim else ACCENT),
+        (where.function, DIM if is_dim else BOLD),
+        *((f"  {source.strip()}", DIM * is_dim) for source in frame.lines[1:2]),
+    )

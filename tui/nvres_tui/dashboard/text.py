@@ -29,6 +29,9 @@ _RANK_STATE_STYLES = {
     "starting": ACCENT,
 }
 _JOB_STATE_STYLES = {"running": GOOD, "finished": GOOD, "hung": BAD, "failed": BAD}
+_GRAVE_KINDS = ("hang", "death", "unhealthy", "bad_numbers", "diverged")
+_SHORT_KINDS = {"slow_rank": "slow", "memory_growth": "memory"}
+"""For the rank table's narrow column."""
 BLANK = Content()
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _AXIS_WIDTH = 8
@@ -213,7 +216,14 @@ def job_style(state: RunState) -> str:
 
 
 def finding_style(finding: Finding) -> str:
-    return BAD if finding.kind in ("hang", "unhealthy") else WARN
+    return BAD if finding.kind in _GRAVE_KINDS else WARN
+
+
+def cost(finding: Finding) -> str:
+    """Empty for a job that takes no steps."""
+    if finding.cost is None or finding.kind in ("hang", "death"):
+        return ""
+    return f"costs {percent(finding.cost)} of step time"
 
 
 def rank_name(view: RankView) -> str:
@@ -229,8 +239,8 @@ def slowest_section(view: RankView) -> str:
 def rank_state(view: RankView) -> Styled:
     """The rank's state, or the finding that blames it."""
     if view.state == "active" and view.finding:
-        word = "slow" if view.finding == "slow_rank" else words(view.finding)
-        return word.upper(), BAD_BOLD if view.finding == "unhealthy" else WARN_BOLD
+        word = _SHORT_KINDS.get(view.finding) or words(view.finding)
+        return word.upper(), BAD_BOLD if view.finding in _GRAVE_KINDS else WARN_BOLD
     is_urgent = view.state in ("hung", "lost", "unreachable")
     return view.state.upper() if is_urgent else view.state, _RANK_STATE_STYLES.get(view.state, DIM)
 

@@ -10,10 +10,10 @@ from textual.message import Message
 from textual.widgets import OptionList
 
 from nvres.wire.operator import EventDetail, Frame, Wanted
-from nvres.wire.text import name_ranks
-from nvres.wire.views import Event, Restart, RestartTimings
+from nvres.wire.text import name_ranks, next_step
+from nvres.wire.views import Event, Finding, Restart, RestartTimings
 from nvres_tui.dashboard import text
-from nvres_tui.dashboard.stacks import stack_lines
+from nvres_tui.dashboard.stacks import collective_lines, stack_lines
 from nvres_tui.dashboard.text import DIM, flow, labelled, line, pad, paragraph
 from nvres_tui.dashboard.widgets import CursorList, ListPanel, TextPanel
 from nvres_tui.output import HOW_RESTARTED, local_time, measured_until
@@ -84,6 +84,8 @@ class EventPanel(TextPanel):
             lines += flow(_restart_facts(restart), width)
             if restart.detail not in event.text:
                 lines += paragraph(restart.detail, width)
+            if restart.finding:
+                lines += _cause_lines(restart.finding, f"{event.text} {restart.detail}", width)
             phases = phase_bars if self.room.height >= _ROOM_FOR_BARS else _phase_words
             lines += phases(restart.phases, width)
         if stack := (restart and restart.traceback) or event.detail:
@@ -91,11 +93,18 @@ class EventPanel(TextPanel):
         return lines
 
 
+def _cause_lines(finding: Finding, said: str, width: int) -> list[Content]:
+    summary = () if finding.summary in said else paragraph(finding.summary, width)
+    advice = paragraph(next_step(finding), width, lead=("→ ", DIM))
+    return [*summary, *collective_lines(finding, width), *advice]
+
+
 def _restart_facts(restart: Restart) -> list[Content]:
     is_done, lost = restart.state == "done", restart.steps_lost
     at_least = "at least " * restart.steps_lost_is_lower_bound
     facts = {
         "cause": text.words(restart.cause),
+        "reason": restart.finding and restart.finding.reason,
         "on": name_ranks(restart.ranks) if restart.ranks else None,
         "host": ", ".join(restart.hosts[:3]) + "…" * (len(restart.hosts) > 3),
         "asked by": restart.asked_by,

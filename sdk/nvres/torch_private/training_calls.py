@@ -34,14 +34,14 @@ COLLECTIVES = (
     "barrier",
     "broadcast",
     "gather",
-    "recv",
     "reduce",
     "reduce_scatter",
     "reduce_scatter_single",
     "reduce_scatter_tensor",
     "scatter",
-    "send",
 )
+TRANSFERS = ("recv", "send")
+PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 WAITING_METHODS: dict[str, dict[str, tuple[str, ...]]] = {
     "torch.nn.parallel.distributed": {"DistributedDataParallel": ("_pre_forward",)},
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": {
@@ -153,10 +153,45 @@ def hook_optimizers(hook: Hook) -> None:
     base.profile_hook_step = staticmethod(lambda step: decorate(hooked(step, hook)))
 
 
-def hook_collectives(hook: Hook) -> None:
-    found = [_hook_inside(getattr(torch.distributed, name, None), hook) for name in COLLECTIVES]
+def hook_collectives(hook: Hook, names: tuple[str, ...] = COLLECTIVES) -> None:
+    found = [_hook_inside(getattr(torch.distributed, name, None), hook) for name in names]
     if not any(found):
         raise LookupError("torch's decorator of collectives has changed")
+
+
+def hook_work(hook: Hook) -> None:
+    """`isend`, `irecv` and asynchronous collectives return at once, and their `Work` waits."""
+    _hook_attribute(torch.distributed.Work, "wait", hook)
+
+
+def hook_functional_waits(hook: Hook) -> None:
+    """DTensor's collectives all wait in one operator, which compiled graphs call too.
+
+    The hook goes inside it, where Dynamo and export do not look.
+    """
+    packet = torch.ops._c10d_functional.wait_tensor
+    for operator in (packet, packet.default):
+        operator._op = _Kernel(operator._op, hook)
+
+
+class _Kernel(functools.partial[Any]):
+    """An operator has the hash of what it calls, and is a key of torch's tables already."""
+
+    _hash: int
+
+    def __new__(cls, kernel: Function, hook: Hook) -> "_Kernel":
+        self = super().__new__(cls, hooked(kernel, hook))
+        self._hash = hash(kernel)
+        functools.update_wrapper(self, kernel)
+        return self
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def hook_pipeline_stages(hook: Hook) -> None:
+    """The hook's first argument is a stage that is about to run a micro-batch."""
+    _hook_attribute(sys.modules[PIPELINE_STAGES]._PipelineStageBase, "forward_one_chunk", hook)
 
 
 def hook_waiting_methods(module: str, hook: Hook) -> None:

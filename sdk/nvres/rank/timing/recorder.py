@@ -41,7 +41,9 @@ class Recorder:
         self.group: str | None = None
         """The name that the script gave to this rank's peers."""
         self.pipeline_stage: str | None = None
-        """The stage that a device mesh implies. It names the peers if the script does not."""
+        """This rank's part of a pipeline. It names the peers if the script does not."""
+        self.stage_layers: int | None = None
+        """A checksum that is equal for stages that are made of the same layers."""
         self.step_numbers = StepNumbers()
         self.resets = 0
         """How often the steps have been counted from 0, by `reset` or `begin_generation`."""

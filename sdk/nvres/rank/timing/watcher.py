@@ -13,14 +13,15 @@ import torch
 from nvres.rank.faults import stack_of
 from nvres.rank.timing.recorder import Recorder
 from nvres.rank.timing.sections import Section
+from nvres.rank.timing.stages import Stages
 from nvres.torch_private import groups, loaders
 from nvres.torch_private import training_calls as calls
 from nvres.torch_private.dynamo import never_compiled
 from nvres.torch_private.fallback import Feature
 from nvres.wire.hangs import Departure
 from nvres.wire.locations import own_line
+from nvres.wire.sections import TRANSFERS
 
-PIPELINE_DIMENSIONS = ("pp", "pipe", "pipeline", "pipeline_parallel")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Finish = Callable[[bool], None]
@@ -68,7 +69,10 @@ class Watcher:
         self._optimizer = recorder.section("optimizer", "work")
         self._collectives = recorder.section("collectives", "wait")
         self._step_optimizer = StepOptimizer()
-        self._unloaded = set(calls.WAITING_METHODS)
+        self._stages = Stages(recorder)
+        self._unloaded = {*calls.WAITING_METHODS, calls.PIPELINE_STAGES}
+        self._unawaited = 0
+        """How many of this step's asynchronous collectives have yet to be waited for."""
 
     def install(self) -> None:
         SafeHook("data loading", self._load).attach(calls.hook_data_loading)
@@ -78,7 +82,12 @@ class Watcher:
         SafeHook("backward passes", self._run_backward).attach(calls.hook_backward)
         SafeHook("optimizer steps", self._optimize).attach(calls.hook_optimizers)
         if torch.distributed.is_available():
-            SafeHook("collectives", self._wait).attach(calls.hook_collectives)
+            SafeHook("collectives", self._run_collective).attach(calls.hook_collectives)
+            SafeHook("sends and receives", self._transfer).attach(
+                partial(calls.hook_collectives, names=calls.TRANSFERS)
+            )
+            SafeHook("asynchronous work", self._wait_for_work).attach(calls.hook_work)
+            SafeHook("functional collectives", self._wait).attach(calls.hook_functional_waits)
             SafeHook("device meshes", self._make_mesh).attach(self._find_meshes)
         self._hook_loaded_modules()
 
@@ -86,6 +95,9 @@ class Watcher:
         """FSDP takes a second to import, so its hooks wait until the script has done that."""
         for module in sys.modules.keys() & self._unloaded:
             self._unloaded.remove(module)
+            if module == calls.PIPELINE_STAGES:
+                SafeHook("pipeline stages", self._run_stage).attach(calls.hook_pipeline_stages)
+                continue
             hook = SafeHook(f"the waits of {', '.join(calls.WAITING_METHODS[module])}", self._wait)
             hook.attach(partial(calls.hook_waiting_methods, module))
 
@@ -101,8 +113,27 @@ class Watcher:
             self._recorder.loader_ended = self._recorder.step_count, ended
 
     def _wait(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        return None if self._is_waiting() else _open(self._collectives)
+
+    def _run_collective(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        if self._is_waiting():
+            return None
+        self._unawaited += bool(kwargs.get("async_op"))
+        return _open(self._collectives)
+
+    def _transfer(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        return None if self._is_waiting() else _open(self._recorder.section(TRANSFERS, "wait"))
+
+    def _wait_for_work(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        """A `Work` does not say what it is for. Unless a collective is due, it is a transfer."""
+        if self._is_waiting() or not self._unawaited:
+            return self._transfer(args, kwargs)
+        self._unawaited -= 1
+        return _open(self._collectives)
+
+    def _is_waiting(self) -> bool:
         innermost = self._stack.top[0]
-        return None if innermost and innermost.kind == "wait" else _open(self._collectives)
+        return innermost is not None and innermost.kind == "wait"
 
     def _call_module(self, args: Args, kwargs: Kwargs) -> Finish | None:
         # Neither recomputed activations nor a data set's transforms are a forward pass.
@@ -111,6 +142,8 @@ class Watcher:
         for section, *_ in self._stack.entries():
             if section is self._forward or section.kind == "input":
                 return None
+        if self._recorder.step_count == 0:
+            self._hook_loaded_modules()  # A pipeline's stage must be known in its first step.
         return _open(self._forward)
 
     def _run_backward(self, args: Args, kwargs: Kwargs) -> Finish | None:
@@ -149,6 +182,7 @@ class Watcher:
                 if self._stack.top[0] is not None:
                     self._close_lost_forward()
 
+        self._unawaited = 0
         self._optimizer.__enter__()
         return finish
 
@@ -163,17 +197,13 @@ class Watcher:
         if groups.default_group() is not None:
             mesh_type = torch.distributed.device_mesh.DeviceMesh
             for mesh in [each for each in gc.get_objects() if issubclass(type(each), mesh_type)]:
-                self._note_stage(mesh)
+                self._stages.note_mesh(mesh)
 
     def _make_mesh(self, args: Args, kwargs: Kwargs) -> Finish | None:
-        return lambda returned: self._note_stage(args[0]) if returned else None
+        return lambda returned: self._stages.note_mesh(args[0]) if returned else None
 
-    def _note_stage(self, mesh: Any) -> None:
-        for place, name in enumerate(mesh.mesh_dim_names or ()):
-            if str(name).lower() in PIPELINE_DIMENSIONS and (coordinate := mesh.get_coordinate()):
-                self._recorder.pipeline_stage = (
-                    f"stage {coordinate[place]}" if mesh.size(place) > 1 else None
-                )
+    def _run_stage(self, args: Args, kwargs: Kwargs) -> None:
+        self._stages.note_stage(args[0])
 
 
 class StepOptimizer:

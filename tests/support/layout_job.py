@@ -8,7 +8,6 @@ kernels, since they take as long on a busy machine.
 
 import argparse
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist

@@ -9,6 +9,7 @@ import numpy as np
 
 from nvres.wire.telemetry import SectionKind
 from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
+from nvres_collector.analysis.shared_losses import losses_by_step
 from nvres_collector.analysis.statistics import (
     MAD_TO_SD,
     WINDOW,
@@ -54,12 +55,13 @@ _LEAST_SECONDS = 5
 class Aspect(NamedTuple):
     """One way in which a rank can be slow."""
 
-    kind: Literal["work", "input", "untimed", "section", "own_past"]
+    kind: Literal["work", "input", "untimed", "section", "own_past", "like_stages"]
     section: int | None = None
 
 
 WORK, INPUT = Aspect("work"), Aspect("input")
 UNTIMED, OWN_PAST = Aspect("untimed"), Aspect("own_past")
+LIKE_STAGES = Aspect("like_stages")
 
 
 @dataclass
@@ -85,6 +87,8 @@ class SampleBlock:
     """A typical rank's work and input, per unit of work."""
     weight: Floats
     """The same, whatever its units of work: about what the sample's gaps are a share of."""
+    losses: Floats
+    """See `losses_by_step`."""
     seconds_each: float | None
     """How much of the job's time a sample stands for."""
     has_units: bool
@@ -153,6 +157,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
         smooth_step=fold.mean(np.fmax(step - straggling, step / 100) / job_units),
         busy=fold.mean(job_busy / job_units),
         weight=fold.mean(job_busy),
+        losses=fold.mean(losses_by_step(block, step, layout, peers)),
         seconds_each=fold.seconds_each,
         has_units=has_units,
     )
@@ -296,6 +301,11 @@ class StepProfile:
         """Adds up the sections of a kind. `seconds` is from `own` or `theirs`."""
         total: Floats = zeroed(seconds[self.places(kind)]).sum(0)
         return total
+
+    def longest_section(self, kind: SectionKind) -> str:
+        """The name of the section of this kind in which all ranks together spend most."""
+        places = self.places(kind)
+        return self.names[int(places[zeroed(self.own[places]).sum(1).argmax()])]
 
     def worst_section(self, column: int, kind: SectionKind) -> int | None:
         """Where the rank loses most to its peers."""

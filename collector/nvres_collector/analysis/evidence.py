@@ -12,6 +12,7 @@ from nvres.wire.text import clip, duration, plain
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import GC, StepProfile
 from nvres_collector.analysis.measurements import Culprit, Measurements
+from nvres_collector.analysis.shared_losses import Loss
 from nvres_collector.analysis.statistics import Ints, mean, median, spread_out
 from nvres_collector.control.status import Hang, ProcessStatus
 
@@ -108,6 +109,14 @@ def shortage_of_cpu(profile: StepProfile) -> Explanation | None:
     return Explanation(
         f"ranks wait for a CPU {percent(share)} of the time",
         "Give each rank and its loader's workers cores of their own, or run fewer threads.",
+    )
+
+
+def describe_loss(who_waits: str, loss: Loss, measured: Measurements) -> str:
+    clock = f", on the {'GPU' if loss.on_gpu else 'CPU'} clock" * measured.knows_clock
+    return (
+        f"{who_waits} {duration(loss.lost)} of a step of {duration(loss.step)}{clock}, "
+        f"over {loss.samples} samples"
     )
 
 

@@ -35,6 +35,7 @@ _PATIENCE = 3
 """A step waits for its peers until its own rank has sent this many more batches."""
 _MOST_VALUES = 1 << 22
 _SERIES_SHIFT = 54
+_RANKS_ASKED = 32
 
 
 @dataclass(slots=True)
@@ -47,11 +48,19 @@ class ScoredRank:
     column: int
     group: str | None = None
     group_refused: bool = False
+    layers: int | None = None
+    """Equal for pipeline stages that are made of the same layers."""
     on_gpu: bool = False
     cpu_wait_share: float | None = None
     steps_without_gpu: int = 0
     batches: int = 0
     queued: int = 0
+
+
+def typical_cpu_wait(ranks: list[ScoredRank]) -> float:
+    """The share of the time for which a rank is runnable but has no CPU, or 0 if none says."""
+    asked = ranks[:: len(ranks) // _RANKS_ASKED + 1]
+    return float(np.median([scored.cpu_wait_share or 0 for scored in asked] or [0]))
 
 
 class JobLayout:

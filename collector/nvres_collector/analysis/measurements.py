@@ -7,6 +7,7 @@ import numpy as np
 
 from nvres_collector.analysis.comparison import (
     INPUT,
+    LIKE_STAGES,
     OUTSIDE,
     OWN_PAST,
     UNTIMED,
@@ -20,6 +21,8 @@ from nvres_collector.analysis.comparison import (
     compare,
 )
 from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
+from nvres_collector.analysis.shared_losses import SharedLosses
+from nvres_collector.analysis.stages import slower_than_like_stages
 from nvres_collector.analysis.statistics import (
     TOLERATED,
     Floats,
@@ -27,6 +30,7 @@ from nvres_collector.analysis.statistics import (
     OutlierTracker,
     PeerGroups,
     mean,
+    median,
     unknown,
     zeroed,
 )
@@ -35,6 +39,8 @@ WARM_UP = 24
 """Samples at the start of a generation that say little about the job's speed."""
 _LEAST_COST = 0.005
 """A gap in sections that fill next to none of the step is no finding."""
+_CPU_NOISE_SECONDS, _CPU_NOISE_SHARE = 0.005, 0.15
+"""Nor is a CPU scheduler's noise, in sections that are short beside the rest of the step."""
 
 
 @dataclass
@@ -63,6 +69,7 @@ class Measurements:
 
     def __init__(self, layout: JobLayout) -> None:
         self.window, self.baseline = Window(), Baseline()
+        self.losses = SharedLosses(layout)
         self.outliers: dict[Aspect, OutlierTracker] = {}
         self.culprits: list[Culprit] = []
         """The costliest first."""
@@ -105,6 +112,8 @@ class Measurements:
             scored.on_gpu for scored in self._layout.ranks
         )
         self.window.push(samples)
+        if self.knows_steps:
+            self.losses.push(samples.losses)
         ranks, has_peers = len(self.is_culprit), self._peers.sizes > 1
         for aspect in samples.gaps.keys() | self.outliers.keys() - {OWN_PAST}:
             pause()
@@ -137,6 +146,7 @@ class Measurements:
         if circumstances != self._circumstances:
             self._circumstances, self.work_trend, self.step_trend = circumstances, Trend(), Trend()
             self.baseline.forget()
+            self.losses.forget()
 
     def _name_culprits(self) -> None:
         self.profile = StepProfile(self.window, self._peers, self._layout)
@@ -160,6 +170,9 @@ def _find_culprits(
     }
     inputs = named.pop(INPUT, [])
     slow = {c.column: c for c in named.pop(WORK, []) if not _waits_for_input(c, inputs, profile)}
+    for column, excess, gaps in slower_than_like_stages(profile, before):
+        slower = float(np.expm1(median(gaps)))
+        slow[column] = Culprit(column, LIKE_STAGES, slower, excess, gaps, named_for=1)
     for culprit in named.pop(OWN_PAST, []):
         slow.setdefault(culprit.column, culprit)
     for culprit in named.pop(UNTIMED, []):
@@ -191,13 +204,19 @@ def _describe(
     gaps = outliers.since_onset(columns)
     slower = profile.window.slower(gaps)
     excess = zeroed(slower * _base(aspect, columns, slower, profile))
-    least = _LEAST_COST * (profile.window.step_seconds() or 0)
+    step = profile.window.step_seconds() or 0
+    least = np.full(len(columns), _LEAST_COST * step)
+    if aspect != UNTIMED:
+        ranks = [profile.ranks[column] for column in columns]
+        is_noisy = [not each.on_gpu and each.cpu_wait_share is not None for each in ranks]
+        rest = zeroed(step - profile.working[columns])
+        least = np.fmax(least, np.fmin(_CPU_NOISE_SHARE * rest, _CPU_NOISE_SECONDS) * is_noisy)
     return [
         Culprit(column, aspect, float(slower[n]), float(excess[n]), gaps[:, n], named_for)
         for n, (column, named_for) in enumerate(
             zip(columns.tolist(), outliers.named_for[columns].tolist(), strict=True)
         )
-        if excess[n] >= least or column in before
+        if excess[n] >= least[n] or column in before
     ]
 
 

@@ -26,7 +26,11 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         working = float(np.nan_to_num(median(profile.working)))
         cost = profile.window.share_of_step(working * rise / (1 + rise))
     # Where waiting is not told from work, the wait for a culprit looks like a slower job.
-    if (culprits := measured.culprits) and not (work and profile.has_waits):
+    # So does a culprit without peers, since it is the typical rank of its group.
+    culprits = measured.culprits
+    if culprits and not (
+        work and profile.has_waits and profile.peers.sizes[culprits[0].column] > 1
+    ):
         explained = profile.window.share_of_step(culprits[0].excess) or 0
         if explained > (cost or 0) / 3:
             return

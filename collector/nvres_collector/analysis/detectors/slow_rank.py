@@ -9,6 +9,7 @@ from nvres.wire.text import duration, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import (
     INPUT,
+    LIKE_STAGES,
     OUTSIDE,
     OWN_PAST,
     UNTIMED,
@@ -47,9 +48,16 @@ def detect(evidence: Evidence) -> list[Finding]:
 
 def describe_culprits(kind: str, culprits: list[Culprit], evidence: Evidence) -> list[Finding]:
     """One finding for each culprit, or for each host on which all ranks are culprits."""
+    ranks = evidence.measurements.profile.ranks
+    # A `stall` says of a rank that is slow now and then where it pauses, and how often.
+    stalling = {rank for each in evidence.previous if each.kind == "stall" for rank in each.ranks}
+    culprits = [
+        each
+        for each in culprits
+        if ranks[each.column].rank not in stalling or each.slow_share() >= _STEADY
+    ]
     if not culprits:
         return []
-    ranks = evidence.measurements.profile.ranks
     ranks_on = Counter(scored.host for scored in ranks)
     by_host: dict[str, list[Culprit]] = defaultdict(list)
     for culprit in culprits:
@@ -103,7 +111,7 @@ def _finding(kind: str, slow: list[Culprit], host: str | None, evidence: Evidenc
 
 
 def _section(culprit: Culprit, profile: StepProfile) -> int | None:
-    if culprit.aspect in (UNTIMED, OWN_PAST) or culprit.aspect.section is not None:
+    if culprit.aspect in (UNTIMED, OWN_PAST, LIKE_STAGES) or culprit.aspect.section is not None:
         return culprit.aspect.section
     return profile.worst_section(culprit.column, "input" if culprit.aspect == INPUT else "work")
 
@@ -123,6 +131,8 @@ def _summary(
         what = f"{'is' if one else 'are'} {up_to}{slower(worst.slower)}"
         if worst.aspect == OWN_PAST:
             what += " than it used to be" if worst.slower < 0.995 else " as it used to be"
+        elif worst.aspect == LIKE_STAGES:
+            what += f" {'than' if worst.slower < 0.995 else 'as'} other stages of the same layers"
         elif worst.aspect == UNTIMED:
             what += ", outside any section"
         elif section is not None and cause is None:
@@ -135,6 +145,8 @@ def _evidence(culprit: Culprit, place: int | None, measured: Measurements) -> li
     own, theirs = profile.own[:, column], profile.theirs[:, column]
     scored, peers = profile.ranks[column], int(profile.peers.sizes[column]) - 1
     against = f"{peers} peer{'s' * (peers > 1)}" if peers else "its own past"
+    if culprit.aspect == LIKE_STAGES:
+        against = f"the slowest other stage with the layers of {name(scored.group)}"
     lines = [
         f"{duration(culprit.excess)} a step lost against {against}"
         + (f" in {name(scored.group)}" if peers and scored.group is not None else "")

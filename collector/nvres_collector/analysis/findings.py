@@ -40,7 +40,7 @@ def detect(evidence: Evidence, hooks: AnalysisHooks = NO_HOOKS) -> tuple[Finding
 
 
 class FindingIds:
-    """A finding is the same as an earlier one if it has the same kind and the same culprits.
+    """A finding is the same as an earlier one if it has the same kind, reason and culprits.
 
     A collector that takes over a run has no evidence at first. The findings that it inherits
     therefore stay open, though unseen, until it has had the time to find them again.
@@ -62,10 +62,10 @@ class FindingIds:
         unchanged = set(map(_wording, found))
         # Only their summaries tell apart two checks that fail on the same ranks.
         same = {_wording(each): each.id for each in earlier}
-        reworded = {(e.kind, e.ranks): e.id for e in earlier if _wording(e) not in unchanged}
+        reworded = {_wording(e)[:-1]: e.id for e in earlier if _wording(e) not in unchanged}
         self._holding = []
         for finding in found:
-            id = same.pop(_wording(finding), None) or reworded.pop(_wording(finding)[:2], None)
+            id = same.pop(_wording(finding), None) or reworded.pop(_wording(finding)[:-1], None)
             if id is None:
                 self._used += 1
                 id = f"{finding.kind}-{self._used}"
@@ -86,5 +86,5 @@ class FindingIds:
         return is_early or (needs_samples and samples < _SAMPLES_TO_FIND_AGAIN)
 
 
-def _wording(finding: Finding) -> tuple[str, tuple[int, ...], str]:
-    return finding.kind, finding.ranks, finding.summary
+def _wording(finding: Finding) -> tuple[str, str | None, tuple[int, ...], str]:
+    return finding.kind, finding.reason, finding.ranks, finding.summary

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from nvres.wire.text import name_ranks
+from nvres_collector.control import inquiry
 from nvres_collector.control.hangs import JobProgress
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
@@ -21,6 +22,8 @@ _EXITING_SECONDS = 10.0
 class Deadlines:
     def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
+        self._diagnosed: object = None
+        """What the job's hang was diagnosed from. A large job's takes too long to do each time."""
 
     def checks(self) -> Iterator[Callable[[], None]]:
         """Each is a decision of its own, and must be made before the next one is taken."""
@@ -44,12 +47,25 @@ class Deadlines:
 
     def _check_hang(self) -> None:
         job, launcher, progress = self._job, self._job.nodes.launcher, JobProgress.now(self._job)
-        job.hang = progress.to_report()
         timeout = launcher.hang_timeout if launcher else None
         if job.phase.in_wrapper:
             timeout = job.timeouts.soft
-        if timeout is not None and (trouble := progress.to_restart_for(timeout)):
-            self._protocol.restart(trouble)
+        # The evidence is asked for early, so that the first word of a hang is the right one.
+        ahead = inquiry.ANSWER_SECONDS
+        is_near = timeout is not None and progress.to_restart_for(max(timeout - ahead, timeout / 2))
+        if is_near or progress.to_report(within=ahead):
+            inquiry.ask(job, job.members.live())
+        suspects = progress.to_report()
+        key = (
+            job.contact.evidence_count,
+            len(progress.ranks),
+            [rank.member.initial_rank for rank in suspects],
+        )
+        if not (suspects and job.hang and key == self._diagnosed):
+            job.hang = inquiry.hang_of(job, progress, suspects) if suspects else None
+            self._diagnosed = key
+        if timeout is not None and (stuck := progress.to_restart_for(timeout)):
+            self._protocol.restart(inquiry.trouble_of(job, progress, stuck))
 
     def _check_completion(self) -> None:
         job, first = self._job, self._job.lifecycle.first_returned_at

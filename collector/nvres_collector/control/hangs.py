@@ -1,8 +1,8 @@
-"""What counts as progress and as a hang, and which ranks are to blame for one.
+"""What counts as progress and as a hang, and which ranks the pulses point to in one.
 
-A rank's progress is a step, a section, a ping or a collective. A job hangs when none of its ranks
-has made any for some time. Only that time differs between reporting a hang, restarting for one,
-and finding one behind a collective's timeout.
+A rank's progress is a step, a section, a ping, a collective, or a save or a compile that is getting
+on. A job hangs when none of its ranks has made any for some time. Only that time differs between
+reporting a hang, restarting for one, and finding one behind a collective's timeout.
 """
 
 from collections.abc import Iterable
@@ -12,13 +12,11 @@ from msgspec import Struct
 from nvres.wire.telemetry import Pulse
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member
-from nvres_collector.control.restarts import Trouble
-from nvres_collector.control.status import Hang
 
 _LEAST_SECONDS = 5.0
 _USUAL_STEPS = 5
-_LEAST_SECONDS_UNAWAITED = 30.0
-"""Before the first step and with nobody waiting, it may just be a large file being read."""
+_PATIENT_SECONDS, _LONGEST_STEPS = 10.0, 1.5
+"""For long steps, for a rank that runs Python, and at the start while nobody waits."""
 
 
 class RankProgress(Struct, gc=False):
@@ -102,53 +100,33 @@ class JobProgress:
             or ranks
         )
 
-    def to_report(self) -> Hang | None:
-        """The hang that users are shown, long before any timeout."""
+    def to_report(self, within: float = 0) -> list[RankProgress]:
+        """The suspects of a hang that users are shown, now or `within` so many seconds."""
         job, ranks = self._job, self.ranks
         if job.restarts.recovery and job.nodes.launcher is None:
-            return None  # A rank is gone, and the others only wait for it.
-        limit = max(_LEAST_SECONDS, _USUAL_STEPS * (job.step_seconds or 0))
+            return []  # A rank is gone, and the others only wait for it.
+        step = job.step_seconds or 0
+        longest = max(_PATIENT_SECONDS, _LONGEST_STEPS * step)
+        limit = min(max(_LEAST_SECONDS, _USUAL_STEPS * step), longest) - within
         if job.clock.since(job.contact.protected_at) < limit or not (stuck := self.culprits(limit)):
-            return None
+            return []
         is_awaited = len(stuck) < len(ranks)
         has_steps = any(rank.pulse.step is not None for rank in ranks)
-        patience = limit if is_awaited or has_steps else _LEAST_SECONDS_UNAWAITED
-        if not (is_awaited and has_steps) and min(rank.idle for rank in stuck) < patience:
-            return None
-        guilty = tuple(rank.member.initial_rank for rank in stuck)
-        waiting = frozenset(rank.member.initial_rank for rank in ranks).difference(guilty)
-        seconds = min(rank.still for rank in ranks)
-        return Hang(guilty, waiting, seconds, stuck[0].where, stuck[0].behind)
+        still, idle = min(r.still for r in ranks), min(r.idle for r in stuck)
+        if is_awaited and has_steps:  # One that runs Python may well come in a moment.
+            is_due = idle >= limit or still >= longest - within
+        else:
+            is_due = idle >= (limit if is_awaited or has_steps else longest - within)
+        return stuck if is_due else []
 
-    def to_restart_for(self, timeout: float) -> Trouble | None:
+    def to_restart_for(self, timeout: float) -> list[RankProgress]:
         stuck = [rank for rank in self.ranks if rank.idle >= timeout]
         if len(stuck) == len(self.ranks):
-            stuck = self.culprits(0)
-        elif stuck:
+            return self.culprits(0)
+        if stuck:
             # Some rank is still at work, so only one that is late for a collective is hung.
             self.compare_collectives()
-            stuck = [rank for rank in stuck if rank.behind and not (rank.silent or rank.waits)]
-        if not stuck:
-            return None
-        first = stuck[0]
-        stack = self._job.contact.of(first.member).stack or ""
-        point = (first.pulse.step, first.pulse.collectives if first.pulse.step is None else None)
-        line = stack.rstrip().rpartition('File "')[2].partition("\n")[0]
-        return Trouble(
-            "hang",
-            f"{first.where}, with no progress for {first.idle:.0f} s",
-            [rank.member for rank in stuck],
-            traceback=stack,
-            signature=f"hang at {line}, {point}",
-            age=first.idle,
-        )
-
-    def behind_a_timeout(self) -> Trouble | None:
-        """After a collective's error with no other cause: who had kept the others waiting."""
-        late = [rank.member for rank in self.culprits(self._job.timeouts.heartbeat_interval)]
-        if 0 < len(late) < len(self.ranks):
-            return Trouble("hang", "never reached a collective that timed out", late)
-        return None
+        return [rank for rank in stuck if rank.behind and not (rank.silent or rank.waits)]
 
     def hung_gpus(self, blamed: set[int]) -> set[int]:
         """The initial ranks whose GPU stood short of where others waited."""

@@ -9,6 +9,8 @@ from msgspec import Struct, field
 
 from nvres.wire.base import Symptom
 from nvres.wire.codec import FromCollector
+from nvres.wire.hangs import Departure, Standstill
+from nvres.wire.locations import Location
 from nvres.wire.restarts import GateClosed, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind, Finding
@@ -77,8 +79,23 @@ class Presence(Struct, gc=False):
     """Those that it was last sent. None if they may not have arrived."""
     stack: str | None = None
     stack_asked: float = 0
+    standstill: Standstill | None = None
+    standstill_at: float = -math.inf
+    asked_at: float = -math.inf
+    answered_at: float = -math.inf
+    read_at: float = -math.inf
+    """When it was asked for evidence, when that came, and when its agent was asked instead."""
+    departure: Departure | None = None
+    was_aborted: bool = False
+    """By a library, while it waited for other ranks at `last_line`."""
+    last_line: Location | None = None
     symptoms: tuple[Symptom, ...] = ()
     """The newest of each class."""
+
+    @property
+    def moved_at(self) -> float:
+        """When it last made progress, to within a pulse."""
+        return self.pulsed - (self.pulse.still if self.pulse else 0)
 
 
 class Contact:
@@ -91,6 +108,8 @@ class Contact:
         self._heard = clock.now
         self.pace = 0.0
         """The least time between pulses that the collector asks for."""
+        self.evidence_count = 0
+        """How many stacks have come. While it stays the same, so does a hang's diagnosis."""
         self.protected_at = clock.now
         """When a rank was last seen inside `disable_hang_protection()`."""
 

@@ -6,8 +6,9 @@ from signal import Signals
 
 from msgspec.structs import replace
 
-from nvres.wire.nodes import Exited, Leaving, NodeHello, PortOffer, Worker
+from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer, Worker
 from nvres.wire.restarts import StoreAddress
+from nvres_collector.control import inquiry
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
@@ -44,6 +45,9 @@ class LauncherHandler:
             case PortOffer() if node.launcher and body.launch == job.nodes.launches + 1:
                 if node is self.port_owner():
                     job.nodes.choose_master(StoreAddress(node.launcher.address, body.port))
+            case OutsideStack():
+                if (member := job.members.find(body.incarnation)) and member.node == node.id:
+                    self._ranks.on_outside_stack(member, body)
             case Leaving():
                 self._on_leaving(node, body)
 
@@ -120,9 +124,9 @@ class LauncherHandler:
 
     def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
         job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over
-        trouble = Trouble(
-            "died", exited.in_words(), [member], exited.traceback, secondary=exited.secondary
-        )
+        if exited.aborted_waiting:
+            fields = {"was_aborted": True, "last_line": exited.location}
+            job.log.set(job.contact.of(member), None, fields)
         obeyed_stop = not recovery or (member.status.stage != "outside" and exited.code == 1)
         if member.out in ("lost", "excluded"):
             if recovery and exited.code not in _AS_ASKED and member.label in recovery.record.ranks:
@@ -131,11 +135,12 @@ class LauncherHandler:
             self._lose_all(Trouble("membership", node.why, [member]))
         elif member.ending or (is_over and obeyed_stop):
             # An echo can be heard before the death that caused it, and get the dead worker ended.
-            if recovery and (recovery.secondary or is_over) and self._died_unasked(member, exited):
-                self._protocol.blame(trouble)
+            is_unsure = recovery and (recovery.secondary or recovery.doubtful or is_over)
+            if is_unsure and self._died_unasked(member, exited):
+                self._protocol.blame(inquiry.of_exit(job, member, exited))
             job.members.note_done(member)
         elif exited.secondary:
-            self._protocol.lose(member, trouble)
+            self._protocol.lose(member, inquiry.of_exit(job, member, exited))
         else:
             self._ranks.on_exit(member, exited)
 
@@ -148,6 +153,7 @@ class LauncherHandler:
 
     def launch(self) -> None:
         job, nodes = self._job, self._job.nodes
+        self._protocol.end_old_workers()
         if self._awaits_rendezvous() or not self._avoid_bad_gpus():
             return
         for spare in job.contact.spare_nodes()[: nodes.room()]:

@@ -8,6 +8,7 @@ has them assign their numbers if the members have changed, and orders them to ru
 `finish_if_all_returned` lets them out of the Wrapper.
 """
 
+import re
 from functools import partial
 
 from msgspec import msgpack
@@ -15,8 +16,9 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.restarts import RankStatus
+from nvres.wire.views import Restart
+from nvres_collector.control import inquiry
 from nvres_collector.control.gates import Gates
-from nvres_collector.control.hangs import JobProgress
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member, Out, name_members
 from nvres_collector.control.restarts import Recovery, Trouble, in_words
@@ -58,10 +60,31 @@ class RestartProtocol:
         if not job.restarts.under_way:
             self._begin_generation()
         job.restarts.amend(how="all_processes")
-        for member in job.members:
-            job.members.end(member)
         job.nodes.choose_master(None)
         job.fire("restart_all")
+        self.end_old_workers()
+
+    def end_old_workers(self) -> None:
+        """For a new launch, once they have given their evidence."""
+        job, recovery = self.job, self.job.restarts.recovery
+        if not (recovery and recovery.needs_inquiry):
+            for member in job.members:
+                job.members.end(member)
+
+    def inquire(self) -> None:
+        """Outside a Wrapper, looks for the cause behind a collective's error or an abort."""
+        job, recovery = self.job, self.job.restarts.recovery
+        if recovery is None or not recovery.needs_inquiry:
+            return
+        if inquiry.is_open(job):
+            inquiry.ask(job, job.members.active(), again_after=job.now - recovery.noticed + 1e-6)
+        else:
+            self._settle_cause(recovery)
+
+    def _settle_cause(self, recovery: Recovery) -> None:
+        if cause := inquiry.cause_behind(self.job, recovery):
+            self.job.restarts.replace_cause(cause)
+        self.job.restarts.note(inquired=True)
 
     def blame(self, trouble: Trouble) -> None:
         job = self.job
@@ -194,12 +217,9 @@ class RestartProtocol:
     def _judge(self, recovery: Recovery) -> None:
         """Settles the cause now that all ranks have spoken, and compares it with the last one."""
         job, budget, policy = self.job, self.job.state.budget, self.job.members.policy
-        signature = recovery.signature
-        if recovery.secondary and (
-            hang := JobProgress.before_restart(job, job.members.active()).behind_a_timeout()
-        ):
-            self.blame(hang)
-            signature = hang.signature
+        if recovery.needs_inquiry:
+            self._settle_cause(recovery)
+        signature = (job.restarts.recovery or recovery).signature
         has_saved = any(member.status.checkpointed for member in job.members.live())
         earliest = recovery.noticed + budget.count_fault(signature, has_moved_on=has_saved)
         job.restarts.note(judged=True, not_before=max(recovery.not_before, earliest))
@@ -309,15 +329,15 @@ class RestartProtocol:
             return outcome
         if outcome is None:
             if recovery and recovery.peer_died:
-                return Outcome(False, in_words(recovery.record), recovery.record.traceback)
+                return Outcome(False, _explained(recovery.record), recovery.record.traceback)
             if any(member.out == "done" for member in job.members):
                 return Outcome(True)
             outcome = Outcome(False, "no rank is left")
         if recovery is None or job.lifecycle.signalled:
             return outcome
         code = f" (exit code {recovery.exit_code})" if (recovery.exit_code or 0) > 0 else ""
-        summary = f"{in_words(recovery.record)}{code}\nThe job stopped because {outcome.summary}."
-        return Outcome(False, summary, recovery.record.traceback)
+        stop = f"The job stopped because {outcome.summary}."
+        return Outcome(False, _explained(recovery.record, code, stop), recovery.record.traceback)
 
     def all_are_gone(self) -> bool:
         job, members = self.job, self.job.members
@@ -332,6 +352,8 @@ class RestartProtocol:
         return not (job.phase.at_barrier and any(member.out == "lost" for member in members))
 
     def end(self) -> None:
+        if (recovery := self.job.restarts.recovery) and recovery.needs_inquiry:
+            self._settle_cause(recovery)
         job, outcome, recovery = self.job, self.conclusion(), self.job.restarts.recovery
         job.lifecycle.conclude(outcome)
         if recovery and recovery.record.state == "restarting":
@@ -339,7 +361,7 @@ class RestartProtocol:
         self.end_lingerers(job.timeouts.grace)
         job.fire("all_gone")
         ranks = recovery.record.ranks if recovery and not outcome.ok else ()
-        text = "finished" if outcome.ok else "failed: " + outcome.summary.replace("\n", ". ")
+        text = "finished" if outcome.ok else "failed: " + re.sub(r"\.?\n", ". ", outcome.summary)
         job.record("job", text, ranks, detail=outcome.traceback)
 
     def give_up(self, why: str, *, may_wake: bool = False) -> None:
@@ -361,3 +383,13 @@ class RestartProtocol:
             is_inside = member.status.stage not in ("outside", "left") or member.status.is_aborting
             if is_inside and job.clock.since(began) >= patience:
                 job.members.end(member)
+
+
+def _explained(record: Restart, code: str = "", *more: str) -> str:
+    """The cause with its line, the advice, and then `more`, each on a line of its own."""
+    cause, finding = in_words(record) + code, record.finding
+    if finding is None:
+        return "\n".join((cause, *more))
+    if finding.location and str(finding.location) not in cause:
+        cause += f", at {finding.location}"
+    return "\n".join((cause, finding.advice, *more))

@@ -2,9 +2,12 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from nvres.wire import limits
 from nvres.wire.base import Symptom
-from nvres.wire.nodes import Exited
+from nvres.wire.hangs import Standstill
+from nvres.wire.nodes import Exited, OutsideStack
 from nvres.wire.restarts import (
     Capabilities,
     Fault,
@@ -20,6 +23,7 @@ from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import Health, Pulse, Stack, StepRange
 from nvres.wire.text import what_was_lost
 from nvres.wire.views import Restart
+from nvres_collector.control import inquiry
 from nvres_collector.control.job import Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.protocol import RestartProtocol
@@ -129,8 +133,10 @@ class RankHandler:
                 self._on_fault(member, body)
             case Health():
                 self._on_health(member, presence, body)
-            case Goodbye() if member.worker is None:  # A launcher knows better how workers end.
-                self.on_exit(member, Exited(member.incarnation, body.code))
+            case Goodbye():
+                self._job.log.set(presence, None, {"departure": body.departure})
+                if member.worker is None:  # A launcher knows better how workers end.
+                    self.on_exit(member, Exited(member.incarnation, body.code))
             case _:
                 self._on_report(member, presence, body)
 
@@ -145,8 +151,37 @@ class RankHandler:
             if member.out is None:
                 self._protocol.remove(member, "done", "exited")
         elif exited.code is not None or member.out is None:
-            trouble = Trouble("died", exited.in_words(), [member], exited.traceback)
-            self._protocol.lose(member, trouble)
+            departure = job.contact.of(member).departure
+            if departure and departure.batches is None and exited.location is None:
+                exited = replace(exited, location=departure.location)
+            self._protocol.lose(member, inquiry.of_exit(job, member, exited))
+            if exited.aborted_waiting and job.phase.at_barrier:
+                inquiry.ask(job, job.members.active())  # Their recorders outlast the abort.
+
+    def on_outside_stack(self, member: Member, read: OutsideStack) -> None:
+        presence = self._job.contact.of(member)
+        fields: dict[str, object] = {"standstill_at": self._job.now}
+        if read.stack:
+            fields |= {"stack": read.stack.text, "standstill": read.stack.standstill}
+        else:
+            fields["standstill"] = Standstill("blocked", problem=read.problem)
+        self._note_evidence(presence, fields)
+
+    def _on_stack(self, presence: Presence, stack: Stack) -> None:
+        """One that a rank sends unasked tells less, so it replaces no answer that still holds."""
+        job, standstill = self._job, stack.standstill
+        fields: dict[str, object] = {"stack": stack.text}
+        if stack.has_evidence:
+            fields["answered_at"] = job.now
+        elif presence.answered_at > presence.moved_at and presence.stack:
+            return
+        if standstill and (stack.has_evidence or not job.phase.at_barrier):
+            fields |= {"standstill": standstill, "standstill_at": job.now}
+        self._note_evidence(presence, fields)
+
+    def _note_evidence(self, presence: Presence, fields: dict[str, object]) -> None:
+        self._job.log.set(presence, None, fields)
+        self._job.contact.evidence_count += 1
 
     def on_steps(self, member: Member, steps: StepRange | None, *, is_last: bool) -> None:
         job = self._job
@@ -203,10 +238,7 @@ class RankHandler:
     def _on_fault(self, member: Member, fault: Fault) -> None:
         job, protocol = self._job, self._protocol
         recovery, last = job.restarts.recovery, job.restarts.last
-        members = [] if fault.of_peer else [member]
-        trouble = Trouble(
-            fault.cause, fault.summary, members, fault.traceback, fault.signature, fault.secondary
-        )
+        trouble = inquiry.of_fault(job, member, fault)
         if fault.ends == "job":
             # A limit that ends the job just after a restart was reached because of that restart.
             if last and last.generation == job.generation and not (recovery or job.phase.is_over):
@@ -251,7 +283,7 @@ class RankHandler:
             case LastCheckpoint():
                 job.nodes.note_checkpoint(body.path)
             case Stack():
-                job.log.set(presence, None, {"stack": body.text})
+                self._on_stack(presence, body)
             case Symptom():
                 others = (each for each in presence.symptoms if type(each) is not type(body))
                 job.log.set(presence, None, {"symptoms": (*others, body)})

@@ -2,10 +2,13 @@
 
 from itertools import starmap
 
+from msgspec.structs import replace
+
 from nvres.wire import views
 from nvres.wire.operator import Choice, RestartRequest, Wanted, orders_for
 from nvres.wire.session import Findings
 from nvres.wire.telemetry import Pulse
+from nvres.wire.text import plain
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
@@ -47,6 +50,7 @@ def status(job: Job) -> JobStatus:
         outcome=outcome.summary if outcome else None,
         steps_lost=state.lost_steps.total,
         steps_lost_is_pending=not outcome and state.lost_steps.is_pending(job.restarts.last),
+        verdict=_verdict(job),
     )
 
 
@@ -64,6 +68,16 @@ def conclude(job: Job, conclusions: Conclusions) -> None:
     _tell_rank_0(job)
 
 
+def _verdict(job: Job) -> views.Finding | None:
+    """The hang or the death that the job has failed of."""
+    outcome, recovery = job.lifecycle.outcome, job.restarts.recovery
+    if outcome is None or outcome.ok or recovery is None or recovery.needs_inquiry:
+        return None
+    finding = recovery.record.finding
+    are_alike = finding and len(finding.ranks) == job.members.active_world_size > 1
+    return replace(finding, ranks=()) if finding and are_alike else finding
+
+
 def _record_findings(job: Job, conclusions: Conclusions) -> None:
     """Puts findings that came or went on the timeline."""
     timeline = job.state.timeline
@@ -73,13 +87,31 @@ def _record_findings(job: Job, conclusions: Conclusions) -> None:
         return
     timeline.note_findings(conclusions.open_findings)
     for id, finding in (now | before).items():
-        if finding.kind == "unhealthy":  # Health has events of its own.
+        if id not in before:
+            _print_once(job, finding)
+        if finding.kind in ("unhealthy", "death"):  # These have events of their own.
             continue
         if id not in before:
             detail = "\n".join(finding.evidence)
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
+
+
+def _print_once(job: Job, finding: views.Finding) -> None:
+    """In nvres-run's log. What ends a job is in its last lines anyway."""
+    if job.nodes.launcher is None or (job.phase.is_over and finding.kind in ("hang", "death")):
+        return
+    heading = finding.kind.replace("_", " ")
+    if finding.kind == "hang":
+        pulses = map(job.contact.pulse, job.members)
+        step = max((p.step for p in pulses if p and p.step is not None), default=None)
+        heading += "" if step is None or " step" in finding.summary else f" at step {step}"
+    # A finding that clears and comes back is no news, but each hang is.
+    key = f"{finding.kind} {finding.ranks[:8]} {finding.location}"
+    if finding.kind == "hang" or job.state.timeline.is_first_mention(key):
+        lines = f"{heading}: {finding.summary}.", finding.advice
+        job.state.timeline.say("\n".join(map(plain, lines)), job.now)
 
 
 def _tell_rank_0(job: Job) -> None:

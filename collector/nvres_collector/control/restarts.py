@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nvres.wire.restarts import Resumed
 from nvres.wire.telemetry import StepRange
 from nvres.wire.text import name_ranks
-from nvres.wire.views import BLAMELESS_CAUSES, Cause, Restart, RestartTimings
+from nvres.wire.views import BLAMELESS_CAUSES, Cause, Finding, Restart, RestartTimings
 from nvres_collector.control.changes import Part
 from nvres_collector.control.members import Member
 
@@ -33,6 +33,10 @@ class Trouble(Struct):
     """A collective's error, which most likely only echoes another rank's fault."""
     age: float = 0
     asked_by: str | None = None
+    doubtful: bool = False
+    """An abort inside a collective, or a cause that was only inferred. A plain one outweighs it."""
+    finding: Finding | None = None
+    blames_host: bool = True
 
 
 class Recovery(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +51,9 @@ class Recovery(Struct, frozen=True, omit_defaults=True):
     """It has been compared with the faults before it."""
     secondary: bool = False
     """The cause so far is a collective's error, and yields to any other."""
+    doubtful: bool = False
+    inquired: bool = False
+    """The ranks' evidence has been searched for a cause behind a secondary or doubtful one."""
     peer_died: bool = False
     charged: bool = False
     """--max-restarts has nothing more to count for it."""
@@ -59,6 +66,14 @@ class Recovery(Struct, frozen=True, omit_defaults=True):
     @property
     def is_fault(self) -> bool:
         return self.record.cause not in BLAMELESS_CAUSES
+
+    @property
+    def needs_inquiry(self) -> bool:
+        return (self.secondary or self.doubtful) and not self.inquired
+
+
+def _weight(cause: Trouble | Recovery) -> int:
+    return 0 if cause.secondary else 1 if cause.doubtful else 2
 
 
 class Restarts(Part, frozen=True):
@@ -91,20 +106,29 @@ class Restarts(Part, frozen=True):
             step=step,
             **_facts(trouble),
         )
-        recovery = Recovery(record, now, signature=trouble.signature, secondary=trouble.secondary)
+        recovery = Recovery(
+            _with_death_in_words(record),
+            now,
+            signature=trouble.signature,
+            secondary=trouble.secondary,
+            doubtful=trouble.doubtful,
+        )
         self._change(recovery=recovery, also_blamed={})
 
     def blame(self, trouble: Trouble) -> None:
         """Takes a further trouble as the cause, adds its ranks to the cause, or ignores it."""
         assert self.recovery is not None
         record = self.recovery.record
-        if self.recovery.secondary and not trouble.secondary and trouble.cause != "operator":
-            self.amend(**_facts(trouble))
-            self.note(secondary=False, signature=trouble.signature)
-            self._change(also_blamed={})
+        if _weight(trouble) > _weight(self.recovery) and trouble.cause != "operator":
+            self.replace_cause(trouble)
         elif (record.cause, record.detail) == (trouble.cause, trouble.detail):
             for member in trouble.members:
                 self._put("also_blamed", member.label, member.host)
+
+    def replace_cause(self, trouble: Trouble) -> None:
+        self.amend(**_facts(trouble))
+        self.note(secondary=False, doubtful=trouble.doubtful, signature=trouble.signature)
+        self._change(also_blamed={})
 
     def merge_blame(self) -> None:
         """Runs once for a batch of messages, since thousands of ranks may fail alike."""
@@ -136,7 +160,7 @@ class Restarts(Part, frozen=True):
     def amend(self, **fields: Any) -> None:
         """Changes the recovery's record, and its copy among the restarts."""
         if self.recovery:
-            self.note(record=replace(self.recovery.record, **fields))
+            self.note(record=_with_death_in_words(replace(self.recovery.record, **fields)))
             if self.recovery.begun and self.recovery.record != self.last:
                 self._put("by_number", self.count, self.recovery.record)
 
@@ -156,13 +180,28 @@ def _facts(trouble: Trouble) -> dict[str, Any]:
         "detail": trouble.detail,
         "traceback": trouble.traceback,
         "asked_by": trouble.asked_by,
+        "finding": trouble.finding,
+        "blames_host": trouble.blames_host,
     }
+
+
+def _with_death_in_words(record: Restart) -> Restart:
+    """Ranks that die alike join the record one by one, and its finding has to follow."""
+    if (finding := record.finding) is None or finding.kind != "death":
+        return record
+    summary = in_words(record) + (f", at {finding.location}" if finding.location else "")
+    ranks = () if finding.reason == "collective" else record.ranks
+    return replace(record, finding=replace(finding, ranks=ranks, summary=summary))
+
+
+def _is_summary(record: Restart) -> bool:
+    return record.finding is not None and record.finding.summary == record.detail
 
 
 def in_words(record: Restart) -> str:
     if record.cause == "operator":
         return f"asked by {record.asked_by}" + (f": {record.detail}" if record.detail else "")
-    if not record.ranks:
+    if not record.ranks or (record.cause == "hang" and _is_summary(record)):
         return record.detail
     return f"{name_ranks(record.ranks)} on {', '.join(record.hosts)}: {record.detail}"
 

@@ -9,7 +9,7 @@ from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest
 from nvres.wire.restarts import Hello, Saved
 from nvres.wire.session import Ack, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse, StackWanted
-from nvres_collector.control import reporting
+from nvres_collector.control import inquiry, reporting
 from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
@@ -148,7 +148,7 @@ class Run:
             asked = (
                 m for m in job.members.live() if request.initial_rank in (None, m.initial_rank)
             )
-            self._ask_for_stacks(asked, forget=True)
+            self._ask_for_stacks(asked)
         if not isinstance(request, GetFrame):
             return ViewRequest(peer, request, self._status())
         version, status = self._latest or (job.log.version, self._status())
@@ -224,6 +224,8 @@ class Run:
         can, is_launched = job.lifecycle.can, job.nodes.launcher is not None
         with job.decision:
             job.restarts.merge_blame()
+            if not job.phase.in_wrapper:
+                protocol.inquire()
             if can("all_gone") and protocol.all_are_gone():
                 protocol.end()
             elif can("workers_started"):
@@ -241,12 +243,10 @@ class Run:
                 self._operators.restart_if_saved()
 
     def _inspect(self) -> None:
-        job, was_hung = self.job, self.job.hang is not None
+        job = self.job
         for check in self._deadlines.checks():
             with self._guard(), job.decision:
                 check()
-        if job.hang and not was_hung:
-            self._ask_for_stacks(job.members.live(), forget=False)
         if job.phase.trains:
             with self._guard(), job.decision:
                 self.protocol.note_first_steps()
@@ -299,13 +299,16 @@ class Run:
         self._latest = self.job.log.version, reporting.status(self.job)
         return self._latest[1]
 
-    def _ask_for_stacks(self, members: Iterable[Member], *, forget: bool) -> None:
+    def _ask_for_stacks(self, members: Iterable[Member]) -> None:
         job, asked = self.job, list(members)
         for presence in map(job.contact.of, asked):
-            presence.stack_asked = job.now
-            if forget:
-                presence.stack = None
-        job.send(job.contact.peers(asked), StackWanted())
+            presence.stack_asked, presence.stack = job.now, None
+        heard = [member for member in asked if job.contact.reaches(member)]
+        if job.hang:
+            inquiry.ask(job, asked, again_after=0)
+        else:
+            job.send(job.contact.peers(heard), StackWanted())
+            inquiry.ask(job, (m for m in asked if not job.contact.reaches(m)), again_after=0)
 
 
 def sender_of(hello: Hello | NodeHello) -> int | str:

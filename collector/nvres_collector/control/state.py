@@ -21,6 +21,7 @@ from nvres_collector.control.restarts import Budget, LostSteps, Restarts
 from nvres_collector.control.status import Observation, OpenFindings
 
 _KEPT_VERDICTS = 64
+_KEPT_MENTIONS = 256
 _LEAST_BYTES_OF_CHANGES = 32 * 1024
 
 
@@ -79,6 +80,14 @@ class Timeline(Part, frozen=True):
     open_findings: OpenFindings = OpenFindings()
     unsaid: tuple[Notice, ...] = ()
     """Lines for the job's output, until a process has confirmed that it got them."""
+    mentioned: tuple[str, ...] = ()
+    """The latest findings that the job's output has told of."""
+
+    def is_first_mention(self, key: str) -> bool:
+        if key in self.mentioned:
+            return False
+        self._change(mentioned=(*self.mentioned, key)[-_KEPT_MENTIONS:])
+        return True
 
     def next_number(self, after: int = 0) -> int:
         self._change(events=max(self.events, after) + 1)

@@ -52,8 +52,8 @@ class Hang(Struct, frozen=True):
     seconds: float
     where: str
     """What the first culprit is doing, such as "stuck in data after step 7"."""
-    is_behind: bool = False
-    """The first culprit has not issued a collective that a peer has."""
+    finding: Finding | None = None
+    blames_host: bool = True
 
 
 class OpenFindings(Struct, frozen=True):

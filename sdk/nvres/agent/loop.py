@@ -8,7 +8,11 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
+from signal import SIGKILL
+
+from msgspec.structs import replace
 
 from nvres.agent import signals
 from nvres.agent.supervisor import (
@@ -31,18 +35,33 @@ from nvres.link.connection import Link
 from nvres.link.locator import Locator
 from nvres.link.relay import AgentSettings, Relay
 from nvres.log import log
+from nvres.wire import cgroups, limits, stacks
 from nvres.wire.address import Address, reserved_port
+from nvres.wire.background import BackgroundCall
 from nvres.wire.codec import FromCollector
 from nvres.wire.keys import job_keys
-from nvres.wire.nodes import Exited, Leaving, NodeHello, NodeOrder, NodePulse, PortOffer, Watch
+from nvres.wire.nodes import (
+    Exited,
+    Leaving,
+    NodeHello,
+    NodeOrder,
+    NodePulse,
+    OutsideStack,
+    OutsideStacksWanted,
+    PortOffer,
+    Watch,
+)
 from nvres.wire.processes import ProcessHandle
 from nvres.wire.session import Notice
-from nvres.wire.text import plain
+from nvres.wire.telemetry import Stack
+from nvres.wire.text import clip, plain_lines
 
 _TICK_SECONDS = 0.2
 _TICK_SECONDS_WHILE_ENDING = 0.05
 _FAREWELL_SECONDS = 2.0
 _LAUNCHER_SILENCE_SECONDS = 5.0
+_OOM_SAMPLES = 30
+"""One a second. A process with much memory takes long to die."""
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 
 
@@ -57,6 +76,7 @@ class Agent:
         self._received: deque[NodeOrder | Notice] = deque()
         self._exits = ExitWatcher()
         self._port = MasterPort()
+        self._oom_kills = OomKills()
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
         self._launcher: Connection | None = None
         self._launcher_heard_at = time.monotonic()
@@ -115,7 +135,9 @@ class Agent:
             case OfferPort(launch):
                 self._link.post(PortOffer(launch, self._port.for_launch(launch)))
             case Warn(text):
-                log.warning("%s", plain(text))
+                log.warning("%s", plain_lines(text))
+            case Exited() if action.code in (None, -SIGKILL):
+                self._link.post(replace(action, oom_kills=self._oom_kills.lately()))
             case Exited() | Leaving():
                 self._link.post(action)
 
@@ -156,6 +178,7 @@ class Agent:
 
     def pulse(self) -> NodePulse | None:
         """A node whose launcher is frozen can start no worker, so it should count as silent."""
+        self._oom_kills.sample()
         is_silent = time.monotonic() - self._launcher_heard_at > _LAUNCHER_SILENCE_SECONDS
         return None if self._launcher and is_silent else NodePulse()
 
@@ -163,6 +186,20 @@ class Agent:
         if isinstance(message, NodeOrder | Notice):
             self._received.append(message)
             self._signals.wake()
+        elif isinstance(message, OutsideStacksWanted):
+            BackgroundCall(partial(self._read_stacks, message), "stacks")
+
+    def _read_stacks(self, wanted: OutsideStacksWanted) -> None:
+        for incarnation, pid in wanted.processes:
+            if incarnation not in self._supervisor.processes:
+                continue
+            try:
+                frames = stacks.read_from_outside(pid)
+                stack = Stack(stacks.format_stack(frames), stacks.standstill_of(frames))
+                self._link.offer(OutsideStack(incarnation, stack))
+            except OSError as error:
+                problem = clip(f"its stack cannot be read: {error}", limits.LINE_CHARS)
+                self._link.offer(OutsideStack(incarnation, problem=problem))
 
     def complain(self, problem: str, lasting: bool) -> None:
         log.debug("%s", problem)  # The ranks warn, and the outcome says if it came to matter.
@@ -201,6 +238,20 @@ class ExitWatcher:
             if known & _PIDFD_INFO_EXIT:
                 return os.waitstatus_to_exitcode(status)
         return None
+
+
+class OomKills:
+    """Follows how many processes of this cgroup the kernel has killed for memory."""
+
+    def __init__(self) -> None:
+        self._counts = deque([cgroups.oom_kills()], maxlen=_OOM_SAMPLES)
+
+    def sample(self) -> None:
+        self._counts.append(cgroups.oom_kills())
+
+    def lately(self) -> int | None:
+        before, now = self._counts[0], cgroups.oom_kills()
+        return None if before is None or now is None else max(now - before, 0)
 
 
 class MasterPort:

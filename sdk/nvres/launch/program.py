@@ -16,6 +16,9 @@ from typing import Literal, cast
 import nvres
 from nvres.launch import error_file
 from nvres.log import log
+from nvres.rank import faults
+from nvres.rank.runtime import get_runtime
+from nvres.torch_private import flight_recorder
 from nvres.wire.errors import NvresError
 
 Kind = Literal["script", "module", "executable"]
@@ -87,6 +90,8 @@ def run_program(program: Program) -> None:
         # The interpreter still does the exiting, with its codes, `atexit` and joined threads.
         user_frames = _without_our_frames(error.__traceback__)
         if os.getpid() == worker:
+            if isinstance(error, SystemExit):
+                get_runtime().progress.exit_line = faults.origin(error)
             error_file.record_exception(error.with_traceback(user_frames))
         _print_only(user_frames)
         raise
@@ -153,6 +158,7 @@ def _start_monitoring(watch: bool) -> None:
 
 def _watch() -> None:
     _warn_on_error(lambda: nvres.watch())
+    _warn_on_error(flight_recorder.count_transfers)
 
 
 def _warn_on_error(action: Callable[[], object]) -> None:

@@ -26,9 +26,7 @@ from nvres.rank.identity import CHECKPOINT_VARIABLE, Ticket
 from nvres.rank.step_numbers import SharedStepNumbers
 from nvres.torch_private import nccl
 from nvres.torch_private.startup import cpus_near_gpu
-from nvres.wire import limits
 from nvres.wire.nodes import Exited, NodeHello, Worker
-from nvres.wire.text import clip
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,11 @@ class WorkerGroup:
 
     def _explain(self, exited: Exited) -> Exited:
         worker = self.running.pop(exited.incarnation)
-        summary, traceback, secondary = error_file.read(worker.error_file)
         log.info("rank %d exited with %s", worker.rank, exited.code)
         return msgspec.structs.replace(
-            exited,
-            summary=clip(summary, limits.LINE_CHARS),
-            traceback=clip(traceback, limits.TEXT_CHARS),
-            secondary=secondary,
+            error_file.read(worker.error_file),
+            incarnation=exited.incarnation,
+            code=exited.code,
             steps=worker.step_numbers.close(),
         )
 

@@ -6,20 +6,13 @@ from collections.abc import Iterable
 from types import FrameType, TracebackType
 from typing import Literal
 
+from nvres.rank.errors import RankShouldRestart
 from nvres.wire import limits
-from nvres.wire.locations import Location
+from nvres.wire.locations import Location, location, own_line
 from nvres.wire.restarts import Fault
+from nvres.wire.stacks import is_plumbing
 from nvres.wire.text import clip
 
-_PLUMBING_PATHS = (
-    "/nvres/launch/",
-    "/nvres/inprocess/",
-    "/nvres/rank/interrupt.py",
-    "/nvres/rank/restart/",
-    "<frozen runpy>",
-    "/runpy.py",
-)
-"""These files only start the script or its function, so tracebacks and stacks leave them out."""
 _COLLECTIVE_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
 _COLLECTIVE_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|connectFullMesh|Application timeout caused"
@@ -52,27 +45,13 @@ def describe(
         signature=clip(signature, limits.LINE_CHARS),
         secondary=is_collective_error(error),
         ends=ends,
+        location=origin(error),
     )
-
-
-def format_stack(frame: FrameType | None) -> str:
-    if frame is None:
-        return "The training thread has ended.\n"
-    frames = traceback.extract_stack(frame)
-    own = [each for each in frames[:-1] if not is_plumbing(each.filename)]
-    return clip("".join(traceback.format_list([*own, frames[-1]])), limits.TEXT_CHARS)
 
 
 def locations(frames: Iterable[tuple[FrameType, int | None]]) -> list[Location]:
     """For what `traceback.walk_stack` or `walk_tb` gives. It reads no file."""
-    return [
-        Location(
-            clip(frame.f_code.co_filename, limits.LINE_CHARS),
-            line or 0,
-            clip(frame.f_code.co_name, limits.NAME_CHARS),
-        )
-        for frame, line in frames
-    ]
+    return [location(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
 
 
 def stack_of(frame: FrameType | None) -> list[Location]:
@@ -80,8 +59,13 @@ def stack_of(frame: FrameType | None) -> list[Location]:
     return locations(traceback.walk_stack(frame))[::-1] if frame else []
 
 
-def is_plumbing(path: str) -> bool:
-    return any(part in path for part in _PLUMBING_PATHS)
+def origin(error: BaseException) -> Location | None:
+    """The user's innermost line in its traceback."""
+    return own_line(locations(traceback.walk_tb(error.__traceback__)))
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return isinstance(error, RankShouldRestart | GeneratorExit | StopIteration)
 
 
 def _without_plumbing(error: BaseException) -> TracebackType | None:

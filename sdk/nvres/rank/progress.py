@@ -4,30 +4,26 @@ import ctypes
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from msgspec.structs import replace
+
 from nvres import device
-from nvres.rank.faults import format_stack
+from nvres.rank import faults, standstill
+from nvres.rank.effort import Effort, EffortMeter
 from nvres.rank.timing.recorder import Recorder
-from nvres.torch_private import groups
+from nvres.torch_private import flight_recorder, groups
 from nvres.torch_private.nccl import GroupProgress
-from nvres.wire.hangs import Departure
+from nvres.wire.hangs import Activity, Departure, Group, Recording
+from nvres.wire.locations import Location
+from nvres.wire.stacks import waits_for_peers
 from nvres.wire.telemetry import DeviceState, GpuReading, PackedGpuReading, Pulse, Stack
 
-_COLLECTIVE_PATHS = (
-    "/torch/distributed/",
-    "/torch/nn/parallel/",
-    "/torch/autograd/graph.py",
-    "/nvres/torch_private/group_restart.py",
-    "/nvres/torch_private/gloo_setup.py",
-    "/nvres/training/peers.py",
-    "/nvres/training/memory/backups.py",
-)
-"""A thread that stands still in one of these files is waiting for other ranks."""
-_THREAD_WAIT_PATHS = ("/threading.py", "/nvres/wire/background.py")
-"""These files only wait for another thread, so their caller says what the wait is for."""
+_RUNNING_SECONDS = 1.5
+"""A thread that has run Python within this time is taken to be running."""
 
 
 class Progress:
@@ -45,7 +41,14 @@ class Progress:
         self.checkpointed = False
         self.recovering = False
         self.gpu: GpuReading | None = None
+        self.exit_line: Location | None = None
+        """Where the script called `sys.exit`."""
         self._recorder = recorder
+        self._groups: list[Group] = []
+        self._began_ns = 0
+        """The flight recorder's entries from before this are of an earlier generation."""
+        self._meter = EffortMeter(threading.main_thread().native_id or 0)
+        self._effort: Effort = "unknown"
         self._thread = threading.main_thread().ident or 0
         self._completions_at_start = 0
         self._probe = BytecodeProbe()
@@ -58,10 +61,13 @@ class Progress:
         self.pings = self.protections = 0
         self.atomic = self.checkpointed = self.recovering = False
         self._timer = IdleTimer(time.monotonic())
+        self._groups, self._began_ns = [], time.time_ns()
+        flight_recorder.forget_transfers()
         self.generation = generation
 
     def after_fork(self) -> None:
         self._thread = threading.get_ident()
+        self._meter = EffortMeter(threading.get_native_id())
         self._timer = IdleTimer(time.monotonic())
 
     def note_checkpoint(self) -> None:
@@ -90,8 +96,15 @@ class Progress:
             on_device,
             self.protections,
             self.copied,
+            flight_recorder.transfer_count(),
         )
-        timer.sample(now, counters, self._probe.ran())
+        self._note_groups()
+        if timer.is_unchanged(counters):
+            self._effort = self._meter.measure(self.frame())
+        else:
+            self._effort = "unknown"
+            self._meter.forget()
+        timer.sample(now, counters, self._probe.ran(), self._effort)
         # A script that reports its own progress is idle when it stops, even in a busy loop.
         strict = self.pings > 0 or recorder.stepped_explicitly
         first_step_at = recorder.first_step_at
@@ -123,13 +136,44 @@ class Progress:
         return f"collective {sum((groups.collective_counts() or {}).values())}"
 
     def stack(self, *, with_evidence: bool = False) -> Stack:
-        return Stack(format_stack(self.frame()))
+        error = standstill.error_of(self._thread)
+        if with_evidence and error is not None and faults.is_collective_error(error):
+            return self.last_stack(error)
+        by_effort: dict[Effort, Activity] = {"polling": "polling", "unknown": "blocked"}
+        is_running = self._timer.idle(time.monotonic()) < _RUNNING_SECONDS
+        otherwise = "running" if is_running else by_effort.get(self._effort, "running")
+        if self._groups and groups.default_group() is None and not self.recovering:
+            otherwise = "exiting"
+        stack = standstill.of_thread(self._thread, otherwise, with_worker=with_evidence)
+        return self._with_evidence(stack, self._recording()) if with_evidence else stack
 
     def last_stack(self, error: BaseException) -> Stack:
-        return self.stack()
+        """For a rank that dies of a collective's error, and whose evidence would die with it."""
+        recording = self._recording()
+        stack = standstill.of_failure(error)
+        if recording and not recording.transfers:
+            recording = flight_recorder.with_last_unfinished(recording)
+        return self._with_evidence(stack, recording)
 
     def departure(self) -> Departure | None:
-        return None
+        """What is known of why the rank takes no more steps."""
+        steps, ended = self._recorder.loader_ended or (None, None)
+        ended = ended if steps == self._recorder.step_count else None
+        return Departure(self.exit_line) if self.exit_line and not ended else ended
+
+    def _with_evidence(self, stack: Stack, recording: Recording | None) -> Stack:
+        assert stack.standstill
+        more = replace(stack.standstill, departure=self.departure(), recording=recording)
+        return replace(stack, standstill=more, has_evidence=True)
+
+    def _recording(self) -> Recording | None:
+        self._note_groups()
+        return flight_recorder.read(self._groups, self._began_ns)
+
+    def _note_groups(self) -> None:
+        """Their members are kept, since a script that fails may destroy them before it exits."""
+        if (names := set(groups.names().values())) and names != {g.name for g in self._groups}:
+            self._groups = flight_recorder.current_groups()
 
     def frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread)
@@ -142,10 +186,15 @@ class IdleTimer:
         self.began = self._changed_at = self._ran_at = now
         self._counters: object = None
 
-    def sample(self, now: float, counters: object, ran_bytecode: bool) -> None:
-        if counters != self._counters:
+    def is_unchanged(self, counters: object) -> bool:
+        return counters == self._counters
+
+    def sample(
+        self, now: float, counters: object, ran_bytecode: bool, effort: Effort = "unknown"
+    ) -> None:
+        if counters != self._counters or effort == "advancing":
             self._counters, self._changed_at = counters, now
-        if ran_bytecode:
+        if effort == "working" or (ran_bytecode and effort != "polling"):
             self._ran_at = now
 
     def still(self, now: float) -> float:
@@ -153,7 +202,7 @@ class IdleTimer:
         return max(0.0, now - self._changed_at)
 
     def idle(self, now: float) -> float:
-        """The seconds since any counter changed or any Python code ran."""
+        """The seconds since any counter changed, or Python code ran that did not only poll."""
         return max(0.0, now - max(self._changed_at, self._ran_at))
 
 
@@ -181,11 +230,8 @@ class BytecodeProbe:
 
 def in_collective(frame: FrameType | None) -> bool:
     """Whether a thread with this innermost frame is waiting for other ranks."""
-    while frame and frame.f_code.co_filename.endswith(_THREAD_WAIT_PATHS):
-        frame = frame.f_back
-    path = frame.f_code.co_filename if frame else ""
-    is_disk = "/torch/distributed/checkpoint/" in path
-    return not is_disk and any(part in path for part in _COLLECTIVE_PATHS)
+    frames = traceback.walk_stack(frame) if frame else ()
+    return waits_for_peers(each.f_code.co_filename for each, _ in frames)
 
 
 def _device_state(progress: list[GroupProgress]) -> DeviceState | None:

@@ -43,7 +43,14 @@ FromRank = (
     | numerics.BadNumbers
     | straggler.DetectorSummary
 )
-FromNode = nodes.NodeHello | nodes.NodePulse | nodes.PortOffer | nodes.Exited | nodes.Leaving
+FromNode = (
+    nodes.NodeHello
+    | nodes.NodePulse
+    | nodes.PortOffer
+    | nodes.Exited
+    | nodes.Leaving
+    | nodes.OutsideStack
+)
 FromOperator = (
     operator.ListJobs
     | operator.GetSnapshot
@@ -62,6 +69,7 @@ FromCollector = (
     | session.Findings
     | restarts.Order
     | nodes.NodeOrder
+    | nodes.OutsideStacksWanted
     | telemetry.StackWanted
     | straggler.DetectorScores
     | operator.Jobs

@@ -21,3 +21,8 @@ PROCESSES = 262_144
 """Ranks and nodes of all jobs on one collector."""
 MESSAGES_PER_SECOND = 1_000
 """The rate for one connection. A request about a large job counts as many messages."""
+OPERATIONS = 48
+"""In one rank's `Recording`. The next three are for each of them, and for each group."""
+SHAPES = 4
+DIMENSIONS = 8
+RANGES = 256

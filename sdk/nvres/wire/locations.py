@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from nvres.wire import limits
 from nvres.wire.base import Count, Line, Name
 
 _FRAMEWORK = re.compile(
@@ -27,6 +28,17 @@ class Location(Struct, frozen=True, gc=False):
         """As in "train.py:31 (main)"."""
         place = f"{self.file.rpartition('/')[2]}:{self.line}"
         return place if self.function == "<module>" else f"{place} ({self.function})"
+
+
+def location(file: str, line: int | None, function: str) -> Location:
+    """One that fits on the wire."""
+    return Location(
+        _fit(file, limits.LINE_CHARS), max(line or 0, 0), _fit(function, limits.NAME_CHARS)
+    )
+
+
+def _fit(text: str, limit: int) -> str:
+    return text.encode(errors="replace").decode()[-limit:]
 
 
 @lru_cache(maxsize=4096)

@@ -19,8 +19,9 @@ from nvres.wire.base import (
     Size,
     Text,
 )
+from nvres.wire.locations import Location
 from nvres.wire.session import Greeting
-from nvres.wire.telemetry import StepRange
+from nvres.wire.telemetry import Stack, StepRange
 
 _SIGNALS = {number.value: number.name for number in Signals}
 
@@ -77,6 +78,12 @@ class Exited(Message, frozen=True):
     secondary: bool = False
     """It died of a collective's error, which most likely only echoes another rank's fault."""
     steps: StepRange | None = None
+    location: Location | None = None
+    """The user's line at which it raised, exited or crashed."""
+    aborted_waiting: bool = False
+    """A library's thread aborted it while the training thread waited for other ranks."""
+    oom_kills: Count | None = None
+    """How many processes of its cgroup were killed for memory while it lived."""
 
     def in_words(self) -> str:
         """As in "killed by SIGKILL" or "ValueError: no (exit code 1)"."""
@@ -88,6 +95,19 @@ class Exited(Message, frozen=True):
             return f"{self.summary} (exit code {self.code})"
         killed = f"killed by {_SIGNALS.get(-self.code, f'signal {-self.code}')}"
         return f"{self.summary} ({killed})" if self.summary else killed
+
+
+class OutsideStacksWanted(Message, frozen=True):
+    """Asks an agent for the stacks of ranks that cannot answer, as when they hold the GIL."""
+
+    processes: tuple[tuple[Count, Count], ...]
+    """Incarnations, each with the id of its Python process."""
+
+
+class OutsideStack(Message, frozen=True):
+    incarnation: Count
+    stack: Stack | None = None
+    problem: Line = ""
 
 
 class Watch(Record, frozen=True):

@@ -19,6 +19,7 @@ from nvres.wire.base import (
     Text,
 )
 from nvres.wire.hangs import Departure
+from nvres.wire.locations import Location
 from nvres.wire.session import Greeting
 from nvres.wire.telemetry import StepRange
 
@@ -154,6 +155,7 @@ class Fault(Message, frozen=True):
     ends: Literal["rank", "job"] | None = None
     of_peer: bool = False
     """The fault is known to be another rank's, though not whose."""
+    location: Location | None = None
 
 
 class Goodbye(Message, frozen=True):

@@ -7,6 +7,7 @@ from msgspec.structs import astuple
 
 from nvres.wire import limits
 from nvres.wire.base import Amount, Count, Line, Message, Name, Record, Seconds, Text
+from nvres.wire.hangs import Standstill
 
 SectionKind = Literal["work", "input", "wait"]
 DeviceState = Literal["idle", "working", "waiting"]
@@ -157,3 +158,6 @@ class Stack(Message, frozen=True):
     """The training thread's stack, innermost frame last."""
 
     text: Text
+    standstill: Standstill | None = None
+    has_evidence: bool = False
+    """It answers a request for that, or is the last of a rank whose collective has failed."""

@@ -10,14 +10,20 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from nvres.wire.stalls import Stalls
 from nvres.wire.telemetry import Pulse, Step, Timings
 from nvres.wire.views import BLAMELESS_CAUSES, ENDED_STATES, Finding, Restart, Snapshot
+from nvres_collector.analysis.detectors.stall import costly_cases
 from nvres_collector.control.status import JobStatus
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
 STRAGGLERS = ("slow_rank", "slow_input")
 _STANDSTILLS: tuple[Loss, ...] = ("startup", "hangs", "restarts")
+ENDINGS = ("hang", "death")
+_BEST_WORDED_LAST = ("stall", "memory_growth", *ENDINGS)
 _MOST_EPISODES = 200
+_MOST_GAPS = 32
+_MOST_STALLED_STEPS = 4096
 _MOST_HOSTS = 1_000
 _HOSTS_PER_EPISODE = 16
 _MUCH_COSTLIER = 1.25
@@ -29,7 +35,8 @@ class Episode(Struct, omit_defaults=True):
     """A finding, over all the time in which it held."""
 
     finding: Finding
-    """As it first read, or when it had become much costlier. Its last readings only fade."""
+    """As it first read, or when it had become much costlier, since a slowdown's last readings
+    only fade. The kinds that gather evidence as they go are kept as they last read."""
     hosts: tuple[str, ...]
     first_seen: float
     last_seen: float
@@ -71,6 +78,56 @@ class Repeats(Struct, omit_defaults=True):
             self.whole_seconds += more * (self.whole_step_seconds or self.last_wall)
 
 
+class Gap(Struct, array_like=True):
+    """Time in which no step ran, between two reports of steps `first` and `last`."""
+
+    first: int
+    last: int
+    seconds: float
+
+
+def _note_gap(gaps: list[Gap], first: int, last: int, seconds: float) -> None:
+    if gaps and (gaps[-1].first, gaps[-1].last) == (first, last):
+        gaps[-1].seconds += seconds
+    else:
+        gaps.append(Gap(first, last, seconds))
+        del gaps[:-_MOST_GAPS]
+
+
+def _take_from(gaps: list[Gap], step: int, seconds: float) -> float:
+    """Takes up to `seconds` from the gaps in which this step ran, and says how many it got."""
+    wanted = seconds
+    for gap in gaps:
+        if gap.first <= step <= gap.last + 1:
+            taken = min(gap.seconds, wanted)
+            gap.seconds, wanted = gap.seconds - taken, wanted - taken
+    return seconds - wanted
+
+
+class StalledTime(Struct, omit_defaults=True):
+    """The pauses that stall findings have explained, each booked once and at its own length."""
+
+    seconds: float = 0
+    generation: int = 0
+    booked: dict[int, float] = field(default_factory=dict)
+    """The latest ones, by the index of their step."""
+    hangs: list[Gap] = field(default_factory=list)
+    """What has been booked as hangs lately, which may turn out to be stalls."""
+
+    def begin(self, generation: int) -> None:
+        if generation != self.generation:
+            self.generation, self.booked, self.hangs = generation, {}, []
+
+    def book(self, index: int, seconds: float) -> float:
+        """Says how many of them are new."""
+        new = max(seconds - self.booked.get(index, 0), 0)
+        self.seconds += new
+        self.booked[index] = self.booked.get(index, 0) + new
+        if len(self.booked) > _MOST_STALLED_STEPS:
+            del self.booked[min(self.booked)]
+        return new
+
+
 class StepClock(Struct, omit_defaults=True):
     """Adds up the time that steps took, by following the rank that is furthest ahead."""
 
@@ -82,6 +139,8 @@ class StepClock(Struct, omit_defaults=True):
     """The job's own number of a step, less its number within the generation."""
     may_lag: bool = False
     """The steps that pulses count may only have been queued for a GPU."""
+    gaps: list[Gap] = field(default_factory=list)
+    """The latest pauses that were left out of `seconds`."""
 
     def follow(self, pulse: Pulse, heard_at: float, step_seconds: float) -> None:
         steps = pulse.timings.steps if pulse.timings else ()
@@ -91,7 +150,7 @@ class StepClock(Struct, omit_defaults=True):
         if self.generation != pulse.generation:
             if not steps:
                 return
-            self.generation = pulse.generation
+            self.generation, self.gaps = pulse.generation, []
             self.step = self.offset = offsets[-1] if offsets else 0
             self.advanced_at = max(self.advanced_at, ended - (steps[-1].index + 1) * step_seconds)
         if offsets:
@@ -108,11 +167,18 @@ class StepClock(Struct, omit_defaults=True):
         under_way = 1 + (max(pulse_step - self.step, 0) if self.may_lag else 0)
         return min(now - self.advanced_at, under_way * step_seconds + _HEARTBEAT_SECONDS)
 
+    def leave_out(self, step: int, seconds: float) -> None:
+        """For a pause in this step, which may have been too short to be left out already."""
+        self.seconds = max(self.seconds - seconds + _take_from(self.gaps, step, seconds), 0)
+
     def _advance(self, step: int, at: float, step_seconds: float) -> None:
         """A gap that is far longer than its steps explain was a pause."""
         if step > self.step:
             gap, expected = max(at - self.advanced_at, 0), (step - self.step) * step_seconds
-            self.seconds += gap if gap <= 2 * expected + _JITTER_SECONDS else expected
+            if gap > 2 * expected + _JITTER_SECONDS:
+                _note_gap(self.gaps, self.step, step, gap - expected)
+                gap = expected
+            self.seconds += gap
             self.step, self.advanced_at = step, max(at, self.advanced_at)
 
     def _advance_by_burst(self, steps: Sequence[Step], ended: float, step_seconds: float) -> None:
@@ -151,6 +217,7 @@ class Ledger(Struct, omit_defaults=True):
     accounted: float = 0
     """The seconds from the run's start to its end, or to the steps that are still under way."""
     has_ended: bool = False
+    stalls: StalledTime = field(default_factory=StalledTime)
 
     @property
     def knows_repeats(self) -> bool:
@@ -158,16 +225,17 @@ class Ledger(Struct, omit_defaults=True):
         return not self.has_restarted or self.repeats.generation is not None
 
     def pauses(self) -> float | None:
-        """The time in which no step ran, other than in start-up, hangs and restarts."""
+        """The time in which no step ran, other than in start-up, hangs, restarts and stalls."""
         if self.clock is None or self.clock.generation is None:
             return None
-        return max(self.accounted - self._standstills() - self.clock.seconds, 0)
+        booked = self._standstills() + self.stalls.seconds + self.clock.seconds
+        return max(self.accounted - booked, 0)
 
     def goodput(self) -> float | None:
         """The share of the run's time that was spent on steps that were kept."""
         if (pauses := self.pauses()) is None or self.accounted <= 0:
             return None
-        lost = self._standstills() + pauses + self.repeats.whole_seconds
+        lost = self._standstills() + self.stalls.seconds + pauses + self.repeats.whole_seconds
         return max(1 - lost / self.accounted, 0)
 
     def follow_steps(self, status: JobStatus, step_seconds: float | None) -> None:
@@ -183,6 +251,7 @@ class Ledger(Struct, omit_defaults=True):
             self.clock.follow(pulse, heard_at, step_seconds)
             if is_first and self.clock.generation == 0:
                 self._end_startup(self.clock, status.started, step_seconds)
+        self._book_stalls(status, self.clock)
         had_ended, self.has_ended = self.has_ended, status.state in ENDED_STATES
         if not (had_ended and self.has_ended):
             unreported = self.clock.unreported(status.time, self.step or 0, step_seconds or 0)
@@ -198,8 +267,10 @@ class Ledger(Struct, omit_defaults=True):
                 self._add_restart(restart, snapshot.world_size, now)
         self.has_restarted |= bool(snapshot.restarts)
         self.has_trained |= bool(snapshot.step or snapshot.scored)
+        self.stalls.begin(snapshot.generation)
         if snapshot.state == "hung":
-            self._charge("hangs", self.advanced, now)
+            step = snapshot.step or 0
+            _note_gap(self.stalls.hangs, step, step, self._charge("hangs", self.advanced, now))
         elif not self.has_trained:
             self._charge("startup", self.seen, now)
         elif snapshot.step is None or snapshot.step != self.step:
@@ -221,6 +292,28 @@ class Ledger(Struct, omit_defaults=True):
 
     def _standstills(self) -> float:
         return sum(self.seconds.get(loss, 0) for loss in _STANDSTILLS)
+
+    def _book_stalls(self, status: JobStatus, clock: StepClock) -> None:
+        """A stall is known only after it has come back, so its time is taken from other parts."""
+        holding = tuple(each.finding for each in self.episodes if each.last_seen == self.seen)
+        if clock.generation != status.generation or all(f.kind != "stall" for f in holding):
+            return
+        found = ((rank.label, rank.symptom(Stalls)) for rank in status.ranks if rank.symptoms)
+        symptoms = {rank: one for rank, one in found if one and one.generation == clock.generation}
+        loss, cost = _worst(holding)
+        for case in costly_cases(symptoms, holding):
+            for index, delay in case.delays.items():
+                # Its pulse may come a moment after the symptom.
+                step = index + 1 + clock.offset
+                if step <= clock.step and (seconds := self.stalls.book(index, delay)):
+                    clock.leave_out(step, seconds)
+                    hung = _take_from(self.stalls.hangs, step, seconds)
+                    self._refund("hangs", hung)
+                    self._refund(loss, cost * (seconds - hung))
+
+    def _refund(self, loss: Loss, seconds: float) -> None:
+        if loss in self.seconds:
+            self.seconds[loss] = max(self.seconds[loss] - seconds, 0)
 
     def _end_startup(self, clock: StepClock, started: float, step_seconds: float) -> None:
         """It was charged until word of a step came, but lasted only until the first one ended."""
@@ -264,11 +357,12 @@ class Ledger(Struct, omit_defaults=True):
             self.settled = restart.generation
             self.blame(restart, world_size)
 
-    def _charge(self, loss: Loss, start: float, end: float) -> None:
+    def _charge(self, loss: Loss, start: float, end: float) -> float:
         start = max(start, self.charged)
         if end > start:
             self.seconds[loss] = self.seconds.get(loss, 0) + end - start
             self.charged = end
+        return max(end - start, 0)
 
     def add_slowdowns(self, findings: tuple[Finding, ...], seconds: float) -> None:
         loss, cost = _worst(findings)
@@ -285,7 +379,8 @@ class Ledger(Struct, omit_defaults=True):
                 named = sorted({hosts[rank] for rank in finding.ranks if rank in hosts})
                 episode = Episode(finding, tuple(named[:_HOSTS_PER_EPISODE]), now, now)
                 self.episodes.append(episode)
-            if (finding.cost or 0) > _MUCH_COSTLIER * (episode.finding.cost or 0):
+            is_costlier = (finding.cost or 0) > _MUCH_COSTLIER * (episode.finding.cost or 0)
+            if is_costlier or finding.kind in _BEST_WORDED_LAST:
                 episode.finding = finding
             episode.last_seen = now
             episode.seconds += now - self.seen
@@ -300,7 +395,7 @@ class Ledger(Struct, omit_defaults=True):
 
 def is_slowdown(finding: Finding) -> bool:
     """Any kind of finding that has a cost slows the job down, unless the job stands still."""
-    return finding.kind != "hang" and finding.cost is not None
+    return finding.kind not in ENDINGS and finding.cost is not None
 
 
 def _identity(finding: Finding) -> object:
@@ -308,8 +403,17 @@ def _identity(finding: Finding) -> object:
     return finding.id or (finding.kind, finding.ranks)
 
 
+def _cost_beside(stalls: Sequence[Finding], slowdown: Finding) -> float:
+    """Frequent stalls make their ranks look slow on average too, and are booked by themselves."""
+    ranks = set(slowdown.ranks)
+    same = (s for s in stalls if ranks.intersection(s.ranks) or not (ranks and s.ranks))
+    return max((slowdown.cost or 0) - sum(each.cost or 0 for each in same), 0)
+
+
 def _worst(findings: tuple[Finding, ...]) -> tuple[Loss, float]:
     """A step waits for its slowest rank, so only the costliest slowdown counts."""
-    costs = ((each.cost or 0, each.kind) for each in findings if is_slowdown(each))
+    stalls = [each for each in findings if each.kind == "stall"]
+    others = (each for each in findings if is_slowdown(each) and each.kind != "stall")
+    costs = ((_cost_beside(stalls, each), each.kind) for each in others)
     cost, kind = max(costs, default=(0, ""))
     return "stragglers" if kind in STRAGGLERS else "other_slowdowns", min(cost, 1)

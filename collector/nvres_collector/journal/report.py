@@ -8,11 +8,12 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from nvres.wire.views import ENDED_STATES, Finding, Restart, RunState, Snapshot, View
-from nvres_collector.analysis.ledger import STRAGGLERS, Episode, Ledger, is_slowdown
+from nvres_collector.analysis.ledger import ENDINGS, STRAGGLERS, Episode, Ledger, is_slowdown
 from nvres_collector.journal.layout import JournalError
 from nvres_collector.journal.reader import Journal
 
 _SHORT_RUN_SECONDS = 60
+_SECONDS_TO_CLEAR = 3.0
 _SMALL_FILE_BYTES = 16 * 1024 * 1024
 
 
@@ -28,6 +29,8 @@ class TimeSpent(View, frozen=True, kw_only=True):
     restarts: float
     repeated_steps: float | None
     """Unknown for a job that restarted and does not number its steps."""
+    stalls: float = 0
+    """The pauses that `stall` findings explain."""
 
 
 class RunFinding(Finding, frozen=True, kw_only=True):
@@ -95,7 +98,7 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunRep
         goodput=ledger.goodput(),
         paused_seconds=ledger.pauses(),
         repeated_steps=ledger.repeats.steps if ledger.knows_repeats else None,
-        findings=tuple(map(_run_finding, ledger.episodes)),
+        findings=tuple(map(_run_finding, _worth_telling(ledger, last))),
         restart_count=last.restart_count,
         restarts=last.restarts,
         hosts=_hosts(ledger, others),
@@ -105,8 +108,9 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunRep
 
 
 def time_spent(ledger: Ledger, total: float) -> TimeSpent:
-    total = max(total, sum(ledger.seconds.values()))
-    rest = total - sum(ledger.seconds.values())
+    booked = sum(ledger.seconds.values()) + ledger.stalls.seconds
+    total = max(total, booked)
+    rest = total - booked
     repeated = min(ledger.repeats.seconds, rest)
     return TimeSpent(
         total=total,
@@ -117,6 +121,7 @@ def time_spent(ledger: Ledger, total: float) -> TimeSpent:
         hangs=ledger.seconds.get("hangs", 0.0),
         restarts=ledger.seconds.get("restarts", 0.0),
         repeated_steps=repeated if ledger.knows_repeats else None,
+        stalls=ledger.stalls.seconds,
     )
 
 
@@ -145,6 +150,24 @@ def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
         ledger.episodes.append(Episode(finding, named, last.started, ledger.seen, training))
     ledger.scored = sum(rank.score is not None for rank in scores.ranks.values())
     ledger.notes = scores.notes
+
+
+def _worth_telling(ledger: Ledger, last: Snapshot) -> list[Episode]:
+    """What ended the job comes first. Memory that stopped growing by itself was only a cache."""
+
+    def has_levelled_off(episode: Episode) -> bool:
+        if episode.finding.kind != "memory_growth":
+            return False
+        noticed = (each.time + (each.phases.detect or 0) for each in last.restarts)
+        ends = (ledger.seen, *noticed)
+        return all(abs(end - episode.last_seen) > _SECONDS_TO_CLEAR for end in ends)
+
+    def has_ended_job(episode: Episode) -> bool:
+        is_last = last.state == "failed" and episode.last_seen == ledger.seen
+        return is_last and episode.finding.kind in ENDINGS
+
+    kept = (each for each in ledger.episodes if not has_levelled_off(each))
+    return sorted(kept, key=has_ended_job, reverse=True)
 
 
 def _run_finding(episode: Episode) -> RunFinding:

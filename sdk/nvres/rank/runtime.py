@@ -21,6 +21,7 @@ from nvres.rank.interrupt import Interrupt
 from nvres.rank.progress import Progress
 from nvres.rank.protocol import RankProtocol
 from nvres.rank.reports import Reports
+from nvres.rank.symptoms.monitor import SymptomMonitor
 from nvres.rank.timing.recorder import Recorder
 from nvres.torch_private import groups, nccl
 from nvres.torch_private.dynamo import exempt_if_loaded
@@ -82,6 +83,7 @@ class Runtime:
         """The job's current findings. The collector sends them to the active rank 0 only."""
         self.reports.reset()
         self._health_monitor: HealthMonitor | None = None
+        self._symptoms = SymptomMonitor(self.recorder, self.progress, self.offer)
         self._stack_sent = False
 
     # Starting and stopping.
@@ -131,6 +133,7 @@ class Runtime:
                 atexit.unregister(self._at_exit)
                 if self._health_monitor:
                     self._health_monitor.stop()
+                self._symptoms.stop()
                 link.pulse_now()
                 link.post(Goodbye(code, self.progress.departure()))
                 link.close()
@@ -243,6 +246,7 @@ class Runtime:
         )
         self._health_monitor = HealthMonitor(self.reports.health, self._set_gpu)
         self._health_monitor.start()
+        self._symptoms.start()
         starts = who.rank == 0 and ticket is None
         host = who.master if starts else None
         self._locator = Locator(who.job_key, fixed, host, who.single_node, revives=ticket is None)
@@ -250,6 +254,7 @@ class Runtime:
 
     def pulse(self) -> Pulse:
         try:
+            self._symptoms.take_steps()
             pulse = self.progress.pulse()
         except Exception as error:  # It reads torch's private state. Silence would look like death.
             warn_once("pulse", f"cannot read this rank's progress ({error!r})")

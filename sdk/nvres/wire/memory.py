@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nvres.wire.base import Count, Seconds, Symptom
+from nvres.wire.base import Count, Name, Seconds, Symptom
 from nvres.wire.locations import Location
 
 
@@ -18,3 +18,7 @@ class MemoryGrowth(Symptom, frozen=True):
     of: Literal["host", "gpu"] = "host"
     location: Location | None = None
     """The line that makes what is kept."""
+    holder: Name | None = None
+    """The list or dictionary that keeps it, as in "trainer.history"."""
+    steps: Count = 0
+    """How many steps those `seconds` held."""

@@ -41,6 +41,7 @@ _PARTS = {
     "startup": "before the first step",
     "stragglers": "stragglers",
     "other_slowdowns": "other slowdowns",
+    "stalls": "stalls",
     "hangs": "hangs",
     "restarts": "restarts",
     "repeated_steps": "repeated steps",

@@ -1,0 +1,154 @@
+"""Notices memory that keeps growing from step to step, on the host and on the GPU."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+from msgspec.structs import replace
+
+from nvres.rank.symptoms.holders import Holder, HolderSearch
+from nvres.wire.memory import MemoryGrowth
+from nvres.wire.telemetry import GpuReading
+
+_WARM_UP_STEPS = 3
+_SHORTEST_SPAN = 2.0
+_SLICES = 5
+_FEWEST_STEPS = 10
+_LEAST_BYTES, _LEAST_SHARE = 24e6, 0.01
+_POINTS_KEPT = 256
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+"""By controller, which version 2 leaves empty. The last is what the kernel can take back."""
+
+
+class Growth(NamedTuple):
+    grown: int
+    seconds: float
+    steps: int
+
+
+class Trend:
+    """Readings of one kind of memory. The older they are, the fewer are kept."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._steps: list[int] = []
+        self._used: list[int] = []
+
+    def add(self, at: float, step: int, used: int) -> None:
+        self._times.append(at)
+        self._steps.append(step)
+        self._used.append(used)
+        if len(self._times) > _POINTS_KEPT:
+            times = self._times
+            crowded = min(
+                range(1, _POINTS_KEPT - 1),
+                key=lambda n: (times[n + 1] - times[n - 1]) / (at - times[n]),
+            )
+            del self._times[crowded], self._steps[crowded], self._used[crowded]
+
+    def growth(self) -> Growth | None:
+        """Over the longest time in which it has been steady, up to now."""
+        spans, span = [], self._times[-1] - self._times[0]
+        while span >= _SHORTEST_SPAN:
+            spans.append(span)
+            span *= 0.7
+        return next(filter(None, map(self._steady_over, spans)), None)
+
+    def _steady_over(self, span: float) -> Growth | None:
+        times, used = self._times, self._used
+        start = times[-1] - span
+        first = bisect_left(times, start)
+        if used[-1] - used[first] < max(_LEAST_BYTES, _LEAST_SHARE * used[-1]):
+            return None
+        # Memory that is freed now and then, as by the garbage collector, reaches no new height.
+        if used[-1] < max(used[:first], default=0):
+            return None
+        edges = [bisect_left(times, start + span * n / _SLICES) for n in range(_SLICES)]
+        slices = [used[a:b] for a, b in pairwise([*edges, len(used)])]
+        steps = self._steps[-1] - self._steps[first]
+        if steps < _FEWEST_STEPS or not all(slices):
+            return None
+        # The lowest reading of each slice leaves out what a step needs only for a moment.
+        floors = list(map(min, slices))
+        rises = [later - earlier for earlier, later in pairwise(floors)]
+        mean = sum(rises) / len(rises)
+        lately = used[-1] - floors[-1]
+        if mean * _SLICES < _LEAST_BYTES or min(rises) < 0.4 * mean or lately < 0.3 * mean:
+            return None
+        return Growth(used[-1] - used[first], times[-1] - times[first], steps)
+
+
+class MemoryWatch:
+    """For one generation. `thread` gives the training thread's identifier."""
+
+    def __init__(self, thread: Callable[[], int | None]) -> None:
+        self._trends = {"host": Trend(), "gpu": Trend()}
+        self._search = HolderSearch(thread)
+        self._process = psutil.Process()
+        self._step = _WARM_UP_STEPS
+        self._growth: MemoryGrowth | None = None
+
+    def sample(self, now: float, step: int, gpu: GpuReading | None) -> MemoryGrowth | None:
+        """The growth that ends soonest. Only steps change that, and not what follows the last."""
+        if step > self._step:
+            self._step = step
+            found = self._growing(now, step, gpu)
+            self._growth = min(found, key=_seconds_left, default=None)
+            if growth := self._growth:
+                rate = growth.grown / growth.steps
+                holder = self._search.advance(now, step, rate, growth.of == "gpu") or Holder()
+                self._growth = replace(growth, holder=holder.name, location=holder.location)
+        return self._growth
+
+    def _growing(self, now: float, step: int, gpu: GpuReading | None) -> Iterator[MemoryGrowth]:
+        # The shared pages are those of files, such as a data set's, which the kernel can drop.
+        host = self._process.memory_info()
+        if growth := self._follow("host", now, step, max(host.rss - host.shared, 0)):
+            yield replace(growth, free=free_memory())
+        # torch's own count is behind its allocator's lock, which a hung collective can hold.
+        if gpu and gpu.memory_used and (growth := self._follow("gpu", now, step, gpu.memory_used)):
+            total = gpu.memory_total
+            yield replace(growth, free=max(total - gpu.memory_used, 0) if total else None)
+
+    def _follow(
+        self, of: Literal["host", "gpu"], now: float, step: int, used: int
+    ) -> MemoryGrowth | None:
+        self._trends[of].add(now, step, used)
+        if (growth := self._trends[of].growth()) is None:
+            return None
+        grown, seconds, steps = growth
+        return MemoryGrowth(0, used=used, grown=grown, seconds=seconds, steps=steps, of=of)
+
+
+def _seconds_left(growth: MemoryGrowth) -> float:
+    return float("inf") if growth.free is None else growth.free * growth.seconds / growth.grown
+
+
+def free_memory(
+    membership: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """The bytes that this process can still take, by its host and by each cgroup that it is in."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            if files := _CGROUP_FILES.get(controller):
+                # In a container the mount is the process's own cgroup, whatever its path.
+                own = Path(path.lstrip("/"))
+                for folder in (own, *own.parents):
+                    with suppress(OSError, ValueError):  # Version 2 writes no limit as "max".
+                        free.append(_room_in(mounts / controller / folder, *files))
+    return max(min(free), 0)
+
+
+def _room_in(cgroup: Path, limit: str, usage: str, cache: str) -> int:
+    room = int((cgroup / limit).read_text()) - int((cgroup / usage).read_text())
+    counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    return room + int(counts.get(cache, 0))

@@ -8,7 +8,6 @@ has them assign their numbers if the members have changed, and orders them to ru
 `finish_if_all_returned` lets them out of the Wrapper.
 """
 
-import re
 from functools import partial
 
 from msgspec import msgpack
@@ -329,15 +328,14 @@ class RestartProtocol:
             return outcome
         if outcome is None:
             if recovery and recovery.peer_died:
-                return Outcome(False, _explained(recovery.record), recovery.record.traceback)
+                return _failure(recovery.record)
             if any(member.out == "done" for member in job.members):
                 return Outcome(True)
             outcome = Outcome(False, "no rank is left")
         if recovery is None or job.lifecycle.signalled:
             return outcome
         code = f" (exit code {recovery.exit_code})" if (recovery.exit_code or 0) > 0 else ""
-        stop = f"The job stopped because {outcome.summary}."
-        return Outcome(False, _explained(recovery.record, code, stop), recovery.record.traceback)
+        return _failure(recovery.record, code, outcome.summary)
 
     def all_are_gone(self) -> bool:
         job, members = self.job, self.job.members
@@ -361,7 +359,7 @@ class RestartProtocol:
         self.end_lingerers(job.timeouts.grace)
         job.fire("all_gone")
         ranks = recovery.record.ranks if recovery and not outcome.ok else ()
-        text = "finished" if outcome.ok else "failed: " + re.sub(r"\.?\n", ". ", outcome.summary)
+        text = "finished" if outcome.ok else "failed: " + outcome.summary.replace("\n", ". ")
         job.record("job", text, ranks, detail=outcome.traceback)
 
     def give_up(self, why: str, *, may_wake: bool = False) -> None:
@@ -385,11 +383,9 @@ class RestartProtocol:
                 job.members.end(member)
 
 
-def _explained(record: Restart, code: str = "", *more: str) -> str:
-    """The cause with its line, the advice, and then `more`, each on a line of its own."""
+def _failure(record: Restart, code: str = "", why_stopped: str = "") -> Outcome:
     cause, finding = in_words(record) + code, record.finding
-    if finding is None:
-        return "\n".join((cause, *more))
-    if finding.location and str(finding.location) not in cause:
+    if finding and finding.location and not record.traceback and str(finding.location) not in cause:
         cause += f", at {finding.location}"
-    return "\n".join((cause, finding.advice, *more))
+    summary = f"{cause}\nThe job stopped because {why_stopped}." if why_stopped else cause
+    return Outcome(False, summary, record.traceback, finding.advice if finding else "")

@@ -29,7 +29,7 @@ from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import lend_keys
 from nvres.wire.nodes import Launcher, NodeHello, Outcome
-from nvres.wire.text import clip, plain_lines
+from nvres.wire.text import clip, fold_stack, plain_lines
 
 SUPERVISING = Feature(
     "nvres-run's supervision", instead="It runs as torchrun, with no monitoring or fast restarts"
@@ -146,6 +146,6 @@ def _others_may_come(options: Options) -> bool:
 def _report(outcome: Outcome) -> None:
     error_file.record(outcome.summary, outcome.traceback)
     with suppress(OSError):  # The terminal may be what has gone.
-        print(plain_lines(f"nvres: {outcome.summary}"), file=sys.stderr)
+        print(plain_lines(f"nvres: {outcome.summary}\n{outcome.advice}".rstrip()), file=sys.stderr)
         if outcome.traceback:
-            print(plain_lines(outcome.traceback.rstrip()), file=sys.stderr)
+            print(plain_lines(fold_stack(outcome.traceback).rstrip()), file=sys.stderr)

@@ -147,6 +147,7 @@ class Outcome(Record, frozen=True):
     summary: str = ""
     """Why the job stopped, then its first cause with ranks, host and exit code or signal."""
     traceback: str = ""
+    advice: str = ""
 
 
 class NodeOrder(Message, frozen=True):

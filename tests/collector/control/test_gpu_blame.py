@@ -52,5 +52,5 @@ def test_the_rank_that_holds_up_the_others_is_named_and_nobody_who_waits(pulses,
 @pytest.mark.parametrize("pulse", [WAITS, UNKNOWN])
 def test_with_no_evidence_nobody_is_singled_out(pulse):
     finding, restart = standstill([pulse] * 4)
-    assert finding.ranks == restart.ranks == (0, 1, 2, 3)
+    assert (finding.reason, finding.ranks, restart.ranks) == ("in_flight", (), (0, 1, 2, 3))
     assert any("none is singled out" in line for line in finding.evidence)

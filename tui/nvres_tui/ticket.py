@@ -64,7 +64,12 @@ def folder_page(
         [f"Read {counted(len(ranks), 'dump')}, of {name_ranks(list(ranks))}."],
     ]
     if not findings:
-        blocks.append(["No collective is unfinished in these dumps, so they show no hang."])
+        blocks.append(
+            [
+                "No collective is unfinished in these dumps, so they show no hang.",
+                "A rank that waits in a send or a receive shows only under NCCL, not under gloo.",
+            ]
+        )
     return _page([*blocks, *_findings(findings), *_notes(notes)])
 
 

@@ -42,7 +42,8 @@ def init(job: str | None = None, group: str | int | None = None) -> None:
 def watch() -> None:
     """Time data loading, forward, backward, the optimizer and collective waits, and count steps.
 
-    Call it once or many times, before or after the model is built. It changes no result.
+    It also looks for NaN and for replicas that differ. Call it once or many times, before or after
+    the model is built. It changes no result.
     """
     if _runtime.start_monitoring():
         _watch_once()
@@ -50,10 +51,12 @@ def watch() -> None:
 
 @functools.cache
 def _watch_once() -> None:
-    # The watcher imports torch, which the rest of this module does without.
+    # These import torch, which the rest of this module does without.
+    from nvres.rank.symptoms.numerics import NumberWatcher
     from nvres.rank.timing.watcher import Watcher
 
     Watcher(_recorder).install()
+    NumberWatcher(_runtime).install()
 
 
 @traced_as(untimed)

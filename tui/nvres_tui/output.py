@@ -101,17 +101,12 @@ def findings_section(found: list[str], scored: int, notes: Sequence[str]) -> lis
 
 
 def finding_lines(finding: Finding, when: str = "") -> list[str]:
-    cost = "" if finding.cost is None else f"costs {finding.cost:.0%} of step time"
-    remark = ", ".join(filter(None, (cost, when)))
-    return [
-        f"  {finding.kind}: {finding.summary}{f' ({remark})' if remark else ''}",
-        *(
-            line
-            for detail in finding_details(finding)
-            for line in indented(fold_stack(detail))[-_STACK_LINES:]
-        ),
-        f"    Next: {text.next_step(finding)}",
-    ]
+    remark = ", ".join(filter(None, (text.step_cost(finding), when)))
+    lines = [f"  {finding.kind}: {finding.summary}{f' ({remark})' if remark else ''}"]
+    for detail in finding_details(finding):
+        folded = indented(fold_stack(detail))
+        lines += folded if len(folded) <= _STACK_LINES else ["      ...", *folded[-_STACK_LINES:]]
+    return [*lines, f"    Next: {text.next_step(finding)}"]
 
 
 def restart_lines(restarts: Sequence[Restart], total: int) -> list[str]:

@@ -51,7 +51,8 @@ def run_page(
     if not findings:
         blocks.append([_nothing_found(snapshot)])
     blocks += _findings(findings)
-    blocks += _stacks(snapshot.stacks)
+    shown = {stack for finding in findings[:_MOST_FINDINGS] for stack in finding.evidence}
+    blocks += _stacks([group for group in snapshot.stacks if group.text not in shown])
     blocks += _restarts(snapshot.restarts, snapshot.restart_count)
     return _page([*blocks, *_notes(notes)])
 
@@ -92,12 +93,11 @@ def _findings(findings: Sequence[ExplainedFinding]) -> list[Block]:
 def _finding(finding: ExplainedFinding) -> list[Block]:
     heading = finding.kind.replace("_", " ").capitalize()
     heading += f": {finding.reason}" if finding.reason else ""
-    has_cost = finding.cost is not None and finding.kind not in ("hang", "death")
     facts = {
         "Culprit": _culprit(finding),
         "Line": finding.location and text.full_location(finding.location),
         "Section": finding.section,
-        "Cost": has_cost and f"{output.percent(finding.cost)} of step time",
+        "Cost": text.step_cost(finding).removeprefix("costs "),
     }
     blocks = [
         [f"## {_escaped(heading)}{'' if finding.holds else ' (earlier in the run)'}"],

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from nvres.wire.locations import Location, is_framework, is_library
@@ -108,7 +108,7 @@ def collective_words(collective: CollectiveView) -> str:
     parts = (
         collective.name,
         collective.sizes and f" of {shapes(collective)}",
-        collective.group and f" in group {collective.group}",
+        collective.group not in (None, "", "default_pg") and f" in group {collective.group}",
         collective.location and f" at {collective.location}",
         collective.missing and f", waiting for {name_ranks(collective.missing)}",
     )
@@ -127,6 +127,13 @@ def finding_details(finding: Finding) -> list[str]:
     return [*lines, *finding.evidence]
 
 
+def step_cost(finding: Finding) -> str:
+    """Empty if it is unknown, or if the job takes no steps."""
+    if finding.cost is None or finding.kind in ("hang", "death"):
+        return ""
+    return f"costs {finding.cost:.0%} of step time"
+
+
 def next_step(finding: Finding) -> str:
     """The advice, and whether a restart helps unless the advice speaks of that itself."""
     if "restart" in finding.advice.lower():
@@ -143,7 +150,7 @@ class StackFrame:
     """The line that names the frame, and then those that show its source."""
     is_foreign: bool = False
     hidden: int = 0
-    """How many of the library's frames before this one were folded away."""
+    """How many more frames of libraries this one stands for."""
 
 
 def read_stack(text: str) -> list[StackFrame | str]:
@@ -169,11 +176,14 @@ def folded_frames(text: str) -> list[StackFrame | str]:
     kept: list[StackFrame | str] = []
     runs = groupby(read_stack(text), lambda part: isinstance(part, StackFrame) and part.is_foreign)
     for is_foreign, run in runs:
-        *outer, last = run
-        if is_foreign and isinstance(last, StackFrame):
-            last.hidden, outer = len(outer), []
-        kept += [*outer, last]
+        kept += [_stand_in([e for e in run if isinstance(e, StackFrame)])] if is_foreign else run
     return kept
+
+
+def _stand_in(frames: list[StackFrame]) -> StackFrame:
+    """Our own wrappers of torch's calls say less than the frame that called them."""
+    telling = [frame for frame in frames if "/nvres/torch_private/" not in frame.location.file]
+    return replace((telling or frames)[-1], hidden=len(frames) - 1)
 
 
 def fold_stack(text: str) -> str:

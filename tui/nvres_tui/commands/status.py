@@ -112,7 +112,7 @@ def stacks(job: str | None, as_json: bool, wait: float) -> None:
 
 def _hang_lines(hang: Finding) -> list[str]:
     """The evidence is left out, since it has the stacks that follow."""
-    lines = finding_lines(msgspec.structs.replace(hang, evidence=(), cost=None))
+    lines = finding_lines(msgspec.structs.replace(hang, evidence=()))
     return [line.removeprefix("  ") for line in lines]
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from textual import events
 from textual.content import Content
 
-from nvres.wire.text import counted, full_location, name_ranks, next_step
+from nvres.wire.text import counted, full_location, name_ranks, next_step, step_cost
 from nvres.wire.views import Finding
 from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import collective_lines, stack_lines
@@ -56,7 +56,7 @@ def _item(finding: Finding, width: int) -> Content:
         finding.reason and text.words(finding.reason),
         name_ranks(finding.ranks) if finding.ranks else "whole job",
         finding.section,
-        text.cost(finding),
+        step_cost(finding),
     )
     kind = f" {text.words(finding.kind).upper()}", f"{text.finding_style(finding)} bold"
     lines = [line(kind, ("  " + " · ".join(filter(None, facts)), BOLD))]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from textual.content import Content
 
 from nvres.wire.operator import Frame
-from nvres.wire.text import name_ranks
+from nvres.wire.text import name_ranks, step_cost
 from nvres.wire.views import Finding, Snapshot
 from nvres_tui.dashboard import text
 from nvres_tui.dashboard.feed import STALE_SECONDS, ScreenState
@@ -140,7 +140,7 @@ def _finding_headline(state: ScreenState, finding: Finding) -> Headline:
     may_help = is_hang if finding.restart_helps is None else finding.restart_helps
     if may_help and not state.why_no_restart:
         keys += ", R to restart"
-    remark = "a restart will not help" if is_hang and not may_help else text.cost(finding)
+    remark = "a restart will not help" if is_hang and not may_help else step_cost(finding)
     next_step = f"{text.sentence(remark)}. " * bool(remark) + f"Press {keys}."
     return Headline(text.finding_style(finding), text.sentence(finding.summary), next_step)
 

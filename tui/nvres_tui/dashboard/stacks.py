@@ -69,8 +69,9 @@ class StacksPanel(TextPanel):
 
     def write(self, width: int) -> list[Content]:
         findings = self.state.frame.job.findings if self.state.frame else ()
-        hang = next((each for each in findings if each.kind == "hang"), None)
-        lines = self._hang_lines(hang, width) if hang else []
+        hangs = [each for each in findings if each.kind == "hang"]
+        culprits = {rank for hang in hangs for rank in hang.ranks}
+        lines = self._hang_lines(hangs[0], width) if hangs else []
         different = sum(group.text is not None for group in self._groups)
         old = f" from {text.age(self._age)} ago" if self._is_kept else ""
         self.set_title(f"{counted(different, 'stack')}{old} · odd one first · innermost frame last")
@@ -79,7 +80,7 @@ class StacksPanel(TextPanel):
         room = self.room.height - len(lines)
         most_lines = max(_LEAST_LINES, (room + 1) // len(self._groups) - 2)
         for group in self._groups:
-            lines += [_heading(group, hang), *self._body(group, width, most_lines), BLANK]
+            lines += [_heading(group, culprits), *self._body(group, width, most_lines), BLANK]
         return lines[:-1]
 
     @property
@@ -114,8 +115,7 @@ class StacksPanel(TextPanel):
         return paragraph("Asking…" if self._age < _ANSWER_SECONDS else why, width, DIM, ("  ", ""))
 
 
-def _heading(group: StackGroup, hang: Finding | None) -> Content:
-    culprits = set(hang.ranks if hang else ())
+def _heading(group: StackGroup, culprits: set[int]) -> Content:
     names = name_ranks(group.ranks).capitalize()
     amount = f"  ({len(group.ranks):,} ranks)" if len(group.ranks) > 1 else ""
     if culprits.intersection(group.ranks):

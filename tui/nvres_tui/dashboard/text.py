@@ -219,13 +219,6 @@ def finding_style(finding: Finding) -> str:
     return BAD if finding.kind in _GRAVE_KINDS else WARN
 
 
-def cost(finding: Finding) -> str:
-    """Empty for a job that takes no steps."""
-    if finding.cost is None or finding.kind in ("hang", "death"):
-        return ""
-    return f"costs {percent(finding.cost)} of step time"
-
-
 def rank_name(view: RankView) -> str:
     return f"initial rank {view.initial_rank}" if view.rank is None else f"rank {view.rank}"
 

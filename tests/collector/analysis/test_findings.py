@@ -1,7 +1,12 @@
 """Who is named, and who is not."""
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from nvres.wire.views import Finding
+from nvres_collector.analysis.detectors import slow_rank
+from nvres_collector.analysis.evidence import Evidence
 from tests.support.simulation import NOISY, QUIET, SimulatedJob, false_findings, named, with_step
 
 UNEVEN, IMBALANCE, SLOWDOWN = ("uneven_work", ()), ("stage_imbalance", ()), ("job_slowdown", ())
@@ -193,3 +198,22 @@ def test_a_few_milliseconds_of_cpu_noise_are_not_uneven_work():
 def test_bucketing_is_not_advised_where_work_is_equal(work, advice):
     scores = SimulatedJob(8, NOISY).run(80, edit=lambda _, batch: with_step(batch, work=work))
     assert [advice in finding.advice for finding in scores.findings] == [True]
+
+
+@pytest.mark.parametrize(("seconds", "found"), [(0.001, set()), (0.02, {slow(1)})])
+def test_a_cpus_noise_in_sections_that_are_a_sliver_of_the_step_names_nobody(seconds, found):
+    job = SimulatedJob(4, seconds=seconds)
+    untimed = dict.fromkeys(range(4), 0.1)
+    job.run(40, slow={1: 3}, outside=untimed, edit=lambda _, t: replace(t, cpu_wait_share=0.01))
+    assert job.ever() == found
+
+
+def test_a_rank_whose_stalls_are_known_is_not_also_called_slow_unless_it_always_is():
+    stall = Finding(kind="stall", ranks=(1,), summary="rank 1 stalls", advice="")
+    for period, kinds in ((3, []), (1, ["slow_rank"])):
+        job = SimulatedJob(4)
+        job.run(64, outside=lambda step, period=period: {1: 3 * (step % period == 0)})
+        assert job.seen[-1] == {slow(1)}
+        evidence = Evidence(job.scorer._measurements, {}, previous=(stall,))
+        with np.errstate(all="ignore"):
+            assert [finding.kind for finding in slow_rank.detect(evidence)] == kinds

@@ -3,7 +3,7 @@
 
 def test_torch_is_as_the_hooks_expect(start_job):
     script = """
-        import importlib, inspect
+        import importlib, inspect, pytest
         import torch, torch._dynamo.compiled_autograd, torch._dynamo.variables.nn_module
         from nvres.torch_private import dynamo, training_calls as calls
 
@@ -27,10 +27,10 @@ def test_torch_is_as_the_hooks_expect(start_job):
             def before(self, args, kwargs):
                 raise Seen
 
-        calls.hook_collectives(Hook())
+        calls.hook_collectives(Hook(), calls.COLLECTIVES + calls.TRANSFERS)
         unseen = []
         newer = {"all_gather_single", "reduce_scatter_single"} - set(dir(torch.distributed))
-        for name in set(calls.COLLECTIVES) - newer:
+        for name in {*calls.COLLECTIVES, *calls.TRANSFERS} - newer:
             function = getattr(torch.distributed, name)
             try:
                 function(None, None)
@@ -39,6 +39,23 @@ def test_torch_is_as_the_hooks_expect(start_job):
             except Exception:
                 unseen.append(name)
         assert not unseen, unseen
+
+        from torch.distributed import _functional_collectives as functional, pipelining
+
+        operator = torch.ops._c10d_functional.wait_tensor
+        known = {operator: 1, operator.default: 2}
+        calls.hook_functional_waits(Hook())
+        calls.hook_work(Hook())
+        calls.hook_pipeline_stages(Hook())
+        assert (known[operator], known[operator.default]) == (1, 2)
+        for function in (
+            functional.wait_tensor,
+            operator.default,
+            torch.distributed.Work.wait,
+            pipelining.PipelineStage.forward_one_chunk,
+        ):
+            with pytest.raises(Seen):
+                function(None)
 
         graphs = []
 

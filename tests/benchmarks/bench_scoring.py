@@ -23,7 +23,15 @@ from msgspec.structs import replace
 from nvres_collector.analysis.scorer import Scorer, score_recording
 from nvres_collector.timings_csv import read_timings
 from tests.benchmarks.targets import Targets
-from tests.support.simulation import NOISY, QUIET, SimulatedJob, false_findings, healthy_work, named
+from tests.support.simulation import (
+    NOISY,
+    QUIET,
+    SimulatedJob,
+    false_findings,
+    healthy_work,
+    named,
+    with_step,
+)
 from tests.support.traces import CULPRITS, TRACES, blamed, steps_of, with_slow_rank
 
 JOB_HOURS = 5
@@ -83,6 +91,44 @@ def steps_to_name(targets, what, jobs, slow, limit, share):
         "  steps", f"median {np.median(needed):g}, worst {max(needed)} of {len(jobs)} jobs"
     )
     targets.note("  by NVRx's rule", f"{theirs / len(jobs):.0%}")
+
+
+def layouts_and_shared_losses(targets):
+    """Each scene is to give its one finding within 40 steps, and never one that names another."""
+    stages = [f"stage {rank // 4}" for rank in range(16)]
+    lone_stages = [f"stage {rank}" for rank in range(4)]
+    heavy_last_stage = dict.fromkeys(range(12, 16), 1.3)
+    scenes = {
+        "2× slower in a pipeline with a heavy stage": (
+            SLOW, stages, {"slow": heavy_last_stage | {1: 2}},
+        ),
+        "a stage of one rank becomes 2× slower": (
+            SLOW, lone_stages, {"slow": lambda step: {1: 1 + (step >= 20)}},
+        ),
+        "all loaders take half as long as the work": (
+            ("input_bound", ()), [None] * 16, {"loading": dict.fromkeys(range(16), 0.45)},
+        ),
+        "the network takes as long as the work": (
+            ("communication_bound", ()), [None] * 16, {"edit": slow_network},
+        ),
+    }  # fmt: skip
+    for what, (right, groups, faults) in scenes.items():
+        jobs = [
+            SimulatedJob(len(groups), (QUIET, NOISY)[seed % 2], seed, groups=groups)
+            for seed in range(20)
+        ]
+        for job in jobs:
+            job.run(40, **faults)
+        found = sum(right in job.seen[-1] for job in jobs)
+        wrong = sum(any(ranks not in ((), right[1]) for _, ranks in job.ever()) for job in jobs)
+        targets.at_least(f"{what}: {right[0]}", 100 * found / len(jobs), 95, "%")
+        targets.at_most("  jobs in which an innocent rank is named", wrong, 0)
+
+
+def slow_network(_, timings):
+    (step,) = timings.steps
+    *rest, wait = step.seconds
+    return with_step(timings, seconds=(*rest, wait + 0.9), wall=step.wall + 0.9)
 
 
 def healthy(targets, ranks, hours, every):
@@ -170,6 +216,7 @@ def main():
         )
         jobs = [SimulatedJob(8, QUIET, seed) for seed in range(20)]
         steps_to_name(targets, "5× slower on 40% of steps", jobs, intermittent, 60, 1)
+        layouts_and_shared_losses(targets)
         costs(targets)
         for ranks in (8, 1_024):
             healthy(targets, ranks, options.hours, options.every)

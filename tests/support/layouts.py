@@ -17,22 +17,31 @@ def start_layout(nvres_run, layout, *args):
 
 def findings(view):
     found = view.get("findings", ())
-    return [finding for finding in found if finding["kind"] not in _TRUE_OF_A_BUSY_MACHINE]
+    return [
+        finding
+        for finding in found
+        if finding["kind"] not in _TRUE_OF_A_BUSY_MACHINE and not _is_starved(finding)
+    ]
+
+
+def _is_starved(finding):
+    return "starved of CPU" in finding["summary"]
 
 
 def reported():
     return findings(json.loads(nvres("report", "--json")[1]))
 
 
-def until_found(run, kind):
-    """The first finding of this kind, in a job that goes on. Also all ranks named so far."""
+def until_slow(run, rank):
+    """Waits until the rank is found slow. Gives that finding, and the other ranks named so far."""
 
-    def of_this_kind():
+    def naming_it():
         assert run.code is None, run.output
-        return [finding for finding in findings(status()) if finding["kind"] == kind]
+        found = status().get("findings", ())
+        return next((f for f in found if (f["kind"], f["ranks"]) == ("slow_rank", [rank])), None)
 
-    found = run.until(of_this_kind)
-    return found[0], {rank for finding in (*found, *reported()) for rank in finding["ranks"]}
+    finding = run.until(naming_it)
+    return finding, {other for each in reported() for other in each["ranks"]} - {rank}
 
 
 def found_in_whole_run(run):

@@ -153,20 +153,23 @@ def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
 
 
 def _worth_telling(ledger: Ledger, last: Snapshot) -> list[Episode]:
-    """What ended the job comes first. Memory that stopped growing by itself was only a cache."""
+    """What ended the job comes first. Some findings turn out to be mistaken, by passing."""
+    noticed = (each.time + (each.phases.detect or 0) for each in last.restarts)
+    ends = (ledger.seen, *noticed)
+    stalls = {each.finding.location for each in ledger.episodes if each.finding.kind == "stall"}
 
-    def has_levelled_off(episode: Episode) -> bool:
-        if episode.finding.kind != "memory_growth":
-            return False
-        noticed = (each.time + (each.phases.detect or 0) for each in last.restarts)
-        ends = (ledger.seen, *noticed)
-        return all(abs(end - episode.last_seen) > _SECONDS_TO_CLEAR for end in ends)
+    def was_mistaken(episode: Episode) -> bool:
+        """Memory that levelled off was a cache, and a hang on a stall's line was that stall."""
+        kind, line = episode.finding.kind, episode.finding.location
+        has_passed = all(abs(end - episode.last_seen) > _SECONDS_TO_CLEAR for end in ends)
+        is_stall = kind == "hang" and line is not None and line in stalls
+        return has_passed and (kind == "memory_growth" or is_stall)
 
     def has_ended_job(episode: Episode) -> bool:
         is_last = last.state == "failed" and episode.last_seen == ledger.seen
         return is_last and episode.finding.kind in ENDINGS
 
-    kept = (each for each in ledger.episodes if not has_levelled_off(each))
+    kept = (each for each in ledger.episodes if not was_mistaken(each))
     return sorted(kept, key=has_ended_job, reverse=True)
 
 

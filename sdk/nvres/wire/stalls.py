@@ -19,7 +19,7 @@ class Pause(Record, frozen=True, array_like=True):
     """When that step ended, counted from the generation's first step."""
     seconds: Seconds
     """By how much it made the step longer."""
-    starved: Amount = 0
+    starved: Amount = 0.0
     """The share of the step in which the training thread was runnable but had no CPU."""
 
 
@@ -27,7 +27,7 @@ class Stall(Record, frozen=True):
     """The latest pauses in one place, the oldest first."""
 
     cause: Cause
-    pauses: Annotated[tuple[Pause, ...], Meta(min_length=1, max_length=MOST_PAUSES)]
+    pauses: Annotated[tuple[Pause, ...], Meta(max_length=MOST_PAUSES)]
     location: Location | None = None
     """None for garbage collections that begin on no particular line."""
     inside: Location | None = None

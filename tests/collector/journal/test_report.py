@@ -1,6 +1,8 @@
 import pytest
 from msgspec.structs import astuple
 
+from nvres.wire.locations import Location
+from nvres.wire.nodes import Outcome
 from nvres.wire.views import Finding, Restart, RestartTimings
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.status import RankTimings
@@ -49,7 +51,7 @@ def test_a_whole_run_adds_up():
 
     found = report(path, [earlier])
     total, *parts = astuple(found.time_spent)
-    assert (total, parts) == (100, pytest.approx([70.5, 10, 10, 0, 0, 2, 7.5]))
+    assert (total, parts) == (100, pytest.approx([70.5, 10, 10, 0, 0, 2, 7.5, 0]))
     assert (found.repeated_steps, found.restart_count) == (100, 1)
     assert [(f.kind, f.ranks, f.hosts, f.seconds) for f in found.findings] == [
         ("slow_rank", (2,), ("n1",), 40)
@@ -134,3 +136,34 @@ def test_a_hang_that_an_operator_ended_counts_against_its_host():
         snapshot(30, step=10, generation=1, restarts=(restart(1, 25, 1, "operator"),)),
     )
     assert ledger.faults == {"n1": {"hang": 1}}
+
+
+def finding(kind, line=None, cost=None):
+    location = line and Location("train.py", line, "main")
+    return Finding(
+        kind=kind, id=f"{kind}-{line}", cost=cost, location=location, summary="", advice=""
+    )
+
+
+@pytest.mark.parametrize("kind", ["hang", "death"])
+def test_what_ended_the_job_comes_first_and_is_no_slowdown(kind):
+    snapshots = [
+        snapshot(50, step=100, findings=(SLOW,)),
+        snapshot(70, step=101, state="failed", findings=(SLOW, finding(kind, 7, cost=1.0))),
+    ]
+    told = report(record(state(ended=True, outcome=Outcome(False)), snapshots))
+    assert [each.kind for each in told.findings] == [kind, "slow_rank"]
+    assert told.findings[0].location.line == 7
+    assert told.time_spent.other_slowdowns == 0
+
+
+def test_findings_that_turned_out_to_be_something_else_are_left_out():
+    lasting = (finding("stall", 3, cost=0.5), finding("memory_growth", 9))
+    snapshots = [
+        snapshot(20, step=10, findings=(finding("memory_growth", 5),)),
+        snapshot(30, step=10, state="hung", findings=(finding("hang", 3),)),
+        snapshot(40, step=20, state="hung", findings=(finding("hang", 4),)),
+        snapshot(70, step=30, findings=lasting),
+    ]
+    told = report(record(state(ended=True), snapshots))
+    assert {each.id for each in told.findings} == {"stall-3", "hang-4", "memory_growth-9"}

@@ -114,7 +114,7 @@ class Case:
         return (
             net >= _LEAST_SECONDS[self.worst.cause] * (_HELD if held else 1)
             and self.cost >= _LEAST_COST[held]
-            and (held or lately >= _LEAST_COST[held] or len(pauses) > 2 * _FEWEST_PAUSES)
+            and (held or lately >= _LEAST_COST[True] or len(pauses) > 2 * _FEWEST_PAUSES)
         )
 
     def hides(self, other: "Case") -> bool:
@@ -163,7 +163,7 @@ def costly_cases(symptoms: Mapping[int, Stalls], findings: Sequence[Finding]) ->
     """The costliest first. `findings` are those that hold already."""
     places: dict[object, dict[int, Stall]] = defaultdict(dict)
     for rank, symptom in symptoms.items():
-        for stall in symptom.stalls:
+        for stall in (each for each in symptom.stalls if each.pauses):
             places[stall.cause, None if stall.cause == "gc" else stall.location][rank] = stall
     held = {each.location for each in findings if each.kind == "stall"}
     cases = [case for case in map(Case, places.values()) if case.is_costly(case.location in held)]

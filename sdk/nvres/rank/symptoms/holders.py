@@ -16,6 +16,7 @@ from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from nvres.log import log
 from nvres.wire import limits
 from nvres.wire.locations import Location, is_library
 from nvres.wire.text import clip
@@ -61,14 +62,21 @@ class HolderSearch:
 
     def advance(self, now: float, step: int, bytes_a_step: float, on_gpu: bool) -> Holder | None:
         """Call while memory grows. A search takes two calls, and is repeated ever more rarely."""
-        if now < self._due:
-            return self._holder
+        if now >= self._due:
+            try:
+                self._count(now, step, bytes_a_step, on_gpu)
+            except Exception:  # The objects are the user's, and may be anything.
+                log.debug("cannot search for what keeps memory", exc_info=True)
+                self._due = float("inf")
+        return self._holder
+
+    def _count(self, now: float, step: int, bytes_a_step: float, on_gpu: bool) -> None:
         before, self._lengths = self._lengths, None
         found = _containers(sys._current_frames().get(self._thread() or 0))
         if before is None:
             self._lengths = {key: _length(each) for key, (each, _) in found.items()}
             self._step, self._due = step, now + _SECONDS_BETWEEN_COUNTS
-            return self._holder
+            return
         self._due = now + _SECONDS_BETWEEN_SEARCHES * 2**self._searches
         self._searches += 1
         grown = bytes_a_step * (step - self._step)
@@ -80,7 +88,6 @@ class HolderSearch:
         weight, paths = max(weighed, key=lambda pair: pair[0], default=(0, []))
         if paths and weight >= _LEAST_SHARE * grown:
             self._holder = Holder(_spelling(paths[0]), _filling_line(paths))
-        return self._holder
 
 
 # What the user's variables hold. None of this calls a method of the user's classes.
@@ -90,7 +97,11 @@ def _containers(frame: FrameType | None) -> dict[int, tuple[Any, list[_Path]]]:
     """By id, each with the ways to it. The nearest to a variable are searched first."""
     found: dict[int, tuple[Any, list[_Path]]] = {}
     seen: dict[int, object] = {}
-    queue: deque[tuple[_Path, object]] = deque(((n,), value) for n, value in _variables(frame))
+    # A tensor that is referred to from here could not be freed during the search.
+    leaves = (*_PLAIN, getattr(sys.modules.get("torch"), "Tensor", int))
+    queue: deque[tuple[_Path, object]] = deque(
+        ((name,), value) for name, value in _variables(frame) if not issubclass(type(value), leaves)
+    )
     while queue:
         path, value = queue.popleft()
         if issubclass(type(value), _CONTAINERS):
@@ -100,7 +111,7 @@ def _containers(frame: FrameType | None) -> dict[int, tuple[Any, list[_Path]]]:
             queue += (
                 ((*path, name), part)
                 for name, part in _parts(value)
-                if not issubclass(type(part), _PLAIN)
+                if not issubclass(type(part), leaves)
             )
     return found
 
@@ -149,7 +160,7 @@ def _parts(value: Any) -> Iterator[tuple[_Name, object]]:
     kind = type(value)
     if issubclass(kind, dict):
         if dict.__len__(value) <= _MOST_ITEMS:
-            for key, part in dict.copy(value).items():
+            for key, part in list(dict.items(value)):
                 yield _Name(key if type(key) is str else "", is_key=True), part
     elif kind in (list, tuple):
         if len(value) <= _MOST_ITEMS:

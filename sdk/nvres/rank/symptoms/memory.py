@@ -20,6 +20,8 @@ _SLICES = 5
 _FEWEST_STEPS = 10
 _LEAST_BYTES, _LEAST_SHARE = 24e6, 0.01
 _POINTS_KEPT = 256
+_READINGS_TO_CLEAR = 4
+"""One is too few: a script frees its memory just after its last step."""
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -63,16 +65,16 @@ class Trend:
 
     def _steady_over(self, span: float) -> Growth | None:
         times, used = self._times, self._used
-        start = times[-1] - span
-        first = bisect_left(times, start)
+        first = bisect_left(times, times[-1] - span)
         if used[-1] - used[first] < max(_LEAST_BYTES, _LEAST_SHARE * used[-1]):
             return None
         # Memory that is freed now and then, as by the garbage collector, reaches no new height.
-        if used[-1] < max(used[:first], default=0):
+        if used[-1] < max(used[:first], default=0) + _LEAST_BYTES / 2:
             return None
-        edges = [bisect_left(times, start + span * n / _SLICES) for n in range(_SLICES)]
+        # The slices hold equally many steps, since a job's pace varies more than its leak does.
+        start, steps = self._steps[first], self._steps[-1] - self._steps[first]
+        edges = [bisect_left(self._steps, start + steps * n / _SLICES) for n in range(_SLICES)]
         slices = [used[a:b] for a, b in pairwise([*edges, len(used)])]
-        steps = self._steps[-1] - self._steps[first]
         if steps < _FEWEST_STEPS or not all(slices):
             return None
         # The lowest reading of each slice leaves out what a step needs only for a moment.
@@ -92,16 +94,18 @@ class MemoryWatch:
         self._trends = {"host": Trend(), "gpu": Trend()}
         self._search = HolderSearch(thread)
         self._process = psutil.Process()
-        self._step = _WARM_UP_STEPS
+        self._step, self._misses = _WARM_UP_STEPS, 0
         self._growth: MemoryGrowth | None = None
 
     def sample(self, now: float, step: int, gpu: GpuReading | None) -> MemoryGrowth | None:
         """The growth that ends soonest. Only steps change that, and not what follows the last."""
         if step > self._step:
             self._step = step
-            found = self._growing(now, step, gpu)
-            self._growth = min(found, key=_seconds_left, default=None)
-            if growth := self._growth:
+            growth = min(self._growing(now, step, gpu), key=_seconds_left, default=None)
+            self._misses = 0 if growth else self._misses + 1
+            if self._misses >= _READINGS_TO_CLEAR:
+                self._growth = None
+            elif growth:
                 rate = growth.grown / growth.steps
                 holder = self._search.advance(now, step, rate, growth.of == "gpu") or Holder()
                 self._growth = replace(growth, holder=holder.name, location=holder.location)

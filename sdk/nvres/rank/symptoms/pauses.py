@@ -63,10 +63,18 @@ class Looks:
     starved: float = 0
     at_new_epoch: bool = False
 
+    def add(self, look: Look) -> None:
+        """The looks of a long pause are joined, to leave room for those before them."""
+        last = self.taken[-1] if len(self.taken) > _LOOKS_KEPT // 4 else None
+        if last and (last.place, last.stretch) == (look.place, look.stretch):
+            look = look._replace(seconds=self.taken.pop().seconds + look.seconds)
+        self.taken.append(look)
+
     def within(self, seconds: float) -> list[Look]:
         """Those of the step's last seconds. Before them a CPU may have waited for its GPU."""
         since = self.taken[-1].at - seconds if self.taken else 0
-        return [look for look in self.taken if look.at >= since]
+        late = (look for look in self.taken if look.at > since)
+        return [look._replace(seconds=min(look.seconds, look.at - since)) for look in late]
 
 
 class _Found(NamedTuple):

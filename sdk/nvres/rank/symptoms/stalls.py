@@ -92,7 +92,7 @@ class StallSampler:
             )
         if ended := recorder.loader_ended:
             looks.at_new_epoch |= ended[0] == tick.step
-        looks.taken.append(Look(tick.at, seconds, place, tick.work))
+        looks.add(Look(tick.at, seconds, place, tick.work))
 
     def _gpu_has_work(self) -> bool:
         """Whatever the CPU does meanwhile holds nothing up."""

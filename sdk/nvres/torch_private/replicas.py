@@ -41,6 +41,7 @@ def hook_loading(hook: Hook) -> None:
 def hook_clipping(hook: Hook) -> None:
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _hook(torch.nn.utils, name, hook)
+        setattr(torch.nn.utils.clip_grad, name, getattr(torch.nn.utils, name))  # For pickle.
 
 
 def _hook(owner: object, name: str, hook: Hook) -> None:

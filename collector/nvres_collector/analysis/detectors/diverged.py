@@ -67,7 +67,7 @@ def _compare(group: Replicas) -> Finding | None:
         return None  # A script may perturb its weights for a moment.
     odd = _odd_ones(apart[-1])
     equal = common[-1] if common else None
-    cause = _unsynced(group) or _cause(group, odd, [*common[-1:], *apart[:2]], equal)
+    cause = _unsynced(group, odd) or _cause(group, odd, [*common[-1:], *apart[:2]], equal)
     who = "the replicas' weights differ"
     if odd:
         who = f"the weights of {name_ranks(odd)} differ from the other replicas'"
@@ -103,8 +103,10 @@ def _line(group: Replicas, call: Call, ranks: tuple[int, ...] = ()) -> Location 
     return next(filter(None, lines), None)
 
 
-def _unsynced(group: Replicas) -> _Cause | None:
+def _unsynced(group: Replicas, odd: tuple[int, ...]) -> _Cause | None:
     reasons = {replica.unsynced for replica in group.values()}
+    if odd and None not in reasons:
+        return None  # Most are equal, so the script averages its gradients by other means.
     if "bypass" in reasons:
         return _Cause(
             "bypass",
@@ -134,7 +136,7 @@ def _cause(
         return []
 
     since = next(iter(equal.values())).tick if equal else 0
-    loads = tuple(rank for rank, sample in around[-1].items() if sample.loaded >= max(since, 1))
+    loads = tuple(rank for rank, sample in around[-1].items() if sample.loaded >= since)
     if spread(lambda sample: sample.skipped):
         advice = (
             "Have all ranks take or skip each optimizer step together: all-reduce the decision."
@@ -149,7 +151,8 @@ def _cause(
         advice = "Clip and scale gradients alike on every rank, and check any communication hook."
         words = "gradients differ between ranks after the all-reduce"
         return _Cause("gradients", words, f"{advice} {_NO_RESTART}", _line(group, "clip", odd))
-    if loads := loads or (() if equal else _loaded_alone(group)):
+    loads = loads if equal else _loaders(group)
+    if loads and (not odd or set(loads) == set(odd)):
         advice = "Load the same weights on every rank, or load them before wrapping in DDP."
         words = f"{name_ranks(loads)} loaded weights after DDP had made them equal"
         return _Cause("loaded", words, f"{advice} {_NO_RESTART}", _line(group, "load", loads))
@@ -161,8 +164,7 @@ def _cause(
     )
 
 
-def _loaded_alone(group: Replicas) -> tuple[int, ...]:
-    """The ranks that loaded weights before their first step."""
+def _loaders(group: Replicas) -> tuple[int, ...]:
     return tuple(rank for rank, replica in group.items() if "load" in (replica.lines or {}))
 
 

@@ -5,9 +5,10 @@ wrong there is only a suspicion, since a GradScaler or the script may skip the u
 confirmed when the weights go bad, and dropped when the gradients have been cleared.
 """
 
+import cmath
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
@@ -103,7 +104,7 @@ class NanWatch:
         self._watched: list[_Place] | None = None
         self._handles: list[Any] = []
         self._gradients: list[Tensor] | None = None
-        """The sums of this pass's watched gradients. None between passes."""
+        """The sums of this pass's watched gradients, unless finite. None between passes."""
         self._inputs: list[Tensor] = []
         self._input_line: Location | None = None
 
@@ -116,12 +117,12 @@ class NanWatch:
 
     def forward(self, arguments: tuple[Any, ...]) -> None:
         """An input that is part of a graph is left out, since holding it would hold its model."""
-        self._inputs = [
-            each
-            for each in _flattened(arguments)
-            if type(each) is Tensor and each.is_floating_point() and each.grad_fn is None
-        ]
-        self._input_line = caller() if self._inputs else None
+        self._inputs = inputs = []
+        for argument in arguments:
+            for each in (argument,) if type(argument) is Tensor else _members(argument):
+                if type(each) is Tensor and each.is_leaf and each.dtype.is_floating_point:
+                    inputs.append(each)
+        self._input_line = caller() if inputs else None
 
     def backward(self, root: Any) -> Callable[[bool], None] | None:
         """Returns what to call when the pass has ended."""
@@ -130,6 +131,11 @@ class NanWatch:
             self._choose()
         if self._handles and not replicas.may_hook_gradients():
             self.unhook()
+        if self._suspicion.report is None and _is_known_finite(root):
+            if not self._handles:
+                return None
+            self._gradients = []
+            return partial(self._after_good_loss, root, inputs)
         loss = readable(root)
         if loss is None or not (loss.is_cpu or self._readback.may_launch()):
             return None
@@ -163,7 +169,7 @@ class NanWatch:
             for optimizer in self._optimizers
             for number, group in enumerate(getattr(optimizer, "param_groups", ()))
             for position, each in enumerate(group["params"])
-            if each.requires_grad
+            if each.requires_grad and readable(each) is not None
         ]
         places = [each for each in places if each.get().numel() <= _SMALL] or places
         spread = {round(n * (len(places) - 1) / (_WATCHED - 1)) for n in range(_WATCHED)}
@@ -183,18 +189,26 @@ class NanWatch:
 
     @dynamo.never_compiled(nor_callees=True)
     def _see_gradient(self, gradient: Tensor | None) -> None:
-        if self._gradients is not None and (found := readable(gradient)) is not None:
-            self._gradients.append(_total(found))
+        if self._gradients is not None and type(gradient) is Tensor and not gradient.is_sparse:
+            try:
+                total = _total(gradient.detach() if gradient.requires_grad else gradient)
+                if not _is_known_finite(total):
+                    self._gradients.append(total)
+            except RuntimeError:
+                pass  # Torch can't sum this kind, and an error here would end the user's pass.
+
+    def _after_good_loss(self, loss: Tensor, inputs: list[Tensor], returned: bool) -> None:
+        if self._gradients:
+            self._after_backward(loss.detach(), inputs, [], returned)
+        self._gradients = None
 
     def _after_backward(
         self, loss: Tensor, inputs: list[Tensor], kept: list[Tensor], returned: bool
     ) -> None:
         gradients, self._gradients = self._gradients or [], None
         total = _total(loss) if loss.dim() else loss
-        if loss.is_cpu and self._suspicion.report is None:
-            now = [each.item() for each in (total, *gradients) if each.is_cpu]
-            if _are_finite(now):
-                return
+        if not (gradients or self._suspicion.report) and _is_known_finite(total):
+            return
         # A GPU's answer comes too late to look any closer, so all is asked of it at once.
         weights = self._parameters() if loss.is_cpu else self._watched_parameters()
         weights = [each for each in weights if readable(each) is not None]
@@ -242,6 +256,16 @@ def _are_finite(numbers: Numbers) -> bool:
     return all(map(math.isfinite, numbers))
 
 
+def _is_known_finite(scalar: Any) -> bool:
+    """Only a CPU can say at once, which spares its healthy steps all the rest."""
+    return (
+        type(scalar) is Tensor
+        and scalar.is_cpu
+        and not scalar.ndim
+        and cmath.isfinite(scalar.item())
+    )
+
+
 def _total(tensor: Tensor) -> Tensor:
     """Finite if all its numbers are. Half precision would overflow."""
     return tensor.sum() if tensor.element_size() >= 4 else tensor.sum(dtype=torch.float32)
@@ -251,12 +275,7 @@ def _totals(tensors: list[Any]) -> list[Tensor]:
     return [_total(found) for each in tensors if (found := readable(each)) is not None]
 
 
-def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
-    """A batch may be a dict or a list of tensors."""
-    for each in arguments:
-        if isinstance(each, dict):
-            yield from each.values()
-        elif isinstance(each, list | tuple):
-            yield from each[:_MOST_INPUTS]
-        else:
-            yield each
+def _members(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, dict):
+        return batch.values()
+    return batch[:_MOST_INPUTS] if isinstance(batch, list | tuple) else ()

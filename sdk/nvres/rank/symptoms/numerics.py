@@ -104,7 +104,6 @@ class NumberWatcher:
         return self._nans.backward(args[0][0]) if is_training else None
 
     def _optimize(self, args: Args, kwargs: Kwargs) -> Finish | None:
-        self._follow_restarts()
         self._nans.add_optimizer(args[0])
         self._sums.update(args[0])
         return _if_returned(self._nans.follow_up) if self._nans.has_open_questions else None

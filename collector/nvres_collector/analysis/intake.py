@@ -50,6 +50,8 @@ class ScoredRank:
     group_refused: bool = False
     layers: int | None = None
     """Equal for pipeline stages that are made of the same layers."""
+    prefetches: bool = False
+    """Its loader has workers."""
     on_gpu: bool = False
     cpu_wait_share: float | None = None
     steps_without_gpu: int = 0

@@ -8,6 +8,7 @@ import numpy as np
 from nvres.wire.sections import TRANSFERS
 from nvres_collector.analysis.intake import JobLayout, StepBlock, typical_cpu_wait
 from nvres_collector.analysis.statistics import (
+    FEWEST,
     Floats,
     PeerGroups,
     median,
@@ -16,9 +17,9 @@ from nvres_collector.analysis.statistics import (
     zeroed,
 )
 
-STEP, INPUT, COMMUNICATION, WAITED = range(4)
+STEP, INPUT, WORST_INPUT, COMMUNICATION, WAITED = range(5)
 """The columns of `losses_by_step`."""
-_FEWEST, _KEPT = 12, 48
+_FEWEST_FOR_COMMUNICATION, _KEPT = 12, 48
 _LEAST_SECONDS = {True: 0.001, False: 0.01}
 """On a GPU's clock, and on a CPU's, where any call to another process takes milliseconds."""
 _HELD = 0.7
@@ -51,7 +52,7 @@ class Loss(NamedTuple):
 
 
 def losses_by_step(block: StepBlock, step: Floats, layout: JobLayout, peers: PeerGroups) -> Floats:
-    """Each step's length, its two losses, and 1 if it waited noticeably for data."""
+    """Each step's length, its losses, and 1 if it waited noticeably for data."""
     loading = block.seconds[:, layout.places("input")]
     loading = np.where(np.isnan(loading).all(1), np.float32(np.nan), zeroed(loading).sum(1))
     # A pipeline waits for its first stage's data, whatever the other stages load.
@@ -64,7 +65,8 @@ def losses_by_step(block: StepBlock, step: Floats, layout: JobLayout, peers: Pee
     least = np.where(np.isnan(block.seconds).all(1), np.float32(np.nan), waits).min(-1)
     if bubble is None and len(peers.groups) > 1:
         least[:] = 0  # These waits may hold a pipeline's bubble, in which every rank has a part.
-    return np.stack([step, data, least, data > _NOTICEABLE * step], 1, dtype=np.float32)
+    columns = step, data, zeroed(loading).max(-1), least, data > _NOTICEABLE * step
+    return np.stack(columns, 1, dtype=np.float32)
 
 
 class SharedLosses:
@@ -72,7 +74,7 @@ class SharedLosses:
 
     def __init__(self, layout: JobLayout) -> None:
         self._layout = layout
-        self._samples = unknown(0, 4)
+        self._samples = unknown(0, 5)
 
     def forget(self) -> None:
         self._samples = self._samples[:0]
@@ -81,19 +83,31 @@ class SharedLosses:
         usable = np.isfinite(samples).all(1) & (samples[:, STEP] > 0)
         self._samples = shifted(self._samples, samples[usable], _KEPT)
 
-    def to_input(self) -> Loss | None:
+    def to_input(self, held: bool) -> Loss | None:
         """A mean, since workers deliver in bursts. It leaves out saves, evaluations and epochs."""
         samples = self._samples
-        if len(samples) < _FEWEST or samples[:, WAITED].mean() < _RECURRING:
+        if len(samples) < FEWEST or samples[:, WAITED].mean() < _RECURRING:
             return None
         usual = samples[samples[:, STEP].argsort()[: len(samples) - len(samples) // 8]].mean(0)
-        lost = float(usual[INPUT])
-        return self._loss(lost, float(usual[STEP]), lost * self._cpu_wait())
+        typical, worst = (
+            self._loss(lost, float(usual[STEP]), lost * self._cpu_wait())
+            for lost in usual[[INPUT, WORST_INPUT]].tolist()
+        )
+        return worst if self.prefetches and typical.exceeds(_NOTICEABLE, held) else typical
+
+    @property
+    def prefetches(self) -> bool:
+        """Workers load while their rank waits for its peers, which hides most of their delay.
+
+        Beside one slow loader the others would get ahead. If they too keep their ranks waiting,
+        all are slow, and which rank waits longest is chance.
+        """
+        return bool(self._layout.ranks) and all(rank.prefetches for rank in self._layout.ranks)
 
     def to_communication(self) -> Loss | None:
         """On a CPU, a collective also lasts for as long as any of its threads waits for a core."""
         samples = self._samples
-        if len(samples) < _FEWEST or len(self._layout.ranks) < 2:
+        if len(samples) < _FEWEST_FOR_COMMUNICATION or len(self._layout.ranks) < 2:
             return None
         usual = median(samples, 0)
         step = float(usual[STEP])

@@ -18,9 +18,8 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         kind="communication_bound",
         section=measured.profile.longest_section("wait"),
         cost=round(loss.share, 4),
-        summary=f"the job is communication-bound: every rank spends {duration(loss.lost)} a step "
-        f"in collectives such as the gradients' all-reduce, which is {percent(loss.share)} of "
-        "the step",
+        summary=f"all ranks spend {duration(loss.lost)} a step communicating, in collectives such "
+        f"as the gradients' all-reduce, which is {percent(loss.share)} of the step",
         advice="Check the network and interconnect between the ranks, or communicate less: "
         "accumulate gradients over more batches (no_sync), enlarge the batch, or reduce in a "
         f"lower precision. {NO_RANK_AT_FAULT}",

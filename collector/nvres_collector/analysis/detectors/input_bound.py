@@ -11,6 +11,7 @@ from nvres_collector.analysis.evidence import (
     percent,
     shortage_of_cpu,
 )
+from nvres_collector.analysis.shared_losses import Loss
 
 _SHARE = 0.2
 _ADVICE = (
@@ -19,14 +20,19 @@ _ADVICE = (
 )
 
 
+def costly_loss(evidence: Evidence) -> Loss | None:
+    held = evidence.held("input_bound")
+    loss = evidence.measurements.losses.to_input(held)
+    return loss if loss and loss.exceeds(_SHARE, held) else None
+
+
 def detect(evidence: Evidence) -> Iterator[Finding]:
     measured = evidence.measurements
-    loss, profile = measured.losses.to_input(), measured.profile
-    if loss is None or not loss.exceeds(_SHARE, evidence.held("input_bound")):
+    profile = measured.profile
+    if (loss := costly_loss(evidence)) is None:
         return
-    who = "every rank waits" if len(profile.peers.groups) == 1 else "the pipeline waits"
     summary = (
-        f"the job is input-bound: {who} {duration(loss.lost)} a step for data, "
+        f"all ranks lose {duration(loss.lost)} a step waiting for data, "
         f"which is {percent(loss.share)} of the step"
     )
     advice = _ADVICE
@@ -38,6 +44,6 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         cost=round(loss.share, 4),
         summary=summary,
         advice=f"{advice} {NO_RANK_AT_FAULT}",
-        evidence=(describe_loss("a typical rank waits", loss, measured),),
+        evidence=(describe_loss("data holds the job up for", loss, measured),),
         restart_helps=False,
     )

@@ -44,6 +44,8 @@ class Recorder:
         """This rank's part of a pipeline. It names the peers if the script does not."""
         self.stage_layers: int | None = None
         """A checksum that is equal for stages that are made of the same layers."""
+        self.prefetches = False
+        """A loader with workers has been started."""
         self.step_numbers = StepNumbers()
         self.resets = 0
         """How often the steps have been counted from 0, by `reset` or `begin_generation`."""

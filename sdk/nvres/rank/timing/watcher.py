@@ -102,6 +102,8 @@ class Watcher:
             hook.attach(partial(calls.hook_waiting_methods, module))
 
     def _load(self, args: Args, kwargs: Kwargs) -> Finish | None:
+        if getattr(args[0], "num_workers", 0):
+            self._recorder.prefetches = True
         self._data.__enter__()
         return partial(self._loaded, args[0])
 

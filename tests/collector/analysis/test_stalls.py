@@ -46,9 +46,10 @@ def test_it_has_the_rank_the_line_the_period_and_the_cost():
         pausing(0.2, cause="save"),
         pausing(0.4, starved=0.8),
         pausing(0.2, every=5, first=100_000),
+        replace(pausing(1, every=4, cause="loader"), inside=ITEM),
         Stall("other", ()),
     ],
-    ids=["once", "twice", "rare", "cheap save", "busy host", "a burst in a long run", "empty"],
+    ids=["once", "twice", "rare", "cheap save", "busy host", "a burst", "too few workers", "empty"],
 )
 def test_these_are_no_finding(pauses):
     assert findings({2: pauses}) == ()

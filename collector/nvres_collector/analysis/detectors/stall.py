@@ -21,6 +21,7 @@ _HELD = 0.6
 _FEWEST_PAUSES = 3
 _LONG_SECONDS = 2.0
 """Two pauses are enough if both are this long."""
+_USUAL_WORKERS = 16
 _LOOK_BACK_SECONDS = 60.0
 _ALIKE = 0.9
 _RANKS_ASKED = 64
@@ -103,10 +104,18 @@ class Case:
         [(line, count)] = lines.most_common(1)
         return line if 2 * count > lines.total() else None
 
+    @property
+    def is_short_of_input(self) -> bool:
+        """Workers that can't keep up deliver together, with one long wait in each round."""
+        stall, pauses = self.worst, self.pauses
+        awaits_workers = stall.cause == "loader" and stall.inside and not stall.at_new_epoch
+        steps = pauses[-1].step - pauses[0].step
+        return bool(awaits_workers) and steps <= _USUAL_WORKERS * (len(pauses) - 1)
+
     def is_costly(self, held: bool) -> bool:
         pauses = self.pauses
         is_long = len(pauses) > 1 and min(pause.seconds for pause in pauses) >= _LONG_SECONDS
-        if len(pauses) < _FEWEST_PAUSES and not is_long:
+        if (len(pauses) < _FEWEST_PAUSES and not is_long) or self.is_short_of_input:
             return False
         net = fmean(pause.seconds * (1 - pause.starved) for pause in pauses)
         # A few short pauses close together say little about the rest of a run.

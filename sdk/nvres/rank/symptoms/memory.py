@@ -57,6 +57,8 @@ class Trend:
 
     def growth(self) -> Growth | None:
         """Over the longest time in which it has been steady, up to now."""
+        if self._used[-1] - min(self._used) < _LEAST_BYTES:
+            return None
         spans, span = [], self._times[-1] - self._times[0]
         while span >= _SHORTEST_SPAN:
             spans.append(span)

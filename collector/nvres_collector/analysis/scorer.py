@@ -12,7 +12,7 @@ from nvres.wire.telemetry import GpuReading, Timings
 from nvres.wire.text import duration, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import INPUT, OUTSIDE, OWN_PAST, RECENT, WORK, StepProfile
-from nvres_collector.analysis.evidence import Evidence, listing, name, percent
+from nvres_collector.analysis.evidence import Evidence, listing, name, percent, shortage_of_cpu
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, detect
 from nvres_collector.analysis.intake import MOST_GROUPS, Aligner, JobLayout, ScoredRank, StepBuffer
 from nvres_collector.analysis.measurements import WARM_UP, Measurements
@@ -238,6 +238,8 @@ def _notes(
             "can't tell waiting from work, as no section is a wait: a delay inside a section with "
             "a collective, or outside all sections, goes unseen; nvres.watch() times waits apart"
         )
+    if not layout.mostly_on_gpu and (cause := shortage_of_cpu(profile)):
+        lines.append(f"{cause.words}, which may hide uneven work or a slow network")
     if 0 < len(measured.window.step) < FEWEST:
         lines.append(f"too few steps to judge: a finding needs {FEWEST} samples")
     if layout.too_many_sections:

@@ -89,8 +89,10 @@ class SharedLosses:
         if len(samples) < FEWEST or samples[:, WAITED].mean() < _RECURRING:
             return None
         usual = samples[samples[:, STEP].argsort()[: len(samples) - len(samples) // 8]].mean(0)
+        # A worker that hands a batch over needs a CPU too.
+        doubt = self._cpu_wait() * (2 if self.prefetches else 1)
         typical, worst = (
-            self._loss(lost, float(usual[STEP]), lost * self._cpu_wait())
+            self._loss(lost, float(usual[STEP]), lost * doubt)
             for lost in usual[[INPUT, WORST_INPUT]].tolist()
         )
         return worst if self.prefetches and typical.exceeds(_NOTICEABLE, held) else typical

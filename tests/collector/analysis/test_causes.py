@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from nvres.wire.telemetry import GpuReading
-from tests.support.simulation import SimulatedJob, with_step
+from tests.support.simulation import NOISY, SimulatedJob, with_step
 
 
 def gpu(mhz, *reasons):
@@ -79,3 +79,10 @@ def test_all_ranks_of_one_host_are_one_finding_and_its_name_stays_text():
     (finding,) = job.run(12, slow=dict.fromkeys(range(4, 8), 1.3)).findings
     assert finding.ranks == (4, 5, 6, 7)
     assert finding.summary.startswith("all of n2?[2J (ranks 4-7) is up to")
+
+
+def test_ranks_that_take_turns_on_too_few_cores_get_a_note_and_no_finding():
+    job = SimulatedJob(4, NOISY)
+    scores = job.run(60, edit=lambda _, timings: replace(timings, cpu_wait_share=0.4))
+    assert job.ever() == set()
+    assert scores.notes[0].startswith("ranks wait for a CPU 40% of the time")

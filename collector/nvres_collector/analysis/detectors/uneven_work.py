@@ -8,6 +8,7 @@ from nvres.wire.text import duration
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import GC, RECENT, StepProfile
 from nvres_collector.analysis.evidence import NO_RANK_AT_FAULT, Evidence, percent, shortage_of_cpu
+from nvres_collector.analysis.intake import typical_cpu_wait
 from nvres_collector.analysis.statistics import MAD_TO_SD, mean, median, spread_out, usual
 
 _VARIATION = {False: 0.045, True: 0.035}
@@ -46,7 +47,9 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     if not excess / step > _COST[held]:
         return
     on_gpu = profile.ranks[columns[0]].on_gpu
-    if not (has_cause or on_gpu or excess > _CPU_NOISE_SECONDS[held]):
+    # Ranks that take turns on too few cores finish equal work at different moments.
+    noise = _CPU_NOISE_SECONDS[held] + step * typical_cpu_wait(profile.ranks)
+    if not (has_cause or on_gpu or excess > noise):
         return
     summary, advice = _explain(variation, overload, pauses > excess / 2, profile)
     yield Finding(

@@ -6,7 +6,8 @@ by round, and each round is compared with its neighbour. Time is the training th
 - A section is an empty `with` block. The bare one is a slotted context manager, looked up by name,
   that reads the clock twice. NVRx 0.4.1 runs with CUPTI and `torch.cuda.synchronize` stubbed out.
 - `watch()` is the difference on a DDP step (one gloo rank) with a DataLoader and 150 layers that
-  compute next to nothing, since each layer's call passes one check of ours.
+  compute next to nothing, since each layer's call passes one check of ours. With a peer, which the
+  rank is only told that it has, it also looks at gradients for NaN and takes checksums.
 - The background is every thread but the training one, at 100 steps a second of five sections.
 
 No GPU is involved. `tests/gpu/test_timing.py` measures what CUDA events add.
@@ -62,10 +63,11 @@ def sections(targets):
 
 
 def watch(targets):
-    times = measure(["unwatched", "watched"], rounds=150)
+    times = measure(["unwatched", "watched", "watched_with_peer"], rounds=150)
     targets.note("step without watch()", f"{1e3 * median(times['unwatched']):.3f} ms")
-    pairs = zip(times["watched"], times["unwatched"], strict=True)
-    judge(targets, "watch() adds", [1e3 * (on - off) for on, off in pairs], 0.15, " ms")
+    for case, what in (("watched", "watch() adds"), ("watched_with_peer", "with a peer it adds")):
+        pairs = zip(times[case], times["unwatched"], strict=True)
+        judge(targets, what, [1e3 * (on - off) for on, off in pairs], 0.15, " ms")
 
 
 def background(targets):

@@ -111,6 +111,17 @@ def watched():
     return unwatched()
 
 
+def watched_with_peer():
+    """A rank that believes that it has a peer also looks at gradients, and takes checksums."""
+    import torch
+
+    from nvres.torch_private import replicas
+
+    replicas.world_size = lambda: 2
+    torch.distributed.get_process_group_ranks = lambda group: [0, 1]
+    return watched()
+
+
 def background():
     """The share of a core used by all threads but the training one, at 100 steps a second."""
     nvres = connected()

@@ -85,6 +85,7 @@ def test_a_divergence_keeps_its_words_until_the_replicas_are_equal_again():
     assert detect(job(later, sums(7, 2, first=100)), previous=known) == []
 
 
-def test_a_restart_forgets_both():
-    assert named({2: ORIGIN}, "done", generation=1) == []
-    assert named({rank: sums(rank, rank) for rank in range(4)}, generation=1) == []
+def test_a_restart_forgets_both_once_the_job_runs_again():
+    assert named({2: ORIGIN}, generation=1) == [(2,)]
+    running = (process(n, ORIGIN, sums(n, n), pulse=Pulse(1)) for n in range(4))
+    assert detect(running, generation=1) == []

@@ -1,6 +1,7 @@
 """NaN or infinity, and where it first appeared."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nvres.wire.numerics import BadNumbers
 from nvres.wire.text import name_ranks, plain
@@ -38,6 +39,9 @@ _ADVICE_FOR_ALL = {
 
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
+    # NaN may be what the job restarts for. It holds until a rank is heard of in the new generation.
+    if is_over := evidence.generation > 0 and not any(each.pulse for each in evidence.ranks):
+        evidence = replace(evidence, generation=evidence.generation - 1)
     reports = {rank: one for rank, one in evidence.symptoms(BadNumbers).items() if one.where}
     if not reports:
         return
@@ -46,7 +50,7 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         return  # The script may yet skip that update.
     is_old = any(one.is_old for one in reports.values())
     active = (each for each in evidence.ranks if each.rank is not None)
-    if all(_has_had_its_say(each, reports.get(each.label), is_old) for each in active):
+    if is_over or all(_has_had_its_say(each, reports.get(each.label), is_old) for each in active):
         yield _finding(reports)
     else:
         yield from (each for each in evidence.previous if each.kind == "bad_numbers")

@@ -25,7 +25,7 @@ from nvres.wire.locations import Location
 from nvres.wire.numerics import MODELS, PARTS, SAMPLES, Call, Replica, Sample
 from nvres.wire.text import clip
 
-_SHORTEST_STRIDE, _LONGEST_STRIDE = 4, 64
+_SHORTEST_STRIDE, _LONGEST_STRIDE = 4, 256
 _LANDMARKS = 4
 _PATIENCE = {"bypass": 16, "no_sync": 64, None: 64}
 """The ticks for which a script that does without DDP's averaging may yet average the weights."""

@@ -13,6 +13,7 @@ class Scenario:
     kind: str | None
     """None for a healthy job, which must get no finding."""
     reason: str | None = None
+    """Only hangs and deaths have fixed reasons."""
     _: KW_ONLY
     layout: str = "ddp=4"
     has_culprit: bool = True

@@ -54,7 +54,7 @@ class Trial:
     def is_kind_right(self):
         if self.scenario.kind is None:
             return not self.seen
-        return bool(self.finding) and self.finding["reason"] == self.scenario.reason
+        return bool(self.finding) and self.scenario.reason in (None, self.finding["reason"])
 
     @property
     def is_culprit_right(self):

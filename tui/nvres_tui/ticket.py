@@ -19,7 +19,7 @@ _MOST_ROWS = 10
 _MOST_RESTARTS = 5
 _MOST_STACKS = 3
 _MOST_HOSTS = 4
-_STACK_LINES = 16
+_STACK_LINES, _STACK_HEAD = 20, 6
 
 Block = list[str]
 """The lines of one paragraph, list or table."""
@@ -34,8 +34,9 @@ class ExplainedFinding(Finding, frozen=True, kw_only=True):
 
 
 def run_page(
-    snapshot: Snapshot, is_live: bool, findings: Sequence[ExplainedFinding], notes: Sequence[str]
+    snapshot: Snapshot, is_live: bool, findings: Sequence[ExplainedFinding], traceback: str = ""
 ) -> list[str]:
+    """`traceback` is that of the fault that ended the run."""
     facts = (
         f"Run {snapshot.run}",
         counted(snapshot.world_size, "rank"),
@@ -52,9 +53,11 @@ def run_page(
         blocks.append([_nothing_found(snapshot)])
     blocks += _findings(findings)
     shown = {stack for finding in findings[:_MOST_FINDINGS] for stack in finding.evidence}
+    if traceback and traceback not in shown:
+        blocks += [["## Traceback"], _stack(traceback)]
     blocks += _stacks([group for group in snapshot.stacks if group.text not in shown])
     blocks += _restarts(snapshot.restarts, snapshot.restart_count)
-    return _page([*blocks, *_notes(notes)])
+    return _page([*blocks, *_notes(snapshot.notes)])
 
 
 def folder_page(
@@ -197,7 +200,7 @@ def _lines_of(words: str) -> Block:
 def _stack(stack: str) -> Block:
     lines = text.plain_lines(text.fold_stack(stack)).split("\n")
     if len(lines) > _STACK_LINES:
-        lines = [lines[0], "  ...", *lines[2 - _STACK_LINES :]]
+        lines = [*lines[:_STACK_HEAD], "  ...", *lines[_STACK_HEAD + 1 - _STACK_LINES :]]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", stack))])
     return [f"{fence}text", *lines, fence]
 

@@ -183,7 +183,8 @@ def folded_frames(text: str) -> list[StackFrame | str]:
 def _stand_in(frames: list[StackFrame]) -> StackFrame:
     """Our own wrappers of torch's calls say less than the frame that called them."""
     telling = [frame for frame in frames if "/nvres/torch_private/" not in frame.location.file]
-    return replace((telling or frames)[-1], hidden=len(frames) - 1)
+    is_reversed = ", in " not in frames[0].lines[0]  # faulthandler begins with the innermost.
+    return replace((telling or frames)[0 if is_reversed else -1], hidden=len(frames) - 1)
 
 
 def fold_stack(text: str) -> str:

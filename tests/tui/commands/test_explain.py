@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from nvres.wire.locations import Location
 from nvres.wire.nodes import Outcome
 from nvres.wire.text import fold_stack
-from nvres.wire.views import CollectiveView, Restart, StackGroup
+from nvres.wire.views import CollectiveView, Finding, Restart, StackGroup
 from nvres_tui.ticket import ExplainedFinding, run_page
 from tests.support.findings import IN_FLIGHT, MISMATCH
 from tests.support.journals import START, event, record, snapshot, state
@@ -55,6 +55,16 @@ def test_status_has_the_reason_the_line_and_the_collectives(nvres):
     lines = [line.strip() for line in nvres("status").out.split("\n")]
     assert {"Reason: mismatch", "Line: /home/train.py:31 (main)"} <= set(lines)
     assert "ranks 0-1, 3: all_reduce of [68] at train.py:42 (train)" in lines
+
+
+def test_the_page_of_a_death_has_the_host_and_the_traceback(nvres):
+    death = Finding(kind="death", reason="exception", ranks=(3,), summary="it raised", advice="")
+    last = snapshot(9, findings=(death,))
+    ranks = tuple(replace(view, rank=None, state="lost") for view in last.ranks)
+    outcome = Outcome(False, "it raised", TRACEBACK)
+    record(state(ended=True, outcome=outcome), [replace(last, ranks=ranks)])
+    page = nvres("explain").out
+    assert "rank 3 on n1" in page and TRACEBACK in page and page.count("it raised") == 1
 
 
 def test_a_healthy_run_gets_a_short_page(nvres):
@@ -106,8 +116,9 @@ def markup_of(words, stack):
         evidence=(words, stack),
     )
     restart = Restart(generation=1, time=START, cause="hang", detail=words, traceback=stack)
-    last = snapshot(5, run=words, job=words, restarts=(replace(restart, hosts=(words,)),))
-    tokens = MARKDOWN.parse("\n".join(run_page(last, True, [finding], [words])))
+    restarts = (replace(restart, hosts=(words,)),)
+    last = snapshot(5, run=words, job=words, restarts=restarts, notes=(words,))
+    tokens = MARKDOWN.parse("\n".join(run_page(last, True, [finding], f"b{stack}")))
     inner = [child for token in tokens for child in token.children or ()]
     return [each.type for each in (*tokens, *inner) if each.type not in ("text", "code_inline")]
 
@@ -121,7 +132,7 @@ def test_a_jobs_text_is_never_markup(text):
 @given(st.lists(st.sampled_from(MARKS), max_size=8).map("".join))
 def test_a_jobs_text_reads_as_it_was_written(text):
     words = " ".join(f"{text.replace(chr(27), '')}a".split())
-    page = run_page(snapshot(5), True, [], [words])
+    page = run_page(snapshot(5, notes=(words,)), True, [])
     note = [token for token in MARKDOWN.parse("\n".join(page)) if token.type == "inline"][-1]
     assert "".join(child.content for child in note.children) == words
 
@@ -141,3 +152,8 @@ def test_folding_keeps_the_users_frames_and_the_exception():
         '  File "/env/site-packages/trainer/train.py", line 42, in train',
         "    loss.backward()",
     ]
+
+
+def test_a_crashs_stack_is_folded_to_its_first_frame():
+    crash = '  File "/env/torch/inner.py", line 1 in a\n  File "/env/torch/outer.py", line 2 in b'
+    assert "inner.py" in fold_stack(crash) and "outer.py" not in fold_stack(crash)

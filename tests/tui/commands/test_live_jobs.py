@@ -43,6 +43,17 @@ PLAIN = """
         time.sleep(0.05)
         nvres.step()
 """
+MISMATCHED = """
+    import torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(20 if dist.get_rank() == 1 else 30):
+        model(torch.ones(4)).backward()
+        optimizer.step()
+    dist.barrier()
+"""
 
 
 @contextmanager
@@ -79,6 +90,7 @@ def test_a_job_from_its_start_to_its_report(nvres, start_job):
     assert {rank["pid"] for rank in now["ranks"]} == {rank.pid for rank in job.ranks}
     assert nvres("top").out.startswith("llama: running\n")
     assert "train.py" in nvres("stacks", "--wait", 60).out
+    assert nvres("explain").out.startswith("# llama: running\n")
 
     with started("events", "--follow") as follower:
         assert "started" in follower.stdout.readline()
@@ -114,7 +126,7 @@ def test_a_job_from_its_start_to_its_report(nvres, start_job):
     assert [each["cause"] for each in last["restarts"]] == ["exception", "operator", "operator"]
     assert report["repeated_steps"] == sum(each["steps_lost"] for each in last["restarts"])
     assert report["repeated_steps"] > 0 and report["time_spent"]["restarts"] > 0
-    assert [host["faults"] for host in report["hosts"]] == [{"exception": 1}]
+    assert report["hosts"] == []  # The script's own error is not held against its host.
     assert "forward" in nvres("report", "llama", "--csv").out
 
 
@@ -156,3 +168,15 @@ def test_a_standalone_collector_with_two_jobs(nvres, start_job, monkeypatch, tmp
     assert nvres("status", address).failed_with(1, "no collector listens", "reads the journal of")
     assert nvres("status", "first", "--json").json["live"] is False
     assert "started" in nvres("events", "first").out
+
+
+def test_a_live_hang_is_explained_by_each_command(nvres, nvres_run):
+    launcher = nvres_run(MISMATCHED, "--standalone", "--nproc-per-node=3")
+    launcher.until(lambda: "Reason: mismatch" in nvres("status").out)
+    stacks = nvres("stacks", "--wait", 60).out
+    assert "Reason: mismatch" in stacks and "rank 1: barrier" in stacks
+    assert "library frames" in stacks and "_tensor.py" not in stacks
+    assert "_tensor.py" in nvres("stacks", "--wait", 60, "--json").out
+    page = nvres("explain").out
+    assert "**Culprit:** rank 1 on " in page and "train.py:10\n" in page
+    assert nvres("explain", "--json").json["live"]

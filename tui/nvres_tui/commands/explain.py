@@ -76,31 +76,38 @@ def _explain_folder(folder: Path, as_json: bool) -> None:
 def _explain_run(run: RunReader, as_json: bool) -> None:
     snapshot = run.snapshot()
     is_live = run.live is not None and snapshot.state not in ENDED_STATES
-    report = _report(run, is_live)
+    report, traceback = _recorded(run, is_live)
     if report and not is_live:
         snapshot = replace(snapshot, scored=report.scored, notes=report.notes)
     findings = _findings(snapshot, report)
     if not as_json:
-        print_lines(ticket.run_page(snapshot, is_live, findings, snapshot.notes))
+        print_lines(ticket.run_page(snapshot, is_live, findings, traceback))
         return
     copied = ("schema", "job", "run", "state", "world_size", "step", "outcome", "restarts", "notes")
     fields = {name: getattr(snapshot, name) for name in copied}
-    print_json(fields | {"live": is_live, "findings": findings, "stacks": snapshot.stacks})
+    stacks = {"traceback": traceback or None, "stacks": snapshot.stacks}
+    print_json(fields | {"live": is_live, "findings": findings} | stacks)
 
 
-def _report(run: RunReader, is_live: bool) -> RunReport | None:
-    """While the collector answers, a journal that can't be read is no reason to fail."""
+def _recorded(run: RunReader, is_live: bool) -> tuple[RunReport | None, str]:
+    """The report, and the traceback that ended the run.
+
+    While the collector answers, a journal that can't be read is no reason to fail.
+    """
     with suppress(*([NvresError] if run.live else [])), run.journal() as journal:
-        return report_on(journal, (), is_live)
+        outcome = journal.decisions().outcome
+        return report_on(journal, (), is_live), outcome.traceback if outcome else ""
     print_note("the run's journal cannot be read here, so findings that are over are left out")
-    return None
+    return None, ""
 
 
 def _findings(snapshot: Snapshot, report: RunReport | None) -> list[ExplainedFinding]:
     """Those that hold come first, and then those that are over, the latest first and once each."""
     hosts = {view.rank: view.host for view in snapshot.ranks}
+    if snapshot.generation == 0:  # A rank that died has no number now, and had its first one.
+        hosts |= {view.initial_rank: view.host for view in snapshot.ranks if view.state == "lost"}
     recorded = report.findings if report else ()
-    # A culprit that has died or been left out may no longer have its rank.
+    # A restart may have given a culprit's number to another host.
     hosts_then = {each.id: each.hosts for each in recorded}
     found = []
     for each in snapshot.findings:

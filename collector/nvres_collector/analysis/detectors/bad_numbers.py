@@ -40,9 +40,10 @@ _ADVICE_FOR_ALL = {
 
 def detect(evidence: Evidence) -> Iterator[Finding]:
     # NaN may be what the job restarts for. It holds until a rank is heard of in the new generation.
-    if is_over := evidence.generation > 0 and not any(each.pulse for each in evidence.ranks):
-        evidence = replace(evidence, generation=evidence.generation - 1)
-    reports = {rank: one for rank, one in evidence.symptoms(BadNumbers).items() if one.where}
+    sent = evidence.symptoms(BadNumbers)
+    if is_over := not (sent or any(each.pulse for each in evidence.ranks)):
+        sent = replace(evidence, generation=evidence.generation - 1).symptoms(BadNumbers)
+    reports = {rank: one for rank, one in sent.items() if one.where}
     if not reports:
         return
     lost = {each.label for each in evidence.ranks if each.out == "lost"}

@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Else each of the tests' hundreds of processes compiles what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check test test-stand-in test-cluster test-wheel test-versions gpu-kit bench soak simulate differential
+.PHONY: setup demo check test test-stand-in test-cluster test-incidents test-wheel test-versions gpu-kit bench soak simulate differential
 
 setup: $(READY)
 
@@ -33,6 +33,10 @@ test-stand-in: $(READY)
 # Needs root: network namespaces, nftables, and a private Slurm and etcd.
 test-cluster: $(READY)
 	$(BIN)/pytest tests/cluster
+
+# Each kind of fault in a real job, one at a time since they are timed.
+test-incidents: $(READY)
+	$(BIN)/pytest tests/incidents
 
 test-wheel: $(READY)
 	.ci/wheel

@@ -17,6 +17,7 @@ PACKAGES = [
     ROOT / path for path in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
 ]
 NOT_THIRD_PARTY = {*sys.stdlib_module_names, "annotationlib", *(path.name for path in PACKAGES)}
+PROGRAMS = {"py-spy"}
 
 
 def names(requirements):
@@ -48,5 +49,5 @@ def test_all_that_is_imported_is_declared(imported):
     assert [module for module, providers in imported.items() if not providers & declared] == []
 
 
-def test_every_dependency_is_imported(imported):
-    assert names(SETTINGS["project"]["dependencies"]) - set().union(*imported.values()) == set()
+def test_every_dependency_is_imported_or_run(imported):
+    assert names(SETTINGS["project"]["dependencies"]) - set().union(*imported.values()) == PROGRAMS

@@ -35,7 +35,7 @@ BATCH = 8
 STEP_SECONDS = 0.02 if LAYOUT == "ddp=4" else 0.1
 HEALTHY_SECONDS = 10
 SO_ATTACH_FILTER = 26
-kept = []
+kept, outputs = [], []
 
 
 def begin(anew=False):
@@ -178,13 +178,12 @@ def collections(age):
 
 def leak(age):
     if IS_CULPRIT:
-        kept.append(torch.ones(250_000))
+        outputs.append(torch.ones(250_000))  # <- leak
 
 
 def fatal_leak(age):
-    if IS_CULPRIT:
-        kept.append(torch.ones(250_000))  # <- fatal_leak
-    if len(kept) == 300:  # Stands in for the kernel's out-of-memory killer.
+    leak(age)
+    if len(outputs) == 300:  # Stands in for the kernel's out-of-memory killer.
         begin(anew=True)
         killed()
 

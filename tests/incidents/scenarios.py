@@ -69,7 +69,7 @@ SCENARIOS = {
     },
     "raises": Scenario("raises", "death", "exception", ends=True),
     "killed": Scenario("killed", "death", "killed", ends=True),
-    "fatal_leak": Scenario("fatal_leak", "death", "out_of_memory", ends=True),
+    "fatal_leak": Scenario("fatal_leak", "death", "out_of_memory", mark="leak", ends=True),
     "segfault": Scenario("segfault", "death", "crashed", ends=True),
     "exits": Scenario("exits", "death", "exit", ends=True),
     "slow_logger": Scenario("slow_logger", "stall"),

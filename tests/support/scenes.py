@@ -155,7 +155,7 @@ class Scene:
             restart_helps=True,
         )
         others = frozenset(self.members) - {rank}
-        job.hang = Hang((rank,), others, 5.0, "stuck in data")
+        job.hang = Hang((rank,), others, finding)
         for each in self.members:
             self.presence(each).stack = STUCK if each == rank else WAITING
         return self.find(finding)

@@ -19,6 +19,7 @@ from nvres_collector.control.status import Hang, ProcessStatus
 _S = TypeVar("_S", bound=Symptom)
 NO_RANK_AT_FAULT = "No rank is at fault, and a restart would not help."
 _NAME_CHARS = 60
+_ALIKE = 0.9
 _PEERS_ASKED = 32
 _LOWER_CLOCK = 0.93
 _STARVED, _MORE_STARVED = 0.2, 0.1
@@ -45,6 +46,13 @@ class Evidence:
         """The newest that each rank has sent in this generation. A rank that is out keeps its."""
         found = ((rank.label, rank.symptom(kind)) for rank in self.ranks if rank.symptoms)
         return {rank: one for rank, one in found if one and one.generation == self.generation}
+
+    def are_all(self, ranks: Sequence[int]) -> bool:
+        """Or nearly all. A rank that has died counts if it trained in this generation."""
+        trained = sum(
+            each.rank is not None or bool(each.pulse and each.pulse.step) for each in self.ranks
+        )
+        return len(ranks) >= _ALIKE * trained
 
     def held(self, kind: str, rank: int | None = None) -> bool:
         """Whether the pass before found this kind, and for this rank if one is given.

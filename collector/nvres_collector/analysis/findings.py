@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nvres.wire.views import Finding
 from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.evidence import Evidence
+from nvres_collector.analysis.stalls import without_echoes
 from nvres_collector.control.status import OpenFindings
 
 _URGENT = {"hang": 0, "death": 0, "unhealthy": 1, "bad_numbers": 2, "diverged": 3}
@@ -35,6 +36,7 @@ def detect(evidence: Evidence, hooks: AnalysisHooks = NO_HOOKS) -> tuple[Finding
     for detector in DETECTORS.values():
         with hooks.guard():
             found += detector(evidence)
+    found = without_echoes(found)
     found.sort(key=lambda each: (_URGENT.get(each.kind, len(_URGENT)), -(each.cost or 0)))
     return tuple(found)
 
@@ -86,5 +88,7 @@ class FindingIds:
         return is_early or (needs_samples and samples < _SAMPLES_TO_FIND_AGAIN)
 
 
-def _wording(finding: Finding) -> tuple[str, str | None, tuple[int, ...], str]:
-    return finding.kind, finding.reason, finding.ranks, finding.summary
+def _wording(finding: Finding) -> tuple[object, ...]:
+    """The same ranks may stall in several places."""
+    place = finding.location if finding.kind == "stall" else None
+    return finding.kind, finding.reason, finding.ranks, place, finding.summary

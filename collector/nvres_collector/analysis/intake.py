@@ -179,6 +179,7 @@ class StepBuffer:
         self.dropped_steps += timings.dropped
         if timings.group != scored.group:
             self._layout.join(scored, timings.group)
+        scored.layers, scored.prefetches = timings.layers, timings.prefetches
         if (share := timings.cpu_wait_share) is not None and share <= 1:
             before = scored.cpu_wait_share
             scored.cpu_wait_share = share if before is None else before + (share - before) / 4

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from nvres.wire.stalls import Stalls
 from nvres.wire.telemetry import Pulse, Step, Timings
 from nvres.wire.views import BLAMELESS_CAUSES, ENDED_STATES, Finding, Restart, Snapshot
-from nvres_collector.analysis.detectors.stall import costly_cases
+from nvres_collector.analysis.stalls import costly_cases
 from nvres_collector.control.status import JobStatus
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]

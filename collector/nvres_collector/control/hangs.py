@@ -17,6 +17,8 @@ _LEAST_SECONDS = 5.0
 _USUAL_STEPS = 5
 _PATIENT_SECONDS, _LONGEST_STEPS = 10.0, 1.5
 """For long steps, for a rank that runs Python, and at the start while nobody waits."""
+_EXIT_SECONDS = 60.0
+"""A process that has said goodbye is silent while it frees its memory and its devices."""
 
 
 class RankProgress(Struct, gc=False):
@@ -31,6 +33,7 @@ class RankProgress(Struct, gc=False):
     ahead: bool = False
     """It has issued a collective that some peer has not."""
     behind: bool = False
+    exiting: bool = False
 
     @property
     def waits(self) -> bool:
@@ -41,6 +44,8 @@ class RankProgress(Struct, gc=False):
     @property
     def where(self) -> str:
         pulse = self.pulse
+        if self.exiting:
+            return "stuck in its exit, after the end of the script"
         if pulse.device == "working" and not self.silent:
             queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
             return f"stuck in a GPU kernel{queued}"
@@ -67,14 +72,18 @@ class JobProgress:
         ranks, nothing, unprotected = [], Pulse(job.generation), since(contact.protected_at)
         # Until a peer returned, a silent rank was evidently keeping up.
         most_unheard, wrapped = since(job.lifecycle.first_returned_at or 0), job.phase.in_wrapper
-        for member, _, is_reached, heard in active:
+        for member, presence, is_reached, heard in active:
             # A worker that has never spoken may be any program.
             if member.pid is None or (wrapped and member.status.stage == "returned"):
+                continue
+            goodbye = presence.goodbye
+            if goodbye and not (goodbye.is_exiting and contact.silence(member) >= _EXIT_SECONDS):
                 continue
             pulse, silent = heard or nothing, not is_reached
             unheard = min(contact.silence(member), most_unheard) if silent else 0.0
             idle = min(pulse.idle + unheard, unprotected)
-            ranks.append(RankProgress(member, pulse, silent, pulse.still + unheard, idle))
+            still = pulse.still + unheard
+            ranks.append(RankProgress(member, pulse, silent, still, idle, exiting=bool(goodbye)))
         return cls(job, ranks)
 
     @classmethod

@@ -73,8 +73,7 @@ def hang_of(job: Job, progress: JobProgress, suspects: list[RankProgress]) -> Ha
     blamed = [member for member in job.members if member.label in named and member.rank is not None]
     culprits = tuple(member.initial_rank for member in blamed or everyone)
     waiting = frozenset(member.initial_rank for member in everyone).difference(culprits)
-    seconds = min(rank.still for rank in progress.ranks)
-    return Hang(culprits, waiting, seconds, "", describe(diagnosis), _blames_host(diagnosis))
+    return Hang(culprits, waiting, describe(diagnosis), _blames_host(diagnosis))
 
 
 def trouble_of(job: Job, progress: JobProgress, stuck: list[RankProgress]) -> Trouble:
@@ -182,9 +181,12 @@ def _states(
         presence = job.contact.of(member)
         state = RankState(member.label, departure=presence.departure)
         state.step = presence.pulse.step if presence.pulse else None
-        if member.out == "done" or has_returned:
+        goodbye = presence.goodbye if member.out is None else None
+        if member.out == "done" or has_returned or (goodbye and goodbye.is_exiting):
             state.waits, state.standstill = False, Standstill("exiting")
-            state.end = None if has_returned else "left"
+            state.end = "left" if member.out else None
+        elif goodbye:
+            state.waits, state.where = False, "no longer monitored"
         states.append(state)
     return sorted(states, key=lambda state: state.rank)
 
@@ -205,6 +207,8 @@ def _state(job: Job, rank: RankProgress, is_suspect: bool, since: float | None) 
         where=rank.where,
         stack=presence.stack,
     )
+    if rank.silent and state.location:  # Its last pulse may be from several steps before.
+        state.section, state.where = None, "unresponsive"
     if member.out == "lost":
         state.waits, state.end = True, "aborted" if presence.was_aborted else "failed"
         if presence.was_aborted:

@@ -11,7 +11,7 @@ from nvres.wire.base import Symptom
 from nvres.wire.codec import FromCollector
 from nvres.wire.hangs import Departure, Standstill
 from nvres.wire.locations import Location
-from nvres.wire.restarts import GateClosed, Timeouts
+from nvres.wire.restarts import GateClosed, Goodbye, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind, Finding
 from nvres_collector.control.changes import ChangeLog, Decision
@@ -85,12 +85,16 @@ class Presence(Struct, gc=False):
     answered_at: float = -math.inf
     read_at: float = -math.inf
     """When it was asked for evidence, when that came, and when its agent was asked instead."""
-    departure: Departure | None = None
+    goodbye: Goodbye | None = None
     was_aborted: bool = False
     """By a library, while it waited for other ranks at `last_line`."""
     last_line: Location | None = None
     symptoms: tuple[Symptom, ...] = ()
     """The newest of each class."""
+
+    @property
+    def departure(self) -> Departure | None:
+        return self.goodbye.departure if self.goodbye else None
 
     @property
     def moved_at(self) -> float:

@@ -1,7 +1,7 @@
 """Jobs under `nvres-run`: which nodes take part, and which workers each should have."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from signal import Signals
 
 from msgspec.structs import replace
@@ -151,7 +151,8 @@ class LauncherHandler:
 
     # Starting all workers, and adding nodes
 
-    def launch(self) -> None:
+    def launch(self, before_restart: Callable[[], None]) -> None:
+        """Calls back just before all that was heard from the old workers is forgotten."""
         job, nodes = self._job, self._job.nodes
         self._protocol.end_old_workers()
         if self._awaits_rendezvous() or not self._avoid_bad_gpus():
@@ -166,6 +167,7 @@ class LauncherHandler:
             self._await_node()
         elif nodes.master and all(member.exited for member in job.members):
             self._announce_restart("restarting all processes")
+            before_restart()
             for member in job.members:
                 job.contact.forget(member)
             nodes.begin_launch()

@@ -69,6 +69,7 @@ class RankHandler:
         holder = members.get(hello.initial_rank)
         if holder and holder.incarnation == hello.incarnation:
             members.note_process(holder, hello.pid, hello.born)
+            job.log.set(job.contact.of(holder), None, {"goodbye": None})
             return holder
         is_barred = hello.host in members.excluded_hosts or (holder and hello.run)
         if is_barred or job.nodes.launcher or hello.initial_rank >= members.first_world_size:
@@ -134,7 +135,7 @@ class RankHandler:
             case Health():
                 self._on_health(member, presence, body)
             case Goodbye():
-                self._job.log.set(presence, None, {"departure": body.departure})
+                self._job.log.set(presence, None, {"goodbye": body})
                 if member.worker is None:  # A launcher knows better how workers end.
                     self.on_exit(member, Exited(member.incarnation, body.code))
             case _:

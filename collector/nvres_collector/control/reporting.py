@@ -8,7 +8,7 @@ from nvres.wire import views
 from nvres.wire.operator import Choice, RestartRequest, Wanted, orders_for
 from nvres.wire.session import Findings
 from nvres.wire.telemetry import Pulse
-from nvres.wire.text import plain
+from nvres.wire.text import finding_details, plain
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
@@ -92,7 +92,7 @@ def _record_findings(job: Job, conclusions: Conclusions) -> None:
         if finding.kind in ("unhealthy", "death"):  # These have events of their own.
             continue
         if id not in before:
-            detail = "\n".join(finding.evidence)
+            detail = "\n".join(finding_details(finding))
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)

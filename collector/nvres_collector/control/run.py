@@ -229,7 +229,7 @@ class Run:
             if can("all_gone") and protocol.all_are_gone():
                 protocol.end()
             elif can("workers_started"):
-                launchers.launch()
+                launchers.launch(lambda: job.actions.append(self._status()))
             elif can("all_ready"):
                 if not is_launched or launchers.fill_gaps():
                     protocol.gather()

@@ -49,10 +49,7 @@ class Hang(Struct, frozen=True):
 
     culprits: tuple[int, ...]
     waiting: frozenset[int]
-    seconds: float
-    where: str
-    """What the first culprit is doing, such as "stuck in data after step 7"."""
-    finding: Finding | None = None
+    finding: Finding
     blames_host: bool = True
 
 

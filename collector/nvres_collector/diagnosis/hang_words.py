@@ -28,9 +28,9 @@ def describe(diagnosis: Diagnosis) -> Finding:
     case = _Case(diagnosis)
     words = _WORDS[diagnosis.reason](case)
     first = diagnosis.example
-    lines = [_in_words(wait) for wait in case.waits[:6]]
-    if len(case.waits) > len(lines):
-        lines.append(f"and so on, in {counted(len(case.waits), 'operation')} in all")
+    lines = []
+    if len(case.waits) > _MOST_COLLECTIVES:
+        lines.append(f"ranks wait in {counted(len(case.waits), 'operation')} in all")
     if diagnosis.reason == "in_flight" and not diagnosis.culprits:
         lines.append("no rank is known to be short of the collective, so none is singled out")
     if first and first.standstill and first.standstill.problem:
@@ -323,14 +323,6 @@ def _name(call: Operation) -> str:
     if call.peer is not None:
         return f"{name} {'to' if call.name == 'send' else 'from'} rank {call.peer}"
     return f"{name} of {_amount(call)}" if call.elements else name
-
-
-def _in_words(wait: Wait) -> str:
-    call = wait.operation
-    place = "" if call.peer is not None else f", number {call.number}"
-    line = f"{_are(wait.ranks)} in {_name(call)}{_at(call.location)} (group {wait.group}{place})"
-    absent = [*wait.missing, *wait.unknown]
-    return f"{line}, without {name_ranks(absent)}" if absent and call.peer is None else line
 
 
 def _view(wait: Wait) -> CollectiveView:

@@ -18,7 +18,6 @@ from nvres.launch import error_file
 from nvres.log import log
 from nvres.rank import faults
 from nvres.rank.runtime import get_runtime
-from nvres.torch_private import flight_recorder
 from nvres.wire.errors import NvresError
 
 Kind = Literal["script", "module", "executable"]
@@ -158,7 +157,6 @@ def _start_monitoring(watch: bool) -> None:
 
 def _watch() -> None:
     _warn_on_error(lambda: nvres.watch())
-    _warn_on_error(flight_recorder.count_transfers)
 
 
 def _warn_on_error(action: Callable[[], object]) -> None:

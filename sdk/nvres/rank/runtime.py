@@ -125,7 +125,7 @@ class Runtime:
                 multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
         return True
 
-    def disconnect(self, code: int = 0) -> None:
+    def disconnect(self, code: int = 0, *, is_exiting: bool = False) -> None:
         if self.needs_collector:
             return  # A goodbye from inside a wrapped function would count as a death.
         with self._lock:
@@ -135,7 +135,7 @@ class Runtime:
                     self._health_monitor.stop()
                 self._symptoms.stop()
                 link.pulse_now()
-                link.post(Goodbye(code, self.progress.departure()))
+                link.post(Goodbye(code, self.progress.departure(), is_exiting))
                 link.close()
                 self._forget_link()
 
@@ -164,7 +164,7 @@ class Runtime:
                 self.post(self.progress.last_stack(error))
             self.report_fault(faults.describe(error, self.progress.generation, ends="rank"))
         self.needs_collector = False
-        self.disconnect(0 if error is None else 1)
+        self.disconnect(0 if error is None else 1, is_exiting=True)
 
     # Talking to the collector, from any thread.
 

@@ -79,7 +79,6 @@ def forget_transfers() -> None:
     _transfers.clear()
 
 
-@functools.cache
 def count_transfers() -> None:
     """`send`, `isend`, `batch_isend_irecv` and their counterparts all end in these two methods."""
     with COUNTING_TRANSFERS.guard():

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _MEMBERSHIP, _MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMITS = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+"""In each version. The last is what the kernel can take back."""
 
 
-def folders(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> Iterator[Path]:
+def _folders(membership: Path, mounts: Path) -> Iterator[Path]:
     """Its own and all above it, the innermost first. In a container only the last may exist."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
@@ -17,14 +24,25 @@ def folders(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> Iterator[
                 yield from (mounts / controller / each for each in (own, *own.parents))
 
 
-def counts(file: Path) -> dict[str, int]:
+def _counts(file: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
 
 
 def oom_kills(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> int | None:
     """How many of the cgroup's processes the kernel has killed for memory."""
-    for folder in folders(membership, mounts):
+    for folder in _folders(membership, mounts):
         for name in ("memory.events", "memory.oom_control"):
             with suppress(OSError, ValueError, KeyError):
-                return counts(folder / name)["oom_kill"]
+                return _counts(folder / name)["oom_kill"]
     return None
+
+
+def free_memory(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> int:
+    """The bytes that this process can still take, by its host and by each cgroup that it is in."""
+    free = [psutil.virtual_memory().available]
+    for folder in _folders(membership, mounts):
+        for limit, usage, cache in _LIMITS:
+            with suppress(OSError, ValueError):  # Version 2 writes no limit as "max".
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                free.append(room + _counts(folder / "memory.stat").get(cache, 0))
+    return max(min(free), 0)

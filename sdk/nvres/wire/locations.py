@@ -10,7 +10,7 @@ from nvres.wire import limits
 from nvres.wire.base import Count, Line, Name
 
 _FRAMEWORK = re.compile(
-    r"^<|/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)|/torch/|/torchinductor_"
+    r"^<|/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)|/torch/|/torchinductor_|/bin/nvres-run$"
     r"|/nvres/(api\.py|(agent|health|inprocess|launch|link|rank|straggler|torch_private|training"
     r"|wire)/)"
 )

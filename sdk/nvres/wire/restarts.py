@@ -163,6 +163,8 @@ class Goodbye(Message, frozen=True):
 
     code: ExitCode = 0
     departure: Departure | None = None
+    is_exiting: bool = True
+    """False if the script only turns monitoring off."""
 
 
 class Hello(Greeting, frozen=True, kw_only=True):

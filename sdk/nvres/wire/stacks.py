@@ -28,6 +28,7 @@ _COLLECTIVE_PATHS = (
 _THREAD_WAIT_PATHS = ("/threading.py", "/nvres/wire/background.py", "/torch/_ops.py")
 """These files only wait or dispatch, so their caller says what for."""
 _PLUMBING_PATHS = (
+    "/bin/nvres-run",
     "/nvres/launch/",
     "/nvres/inprocess/",
     "/nvres/rank/interrupt.py",

@@ -51,6 +51,10 @@ class Timings(Record, frozen=True, array_like=True):
     """How many steps were lost since the last batch."""
     age: Seconds = 0.0
     """The time since the rank saw that its GPU had finished the last of these steps."""
+    layers: Count | None = None
+    """A checksum that is equal for pipeline stages that are made of the same layers."""
+    prefetches: bool = False
+    """The rank's loader has workers."""
 
 
 class GpuReading(Record, frozen=True, omit_defaults=False):

@@ -93,3 +93,10 @@ def test_a_few_milliseconds_on_a_cpu_are_no_finding():
     job = SimulatedJob(4, seconds=0.002)
     job.run(60, loading=on_all(0.006), edit=waiting(0.006))
     assert job.ever() == set()
+
+
+def test_no_rank_is_blamed_for_waiting_longest_if_all_ranks_workers_fall_behind():
+    job = SimulatedJob(4)
+    loading = on_all(0.5) | {2: 1.5}
+    job.run(40, loading=loading, edit=lambda _, timings: replace(timings, prefetches=True))
+    assert job.seen[-1] == {INPUT}

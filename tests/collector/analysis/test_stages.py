@@ -39,3 +39,15 @@ def test_a_few_milliseconds_between_stages_on_a_cpu_are_no_finding():
     job = pipeline(seconds=0.004)
     job.run(40, slow={3: 1.6}, edit=lambda _, timings: replace(timings, cpu_wait_share=0.1))
     assert job.ever() == set()
+
+
+def test_a_stage_that_is_far_slower_than_others_of_the_same_layers_is_a_slow_rank():
+    job = pipeline()
+    job.run(30, slow={2: 2}, edit=lambda _, timings: replace(timings, layers=7))
+    assert job.seen[-1] == {("slow_rank", (2,))}
+
+
+def test_a_stage_of_other_layers_is_only_heavy():
+    job = pipeline()
+    job.run(30, slow={2: 2}, edit=lambda rank, timings: replace(timings, layers=int(rank == 2)))
+    assert job.ever() == {IMBALANCE}

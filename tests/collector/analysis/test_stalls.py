@@ -11,8 +11,10 @@ from nvres_collector.analysis.detectors import stall
 from nvres_collector.analysis.evidence import Evidence
 from nvres_collector.analysis.intake import JobLayout
 from nvres_collector.analysis.measurements import Measurements
+from nvres_collector.analysis.stalls import without_echoes
 from nvres_collector.control.status import Hang
 from nvres_collector.journal.report import time_spent
+from tests.support.findings import MISMATCH
 from tests.support.scenes import STEP_SECONDS, Scene
 
 FLUSH, ITEM = Location("/home/train.py", 20, "flush"), Location("/home/train.py", 31, "main")
@@ -81,7 +83,7 @@ def test_findings_that_only_echo_a_stall_are_left_out():
     [found] = findings({2: pausing(1, cause="loader")})
     echoes = [other("slow_input", (2,), 0.4), other("slow_rank", (2,), 0.5)]
     real = [other("slow_rank", (1,), 0.1), other("input_bound", (), 0.9), other("hang", (2,), 0)]
-    assert stall.without_echoes([found, *echoes, *real]) == [found, *real]
+    assert without_echoes([found, *echoes, *real]) == [found, *real]
 
 
 class Stalling(Scene):
@@ -94,7 +96,7 @@ class Stalling(Scene):
 
     def pause(self, seconds):
         for waited in range(seconds):
-            self.job.hang = Hang((0,), frozenset(), waited, "stuck") if waited >= 5 else None
+            self.job.hang = Hang((0,), frozenset(), MISMATCH) if waited >= 5 else None
             self.run(stepping=False)
         self.job.hang = None
         self._pauses.append(Pause(self.step, self.job.now - self.job.state.started, seconds))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from nvres.wire.memory import MemoryGrowth
 from nvres.wire.text import counted, duration, name_ranks, plain, size
 from nvres.wire.views import Finding
-from nvres_collector.analysis.detectors.stall import are_all
 from nvres_collector.analysis.evidence import Evidence, name
 
 _LEAST_SECONDS = 10.0
@@ -36,7 +35,7 @@ def _judge(growing: dict[int, MemoryGrowth], evidence: Evidence) -> Finding | No
     is_due = is_lasting or left[worst] < _URGENT_SECONDS or evidence.held("memory_growth")
     if not is_due or _HARMLESS_SECONDS < left[worst] < float("inf"):
         return None
-    culprits = () if are_all(ranks, evidence) else tuple(ranks)
+    culprits = () if evidence.are_all(ranks) else tuple(ranks)
     named = next((growing[rank] for rank in (worst, *ranks) if growing[rank].holder), None)
     return _finding(culprits, growing[worst], named, left[worst])
 

@@ -2,15 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
 from nvres.rank.symptoms.holders import Holder, HolderSearch
+from nvres.wire import cgroups
 from nvres.wire.memory import MemoryGrowth
 from nvres.wire.telemetry import GpuReading
 
@@ -22,11 +21,6 @@ _LEAST_BYTES, _LEAST_SHARE = 24e6, 0.01
 _POINTS_KEPT = 256
 _READINGS_TO_CLEAR = 4
 """One is too few: a script frees its memory just after its last step."""
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-"""By controller, which version 2 leaves empty. The last is what the kernel can take back."""
 
 
 class Growth(NamedTuple):
@@ -117,7 +111,7 @@ class MemoryWatch:
         # The shared pages are those of files, such as a data set's, which the kernel can drop.
         host = self._process.memory_info()
         if growth := self._follow("host", now, step, max(host.rss - host.shared, 0)):
-            yield replace(growth, free=free_memory())
+            yield replace(growth, free=cgroups.free_memory())
         # torch's own count is behind its allocator's lock, which a hung collective can hold.
         if gpu and gpu.memory_used and (growth := self._follow("gpu", now, step, gpu.memory_used)):
             total = gpu.memory_total
@@ -135,26 +129,3 @@ class MemoryWatch:
 
 def _seconds_left(growth: MemoryGrowth) -> float:
     return float("inf") if growth.free is None else growth.free * growth.seconds / growth.grown
-
-
-def free_memory(
-    membership: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")
-) -> int:
-    """The bytes that this process can still take, by its host and by each cgroup that it is in."""
-    free = [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            if files := _CGROUP_FILES.get(controller):
-                # In a container the mount is the process's own cgroup, whatever its path.
-                own = Path(path.lstrip("/"))
-                for folder in (own, *own.parents):
-                    with suppress(OSError, ValueError):  # Version 2 writes no limit as "max".
-                        free.append(_room_in(mounts / controller / folder, *files))
-    return max(min(free), 0)
-
-
-def _room_in(cgroup: Path, limit: str, usage: str, cache: str) -> int:
-    room = int((cgroup / limit).read_text()) - int((cgroup / usage).read_text())
-    counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-    return room + int(counts.get(cache, 0))

@@ -55,7 +55,7 @@ class SymptomMonitor:
     def take_steps(self) -> None:
         """Call before a pulse, which takes the finished steps away and sends only some of them."""
         resets = self._recorder.resets
-        if steps := list(self._recorder._backlog.steps):
+        if steps := self._recorder.unsent_steps():
             self._finished.append((resets, steps))
 
     def _run(self) -> None:

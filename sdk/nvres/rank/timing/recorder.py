@@ -190,6 +190,10 @@ class Recorder:
         section = self.stack.top[0]
         return section.name if section else None
 
+    def unsent_steps(self) -> list[Sample]:
+        """The steps that the next `drain` will take. Any thread may ask."""
+        return list(self._backlog.steps)
+
     def drain(self) -> Timings | None:
         """Take the timings that are due. The link's thread calls this while it is connected."""
         backlog, cpu_wait = self._backlog, self._cpu_wait
@@ -201,7 +205,11 @@ class Recorder:
         else:
             batch = backlog.batch_of_steps()
         return batch and replace(
-            batch, group=self.group or self.pipeline_stage, cpu_wait_share=cpu_wait.share()
+            batch,
+            group=self.group or self.pipeline_stage,
+            cpu_wait_share=cpu_wait.share(),
+            layers=self.stage_layers,
+            prefetches=self.prefetches,
         )
 
     def _claim_for_section(self) -> bool:

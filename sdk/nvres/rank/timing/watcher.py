@@ -14,7 +14,7 @@ from nvres.rank.faults import stack_of
 from nvres.rank.timing.recorder import Recorder
 from nvres.rank.timing.sections import Section
 from nvres.rank.timing.stages import Stages
-from nvres.torch_private import groups, loaders
+from nvres.torch_private import flight_recorder, groups, loaders
 from nvres.torch_private import training_calls as calls
 from nvres.torch_private.dynamo import never_compiled
 from nvres.torch_private.fallback import Feature
@@ -89,6 +89,7 @@ class Watcher:
             SafeHook("asynchronous work", self._wait_for_work).attach(calls.hook_work)
             SafeHook("functional collectives", self._wait).attach(calls.hook_functional_waits)
             SafeHook("device meshes", self._make_mesh).attach(self._find_meshes)
+            flight_recorder.count_transfers()
         self._hook_loaded_modules()
 
     def _hook_loaded_modules(self) -> None:

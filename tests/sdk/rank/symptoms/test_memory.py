@@ -12,7 +12,8 @@ import torch
 from pytest import approx
 
 from nvres.rank.symptoms.holders import HolderSearch
-from nvres.rank.symptoms.memory import MemoryWatch, Trend, free_memory
+from nvres.rank.symptoms.memory import MemoryWatch, Trend
+from nvres.wire.cgroups import free_memory, oom_kills
 from nvres.wire.telemetry import GpuReading
 
 MB, GB = 10**6, 10**9
@@ -94,6 +95,18 @@ def test_free_memory_is_the_least_that_a_cgroup_leaves(tmp_path, membership, fol
         (path / names[1]).write_text("7000\n")
         (path / "memory.stat").write_text(f"anon 5\n{names[2]} 500\n")
     assert free_memory(tmp_path / "cgroup", tmp_path) == 2500
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/job/task", "job/memory.events"), ("4:memory:/job", "memory/job/memory.oom_control")],
+)
+def test_kills_for_memory_are_the_nearest_cgroups_count(tmp_path, membership, file):
+    (tmp_path / "cgroup").write_text(membership)
+    assert oom_kills(tmp_path / "cgroup", tmp_path) is None
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("oom 3\noom_kill 2\n")
+    assert oom_kills(tmp_path / "cgroup", tmp_path) == 2
 
 
 KEPT = []

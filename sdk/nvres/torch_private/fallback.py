@@ -18,7 +18,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from nvres.log import warn_once
@@ -34,6 +34,7 @@ class Feature:
         """`instead` says what happens without it. It is also off while the one it `needs` is."""
         self._name, self._instead, self._needs = name, instead, needs
         self._has_failed = False
+        self._guard = _Guard(self)
 
     @property
     def is_on(self) -> bool:
@@ -49,13 +50,9 @@ class Feature:
             )
         self._has_failed = True
 
-    @contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self) -> "_Guard":
         """Ends the block and turns the feature off if torch has changed. It runs even when off."""
-        try:
-            yield
-        except _CHANGED as error:
-            self.turn_off(error)
+        return self._guard
 
     def or_else(
         self, fallback: Callable[..., Any]
@@ -78,6 +75,22 @@ class Feature:
             return guarded
 
         return decorate
+
+
+class _Guard(ContextDecorator):
+    """A class, since a generator would cost several times as much in every step."""
+
+    def __init__(self, feature: Feature) -> None:
+        self._feature = feature
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, _CHANGED):
+            self._feature.turn_off(error)
+            return True
+        return False
 
 
 @contextmanager

@@ -20,6 +20,7 @@ _MOST_IN_A_ROW = 2
 """More long steps in a row are a slowdown, and do not come and go."""
 _LEAST_SECONDS_BESIDE_WORK = 0.5
 _CLOSELY_WATCHED_STEPS = 100
+_CLOSELY_WATCHED_SECONDS = 10.0
 _LOOKS_KEPT = 256
 _PLACES_KEPT = 16
 _LEAST_SECONDS_KEPT, _PERIODS_KEPT = 15.0, 3
@@ -95,10 +96,14 @@ class PauseFinder:
         self._steps: deque[StepTime] = deque(maxlen=_STEPS_KEPT)
         self._unjudged: list[StepTime] = []
         self._looks: dict[int, Looks] = {}
-        self._now = 0.0
+        self._now = self._calm_from = 0.0
         self._last = -1
         self._in_a_row: deque[_Found | None] = deque(maxlen=_MOST_IN_A_ROW + 1)
         self._found: dict[object, deque[_Found]] = {}
+
+    @property
+    def is_calm(self) -> bool:
+        return self._now > self._calm_from
 
     def looks_at(self, step: int, tick: float) -> Looks:
         if step not in self._looks:
@@ -158,6 +163,7 @@ class PauseFinder:
         elif looks.is_whole or excess >= 2 * usual:
             unseen = 2 * looks.tick + (0 if looks.is_whole else usual)
             where = _standstill(taken, self._usual_places if looks.is_whole else {}, excess, unseen)
+        self._calm_from = self._now + _CLOSELY_WATCHED_SECONDS
         if excess < 2 * usual:
             # So short a pause may be over before its step is overdue.
             self._watch_until = step.number + _CLOSELY_WATCHED_STEPS

@@ -17,6 +17,8 @@ from nvres.wire.locations import Location, own_line
 from nvres.wire.stalls import Cause, Stall
 
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 1.0
+_CALM_TICK = 0.125
+"""Waking is most of this thread's cost, so it is done less while no step has been long lately."""
 _LOOKS_PER_STEP = 16
 
 _COMPUTING = re.compile(r"/torch/(nn|optim|autograd|amp)/|/torchinductor_|^<eval_with_key>")
@@ -64,8 +66,9 @@ class StallSampler:
             looks = self._finder.looks_at(step, self.interval)
             looks.seconds += now - last.at
             looks.starved += self._starved - before
-        longest = max(usual, now - self._step_seen_at)
-        self.interval = min(max(longest / _LOOKS_PER_STEP, _SHORTEST_TICK), _LONGEST_TICK)
+        lasted = now - self._step_seen_at
+        shortest = _CALM_TICK if self._finder.is_calm and lasted <= usual else _SHORTEST_TICK
+        self.interval = min(max(max(usual, lasted) / _LOOKS_PER_STEP, shortest), _LONGEST_TICK)
 
     def _look_if_due(self, last: _Tick, tick: _Tick, usual: float) -> None:
         looks, seconds = self._finder.looks_at(tick.step, self.interval), tick.at - last.at

@@ -11,6 +11,7 @@ import os
 import sys
 import uuid
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,16 @@ def own_index(module: Any) -> int | None:
     """The device with most of this rank's memory. The current one may be another rank's."""
     held = _memory_held(module)
     return max(held, key=held.__getitem__, default=None)
+
+
+def own_context() -> AbstractContextManager[object]:
+    """For a thread of ours, whose first CUDA call would else create a context on GPU 0.
+
+    It asks the driver, since the allocator's lock may be held in a hang.
+    """
+    module = initialized()
+    used = [each.index for each in (module and cuda_devices()) or () if each.in_use]
+    return module.device(used[0]) if used else nullcontext()
 
 
 def index_for(tensors: Iterable[Any]) -> int | None:

@@ -15,6 +15,7 @@ from nvres.wire.telemetry import Pulse, Step, Timings
 from nvres.wire.views import BLAMELESS_CAUSES, ENDED_STATES, Finding, Restart, Snapshot
 from nvres_collector.analysis.stalls import costly_cases
 from nvres_collector.control.status import JobStatus
+from nvres_collector.diagnosis.hangs import blames_host
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
 STRAGGLERS = ("slow_rank", "slow_input")
@@ -338,7 +339,7 @@ class Ledger(Struct, omit_defaults=True):
         elif restart.cause == "operator":
             for episode in self.episodes:
                 is_this_hang = episode.finding.kind == "hang" and episode.last_seen == self.seen
-                may_be_host = is_this_hang and episode.finding.restart_helps is not False
+                may_be_host = is_this_hang and blames_host(episode.finding)
                 if may_be_host and len(episode.finding.ranks) < max(world_size, 2):
                     self._count_fault("hang", episode.hosts)
 

@@ -5,12 +5,13 @@ from functools import partial
 
 from nvres.wire.text import name_ranks
 from nvres_collector.control import inquiry
-from nvres_collector.control.hangs import JobProgress
+from nvres_collector.control.hangs import JobProgress, RankProgress
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import Deadline
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble
+from nvres_collector.control.status import Hang
 
 _ABANDON_SECONDS = 120.0
 _LAST_CALL_SECONDS = 2.0
@@ -22,8 +23,8 @@ _EXITING_SECONDS = 10.0
 class Deadlines:
     def __init__(self, protocol: RestartProtocol, launchers: LauncherHandler) -> None:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
-        self._diagnosed: object = None
-        """What the job's hang was diagnosed from. A large job's takes too long to do each time."""
+        self._diagnosed: tuple[object, Hang] | None = None
+        """The last hang, after what it was diagnosed from. A large job's takes long."""
 
     def checks(self) -> Iterator[Callable[[], None]]:
         """Each is a decision of its own, and must be made before the next one is taken."""
@@ -56,16 +57,19 @@ class Deadlines:
         if is_near or progress.to_report(within=ahead):
             inquiry.ask(job, job.members.live())
         suspects = progress.to_report()
-        key = (
-            job.contact.evidence_count,
-            len(progress.ranks),
-            [rank.member.initial_rank for rank in suspects],
-        )
-        if not (suspects and job.hang and key == self._diagnosed):
-            job.hang = inquiry.hang_of(job, progress, suspects) if suspects else None
-            self._diagnosed = key
+        self._diagnosed = self._diagnosed if suspects else None
+        hang = self._diagnose(progress, suspects) if suspects else None
+        is_stall = hang and inquiry.is_known_stall(job, hang, min(r.still for r in suspects))
+        job.hang = None if is_stall else hang
         if timeout is not None and (stuck := progress.to_restart_for(timeout)):
             self._protocol.restart(inquiry.trouble_of(job, progress, stuck))
+
+    def _diagnose(self, progress: JobProgress, suspects: list[RankProgress]) -> Hang:
+        numbers = [rank.member.initial_rank for rank in suspects]
+        key = self._job.contact.evidence_count, len(progress.ranks), numbers
+        if self._diagnosed is None or self._diagnosed[0] != key:
+            self._diagnosed = key, inquiry.hang_of(self._job, progress, suspects)
+        return self._diagnosed[1]
 
     def _check_completion(self) -> None:
         job, first = self._job, self._job.lifecycle.first_returned_at

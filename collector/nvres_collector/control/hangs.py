@@ -17,8 +17,10 @@ _LEAST_SECONDS = 5.0
 _USUAL_STEPS = 5
 _PATIENT_SECONDS, _LONGEST_STEPS = 10.0, 1.5
 """For long steps, for a rank that runs Python, and at the start while nobody waits."""
+_GPU_START_SECONDS, _START_SECONDS_PER_RANK = 30.0, 0.05
+"""Ranks take long to connect, the more so the more they are."""
 _EXIT_SECONDS = 60.0
-"""A process that has said goodbye is silent while it frees its memory and its devices."""
+"""After its script, a process may finish an upload, and is then silent while it frees memory."""
 
 
 class RankProgress(Struct, gc=False):
@@ -33,7 +35,7 @@ class RankProgress(Struct, gc=False):
     ahead: bool = False
     """It has issued a collective that some peer has not."""
     behind: bool = False
-    exiting: bool = False
+    said_goodbye: bool = False
 
     @property
     def waits(self) -> bool:
@@ -44,7 +46,7 @@ class RankProgress(Struct, gc=False):
     @property
     def where(self) -> str:
         pulse = self.pulse
-        if self.exiting:
+        if self.said_goodbye or pulse.exiting:
             return "stuck in its exit, after the end of the script"
         if pulse.device == "working" and not self.silent:
             queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
@@ -83,7 +85,8 @@ class JobProgress:
             unheard = min(contact.silence(member), most_unheard) if silent else 0.0
             idle = min(pulse.idle + unheard, unprotected)
             still = pulse.still + unheard
-            ranks.append(RankProgress(member, pulse, silent, still, idle, exiting=bool(goodbye)))
+            rank = RankProgress(member, pulse, silent, still, idle, said_goodbye=bool(goodbye))
+            ranks.append(rank)
         return cls(job, ranks)
 
     @classmethod
@@ -122,10 +125,16 @@ class JobProgress:
         is_awaited = len(stuck) < len(ranks)
         has_steps = any(rank.pulse.step is not None for rank in ranks)
         still, idle = min(r.still for r in ranks), min(r.idle for r in stuck)
-        if is_awaited and has_steps:  # One that runs Python may well come in a moment.
+        if not is_awaited and all(rank.pulse.exiting for rank in ranks):
+            is_due = idle >= _EXIT_SECONDS - within
+        elif is_awaited and has_steps:  # One that runs Python may well come in a moment.
             is_due = idle >= limit or still >= longest - within
+        elif is_awaited or has_steps:
+            is_due = idle >= limit
         else:
-            is_due = idle >= (limit if is_awaited or has_steps else longest - within)
+            on_gpus = any(rank.pulse.device or rank.pulse.gpu for rank in ranks)
+            patience = _GPU_START_SECONDS if on_gpus else longest
+            is_due = idle >= patience + _START_SECONDS_PER_RANK * len(ranks) - within
         return stuck if is_due else []
 
     def to_restart_for(self, timeout: float) -> list[RankProgress]:

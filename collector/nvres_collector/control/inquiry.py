@@ -12,7 +12,9 @@ from nvres.wire.hangs import Standstill
 from nvres.wire.memory import MemoryGrowth
 from nvres.wire.nodes import Exited, OutsideStacksWanted
 from nvres.wire.restarts import Fault
+from nvres.wire.stalls import Stalls
 from nvres.wire.telemetry import StackWanted
+from nvres.wire.views import Finding
 from nvres_collector.control.hangs import JobProgress, RankProgress
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member
@@ -20,8 +22,8 @@ from nvres_collector.control.restarts import Recovery, Trouble
 from nvres_collector.control.status import Hang
 from nvres_collector.diagnosis import deaths
 from nvres_collector.diagnosis.hang_words import describe
-from nvres_collector.diagnosis.hangs import diagnose
-from nvres_collector.diagnosis.ranks import Diagnosis, RankState
+from nvres_collector.diagnosis.hangs import blames_host, diagnose
+from nvres_collector.diagnosis.ranks import RankState
 
 ANSWER_SECONDS = 2.0
 _ASK_AGAIN_SECONDS = 10.0
@@ -65,15 +67,24 @@ def is_open(job: Job) -> bool:
 def hang_of(job: Job, progress: JobProgress, suspects: list[RankProgress]) -> Hang:
     """For a job that stands still. `suspects` are those that the pulses alone point to."""
     states = _states(job, progress, suspects)
-    diagnosis = diagnose(states)
-    named = {state.rank for state in diagnosis.culprits}
+    finding = _explain(states)
+    named = set(finding.ranks)
     if not named and not any(state.recording for state in states):
         named = {rank.member.label for rank in suspects}
     everyone = [rank.member for rank in progress.ranks]
     blamed = [member for member in job.members if member.label in named and member.rank is not None]
     culprits = tuple(member.initial_rank for member in blamed or everyone)
     waiting = frozenset(member.initial_rank for member in everyone).difference(culprits)
-    return Hang(culprits, waiting, describe(diagnosis), _blames_host(diagnosis))
+    return Hang(culprits, waiting, finding)
+
+
+def is_known_stall(job: Job, hang: Hang, seconds: float) -> bool:
+    """Whether its culprit has paused about as long on that line before, and then gone on."""
+    member, line = job.members.get(hang.culprits[0]), hang.finding.location
+    symptoms = job.contact.of(member).symptoms if member and line else ()
+    stalls = (stall for each in symptoms if isinstance(each, Stalls) for stall in each.stalls)
+    pauses = (pause for stall in stalls if stall.location == line for pause in stall.pauses)
+    return any(seconds < 2 * pause.seconds for pause in pauses)
 
 
 def trouble_of(job: Job, progress: JobProgress, stuck: list[RankProgress]) -> Trouble:
@@ -93,7 +104,7 @@ def trouble_of(job: Job, progress: JobProgress, stuck: list[RankProgress]) -> Tr
         signature=f"hang at {line}, {point}",
         age=stuck[0].idle,
         finding=hang.finding,
-        blames_host=hang.blames_host,
+        blames_host=blames_host(hang.finding),
     )
 
 
@@ -104,24 +115,27 @@ def cause_behind(job: Job, recovery: Recovery) -> Trouble | None:
     least = job.timeouts.heartbeat_interval
     suspects = progress.culprits(least)
     progress.compare_collectives()
-    diagnosis = diagnose(_states(job, progress, suspects, since=recovery.noticed - 1))
-    named = {state.rank for state in diagnosis.culprits}
-    if diagnosis.reason not in _PLAIN_TO_SEE:
+    states = _states(job, progress, suspects, since=recovery.noticed - 1)
+    finding = _explain(states)
+    named = set(finding.ranks)
+    if finding.reason not in _PLAIN_TO_SEE:
         # A rank that is merely at work on its step has kept nobody waiting.
         words = " ".join({recovery.record.detail, *(member.why for member in members)})
         have_stood = all(r.still >= least for r in progress.ranks if r.member.label in named)
         has_timed_out = bool(_TIMED_OUT.search(words)) and have_stood
-        if diagnosis.reason == "all_stuck" or not (has_timed_out or (suspects and named)):
+        is_of_gpus = any(rank.pulse.device == "waiting" for rank in suspects)
+        has_hung = suspects and (named or is_of_gpus)
+        if finding.reason in ("all_stuck", None) or not (has_timed_out or has_hung):
             return None
-    finding, first = describe(diagnosis), diagnosis.example
+    stack = next((state.stack for state in states if state.rank in named), None)
     return Trouble(
         "hang",
         finding.summary,
         [member for member in members if member.label in named],
-        traceback=(first and first.stack) or recovery.record.traceback,
+        traceback=stack or recovery.record.traceback,
         doubtful=True,
         finding=finding,
-        blames_host=_blames_host(diagnosis),
+        blames_host=blames_host(finding),
     )
 
 
@@ -159,12 +173,13 @@ def _growth(job: Job, member: Member) -> MemoryGrowth | None:
     return next((each for each in reports if each.grown), None)
 
 
-def _blames_host(diagnosis: Diagnosis) -> bool:
-    """Only a rank that is frozen, or blocked in a call, may have its host to blame."""
-    first = diagnosis.example
-    is_running = first is not None and first.activity in ("running", "polling")
-    is_frozen = first is not None and (first.is_silent or first.on_device)
-    return diagnosis.reason in ("absent", "in_flight") and (is_frozen or not is_running)
+def _explain(states: list[RankState]) -> Finding:
+    """A restart must not depend on the diagnosis, whose evidence may be anything."""
+    try:
+        return describe(diagnose(states))
+    except Exception as error:
+        summary = f"the job stands still, and nvres ran into a bug explaining why: {error!r}"
+        return Finding(kind="hang", cost=1.0, summary=summary, advice="See `nvres stacks`.")
 
 
 def _states(

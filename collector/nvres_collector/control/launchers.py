@@ -124,6 +124,10 @@ class LauncherHandler:
 
     def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
         job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over
+        pulse = job.contact.pulse(member)
+        # NCCL's watchdog aborts a rank on whichever line it waits for its GPU.
+        if exited.code == -Signals.SIGABRT and pulse and pulse.device == "waiting" and pulse.still:
+            exited = replace(exited, aborted_waiting=True)
         if exited.aborted_waiting:
             fields = {"was_aborted": True, "last_line": exited.location}
             job.log.set(job.contact.of(member), None, fields)

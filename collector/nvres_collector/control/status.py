@@ -50,7 +50,6 @@ class Hang(Struct, frozen=True):
     culprits: tuple[int, ...]
     waiting: frozenset[int]
     finding: Finding
-    blames_host: bool = True
 
 
 class OpenFindings(Struct, frozen=True):

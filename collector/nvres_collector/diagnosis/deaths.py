@@ -16,7 +16,11 @@ _OF_HOST = re.compile(
     r"^AcceleratorError|CUDA (driver )?error|CUBLAS_|CUDNN_|\bECC\b|NVLink|\bXid\b"
     r"|Input/output error|Stale file handle|No space left on device"
 )
-_OF_SCRIPT = re.compile(r"device-side assert")
+_OF_SCRIPT = re.compile(
+    r"device-side assert|illegal memory access|misaligned address|no kernel image"
+    r"|invalid (device ordinal|configuration|argument)"
+)
+_OF_GPU = re.compile(r"^OutOfMemoryError|CUDA|HIP|XPU")
 _SAME_AGAIN = "A restart won't help: it would grow again."
 
 
@@ -56,7 +60,7 @@ def of_exception(
         advice = "No rank is known to have caused this. Check the network, and the hosts' logs."
         return _death(detail, "collective", advice, location)
     if _OUT_OF_MEMORY.search(detail):
-        if growth:
+        if growth and (growth.of == "gpu") == bool(_OF_GPU.search(detail)):
             advice = f"Stop keeping what that line makes. {_SAME_AGAIN}"
             place, lines = growth.location or location, (_grown(growth),)
             return _death(detail, "out_of_memory", advice, place, helps=False, evidence=lines)
@@ -81,13 +85,18 @@ def of_exit(exited: Exited, growth: MemoryGrowth | None, *, peers_grow: bool) ->
         return _death(detail, "exit", "Its output should say why it exited.", location)
     if -code in _CRASHES:
         advice = "Native code crashed. If it recurs on other hosts too, the software is at fault."
-        return _death(detail, "crashed", advice, location, of_host=True)
-    growth = growth if growth and growth.of == "host" else None
+        return _death(detail, "crashed", advice, location, of_host=not exited.aborted_waiting)
+    growth = growth if growth and growth.of == "host" and _is_fatal(growth) else None
     if code == -Signals.SIGKILL and (growth or exited.oom_kills):
         return _killed_for_memory(exited, growth, peers_grow)
     advice = "Something outside the job ended it: see the scheduler's and the kernel's logs."
     lines = _kill_count(exited) if code == -Signals.SIGKILL else ()
     return _death(detail, "killed", advice, None, helps=True, of_host=True, evidence=lines)
+
+
+def _is_fatal(growth: MemoryGrowth) -> bool:
+    """A little growth, far from any known limit, explains no kill."""
+    return 4 * growth.grown >= growth.used or growth.free is None or growth.free <= growth.grown
 
 
 def _killed_for_memory(exited: Exited, growth: MemoryGrowth | None, peers_grow: bool) -> Death:

@@ -115,8 +115,8 @@ class _Case:
 
 def _absent(case: _Case) -> _Words:
     first, standstill = case.first, case.first.standstill
-    if not case.culprits:
-        wait = next(wait for wait in case.waits if wait.unknown)
+    if first.waits is None and not case.culprits:
+        wait = next((wait for wait in case.waits if wait.unknown), case.waits[0])
         summary = f"{_are(wait.ranks)} in {_name(wait.operation)}, and the rest left no dump"
         advice = f"Look at the logs and hosts of {name_ranks(wait.unknown)}."
         return _Words(summary, advice, None)
@@ -144,7 +144,7 @@ def _absent(case: _Case) -> _Words:
         advice = "If that is long work, let it finish. If it is an endless loop, mend the script."
         return _Words(summary, advice, None, location)
     advice = "Find what that line waits for, and give it a timeout. Restart to go on for now."
-    return _Words(summary, advice, True, location)
+    return _Words(summary, advice, None if first.activity == "polling" else True, location)
 
 
 def _absent_from_dumps(case: _Case) -> _Words:
@@ -160,8 +160,9 @@ def _absent_from_dumps(case: _Case) -> _Words:
 
 def _mismatch(case: _Case) -> _Words:
     own, theirs = case.own, case.theirs
-    if case.first.end == "aborted" or (case.culprits and own and not theirs):
-        aborted = [state.rank for state in case.states.values() if state.end == "aborted"]
+    aborted = [state.rank for state in case.states.values() if state.end == "aborted"]
+    is_by_gloo = aborted and not case.waits[0].operation.on_gpu
+    if is_by_gloo and case.culprits and not (own and theirs):
         wait, location = case.waits[0], case.first.location or case.waits[0].operation.location
         less = f"less than the {_amount(wait.operation)} of {name_ranks(wait.ranks)}"
         summary = f"{name_ranks(aborted)} gave {wait.operation.name} {less}{_at(location)}"

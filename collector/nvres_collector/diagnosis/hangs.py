@@ -47,6 +47,11 @@ def explain_recordings(recordings: Mapping[int, Recording]) -> tuple[Finding | N
     return finding, sorted(matching.members - recordings.keys())
 
 
+def blames_host(hang: Finding) -> bool:
+    """Only what a restart mends may be a host's fault. Earlier journals have no reasons."""
+    return hang.reason is None or hang.restart_helps is True
+
+
 _Found = tuple[Reason, list[RankState]] | None
 
 
@@ -63,14 +68,18 @@ class _Search:
             return "raised", raised
         counts = [len(side.ranks) for side in sides]
         # Gloo aborts a rank that is sent more than it expects, so that one's side is the smallest.
-        smallest = min(range(len(sides)), key=lambda n: sides[n].operation.elements)
-        counts[smallest] += sum(state.end == "aborted" for state in self._states.values())
+        if not sides[0].operation.on_gpu:
+            smallest = min(range(len(sides)), key=lambda n: sides[n].operation.elements)
+            seen = {rank for side in sides for rank in side.ranks}
+            unseen = (state for state in self._states.values() if state.rank not in seen)
+            counts[smallest] += sum(state.end == "aborted" for state in unseen)
         return "mismatch", self._odd_ones(sides, counts)
 
     def roots(self) -> _Found:
         """The ranks that others wait for, and that wait for nobody themselves."""
         waits, states = self._matching.waits, self._states
-        if overtaken := self._matching.overtaken:
+        # A rank that has died or frozen leaves a collective half done on healthy GPUs.
+        if (overtaken := self._matching.overtaken) and all(s.recording for s in states.values()):
             return "in_flight", [states[rank] for rank in sorted(overtaken)]
         free = [state for state in states.values() if self._is_free(state)]
         if not any(self._waits(state) for state in states.values()):
@@ -180,11 +189,11 @@ class _Search:
             return counts[n], call.repeats > 0, not is_new_in_ddp
 
         best = max(map(usualness, range(len(sides))))
-        usual = [n for n in range(len(sides)) if usualness(n) == best]
+        usual = {n for n in range(len(sides)) if usualness(n) == best}
         if len(usual) == len(sides):
             # Of a loop and what follows it, the loop is the usual course.
             most = max(side.operation.repeats for side in sides)
-            usual = [n for n in usual if 4 * sides[n].operation.repeats >= most]
+            usual = {n for n in usual if 4 * sides[n].operation.repeats >= most}
         odd = {rank for n, side in enumerate(sides) if n not in usual for rank in side.ranks}
         return [self._states[rank] for rank in sorted(odd)]
 

@@ -98,8 +98,10 @@ class Matching:
         absent = [member for member in known if not self._has_passed(member, key, number)]
         finished = len(calls) - len(unfinished) + len(known) - len(absent)
         missing = [*absent, *(rank for rank in unfinished if rank not in inside)]
-        if first.on_gpu and first.name not in _ROOTED and finished and not absent:
-            for rank in unfinished if finished + len(unknown) >= len(unfinished) else ():
+        # Several ranks may well be left in it by one that died, and so left no recording.
+        are_few = len(unfinished) <= (1 if unknown else finished)
+        if first.on_gpu and first.name not in _ROOTED and finished and are_few and not absent:
+            for rank in unfinished:
                 if rank in inside or rank not in self.overtaken:
                     self.overtaken[rank] = Wait(calls[rank], label, [rank])
         for side in sides.values():
@@ -120,12 +122,13 @@ class Matching:
         recording = self._recordings[rank]
         current = [each for each in self._current[rank] if each.peer is not None]
         for transfer in (*current, *recording.transfers):
-            assert transfer.peer is not None
+            if transfer.peer is None:
+                continue
             peer, theirs = transfer.peer, self._recordings.get(transfer.peer)
             members = next((g.members for g in recording.groups if g.name == transfer.group), ())
             label = self._label((transfer.group, members))
             if theirs is None:
-                if transfer.on_gpu or transfer is recording.transfers[-1]:
+                if transfer.on_gpu or transfer in recording.transfers[-1:]:
                     yield Wait(transfer, label, [rank], unknown=[peer])
             elif transfer.on_gpu:
                 is_met = any(each.peer == rank for each in self._current[peer]) and any(
@@ -140,7 +143,7 @@ class Matching:
 
 
 def _answers(theirs: Operation, own: Operation, rank: int) -> bool:
-    return (theirs.group, theirs.peer, theirs.name) == (own.group, rank, _OTHER_END[own.name])
+    return (theirs.group, theirs.peer, theirs.name) == (own.group, rank, _OTHER_END.get(own.name))
 
 
 def _current(recording: Recording) -> list[Operation]:

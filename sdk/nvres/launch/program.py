@@ -94,6 +94,8 @@ def run_program(program: Program) -> None:
             error_file.record_exception(error.with_traceback(user_frames))
         _print_only(user_frames)
         raise
+    finally:
+        get_runtime().progress.has_ended = True
 
 
 def _is_package(program: Program) -> bool:

@@ -27,10 +27,13 @@ _COMPILER_PATHS = (
 )
 _SAVING_PATHS = ("/torch/distributed/checkpoint/", "/torch/serialization.py")
 _BUSY_SHARE = 0.1
-_WORKER_BUSY_SHARE = 0.02
+_WORKER_BUSY_SHARE = 0.005
 _BYTES_PER_SECOND = 256_000
+_MOST_WRITING_SECONDS, _MOST_COMPILING_SECONDS = 600.0, 3600.0
+"""A loop that floods its log looks like a save, and one that spins on a hung GPU like a compile."""
 _HARMLESS_CALL = re.compile(r"sleep|wait|print|info|debug|warning")
-_CLOCK = re.compile(r"time|monotonic|perf_counter|now|deadline")
+_MAY_END = re.compile(r"time|monotonic|perf_counter|now|deadline|\.(is_alive|done|poll|running)\(")
+"""A test of the clock, or of the script's own thread or child."""
 
 
 class EffortMeter:
@@ -38,23 +41,27 @@ class EffortMeter:
         """`thread_id` is the kernel's."""
         self._thread_io = Path(f"/proc/self/task/{thread_id}/io")
         self._last: dict[object, tuple[float, float]] = {}
+        self._began: float | None = None
 
-    def measure(self, frame: FrameType | None) -> Effort:
+    def measure(self, frame: FrameType | None, *, is_starting: bool = False) -> Effort:
         """Over the time since the last call, so the first call of a standstill tells little."""
         stack = stack_of(frame)
         files = [each.file for each in stack]
         read, written = _io(self._thread_io)
         is_reading = self._rate("read", read) > _BYTES_PER_SECOND
-        if self._rate("written", written) > _BYTES_PER_SECOND:
-            return "advancing"
+        is_writing = self._rate("written", written) > _BYTES_PER_SECOND
+        any_thread_moves = self._rate("all", sum(_io(Path("/proc/self/io")))) > _BYTES_PER_SECOND
+        self._began = self._began or time.monotonic()
+        lasted = time.monotonic() - self._began
         if any(part in file for file in files for part in _SAVING_PATHS):
-            moved = self._rate("saved", sum(_io(Path("/proc/self/io"))))
-            return "advancing" if moved > _BYTES_PER_SECOND else "unknown"
-        if any(file.endswith(_COMPILER_PATHS) for file in files):
+            return "advancing" if any_thread_moves else "unknown"
+        if is_writing and lasted < _MOST_WRITING_SECONDS:
+            return "advancing"
+        if any(f.endswith(_COMPILER_PATHS) for f in files) and lasted < _MOST_COMPILING_SECONDS:
             return "advancing" if self._is_busy(None, _BUSY_SHARE) else "unknown"
         if worker := loaders.awaited_worker(frame):
             return "working" if self._is_busy(worker[1], _WORKER_BUSY_SHARE) else "polling"
-        if is_reading:
+        if is_reading or (is_starting and any_thread_moves):  # As in a model's download.
             return "working"
         # It may poll for another thread or a child that is getting on.
         return "polling" if _polls(stack) and not self._is_busy(None, _BUSY_SHARE) else "unknown"
@@ -67,9 +74,9 @@ class EffortMeter:
         with suppress(psutil.Error):
             parent = psutil.Process(pid)
             for process in (parent, *parent.children(recursive=True)):
-                with suppress(psutil.Error):
-                    seconds += sum(process.cpu_times()[:4])
-                    moved += _io(Path(f"/proc/{process.pid}/io"))[1]
+                with suppress(psutil.Error, OSError):
+                    seconds += _cpu_seconds(process.pid) + sum(process.cpu_times()[2:4])
+                    moved += sum(_io(Path(f"/proc/{process.pid}/io")))
         rates = self._rate((pid, "cpu"), seconds), self._rate((pid, "io"), moved)
         return rates[0] > share or rates[1] > _BYTES_PER_SECOND
 
@@ -81,6 +88,12 @@ class EffortMeter:
 
     def forget(self) -> None:
         self._last.clear()
+        self._began = None
+
+
+def _cpu_seconds(pid: int) -> float:
+    """By Linux's clock for that process. /proc counts in ticks, which miss a slow download."""
+    return time.clock_gettime((~pid << 3) | 2)
 
 
 def _io(path: Path) -> tuple[int, int]:
@@ -112,7 +125,7 @@ def _only_waits(loop: ast.While) -> bool:
     waits = False
     for node in ast.walk(loop):
         if isinstance(node, ast.While | ast.If):
-            if _CLOCK.search(re.sub(r"timeout=", "", ast.unparse(node.test))):
+            if _MAY_END.search(re.sub(r"timeout=", "", ast.unparse(node.test))):
                 return False
             waits |= ".wait(" in ast.unparse(node.test)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):

@@ -41,6 +41,8 @@ class Progress:
         self.checkpointed = False
         self.recovering = False
         self.gpu: GpuReading | None = None
+        self.has_ended = False
+        """The script has. Only `nvres-run` can tell that before the main thread stops."""
         self.exit_line: Location | None = None
         """Where the script called `sys.exit`."""
         self._recorder = recorder
@@ -100,7 +102,7 @@ class Progress:
         )
         self._note_groups()
         if timer.is_unchanged(counters):
-            self._effort = self._meter.measure(self.frame())
+            self._effort = self._meter.measure(self.frame(), is_starting=recorder.step is None)
         else:
             self._effort = "unknown"
             self._meter.forget()
@@ -127,6 +129,7 @@ class Progress:
             device=state,
             copied=self.copied,
             steps=recorder.step_numbers.read(),
+            exiting=self.has_ended or not threading.main_thread().is_alive(),
         )
 
     def point(self) -> str:
@@ -168,7 +171,8 @@ class Progress:
 
     def _recording(self) -> Recording | None:
         self._note_groups()
-        return flight_recorder.read(self._groups, self._began_ns)
+        with device.own_context():
+            return flight_recorder.read(self._groups, self._began_ns)
 
     def _note_groups(self) -> None:
         """Their members are kept, since a script that fails may destroy them before it exits."""

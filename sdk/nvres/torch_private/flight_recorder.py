@@ -49,16 +49,12 @@ def read(known: list[Group], since_ns: int) -> Recording | None:
     issued = groups.collective_counts() or {}
     if any(issued.values()) and not (_transfers or any(part.operations for part in parts)):
         return None  # The user has turned the recorder off, or it does not know this back end.
-    # Both back ends may serve one group, each with numbers of its own. That which is busy counts.
-    by_use = sorted(parts, key=lambda part: any(each.state != "done" for each in part.operations))
-    source = {each.group: part for part in by_use for each in part.operations}
-    listed = {g.name: g for part in parts for g in part.groups if source.get(g.name, part) is part}
-    operations = [each for part in by_use for each in part.operations if source[each.group] is part]
-    return Recording(
-        tuple(listed.values())[: limits.OPERATIONS],
-        tuple(operations[-limits.OPERATIONS :]),
-        _counted_transfers(known),
-    )
+    on_gpu = _on_gpu() | {each.group for part in parts[1:] for each in part.operations}
+    return replace(flight_recorder.join(parts, on_gpu), transfers=_counted_transfers(known))
+
+
+def _on_gpu() -> set[str]:
+    return {name for group, name in groups.names().items() if nccl.backend_of(group) is not None}
 
 
 def with_last_unfinished(recording: Recording) -> Recording:
@@ -103,7 +99,7 @@ def _counting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _counted_transfers(known: list[Group]) -> tuple[Operation, ...]:
-    on_gpu = {name for group, name in groups.names().items() if nccl.backend_of(group) is not None}
+    on_gpu = _on_gpu()
     members = {group.name: list(unpack_ranks(group.members)) for group in known}
     return tuple(
         Operation(

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.base import Count
@@ -109,6 +110,29 @@ def parse(dump: object, groups: Sequence[Group] = (), since_ns: int = 0) -> Reco
         )[: limits.OPERATIONS],
         _operations(entries, done, known, read.pg_status),
     )
+
+
+def join(parts: Sequence[Recording], on_gpu: set[str]) -> Recording:
+    """A live rank's recordings: gloo's, and then NCCL's if it has one.
+
+    Both may serve one group, each with numbers of its own, so gloo's side gets another name.
+    """
+
+    def name(group: str) -> str:
+        return clip(f"{group} (cpu)", limits.NAME_CHARS) if group in on_gpu else group
+
+    groups, operations = [], []
+    for gloo in parts[:1]:
+        used = {each.group for each in gloo.operations}
+        listed = (g for g in gloo.groups if g.name in used or g.name not in on_gpu)
+        groups += [replace(group, name=name(group.name)) for group in listed]
+        operations += [replace(each, group=name(each.group)) for each in gloo.operations]
+    for nccl in parts[1:]:
+        groups += [group for group in nccl.groups if group.name in on_gpu]
+        operations += nccl.operations
+    if len(operations) > limits.OPERATIONS:
+        operations.sort(key=lambda each: each.state != "done")
+    return Recording(tuple(groups[: limits.OPERATIONS]), tuple(operations[-limits.OPERATIONS :]))
 
 
 def _groups(dump: _Dump) -> list[Group]:

@@ -139,6 +139,8 @@ class Pulse(Message, frozen=True):
     copied: Count = 0
     """Bytes of state that this process has copied to the host, which is progress too."""
     steps: StepRange | None = None
+    exiting: bool = False
+    """The script has ended, and the interpreter waits for its threads or runs its exit handlers."""
 
 
 class Health(Message, frozen=True, omit_defaults=False):

@@ -1,12 +1,21 @@
 """Whom the waits of a job that stands still lead to, and why."""
 
 import random
+from typing import get_args
 
 import pytest
 from msgspec.structs import replace
 
 from nvres.wire import flight_recorder
-from nvres.wire.hangs import Departure, Group, Operation, Recording, Standstill, pack_ranks
+from nvres.wire.hangs import (
+    Activity,
+    Departure,
+    Group,
+    Operation,
+    Recording,
+    Standstill,
+    pack_ranks,
+)
 from nvres.wire.locations import Location
 from nvres_collector.diagnosis.hang_words import describe
 from nvres_collector.diagnosis.hangs import diagnose, explain_recordings
@@ -121,3 +130,52 @@ def test_waits_lead_through_other_groups_to_the_root_even_with_a_dump_missing(se
     del recordings[lost]
     finding, missing = explain_recordings(recordings)
     assert (finding.ranks, missing) == ((culprit,), [lost])
+
+
+ON_GPU = replace(REDUCE, on_gpu=True)
+
+
+def test_ranks_that_nccls_watchdog_has_aborted_are_not_the_odd_ones():
+    aborted = (replace(inside(rank, ON_GPU), end="aborted") for rank in range(3))
+    finding = beside_waiting_peers(*aborted, inside(3, replace(BARRIER, on_gpu=True)))
+    assert verdict(finding) == ("mismatch", (3,), ELSEWHERE, False)
+    assert "Gloo" not in finding.advice
+
+
+def test_a_rank_that_freezes_in_a_collective_is_named_and_not_the_gpus_that_it_leaves_in_it():
+    finished = (inside(rank, replace(ON_GPU, state="done")) for rank in (0, 1))
+    finished = (replace(state, waits=None) for state in finished)
+    frozen = RankState(3, waits=False, is_silent=True, where="unresponsive")
+    assert beside_waiting_peers(*finished, inside(2, ON_GPU), frozen).ranks == (3,)
+
+
+def test_two_back_ends_of_one_group_are_matched_apart():
+    def with_both(state):
+        nccl = Recording((replace(WORLD, finished=300),), (replace(ON_GPU, state="done"),))
+        return replace(state, recording=flight_recorder.join([state.recording, nccl], {"0"}))
+
+    ranks = [inside(0, BARRIER), inside(1, BARRIER), outside(2), inside(3, BARRIER)]
+    assert verdict(beside_waiting_peers(*map(with_both, ranks)))[:2] == ("absent", (2,))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_evidence_gets_an_answer(seed):
+    choose = random.Random(seed).choice
+
+    def operation(peer):
+        name = choose(["all_reduce", "barrier", "broadcast"] if peer is None else ["send", "recv"])
+        state, on_gpu = choose(["queued", "unfinished", "done"]), choose([False, True])
+        call = choose("01"), name, choose([1, 2])
+        return Operation(*call, elements=choose([1, 2]), state=state, on_gpu=on_gpu, peer=peer)
+
+    def state(rank):
+        calls = tuple(operation(choose([None, None, 0, 1])) for _ in range(choose([0, 1, 2])))
+        transfers = choose([(), (operation(choose([0, 1])),)])
+        recording = choose([None, Recording((Group("0", pack_ranks(range(3))),), calls, transfers)])
+        standstill = Standstill(choose(get_args(Activity)), raised=choose(["", "", "KeyError"]))
+        waits, end = choose([True, False, None]), choose([None, None, "left", "failed", "aborted"])
+        return RankState(rank, recording, choose([None, standstill]), waits, end=end)
+
+    for _ in range(1000):
+        states = [state(rank) for rank in range(choose([1, 2, 3]))]
+        assert describe(diagnose(states)).summary

@@ -3,6 +3,7 @@
 import sys
 import textwrap
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -18,6 +19,7 @@ from nvres.rank.effort import EffortMeter
         ("while time.monotonic() < end:\n    sleep(1)", False),
         ("while not ready():\n    tries += 1\n    sleep(1)", False),
         ("while not ready():\n    sleep(1)\n    download()", False),
+        ("while not upload.done():\n    sleep(1)", False),
         ("for _ in range(9):\n    sleep(1)", False),
     ],
 )
@@ -31,6 +33,7 @@ def test_a_loop_polls_if_it_only_tests_and_sleeps(tmp_path, monkeypatch, loop, p
 
     (path := tmp_path / "train.py").write_text(textwrap.dedent(loop))
     names = {"sleep": sleep, "ready": bool, "time": effort.time, "end": 1e18, "tries": 0}
+    names["upload"] = Future()
     with pytest.raises(TimeoutError):
         exec(compile(path.read_text(), path, "exec"), names)
     assert found == ["polling" if polls else "unknown"]

@@ -1,7 +1,8 @@
 """Finds the list or dictionary that keeps a rank's growing memory, and the line that fills it.
 
-It counts what the user's variables hold, twice, from another thread. tracemalloc is no way to do
-this: before Python 3.12.9, stopping it can crash a process whose other threads are at work.
+It counts what the user's variables hold, twice. That is done on the training thread, since reading
+another thread's variables can unbind them under a debugger. tracemalloc is no way to do this:
+before Python 3.12.9, stopping it can crash a process whose other threads are at work.
 """
 
 import ast
@@ -10,7 +11,7 @@ import linecache
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
@@ -54,9 +55,8 @@ _Path = tuple[_Name, ...]
 
 
 class HolderSearch:
-    def __init__(self, thread: Callable[[], int | None]) -> None:
-        self._thread = thread
-        self._holder: Holder | None = None
+    def __init__(self) -> None:
+        self.holder: Holder | None = None
         self._lengths: dict[int, int] | None = None
         self._step, self._due, self._searches = 0, 0.0, 0
 
@@ -68,11 +68,11 @@ class HolderSearch:
             except Exception:  # The objects are the user's, and may be anything.
                 log.debug("cannot search for what keeps memory", exc_info=True)
                 self._due = float("inf")
-        return self._holder
+        return self.holder
 
     def _count(self, now: float, step: int, bytes_a_step: float, on_gpu: bool) -> None:
         before, self._lengths = self._lengths, None
-        found = _containers(sys._current_frames().get(self._thread() or 0))
+        found = _containers(sys._getframe())
         if before is None:
             self._lengths = {key: _length(each) for key, (each, _) in found.items()}
             self._step, self._due = step, now + _SECONDS_BETWEEN_COUNTS
@@ -87,7 +87,7 @@ class HolderSearch:
         ]
         weight, paths = max(weighed, key=lambda pair: pair[0], default=(0, []))
         if paths and weight >= _LEAST_SHARE * grown:
-            self._holder = Holder(_spelling(paths[0]), _filling_line(paths))
+            self.holder = Holder(_spelling(paths[0]), _filling_line(paths))
 
 
 # What the user's variables hold. None of this calls a method of the user's classes.

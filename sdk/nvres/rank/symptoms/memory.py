@@ -84,11 +84,12 @@ class Trend:
 
 
 class MemoryWatch:
-    """For one generation. `thread` gives the training thread's identifier."""
+    """For one generation. `at_step_end` has the training thread call back with its step count."""
 
-    def __init__(self, thread: Callable[[], int | None]) -> None:
+    def __init__(self, at_step_end: Callable[[Callable[[int], object]], None]) -> None:
         self._trends = {"host": Trend(), "gpu": Trend()}
-        self._search = HolderSearch(thread)
+        self._search = HolderSearch()
+        self._at_step_end = at_step_end
         self._process = psutil.Process()
         self._step, self._misses = _WARM_UP_STEPS, 0
         self._growth: MemoryGrowth | None = None
@@ -102,8 +103,9 @@ class MemoryWatch:
             if self._misses >= _READINGS_TO_CLEAR:
                 self._growth = None
             elif growth:
-                rate = growth.grown / growth.steps
-                holder = self._search.advance(now, step, rate, growth.of == "gpu") or Holder()
+                rate, on_gpu = growth.grown / growth.steps, growth.of == "gpu"
+                self._at_step_end(lambda ended: self._search.advance(now, ended, rate, on_gpu))
+                holder = self._search.holder or Holder()
                 self._growth = replace(growth, holder=holder.name, location=holder.location)
         return self._growth
 

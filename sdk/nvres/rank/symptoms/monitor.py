@@ -73,7 +73,7 @@ class SymptomMonitor:
         """False once the monitor is stopped."""
         recorder, resets = self._recorder, self._recorder.resets
         sampler = StallSampler(recorder, cpu_waits, monotonic())
-        memory, memory_due = MemoryWatch(lambda: recorder.stack.thread), 0.0
+        memory, memory_due = MemoryWatch(recorder.at_step_end), 0.0
         while True:
             is_last = self._running.acquire(timeout=sampler.interval)
             if recorder.resets != resets:

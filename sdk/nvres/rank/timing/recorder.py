@@ -97,6 +97,7 @@ class Recorder:
         self._last: Sample | None = None
         self._last_numbered: Sample | None = None
         self._watch_ends_steps = True
+        self._at_step_end: Callable[[int], object] | None = None
         self.loader_ended: tuple[int, Departure] | None = None
         """The last loader that ran out, with the `step_count` at which it did."""
         self.resets += 1
@@ -190,6 +191,10 @@ class Recorder:
         section = self.stack.top[0]
         return section.name if section else None
 
+    def at_step_end(self, callback: Callable[[int], object]) -> None:
+        """Has the training thread make this call once, with the `step_count`."""
+        self._at_step_end = callback
+
     def unsent_steps(self) -> list[Sample]:
         """The steps that the next `drain` will take. Any thread may ask."""
         return list(self._backlog.steps)
@@ -255,6 +260,9 @@ class Recorder:
         self._steps_ever += 1
         if not self.numbered:
             self.step = self.step_count
+        if callback := self._at_step_end:
+            self._at_step_end = None
+            callback(self.step_count)
         return sample
 
     def _note_first_step(self, gpu: GpuClock) -> None:

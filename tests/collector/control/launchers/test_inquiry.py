@@ -5,7 +5,9 @@ import pytest
 from nvres.wire.hangs import Standstill
 from nvres.wire.locations import Location
 from nvres.wire.restarts import Fault, Goodbye
-from nvres.wire.telemetry import Stack
+from nvres.wire.stalls import Pause, Stall, Stalls
+from nvres.wire.telemetry import Pulse, Stack
+from nvres_collector.control import inquiry
 from tests.collector.control.launchers.pretend import Site
 
 TIMED_OUT = Fault(0, "exception", "Timed out waiting 1800000ms", secondary=True, ends="rank")
@@ -80,3 +82,58 @@ def test_a_rank_that_said_goodbye_is_named_if_others_wait_for_it(is_exiting, rea
     site.stalled_since = site.now
     site.wait(12)
     assert (hang(site).reason, hang(site).ranks) == (reason, (1,))
+
+
+def pulse_for(site, seconds, *fields):
+    """Each rank stands still, and has its own `fields` in its pulses."""
+    began = site.now
+    for process, own in zip(site.processes(), fields, strict=True):
+        process.pulse = lambda process=process, own=own: process.say(
+            Pulse(0, **{"step": 1, "still": site.now - began, "idle": site.now - began} | own)
+        )
+    site.wait(seconds)
+
+
+def test_a_rank_that_nccls_watchdog_aborts_is_not_the_cause():
+    site = Site(1)
+    late, aborted = site.processes()
+    pulse_for(site, 20, {"device": "idle"}, {"device": "waiting", "in_collective": True})
+    aborted.exit(-6)
+    answer(late, "blocked")
+    site.wait(12)
+    assert site.nodes[0].order.outcome.summary.startswith("rank 0 is stuck after step 1 at")
+
+
+@pytest.mark.parametrize(
+    ("fields", "patience"),
+    [({"exiting": True}, 60), ({"step": None, "device": "idle", "in_collective": True}, 30)],
+    ids=["exit handlers", "GPUs that connect"],
+)
+def test_the_start_and_the_end_of_a_job_get_longer(fields, patience):
+    site = Site(1)
+    pulse_for(site, patience - 1, fields, fields)
+    assert not hang(site)
+    site.wait(3)
+    assert hang(site)
+
+
+def test_a_pause_that_a_rank_has_come_back_from_is_no_hang_until_it_is_twice_as_long():
+    site = Site(1)
+    pauser = site.processes()[0]
+    pauser.say(Stalls(0, (Stall("other", (Pause(1, 9, 8),), Location("/train.py", 9, "prepare")),)))
+    pulse_for(site, 3, {}, {"in_collective": True})
+    answer(pauser, "blocked")
+    site.wait(12)
+    assert not hang(site)
+    site.wait(2)
+    assert hang(site).ranks == (0,)
+
+
+def test_a_bug_in_the_diagnosis_is_told_and_holds_up_no_restart(monkeypatch):
+    monkeypatch.setattr(inquiry, "diagnose", lambda states: [][0])
+    site = Site(1, hang_timeout=10, max_restarts=1)
+    site.stalled_since = site.now
+    site.wait(8)
+    assert "ran into a bug" in hang(site).summary
+    site.wait(5)
+    assert [restart.cause for restart in site.state.restarts.history] == ["hang"]

@@ -1,6 +1,5 @@
 import mmap
 import random
-import threading
 import weakref
 from collections import deque
 from pathlib import Path
@@ -53,7 +52,7 @@ def test_memory_that_levels_off_is_not_growing(used, quiet_after):
 
 
 def test_a_gpus_memory_is_followed_too_and_the_end_of_a_script_takes_nothing_back():
-    watch = MemoryWatch(threading.get_ident)
+    watch = MemoryWatch(lambda search: None)
     for step in range(40):
         used = 10 * GB + step * 100 * MB if step < 39 else GB
         growth = watch.sample(step, step, GpuReading("id", memory_used=used, memory_total=80 * GB))
@@ -62,7 +61,7 @@ def test_a_gpus_memory_is_followed_too_and_the_end_of_a_script_takes_nothing_bac
 
 
 def test_the_pages_of_a_mapped_file_do_not_count(tmp_path):
-    watch, path = MemoryWatch(threading.get_ident), tmp_path / "data"
+    watch, path = MemoryWatch(lambda search: None), tmp_path / "data"
     with path.open("w+b") as file:
         file.truncate(80 * MB)
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as pages:
@@ -130,7 +129,7 @@ class Numbers:
 
 def holder_of(where):
     """A loop that keeps a number in several places, and a megabyte in one."""
-    search, replay, numbers = HolderSearch(threading.get_ident), Replay(), Numbers()
+    search, replay, numbers = HolderSearch(), Replay(), Numbers()
     by_step, losses, weight = {}, [], torch.ones(1, requires_grad=True)
     for step in range(3):
         numbers.push(float(step))
@@ -162,7 +161,7 @@ def test_a_search_keeps_none_of_the_scripts_values_alive_and_leaves_its_locals_w
     def train(keeps_locals):
         batch = torch.ones(1)
         settings = locals() if keeps_locals else {}
-        HolderSearch(threading.get_ident).advance(0, 0, MB, on_gpu=False)
+        HolderSearch().advance(0, 0, MB, on_gpu=False)
         alive = weakref.ref(batch)
         del batch
         return alive() is not None, "batch" in settings

@@ -75,6 +75,21 @@ CASES = {
     ),
     "a smaller tensor": (4, job(SIZES.format(1000, 3000)), ("mismatch", [1], "same shape")),
     "a larger tensor": (4, job(SIZES.format(3000, 1000)), ("mismatch", [1], "same shape")),
+    "an extra all-reduce": (
+        4,
+        job("if rank == 1: dist.all_reduce(torch.ones(1), group=group)  # <- here"),
+        ("mismatch", [1], "look for a branch"),
+    ),
+    "all receive first": (
+        3,
+        job("dist.recv(batch, (rank - 1) % 3)  # <- here"),
+        ("mismatch", [], "wait for each other in recv"),
+    ),
+    "a regular expression that does not end": (
+        2,
+        job("if rank == 1: re.match('(a+)+$', 'a' * 99 + 'b')  # <- here", setup="import re"),
+        ("absent", [1], "is computing"),
+    ),
     "a hidden error outlasts the timeout": (
         3,
         job(
@@ -193,6 +208,14 @@ def test_the_first_word_on_a_hang_has_its_reason_culprit_and_line(nvres_run, cas
     assert finding["location"]["line"] == marked_line(source), finding
     assert words in finding["summary"] + finding["advice"]
     run.until(lambda: finding["summary"] in run.output and finding["advice"] in run.output)
+
+
+def test_the_log_says_when_a_hang_has_passed(nvres_run):
+    fault = "if rank == 1: os.system('until [ -e go ]; do sleep 0.1; done')"
+    run = nvres_run(job(fault, loader="torch.randn(10**5, 2, 4)"), "--nproc-per-node=2")
+    run.until(lambda: "nvres: hang" in run.output)
+    (run.folder / "go").touch()
+    run.until(lambda: "that hang is over" in run.output)
 
 
 def test_a_restart_of_all_processes_names_the_cause_and_spares_its_host(nvres_run):

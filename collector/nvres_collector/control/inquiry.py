@@ -132,7 +132,7 @@ def cause_behind(job: Job, recovery: Recovery) -> Trouble | None:
         "hang",
         finding.summary,
         [member for member in members if member.label in named],
-        traceback=stack or recovery.record.traceback,
+        traceback=(stack or "") if named else recovery.record.traceback,
         doubtful=True,
         finding=finding,
         blames_host=blames_host(finding),

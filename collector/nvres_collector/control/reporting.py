@@ -1,5 +1,6 @@
 """Reports a job's status to analysis, and takes its conclusions back."""
 
+import math
 from itertools import starmap
 
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
 from nvres_collector.control.status import Conclusions, JobStatus, ProcessStatus
+
+_CONCLUDING_SECONDS = 10.0
 
 
 def summary(job: Job) -> views.JobSummary:
@@ -96,6 +99,15 @@ def _record_findings(job: Job, conclusions: Conclusions) -> None:
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
+            if finding.kind == "hang" and job.nodes.launcher and _has_gone_on(job):
+                timeline.say("that hang is over: the job has gone on by itself", job.now)
+
+
+def _has_gone_on(job: Job) -> bool:
+    """Rather than been restarted, or found to hang for another reason."""
+    last = job.restarts.last
+    noticed = last.time + (last.phases.detect or 0) if last else -math.inf
+    return not (job.hang or job.restarts.recovery) and job.now - noticed > _CONCLUDING_SECONDS
 
 
 def _print_once(job: Job, finding: views.Finding) -> None:

@@ -20,6 +20,7 @@ _OF_SCRIPT = re.compile(
     r"device-side assert|illegal memory access|misaligned address|no kernel image"
     r"|invalid (device ordinal|configuration|argument)"
 )
+_LOST_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 _OF_GPU = re.compile(r"^OutOfMemoryError|CUDA|HIP|XPU")
 _SAME_AGAIN = "A restart won't help: it would grow again."
 
@@ -66,6 +67,9 @@ def of_exception(
             return _death(detail, "out_of_memory", advice, place, helps=False, evidence=lines)
         advice = "Use smaller batches or activation checkpointing, or free the memory of others."
         return _death(detail, "out_of_memory", advice, location)
+    if _LOST_WORKER.search(detail):  # Its signal is handled on whichever line the rank is on.
+        advice = "A loader's worker died. Look for a lack of memory or /dev/shm, or for its crash."
+        return _death(detail, "exception", advice, None)
     if _OF_HOST.search(detail) and not _OF_SCRIPT.search(detail):
         advice = "Restart. If it happens again on that host, leave it out and have it checked."
         return _death(detail, "exception", advice, location, helps=True, of_host=True)

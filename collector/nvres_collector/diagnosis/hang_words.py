@@ -13,6 +13,14 @@ from nvres_collector.diagnosis.matching import Wait
 from nvres_collector.diagnosis.ranks import Diagnosis, RankState, Reason
 
 _NO_RESTART = "A restart won't help."
+_SAME_SHAPE = (
+    "Give it the same shape and type on every rank, as by padding, and check that all ranks have "
+    "come to it the same way."
+)
+_SAME_ORDER = (
+    "Every rank must make the same collectives in the same order: look for a branch, a break or a "
+    "continue that only some ranks take, or for a loader that has fewer batches on some."
+)
 _MOST_COLLECTIVES = 32
 _UNITS = {"Float": "float", "Double": "double", "Half": "half float", "Byte": "byte"}
 
@@ -61,10 +69,18 @@ class _Case:
         self.first = diagnosis.example or next(iter(self.states.values()), RankState(0))
         self.culprits = sorted(state.rank for state in diagnosis.culprits)
         guilty = set(self.culprits)
+        self.circle = diagnosis.circle
+        in_circle = set(map(id, self.circle))
         self.waits = sorted(
             map(self._located, matching.mismatch or matching.waits),
-            key=lambda wait: (guilty.isdisjoint((*wait.missing, *wait.unknown)), -len(wait.ranks)),
+            key=lambda wait: (
+                bool(in_circle) and id(wait) not in in_circle,
+                guilty.isdisjoint((*wait.missing, *wait.unknown)),
+                -len(wait.ranks),
+            ),
         )
+        is_gloo = self.waits and not self.waits[0].operation.on_gpu
+        self.aborted = [s for s in self.states.values() if s.end == "aborted" and is_gloo]
         self.own = next((wait for wait in self.waits if self.first.rank in wait.ranks), None)
         self.theirs = next((wait for wait in self.waits if guilty.isdisjoint(wait.ranks)), None)
         self.waiting = [s for s in self.states.values() if s.waits and s.rank not in guilty]
@@ -130,6 +146,9 @@ def _absent(case: _Case) -> _Words:
     if first.on_device:
         advice = "Restart, and leave out its host if it happens again; see dmesg for an Xid."
         return _Words(summary, advice, True)
+    if first.is_silent and first.activity == "running":
+        advice = "It holds the GIL there, and is computing. If that does not end, mend that line."
+        return _Words(summary, advice, None, location)
     if first.is_silent:
         cause = "It holds the GIL there, or is stopped" if location else "It is frozen or cut off"
         advice = f"{cause}. Restart, and leave out its host if it happens again."
@@ -143,7 +162,9 @@ def _absent(case: _Case) -> _Words:
     if standstill and first.activity == "running":
         advice = "If that is long work, let it finish. If it is an endless loop, mend the script."
         return _Words(summary, advice, None, location)
-    advice = "Find what that line waits for, and give it a timeout. Restart to go on for now."
+    advice = (
+        "Unless that line is just slow, find what it waits for, give that a timeout, and restart."
+    )
     return _Words(summary, advice, None if first.activity == "polling" else True, location)
 
 
@@ -159,22 +180,20 @@ def _absent_from_dumps(case: _Case) -> _Words:
 
 
 def _mismatch(case: _Case) -> _Words:
+    if case.circle and all(wait.operation.peer is not None for wait in case.circle):
+        return _transfers_in_circle(case)
     own, theirs = case.own, case.theirs
-    aborted = [state.rank for state in case.states.values() if state.end == "aborted"]
-    is_by_gloo = aborted and not case.waits[0].operation.on_gpu
-    if is_by_gloo and case.culprits and not (own and theirs):
-        wait, location = case.waits[0], case.first.location or case.waits[0].operation.location
-        less = f"less than the {_amount(wait.operation)} of {name_ranks(wait.ranks)}"
-        summary = f"{name_ranks(aborted)} gave {wait.operation.name} {less}{_at(location)}"
-        advice = "Gloo aborts on that. Give it the same shape on every rank, as by padding."
-        return _Words(summary, advice, False, location)
+    if case.aborted and case.culprits and not (own and theirs):
+        return _aborted_by_gloo(case)
     if not case.culprits:
         own, theirs = case.waits[0], case.waits[1] if len(case.waits) > 1 else None
     assert own is not None
     call, other = own.operation, (theirs or own).operation
-    summary = f"{_are(own.ranks)} in {_name(call)}{_at(call.location)}"
+    groups = [f" in group {wait.group}" for wait in (own, theirs or own)]
+    groups = groups if groups[0] != groups[1] else ["", ""]
+    summary = f"{_are(own.ranks)} in {_name(call)}{groups[0]}{_at(call.location)}"
     if theirs:
-        summary += f", while {_are(theirs.ranks)} in {_name(other)}"
+        summary += f", while {_are(theirs.ranks)} in {_name(other)}{groups[1]}"
         summary += "" if case.culprits else _at(other.location)
     if case.ran_out:
         advice = case.ran_out
@@ -183,14 +202,42 @@ def _mismatch(case: _Case) -> _Words:
             "DDP's forward pass broadcasts the buffers. Call model.module where only some ranks "
             "run it, as in an evaluation, or run it on every rank."
         )
-    elif call.name == other.name and case.is_mismatch:
-        advice = "Give it the same shape and type on every rank, as by padding."
+    elif case.is_mismatch and call.name == other.name and _is_one_call(call, other.location):
+        advice = _SAME_SHAPE
     else:
-        advice = (
-            "Every rank must make the same collectives in the same order: look for a branch or a "
-            "loop that depends on the rank or on its data."
-        )
+        advice = _SAME_ORDER
     return _Words(summary, advice, False, call.location if case.culprits else None)
+
+
+def _transfers_in_circle(case: _Case) -> _Words:
+    ranks = [rank for wait in case.circle for rank in wait.ranks]
+    call = (case.own if case.culprits and case.own else case.circle[0]).operation
+    names = " and ".join(sorted({wait.operation.name for wait in case.circle}))
+    summary = f"{name_ranks(ranks)} wait for each other in {names}{_at(call.location)}"
+    advice = "Have one side send first and the other receive first, or use batch_isend_irecv."
+    return _Words(summary, advice, False, call.location)
+
+
+def _aborted_by_gloo(case: _Case) -> _Words:
+    """Of a rank that is aborted for being sent too much, only the line is known."""
+    wait, line = case.waits[0], case.aborted[0].location
+    call, aborted = wait.operation, name_ranks([state.rank for state in case.aborted])
+    location = case.first.location or call.location
+    if line is None or _is_one_call(call, line):
+        less = f"less than the {_amount(call)} of {name_ranks(wait.ranks)}"
+        summary = f"{aborted} gave {call.name} {less}{_at(location)}"
+        return _Words(summary, f"Gloo aborts on that. {_SAME_SHAPE}", False, location)
+    summary = (
+        f"{aborted} made another collective{_at(line)}, while {_are(wait.ranks)} in "
+        f"{_name(call)}{_at(call.location)}"
+    )
+    advice = case.ran_out or _SAME_ORDER
+    return _Words(summary, f"Gloo aborts on that. {advice}", False, location)
+
+
+def _is_one_call(call: Operation, line: Location | None) -> bool:
+    """DDP's sizes are the model's, so no padding helps there."""
+    return call.location == line and call.caller != "DDP"
 
 
 def _left(case: _Case) -> _Words:
@@ -205,12 +252,14 @@ def _left(case: _Case) -> _Words:
 def _raised(case: _Case) -> _Words:
     first, standstill = case.first, case.first.standstill
     assert standstill is not None
-    stuck = f"in {case.own.operation.name}" if case.own else "in its clean-up"
+    stuck = f"in {case.own.operation.name}" if case.own else "handling it"
     summary = (
         f"{case.who('raised')} {first.raised}{_at(standstill.raised_at)}, and got stuck "
         f"{stuck}{_at(first.location)}{case.others}"
     )
-    advice = "Mend that error, and run no collective or wait in `except:` or `finally:`."
+    advice = (
+        "Mend that error, and let no `except:` or `finally:` run a collective or wait for ever."
+    )
     return _Words(summary, advice, False, standstill.raised_at)
 
 
@@ -221,6 +270,7 @@ def _loader(case: _Case) -> _Words:
         what = f"{case.who('is', 'are')} stuck loading a batch"
     else:
         what = f"{case.who('waits', 'wait')} for loader worker {standstill.worker}, which is stuck"
+    what += f" on {first.raised}" if first.raised else ""
     advice = (
         "Skip or repair the sample that it is stuck on, and give the DataLoader a timeout. A "
         "restart helps only if the storage was at fault."
@@ -276,6 +326,12 @@ def _in_flight(case: _Case) -> _Words:
         )
         advice = "Restart without those GPUs, and see dmesg on their hosts for an Xid."
         return _Words(summary, advice, True, call.location)
+    if not any(state.recording for state in case.states.values()):
+        advice = (
+            "Without the flight recorder, a mismatch looks like a fault of the network. Compare "
+            "the ranks in `nvres stacks`, and do not set TORCH_FR_BUFFER_SIZE=0."
+        )
+        return _Words("every rank is in a collective that does not end", advice, None)
     advice = "Restart, and have the network and these devices checked; see dmesg for an Xid."
     whole = next((wait for wait in case.waits if not wait.missing), None)
     if whole is None:

@@ -31,9 +31,8 @@ def diagnose(ranks: Sequence[RankState]) -> Diagnosis:
         or search.circle()
         or ("in_flight", [])
     )
-    if len(culprits) == len(ranks) > 1:
-        return Diagnosis(reason, [], culprits[0], states, matching)
-    return Diagnosis(reason, culprits, culprits[0] if culprits else None, states, matching)
+    named = [] if len(culprits) == len(ranks) > 1 else culprits
+    return Diagnosis(reason, named, next(iter(culprits), None), states, matching, search.in_circle)
 
 
 def explain_recordings(recordings: Mapping[int, Recording]) -> tuple[Finding | None, list[int]]:
@@ -59,6 +58,7 @@ class _Search:
     def __init__(self, states: dict[int, RankState], matching: Matching) -> None:
         self._states, self._matching = states, matching
         self._in_operation = {rank for wait in matching.waits for rank in wait.ranks}
+        self.in_circle: list[Wait] = []
 
     def mismatch(self) -> _Found:
         sides = self._matching.mismatch
@@ -120,7 +120,7 @@ class _Search:
 
     def circle(self) -> _Found:
         """Ranks that wait for each other in different groups, or in sends and receives."""
-        waits = _circular(self._matching.waits)
+        waits = self.in_circle = _circular(self._matching.waits)
         if not waits:
             return self._without_recording()
         if raised := self._who_raised(rank for wait in waits for rank in wait.ranks):
@@ -164,7 +164,7 @@ class _Search:
         is_creating = any(state.activity == "creating_group" for state in self._states.values())
         for state in found:
             reason = _BY_ACTIVITY.get(state.activity or "")
-            if state.rank in raised and reason != "debugger":
+            if state.rank in raised and reason not in ("debugger", "loader"):
                 reason = "raised"
             elif state.end:
                 reason = "left"

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nvres.wire.hangs import Activity, Departure, Recording, Standstill
 from nvres.wire.locations import Location
-from nvres_collector.diagnosis.matching import Matching
+from nvres_collector.diagnosis.matching import Matching, Wait
 
 Reason = Literal[
     "absent",
@@ -64,3 +64,5 @@ class Diagnosis:
     """The first culprit, or one of the ranks that are all alike."""
     states: dict[int, RankState]
     matching: Matching
+    circle: list[Wait]
+    """The waits that lead back to themselves, if that is the cause."""

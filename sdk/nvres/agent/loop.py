@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from signal import SIGKILL
 
 from msgspec.structs import replace
@@ -195,7 +196,8 @@ class Agent:
                 continue
             try:
                 frames = stacks.read_from_outside(pid)
-                stack = Stack(stacks.format_stack(frames), stacks.standstill_of(frames))
+                doing = stacks.standstill_of(frames, "running" if _is_running(pid) else "blocked")
+                stack = Stack(stacks.format_stack(frames), doing)
                 self._link.offer(OutsideStack(incarnation, stack))
             except OSError as error:
                 problem = clip(f"its stack cannot be read: {error}", limits.LINE_CHARS)
@@ -203,6 +205,11 @@ class Agent:
 
     def complain(self, problem: str, lasting: bool) -> None:
         log.debug("%s", problem)  # The ranks warn, and the outcome says if it came to matter.
+
+
+def _is_running(pid: int) -> bool:
+    """Whether its main thread has a CPU or wants one."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
 
 
 class ExitWatcher:

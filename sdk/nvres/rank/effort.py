@@ -26,6 +26,7 @@ _COMPILER_PATHS = (
     "/triton/compiler/compiler.py",
 )
 _SAVING_PATHS = ("/torch/distributed/checkpoint/", "/torch/serialization.py")
+_CHILD_WAIT_PATHS = ("/subprocess.py", "/selectors.py")
 _BUSY_SHARE = 0.1
 _WORKER_BUSY_SHARE = 0.005
 _BYTES_PER_SECOND = 256_000
@@ -62,6 +63,8 @@ class EffortMeter:
         if worker := loaders.awaited_worker(frame):
             return "working" if self._is_busy(worker[1], _WORKER_BUSY_SHARE) else "polling"
         if is_reading or (is_starting and any_thread_moves):  # As in a model's download.
+            return "working"
+        if files and files[-1].endswith(_CHILD_WAIT_PATHS) and self._is_busy(None, _BUSY_SHARE):
             return "working"
         # It may poll for another thread or a child that is getting on.
         return "polling" if _polls(stack) and not self._is_busy(None, _BUSY_SHARE) else "unknown"

@@ -12,6 +12,7 @@ _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]
 _FRAME = re.compile(r' *File "(.*)", line (\d{1,9}),? in (.*)')
 """faulthandler leaves out the second comma."""
 _LIBRARY_FOLDER = re.compile(r"^.*/((site|dist)-packages|python3[^/]*)/")
+_PHASE = re.compile(r"evaluate|predict|_run_evaluate|_evaluation_step|_?save_(checkpoint|model)")
 _MOST_SHAPES = 3
 _MOST_COLLECTIVES = 8
 _RESTART_HELPS = {True: " A restart should help.", False: " A restart will not help.", None: ""}
@@ -176,8 +177,15 @@ def folded_frames(text: str) -> list[StackFrame | str]:
     kept: list[StackFrame | str] = []
     runs = groupby(read_stack(text), lambda part: isinstance(part, StackFrame) and part.is_foreign)
     for is_foreign, run in runs:
-        kept += [_stand_in([e for e in run if isinstance(e, StackFrame)])] if is_foreign else run
+        kept += _stand_ins([e for e in run if isinstance(e, StackFrame)]) if is_foreign else run
     return kept
+
+
+def _stand_ins(frames: list[StackFrame]) -> list[StackFrame]:
+    """Under a trainer the user's only frame is `train()`, so its phase is kept too."""
+    is_phase = (n for n, frame in enumerate(frames) if _PHASE.fullmatch(frame.location.function))
+    cut = next(is_phase, -1) + 1
+    return [_stand_in(part) for part in (frames[:cut], frames[cut:]) if part]
 
 
 def _stand_in(frames: list[StackFrame]) -> StackFrame:

@@ -179,3 +179,30 @@ def test_any_evidence_gets_an_answer(seed):
     for _ in range(1000):
         states = [state(rank) for rank in range(choose([1, 2, 3]))]
         assert describe(diagnose(states)).summary
+
+
+@pytest.mark.parametrize(("line", "advice"), [(LOOP, "padding"), (ELSEWHERE, "look for a branch")])
+def test_a_rank_that_gloo_aborts_needs_padding_only_if_it_made_the_same_call(line, advice):
+    aborted = RankState(2, standstill=Standstill("waiting", line), waits=True, end="aborted")
+    finding = beside_waiting_peers(aborted)
+    assert verdict(finding) == ("mismatch", (2,), line, False)
+    assert advice in finding.advice
+
+
+def test_receives_that_wait_for_each_other_are_told_before_their_bystanders():
+    def receiving(rank, peer):
+        transfer = Operation("0", "recv", 1, peer=peer, location=ELSEWHERE)
+        return replace(inside(rank), recording=Recording((WORLD,), (), (transfer,)))
+
+    finding = beside_waiting_peers(receiving(2, 3), receiving(3, 2))
+    assert finding.summary == "ranks 2-3 wait for each other in recv at train.py:31 (other)"
+
+
+def test_without_recordings_the_network_is_not_blamed():
+    finding = beside_waiting_peers(*(replace(inside(rank), recording=None) for rank in range(4)))
+    assert verdict(finding) == ("in_flight", (), None, None)
+
+
+def test_a_retry_loop_in_a_data_set_is_the_loaders():
+    finding = beside_waiting_peers(outside(2, "loading", **RAISED))
+    assert (finding.reason, "KeyError" in finding.summary) == ("loader", True)

@@ -17,6 +17,7 @@ _COST = {False: 0.03, True: 0.015}
 _CPU_NOISE_SECONDS = {False: 0.005, True: 0.003}
 """Each has one threshold to be found, and a lower one to stay found."""
 _EQUAL_WORK = 0.005
+_ONE_RANKS_SHARE = 0.75
 _RANKS_SAMPLED = 128
 
 
@@ -38,6 +39,9 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
     overload = float(median(window.overload)) - 1
     collecting = window.sections[:, GC, columns]
     pauses = float(np.fmax(usual(np.fmax.reduce(collecting, 1) - mean(collecting, 1)), 0))
+    by_rank = np.nansum(collecting, 0)
+    if by_rank.max() > _ONE_RANKS_SHARE * by_rank.sum():
+        pauses = 0  # That is a finding about one rank.
     step = window.step_seconds() or np.inf
     has_cause = overload > _OVERLOAD[held] or pauses / step > 2 * _COST[held]
     if not (has_cause or variation * (1 - doubt) > _VARIATION[held]):

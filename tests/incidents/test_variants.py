@@ -210,11 +210,11 @@ def test_the_first_word_on_a_hang_has_its_reason_culprit_and_line(nvres_run, cas
     run.until(lambda: finding["summary"] in run.output and finding["advice"] in run.output)
 
 
-def test_the_log_says_when_a_hang_has_passed(nvres_run):
+def test_the_log_says_when_a_hang_has_passed(nvres_run, tmp_path):
     fault = "if rank == 1: os.system('until [ -e go ]; do sleep 0.1; done')"
     run = nvres_run(job(fault, loader="torch.randn(10**5, 2, 4)"), "--nproc-per-node=2")
     run.until(lambda: "nvres: hang" in run.output)
-    (run.folder / "go").touch()
+    (tmp_path / "go").touch()
     run.until(lambda: "that hang is over" in run.output)
 
 

@@ -111,7 +111,8 @@ def trouble_of(job: Job, progress: JobProgress, stuck: list[RankProgress]) -> Tr
 def cause_behind(job: Job, recovery: Recovery) -> Trouble | None:
     """After a collective's error or an abort: what had kept those ranks waiting, if anything."""
     members = [m for m in job.members if m.active_rank is not None and m.out != "excluded"]
-    progress = JobProgress.before_restart(job, (m for m in members if m.out != "done"))
+    staying = (m for m in members if m.out == "lost" or not (m.out or job.contact.of(m).goodbye))
+    progress = JobProgress.before_restart(job, staying)
     least = job.timeouts.heartbeat_interval
     suspects = progress.culprits(least)
     progress.compare_collectives()

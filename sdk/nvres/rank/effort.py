@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class EffortMeter:
         read, written = _io(self._thread_io)
         is_reading = self._rate("read", read) > _BYTES_PER_SECOND
         is_writing = self._rate("written", written) > _BYTES_PER_SECOND
-        any_thread_moves = self._rate("all", sum(_io(Path("/proc/self/io")))) > _BYTES_PER_SECOND
+        any_thread_moves = self._rate("all", _moved_by(os.getpid())) > _BYTES_PER_SECOND
         self._began = self._began or time.monotonic()
         lasted = time.monotonic() - self._began
         if any(part in file for file in files for part in _SAVING_PATHS):
@@ -79,7 +80,7 @@ class EffortMeter:
             for process in (parent, *parent.children(recursive=True)):
                 with suppress(psutil.Error, OSError):
                     seconds += _cpu_seconds(process.pid) + sum(process.cpu_times()[2:4])
-                    moved += sum(_io(Path(f"/proc/{process.pid}/io")))
+                    moved += _moved_by(process.pid)
         rates = self._rate((pid, "cpu"), seconds), self._rate((pid, "io"), moved)
         return rates[0] > share or rates[1] > _BYTES_PER_SECOND
 
@@ -92,6 +93,12 @@ class EffortMeter:
     def forget(self) -> None:
         self._last.clear()
         self._began = None
+
+
+def _moved_by(pid: int) -> int:
+    """The bytes read and written, less the source files that this thread reads for its stacks."""
+    ours = _io(Path("/proc/thread-self/io")) if pid == os.getpid() else ()
+    return sum(_io(Path(f"/proc/{pid}/io"))) - sum(ours)
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -66,6 +66,8 @@ def _activity(stack: Sequence[Location]) -> Activity | None:
     if not stack or (stack[0].function == "_shutdown" and stack[0].file.endswith("/threading.py")):
         return "exiting"
     frames = [each for each in stack if is_framework(each.file)]
+    if any(each.function == "destroy_process_group" and "/torch/" in each.file for each in frames):
+        return "exiting"
     is_prompt = _PROMPT.search(linecache.getline(stack[-1].file, stack[-1].line))
     if is_prompt or any(each.file.endswith(_DEBUGGER_PATHS) for each in frames[-6:]):
         return "debugging"

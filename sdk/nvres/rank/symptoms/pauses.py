@@ -229,8 +229,11 @@ def _total_seconds(found: Iterable[_Found]) -> float:
 
 
 def _stall(found: Sequence[_Found]) -> Stall:
-    [(place, _)] = Counter(each.place for each in found).most_common(1)
-    is_settled = 2 * sum(each.place.location == place.location for each in found) > len(found)
+    # The look after a collection has no line if the script got the GIL back first.
+    places = [each.place for each in found if each.place.location] or [found[0].place]
+    [(place, _)] = Counter(places).most_common(1)
+    votes = sum(each.location == place.location for each in places)
+    is_settled = 2 * votes > len(places) and votes >= min(len(found), 2)
     at_new_epoch = 2 * sum(each.at_new_epoch for each in found) > len(found)
     return Stall(
         cause=place.cause,

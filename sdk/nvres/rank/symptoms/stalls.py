@@ -73,7 +73,7 @@ class StallSampler:
     def _look_if_due(self, last: _Tick, tick: _Tick, usual: float) -> None:
         looks, seconds = self._finder.looks_at(tick.step, self.interval), tick.at - last.at
         # A call that holds the GIL delays this thread, which then runs straight after that call.
-        is_late = seconds > 2 * self.interval
+        is_late = seconds - self.interval > _SHORTEST_TICK
         if (tick.step, tick.work) != (last.step, last.work):
             if is_late:
                 self._look(looks, tick, seconds - self.interval)

@@ -29,6 +29,8 @@ from nvres.wire.hangs import Departure
 from nvres.wire.telemetry import SectionKind, Timings
 from nvres.wire.text import clip
 
+_STEPS_BETWEEN_LOOKS = 16
+"""A job that has taken this many without a GPU seldom begins to use one."""
 _UNTIMED = Section("(untimed)", "work", SectionStack(claim=lambda: False))
 
 
@@ -274,7 +276,8 @@ class Recorder:
             gpu.read()
         else:
             self._backlog.steps.append(sample)
-            self.look_for_gpu()
+            if sample.index < _STEPS_BETWEEN_LOOKS or sample.index % _STEPS_BETWEEN_LOOKS == 0:
+                self.look_for_gpu()
 
     def _read_loss(self, loss: Any, sample: Sample) -> None:
         try:

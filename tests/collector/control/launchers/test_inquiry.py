@@ -137,3 +137,14 @@ def test_a_bug_in_the_diagnosis_is_told_and_holds_up_no_restart(monkeypatch):
     assert "ran into a bug" in hang(site).summary
     site.wait(5)
     assert [restart.cause for restart in site.state.restarts.history] == ["hang"]
+
+
+def test_a_rank_that_is_slow_to_exit_is_the_cause_of_the_connections_that_it_has_closed():
+    site = Site(1)
+    site.wait(1)
+    leaver, victim = site.processes()
+    say_goodbye(leaver)
+    answer(victim, "waiting")
+    victim.exit(1, summary="Connection closed by peer", secondary=True)
+    site.wait(12)
+    assert site.nodes[0].order.outcome.summary.startswith("rank 0 ended its script")

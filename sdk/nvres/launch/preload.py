@@ -21,6 +21,7 @@ _EVERY_WORKER_NEEDS = (
     "encodings.idna",
     "nvres.api",
     "nvres.inprocess.wrapper",
+    "nvres.rank.symptoms.numerics",
     "nvres.rank.timing.watcher",
 )
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"

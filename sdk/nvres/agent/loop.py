@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from signal import SIGKILL
 
 from msgspec.structs import replace
@@ -52,7 +51,7 @@ from nvres.wire.nodes import (
     PortOffer,
     Watch,
 )
-from nvres.wire.processes import ProcessHandle
+from nvres.wire.processes import ProcessHandle, is_running
 from nvres.wire.session import Notice
 from nvres.wire.telemetry import Stack
 from nvres.wire.text import clip, plain_lines
@@ -196,7 +195,7 @@ class Agent:
                 continue
             try:
                 frames = stacks.read_from_outside(pid)
-                doing = stacks.standstill_of(frames, "running" if _is_running(pid) else "blocked")
+                doing = stacks.standstill_of(frames, "running" if is_running(pid) else "blocked")
                 stack = Stack(stacks.format_stack(frames), doing)
                 self._link.offer(OutsideStack(incarnation, stack))
             except OSError as error:
@@ -205,11 +204,6 @@ class Agent:
 
     def complain(self, problem: str, lasting: bool) -> None:
         log.debug("%s", problem)  # The ranks warn, and the outcome says if it came to matter.
-
-
-def _is_running(pid: int) -> bool:
-    """Whether its main thread has a CPU or wants one."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
 
 
 class ExitWatcher:

@@ -65,6 +65,12 @@ def birth_of(pid: int) -> int | None:
     return int(stat[_START_TIME]) if stat and stat[_STATE] != "Z" else None
 
 
+def is_running(pid: int) -> bool:
+    """Whether its main thread has a CPU or wants one."""
+    stat = _stat_of(pid)
+    return stat is not None and stat[_STATE] == "R"
+
+
 def _stat_of(pid: int) -> list[str] | None:
     """The fields of /proc/PID/stat that follow the command's name."""
     try:

@@ -182,6 +182,16 @@ async def test_the_controls_of_a_replay():
         await viewer.sees("No restart: this is a replay")
 
 
+async def test_a_hung_job_whose_stacks_have_not_come_is_not_said_to_have_no_ranks():
+    source = SceneSource(Scene().run().hang(3))
+    async with viewing(source) as viewer:
+        await viewer.sees("HUNG")
+        with source.lock:  # The frame that has the stacks is held back.
+            await viewer.press("4")
+            await viewer.sees("0 stacks", "Asking…")
+        await viewer.sees("data.py:12")
+
+
 async def test_stacks_from_before_a_restart_give_way_to_fresh_ones_that_stay():
     scene, now = Scene().run().hang(3), [0]
     source = SceneSource(scene)

@@ -104,9 +104,11 @@ class StacksPanel(TextPanel):
     def _why_none(self) -> str:
         if self.state.playback:
             return "The journal keeps stacks only while the job hangs."
-        if self.state.frame and self.state.frame.job.state == "restarting":
+        state = self.state.frame.job.state if self.state.frame else None
+        if state == "restarting":
             return "The job is restarting. Its ranks will be asked when they run again."
-        return "Asking…" if self._age < _ANSWER_SECONDS else "No rank is running."
+        is_asking = state == "hung" or self._age < _ANSWER_SECONDS
+        return "Asking…" if is_asking else "No rank is running."
 
     def _body(self, group: StackGroup, width: int, most_lines: int) -> Sequence[Content]:
         if group.text is not None:

@@ -1,4 +1,4 @@
-"""Healthy jobs get no finding of any kind."""
+"""Healthy jobs get no finding of any kind. Run this alone: a busy core makes a rank slow."""
 
 import json
 import os

@@ -44,7 +44,7 @@ def imported():
 def test_all_that_is_imported_is_declared(imported):
     declared = names(SETTINGS["project"]["dependencies"])
     for extra, requirements in SETTINGS["project"]["optional-dependencies"].items():
-        if extra not in ("dev", "test"):
+        if extra not in ("dev", "launchers", "test"):
             declared |= names(requirements)
     assert [module for module, providers in imported.items() if not providers & declared] == []
 

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nvres import attribution, inprocess, straggler, training
     from nvres.api import init, section, shutdown, step, watch
+    from nvres.auto.startup import attach
     from nvres.training import Resume, Runner
 
 __all__ = [
     "Resume",
     "Runner",
+    "attach",
     "attribution",
     "init",
     "inprocess",
@@ -23,6 +25,7 @@ __all__ = [
 ]
 
 _SUBPACKAGES = ("attribution", "inprocess", "straggler", "training")
+_HOMES = {"Resume": "nvres.training", "Runner": "nvres.training", "attach": "nvres.auto.startup"}
 
 
 def __getattr__(name: str) -> Any:
@@ -30,8 +33,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'nvres' has no attribute {name!r}")
     if name in _SUBPACKAGES:
         return importlib.import_module(f"nvres.{name}")
-    home = "nvres.training" if name in ("Resume", "Runner") else "nvres.api"
-    value = globals()[name] = getattr(importlib.import_module(home), name)
+    home = importlib.import_module(_HOMES.get(name, "nvres.api"))
+    value = globals()[name] = getattr(home, name)
     return value
 
 

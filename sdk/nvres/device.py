@@ -10,8 +10,8 @@ import gc
 import os
 import sys
 import uuid
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,18 @@ def own_context() -> AbstractContextManager[object]:
     module = initialized()
     used = [each.index for each in (module and cuda_devices()) or () if each.in_use]
     return module.device(used[0]) if used else nullcontext()
+
+
+@contextmanager
+def on_side_stream(event: Any) -> Iterator[None]:
+    """For reading tensors as they were at `event`, though a collective may block their stream."""
+    if event is None:
+        yield
+        return
+    with own_context():
+        event.synchronize()
+        with (module := initialized()).stream(module.Stream()):
+            yield
 
 
 def index_for(tensors: Iterable[Any]) -> int | None:

@@ -16,6 +16,7 @@ from nvres_tui.commands import positive_seconds
 _COMMANDS = {
     "demo": __name__,
     "top": "nvres_tui.commands.status",
+    "exec": "nvres.launch.exec",
     "run": "nvres.launch",
     "status": "nvres_tui.commands.status",
     "explain": "nvres_tui.commands.explain",
@@ -30,6 +31,7 @@ _COMMANDS = {
 }
 """The module of each subcommand, in the order of `--help`."""
 _SDK_PROGRAM_HELP = {
+    "exec": "Run any launcher's command with nvres on.",
     "run": "Launch like torchrun, with monitoring and fast restarts.",
     "doctor": "Check this machine.",
 }

@@ -199,6 +199,8 @@ class Collector:
         if latest and hello.run and latest.job.state.predecessor == hello.run:
             return latest
         if isinstance(hello, NodeHello) and hello.launcher is None:
+            if latest and hello.runs_command and not hello.run and latest.is_started_by(hello.node):
+                return latest
             return Refused("its run is not known here", retry=True)
         if latest and hello.run and not latest.job.phase.is_final:
             return Refused("the job has been started again without this process")
@@ -207,6 +209,8 @@ class Collector:
         if latest and not hello.run:
             latest.job.clock.set(self._now)
             if isinstance(hello, NodeHello) and latest.job.nodes.launcher:
+                return latest
+            if isinstance(hello, Hello) and latest.reruns.is_next_attempt(hello):
                 return latest
             if (
                 isinstance(hello, Hello)

@@ -33,7 +33,7 @@ class Deadlines:
             "hang": self._check_hang,
             "completion": self._check_completion,
             "barrier": self._check_barrier,
-            "exit": self._end_workers if job.nodes.launcher else self._end_ranks,
+            "exit": self._end_workers if self._must_end_workers() else self._end_ranks,
             "rendezvous": self._check_rendezvous,
         }
         for deadline, check in checks.items():
@@ -47,10 +47,11 @@ class Deadlines:
                 yield partial(self._check_node, node, node.launcher.node_timeout)
 
     def _check_hang(self) -> None:
-        job, launcher, progress = self._job, self._job.nodes.launcher, JobProgress.now(self._job)
-        timeout = launcher.hang_timeout if launcher else None
+        job, progress, timeout = self._job, JobProgress.now(self._job), self._job.nodes.hang_timeout
         if job.phase.in_wrapper:
             timeout = job.timeouts.soft
+        elif timeout and job.why_no_new_processes():
+            timeout = None
         # The evidence is asked for early, so that the first word of a hang is the right one.
         ahead = inquiry.ANSWER_SECONDS
         is_near = timeout is not None and progress.to_restart_for(max(timeout - ahead, timeout / 2))
@@ -157,9 +158,15 @@ class Deadlines:
                     job.members.end(member)
                 self._protocol.remove(member, "lost", "did not stop within hard_timeout")
 
+    def _must_end_workers(self) -> bool:
+        """Under `nvres exec` that is the command's business, unless --hang-timeout has passed."""
+        nodes, recovery = self._job.nodes, self._job.restarts.recovery
+        has_hung = nodes.hang_timeout and recovery and recovery.record.cause == "hang"
+        return bool(nodes.launcher or has_hung)
+
     def _end_workers(self) -> None:
         job, waited = self._job, self._job.seconds_in_phase
-        for member in () if job.lifecycle.signalled else job.members:
+        for member in () if job.lifecycle.signalled or self._protocol.is_keeping() else job.members:
             if waited >= (_EXITING_SECONDS if member.out == "lost" else _LAST_CALL_SECONDS):
                 job.members.end(member)
 

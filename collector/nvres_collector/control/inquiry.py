@@ -7,6 +7,7 @@ for such a failure before it has answered, or has had its time to.
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from signal import Signals
 
 from nvres.wire.hangs import Standstill
 from nvres.wire.memory import MemoryGrowth
@@ -166,6 +167,9 @@ def of_fault(job: Job, member: Member, fault: Fault) -> Trouble:
         growth = _growth(job, member)
         death = deaths.of_exception(fault.summary, fault.location, growth, is_echo=fault.secondary)
         trouble.finding, trouble.blames_host = death.finding, death.blames_host
+    elif fault.cause == "died":
+        terminated = Exited(member.incarnation, -Signals.SIGTERM)
+        trouble.finding = deaths.of_exit(terminated, None, peers_grow=False).finding
     return trouble
 
 

@@ -67,6 +67,7 @@ class Presence(Struct, gc=False):
     copied: int = 0
     saved_in: int | None = None
     """The generation in which it saved the checkpoint that an operator's restart waits for."""
+    has_kept_progress: bool = False
     closed: GateClosed | None = None
     ending_at: float | None = None
     """When its node was known to have the order to end it."""
@@ -223,6 +224,23 @@ class Job:
     @property
     def timeouts(self) -> Timeouts:
         return self.members.policy.timeouts if self.members.policy else _DEFAULT_TIMEOUTS
+
+    def why_no_new_processes(self) -> str | None:
+        """None if nvres-run, `nvres exec` or Ray can start all of the ranks again."""
+        starter, command = self.nodes.starter, self.nodes.command
+        if self.nodes.launcher:
+            return None
+        if starter is None:
+            return (
+                "the job cannot restart itself; start it with `nvres exec --` or with nvres-run, "
+                "or wrap its training function in nvres.inprocess.Wrapper"
+            )
+        if any(member.starter != starter.id for member in self.members):
+            return (
+                "no one `nvres exec` has started all of its ranks; put it before the whole "
+                "command, as in `nvres exec -- srun ...`, or launch each node with nvres-run"
+            )
+        return (command and command.why_no_rerun) or None
 
     def fire(self, event: PhaseEvent) -> None:
         self.lifecycle.fire(event, self.now)

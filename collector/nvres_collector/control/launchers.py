@@ -112,15 +112,12 @@ class LauncherHandler:
                 self._protocol.lose(member, trouble)
 
     def _on_exit(self, node: Node, member: Member, exited: Exited) -> None:
-        members = self._job.members
-        members.note_exit(member)
+        self._job.members.note_exit(member)
         if node.launcher:
             self._on_worker_exit(node, member, exited)
-            self._ranks.on_steps(member, exited.steps, is_last=True)
-        elif member.ending:
-            members.note_done(member)
         else:
-            self._ranks.on_exit(member, exited)
+            self._ranks.on_exit_without_launcher(member, exited)
+        self._ranks.on_steps(member, exited.steps, is_last=True)
 
     def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
         job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over
@@ -176,7 +173,7 @@ class LauncherHandler:
                 job.contact.forget(member)
             nodes.begin_launch()
             workers = self._new_workers(nodes.with_role("active"), beside=[])
-            job.members.start_over([replace(m, rank=m.initial_rank) for m in workers])
+            job.members.start_over([replace(m, rank=m.initial_rank) for m in workers], len(workers))
             self._protocol.start_workers()
 
     def port_owner(self) -> Node | None:
@@ -279,11 +276,10 @@ class LauncherHandler:
             nodes.announce(f"{problem}; waiting up to {settings.node_timeout:g} s for another")
 
     def _announce_restart(self, what: str) -> None:
-        job, budget = self._job, self._job.state.budget
+        job = self._job
         if recovery := job.restarts.recovery:
-            what += f" for generation {job.generation}"
-            if recovery.charged and budget.used:
-                what += f" ({budget.used} of {budget.allowed} restarts used)"
+            used = job.state.budget.in_words() if recovery.charged else ""
+            what += f" for generation {job.generation}{used}"
             job.nodes.announce(f"{what}: {in_words(recovery.record)}")
 
     # Replacing workers inside a Wrapper, while the survivors wait at the barrier

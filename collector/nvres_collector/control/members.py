@@ -8,8 +8,16 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from nvres.wire import limits
-from nvres.wire.nodes import Launcher, Worker
-from nvres.wire.restarts import Capabilities, Placement, Policy, RankStatus, Roster, StoreAddress
+from nvres.wire.nodes import CommandStatus, Launcher, Worker
+from nvres.wire.restarts import (
+    Capabilities,
+    Placement,
+    Policy,
+    RankStatus,
+    Roster,
+    Starter,
+    StoreAddress,
+)
 from nvres.wire.text import name_ranks
 from nvres_collector.control.changes import Location, Part
 
@@ -44,6 +52,8 @@ class Member(Struct, frozen=True, omit_defaults=True, gc=False):
     bad_hardware: bool = False
     worker: Worker | None = None
     """How a launcher was told to start it."""
+    starter: str = ""
+    """The id of its `Starter`, if it has one."""
 
     @property
     def active_rank(self) -> int | None:
@@ -151,10 +161,10 @@ class Membership(Part, frozen=True):
     def add(self, member: Member) -> None:
         self._put("by_initial_rank", member.initial_rank, member)
 
-    def start_over(self, members: list[Member]) -> None:
-        """For a new launch, of which nothing is known but its workers."""
+    def start_over(self, members: list[Member], size: int) -> None:
+        """For a new launch of `size` ranks, of which nothing is known but these workers."""
         self._change(by_initial_rank={member.initial_rank: member for member in members})
-        self._change(world_size=len(members), active_world_size=len(members))
+        self._change(first_world_size=size, world_size=size, active_world_size=size)
         self._change_orders(roster=None, store=None, policy=None)
 
     def note_process(self, member: Member, pid: int, born: int) -> None:
@@ -317,6 +327,11 @@ class Nodes(Part, frozen=True):
     bad_hosts: tuple[str, ...] = ()
     notice: str = ""
     """For the first launcher's log."""
+    starter: Starter | None = None
+    """What started this generation's ranks, if it can start them again and is not nvres-run."""
+    command: CommandStatus | None = None
+    rerun: int = 0
+    """The last generation for which `nvres exec` was told to run its command again."""
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_id.values())
@@ -325,6 +340,25 @@ class Nodes(Part, frozen=True):
     def settings(self) -> Launcher:
         assert self.launcher is not None
         return self.launcher
+
+    @property
+    def hang_timeout(self) -> float | None:
+        chosen_by = self.launcher or self.starter
+        return chosen_by.hang_timeout if chosen_by else None
+
+    @property
+    def exec_node(self) -> Node | None:
+        """The `nvres exec` that runs the job's command. It has no processes of its own to watch."""
+        return self.by_id.get(self.starter.id) if self.starter else None
+
+    @property
+    def is_under_ray(self) -> bool:
+        return self.starter is not None and self.starter.kind == "ray"
+
+    @property
+    def has_log(self) -> bool:
+        """Whether findings are told in the job's output: it was started through nvres."""
+        return bool(self.launcher or self.starter)
 
     def with_role(self, role: Role) -> list[Node]:
         found = (node for node in self if node.launcher and node.role == role)
@@ -390,6 +424,15 @@ class Nodes(Part, frozen=True):
 
     def note_checkpoint(self, path: str) -> None:
         self._change(checkpoint=path)
+
+    def note_starter(self, starter: Starter) -> None:
+        self._change(starter=starter)
+
+    def note_command(self, status: CommandStatus) -> None:
+        self._change(command=status)
+
+    def order_rerun(self, generation: int) -> None:
+        self._change_orders(rerun=generation)
 
     def choose_master(self, address: StoreAddress | None) -> None:
         """With None, the first node is asked for another port."""

@@ -10,6 +10,7 @@ from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, name_members
 from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.reruns import EXEC_IS_AWAY
 from nvres_collector.control.restarts import Trouble
 
 _SAVE_SKEW_SECONDS = 10.0
@@ -99,11 +100,8 @@ def why_not_restartable(job: Job) -> str | None:
         return "the job has ended" if phase.is_final else "the job is stopping"
     if phase.is_starting and not is_restarting:
         return "the job is still starting; try again when it runs"
-    if job.nodes.launcher is None and not phase.in_wrapper:
-        return (
-            "the job cannot restart itself; start it with nvres-run, "
-            "or wrap its training function in nvres.inprocess.Wrapper"
-        )
+    if not phase.in_wrapper and (problem := _why_no_rerun(job)):
+        return problem
     if not job.nodes.launcher and any(m.capabilities.needs_new_process for m in job.members.live()):
         return "on its version of torch the job cannot restart in place; start it with nvres-run"
     limit = policy.max_iterations if policy else None
@@ -111,6 +109,15 @@ def why_not_restartable(job: Job) -> str | None:
     if limit is not None and iteration >= limit:
         return f"a restart would end the job, whose RetryController allows {limit} iterations"
     return None
+
+
+def _why_no_rerun(job: Job) -> str | None:
+    if job.nodes.is_under_ray:
+        return "Ray Train restarts its own workers; end one, with FailureConfig(max_failures=N) set"
+    if (problem := job.why_no_new_processes()) or job.nodes.launcher:
+        return problem
+    node = job.nodes.exec_node
+    return None if node and job.contact.reaches(node) else EXEC_IS_AWAY
 
 
 def why_refused(job: Job, request: RestartRequest) -> str | None:
@@ -129,6 +136,8 @@ def why_refused(job: Job, request: RestartRequest) -> str | None:
     if request.when == "checkpoint" and job.phase.trains and not (job.phase.in_wrapper or saves):
         return "nothing in the job reports checkpoints; restart now, or use nvres.Resume"
     leaving = _excluded(job, request)
+    if leaving and not (job.nodes.launcher or job.phase.in_wrapper):
+        return "the command chooses its own ranks; to leave some out, launch with nvres-run"
     return _why_too_few(job, request, leaving) if leaving else None
 
 

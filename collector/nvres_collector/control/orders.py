@@ -1,7 +1,7 @@
 """What each rank and each node should be doing, read off the job's state."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -130,6 +130,11 @@ class OrderSender:
         first = next(iter(job.nodes.with_role("active")), None)
         for node, peer in self._with_peers(nodes):
             members = processes[node.id]
+            if node is job.nodes.exec_node:
+                order = replace(blank, generation=job.generation, rerun=job.nodes.rerun)
+                order = replace(order, awaits_ranks=job.phase.launches, notice=job.nodes.notice)
+                job.send([peer], order)
+                continue
             if node.launcher is None:
                 watch = (Watch(m.incarnation, m.pid or 0, m.born, m.ending) for m in members)
                 job.send([peer], replace(blank, watch=tuple(watch)))
@@ -152,14 +157,15 @@ class OrderSender:
         return "this node stands by as a spare" if is_spare else ""
 
     def _send_notices(self) -> None:
-        """The first launcher prints them, or without launchers, the first rank."""
+        """The first launcher prints them, or else `nvres exec`, or else the first rank."""
         job = self._job
-        speakers: list[Node] | list[Member]
+        speakers: Sequence[Node | Member]
         if job.nodes.launcher:
             launchers = (node for node in job.nodes if node.launcher)
             speakers = sorted(launchers, key=lambda node: (node.role != "active", node.place))
         else:
-            speakers = sorted(job.members.active(), key=lambda member: member.label)
+            ranks = sorted(job.members.active(), key=lambda member: member.label)
+            speakers = [job.nodes.exec_node, *ranks] if job.nodes.exec_node else ranks
         peers = (job.contact.of(each).peer for each in speakers if job.contact.reaches(each))
         if peer := next(peers, None):
             self._notices_sent = job.state.timeline.unsaid

@@ -7,7 +7,7 @@ from nvres_collector.control.changes import Part
 
 PhaseName = Literal["launching", "open", "gathering", "running", "stopping", "ended"]
 PhaseEvent = Literal[
-    "workers_started",  # Launchers have been given a whole new set of workers.
+    "workers_started",  # Launchers have a whole new set of workers, or its first rank is heard.
     "wrapper_entered",  # The first rank has called a Wrapper.
     "all_ready",  # Every rank is at the barrier, and they agree on their numbers.
     "all_returned",  # The wrapped function has returned on every active rank.

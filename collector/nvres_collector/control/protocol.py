@@ -24,6 +24,10 @@ from nvres_collector.control.restarts import Recovery, Trouble, in_words
 from nvres_collector.control.status import NewGeneration
 
 _SECONDS_TO_SAY_HELLO = 5.0
+_SECONDS_TO_EXIT = 5.0
+"""From a rank's goodbye until its exit code, which may yet show a failure."""
+_SECONDS_TO_BEGIN_KEEPING = 5.0
+_RAY_GIVES_UP = "Ray's max_failures allows no further restart"
 _RESUMED = {
     "in_process": "restarted in place, running",
     "replaced": "replaced processes, running",
@@ -47,14 +51,14 @@ class RestartProtocol:
             self._begin_generation()
             job.restarts.note(not_before=job.now + job.timeouts.last_call)
             job.fire("restart_in_place")
-        elif job.nodes.launcher and not (job.phase.is_over or job.restarts.under_way):
+        elif not (job.phase.is_over or job.restarts.under_way or job.why_no_new_processes()):
             self.restart_all()
 
     def restart_all(self) -> None:
         """Has the launchers end every worker, and then start new ones."""
         job = self.job
         if not self.charge():
-            self.stop(job.state.budget.why_spent)
+            self.stop(_RAY_GIVES_UP if job.nodes.is_under_ray else job.state.budget.why_spent)
             return
         if not job.restarts.under_way:
             self._begin_generation()
@@ -64,11 +68,23 @@ class RestartProtocol:
         self.end_old_workers()
 
     def end_old_workers(self) -> None:
-        """For a new launch, once they have given their evidence."""
+        """For a new launch, once they have given their evidence and kept their progress."""
         job, recovery = self.job, self.job.restarts.recovery
-        if not (recovery and recovery.needs_inquiry):
+        if not (
+            (recovery and recovery.needs_inquiry) or job.nodes.is_under_ray or self.is_keeping()
+        ):
             for member in job.members:
                 job.members.end(member)
+
+    def is_keeping(self) -> bool:
+        """Whether a rank is still writing the trainer's state. None is ended until it is done."""
+        job = self.job
+        has_just_heard = job.seconds_in_phase < _SECONDS_TO_BEGIN_KEEPING
+        keepers = (m for m in job.members if m.capabilities.keeps_progress and m.out is None)
+        return any(
+            is_reached and not presence.has_kept_progress and (has_just_heard or presence.saving)
+            for _, presence, is_reached, _ in job.contact.survey(keepers)
+        )
 
     def inquire(self) -> None:
         """Outside a Wrapper, looks for the cause behind a collective's error or an abort."""
@@ -78,12 +94,14 @@ class RestartProtocol:
         if inquiry.is_open(job):
             inquiry.ask(job, job.members.active(), again_after=job.now - recovery.noticed + 1e-6)
         else:
-            self._settle_cause(recovery)
+            self.settle_cause()
 
-    def _settle_cause(self, recovery: Recovery) -> None:
-        if cause := inquiry.cause_behind(self.job, recovery):
-            self.job.restarts.replace_cause(cause)
-        self.job.restarts.note(inquired=True)
+    def settle_cause(self) -> None:
+        """Ends the inquiry, if one is needed, with the evidence that there is."""
+        if (recovery := self.job.restarts.recovery) and recovery.needs_inquiry:
+            if cause := inquiry.cause_behind(self.job, recovery):
+                self.job.restarts.replace_cause(cause)
+            self.job.restarts.note(inquired=True)
 
     def blame(self, trouble: Trouble) -> None:
         job = self.job
@@ -132,7 +150,7 @@ class RestartProtocol:
     def charge(self) -> bool:
         """Counts new processes against --max-restarts, once a fault. False if it is spent."""
         job, recovery = self.job, self.job.restarts.recovery
-        if recovery is None or job.nodes.launcher is None:
+        if recovery is None or job.why_no_new_processes():
             return False
         if recovery.charged:
             return True
@@ -216,8 +234,7 @@ class RestartProtocol:
     def _judge(self, recovery: Recovery) -> None:
         """Settles the cause now that all ranks have spoken, and compares it with the last one."""
         job, budget, policy = self.job, self.job.state.budget, self.job.members.policy
-        if recovery.needs_inquiry:
-            self._settle_cause(recovery)
+        self.settle_cause()
         signature = (job.restarts.recovery or recovery).signature
         has_saved = any(member.status.checkpointed for member in job.members.live())
         earliest = recovery.noticed + budget.count_fault(signature, has_moved_on=has_saved)
@@ -260,9 +277,9 @@ class RestartProtocol:
                 f"world size {job.members.active_world_size} ({in_words(record)})"
             )
             job.record("resumed", text, record.ranks, detail=record.traceback)
-            # Launchers tell of new processes themselves.
-            if record.how == "in_process" or not job.nodes.launcher:
-                what = "restarted in place" if record.how == "in_process" else "replaced processes"
+            # Whoever starts new processes on our order tells of them itself.
+            if record.how == "in_process" or not (job.nodes.launcher or job.nodes.exec_node):
+                what = _RESUMED[record.how].partition(",")[0]
                 job.state.timeline.say(
                     f"{what} for generation {record.generation}: {in_words(record)}", job.now
                 )
@@ -340,18 +357,23 @@ class RestartProtocol:
     def all_are_gone(self) -> bool:
         job, members = self.job, self.job.members
         if job.nodes.launcher is None:
-            if not all(member.out for member in members):
+            if job.phase.launches or not all(member.out for member in members):
+                return False
+            if job.nodes.command and job.nodes.command.code is not None:
+                return True
+            exiting = (m for m in members if job.nodes.exec_node and not m.exited)
+            if any(job.clock.since(member.out_at) < _SECONDS_TO_EXIT for member in exiting):
                 return False
             # Ranks that have yet to say hello may just be slower than those that are done.
-            has_waited = job.clock.since(job.state.started) > _SECONDS_TO_SAY_HELLO
+            began = job.lifecycle.phase_began if job.nodes.starter else job.state.started
+            has_waited = job.clock.since(began) > _SECONDS_TO_SAY_HELLO
             return members.missing() <= 0 or job.phase.is_over or has_waited
         if job.phase.launches or not all(member.exited for member in members):
             return False
         return not (job.phase.at_barrier and any(member.out == "lost" for member in members))
 
     def end(self) -> None:
-        if (recovery := self.job.restarts.recovery) and recovery.needs_inquiry:
-            self._settle_cause(recovery)
+        self.settle_cause()
         job, outcome, recovery = self.job, self.conclusion(), self.job.restarts.recovery
         job.lifecycle.conclude(outcome)
         if recovery and recovery.record.state == "restarting":

@@ -15,6 +15,7 @@ from nvres.wire.restarts import (
     Goodbye,
     Hello,
     LastCheckpoint,
+    ProgressKept,
     RankStatus,
     Resumed,
 )
@@ -72,7 +73,9 @@ class RankHandler:
             job.log.set(job.contact.of(holder), None, {"goodbye": None})
             return holder
         is_barred = hello.host in members.excluded_hosts or (holder and hello.run)
-        if is_barred or job.nodes.launcher or hello.initial_rank >= members.first_world_size:
+        if is_barred or job.nodes.launcher or job.phase.launches:
+            return None
+        if hello.initial_rank >= members.first_world_size:
             return None
         if holder:
             self._protocol.lose(holder, Trouble("died", "came back as a new process", [holder]))
@@ -88,6 +91,7 @@ class RankHandler:
             started=job.now,
             rank=holder.rank if holder else hello.initial_rank,
             placement=holder.placement if holder else None,
+            starter=hello.starter.id if hello.starter else "",
         )
         members.add(member)
         if holder:
@@ -130,16 +134,34 @@ class RankHandler:
                 self._on_gate_closed(member, body)
             case Pulse():
                 self.on_steps(member, body.steps, is_last=False)
-            case Fault() if member.out is None:
+            case Fault() if member.out is None and not self._is_told_to_end(member):
                 self._on_fault(member, body)
             case Health():
                 self._on_health(member, presence, body)
             case Goodbye():
                 self._job.log.set(presence, None, {"goodbye": body})
                 if member.worker is None:  # A launcher knows better how workers end.
-                    self.on_exit(member, Exited(member.incarnation, body.code))
+                    self.on_exit_without_launcher(member, Exited(member.incarnation, body.code))
             case _:
                 self._on_report(member, presence, body)
+
+    def on_exit_without_launcher(self, member: Member, exited: Exited) -> None:
+        """Other launchers end the survivors of a fault, and that is no fault of those."""
+        job, recovery = self._job, self._job.restarts.recovery
+        has_cause = recovery and not (recovery.secondary or recovery.doubtful)
+        is_by_launcher = exited.code is None or exited.code < 0
+        if (
+            self._is_told_to_end(member)
+            or (member.out and job.nodes.is_under_ray)
+            or (has_cause and is_by_launcher and not job.phase.in_wrapper)
+        ):
+            job.members.note_done(member)
+        else:
+            self.on_exit(member, exited)
+
+    def _is_told_to_end(self, member: Member) -> bool:
+        """What goes wrong in it from then on is the cause of nothing."""
+        return self._job.lifecycle.signalled or (member.ending and member.worker is None)
 
     def on_exit(self, member: Member, exited: Exited) -> None:
         job, outcome = self._job, self._job.lifecycle.outcome
@@ -281,6 +303,10 @@ class RankHandler:
                 self._tell_loss(
                     state.lost_steps.on_resumed(body, job.restarts, knows_all=knows_all)
                 )
+            case ProgressKept():
+                job.log.set(presence, None, {"has_kept_progress": True})
+                if body.problem:
+                    state.lost_steps.note_unsaved(body.problem)
             case LastCheckpoint():
                 job.nodes.note_checkpoint(body.path)
             case Stack():

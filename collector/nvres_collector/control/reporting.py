@@ -99,7 +99,7 @@ def _record_findings(job: Job, conclusions: Conclusions) -> None:
             job.record("finding", finding.summary, finding.ranks, detail=detail, finding=id)
         elif id not in now and not job.phase.is_over:
             job.record("cleared", f"no longer: {finding.summary}", finding.ranks, finding=id)
-            if finding.kind == "hang" and job.nodes.launcher and _has_gone_on(job):
+            if finding.kind == "hang" and job.nodes.has_log and _has_gone_on(job):
                 timeline.say("that hang is over: the job has gone on by itself", job.now)
 
 
@@ -111,8 +111,8 @@ def _has_gone_on(job: Job) -> bool:
 
 
 def _print_once(job: Job, finding: views.Finding) -> None:
-    """In nvres-run's log. What ends a job is in its last lines anyway."""
-    if job.nodes.launcher is None or (job.phase.is_over and finding.kind in ("hang", "death")):
+    """In the job's output. What ends a job is in its last lines anyway."""
+    if not job.nodes.has_log or (job.phase.is_over and finding.kind in ("hang", "death")):
         return
     heading = finding.kind.replace("_", " ")
     if finding.kind == "hang":

@@ -222,6 +222,9 @@ class Budget(Part, frozen=True):
     def why_spent(self) -> str:
         return f"new processes are needed, and --max-restarts={self.allowed} allows no more"
 
+    def in_words(self) -> str:
+        return f" ({self.used} of {self.allowed} restarts used)" if self.used else ""
+
     def spend(self) -> None:
         self._change(used=self.used + 1)
 
@@ -244,7 +247,7 @@ class Trained(Struct, frozen=True, omit_defaults=True):
     """The furthest step of the ranks that have stopped for a restart."""
     report: Resumed | None = None
     why_unsaved: str = ""
-    """Why the checkpoint that an operator asked for was not saved."""
+    """Why the checkpoint for an operator, or for --keep-progress, was not saved."""
 
 
 class LostSteps(Part, frozen=True):

@@ -18,6 +18,7 @@ from nvres_collector.control.operators import OperatorHandler
 from nvres_collector.control.orders import OrderSender
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
+from nvres_collector.control.reruns import RerunHandler
 from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.status import JobStatus, ViewRequest
 
@@ -49,6 +50,7 @@ class Run:
         self.protocol = RestartProtocol(job)
         self.ranks = RankHandler(self.protocol)
         self._launchers = LauncherHandler(self.protocol, self.ranks)
+        self.reruns = RerunHandler(self.protocol)
         self._operators = OperatorHandler(self.protocol, self._launchers)
         self._deadlines = Deadlines(self.protocol, self._launchers)
         self._orders = OrderSender(self.protocol, self._launchers)
@@ -69,6 +71,9 @@ class Run:
             return False
         return (packet.term, packet.order) > self._journalled
 
+    def is_started_by(self, starter: str) -> bool:
+        return any(member.starter == starter for member in self.job.members)
+
     def greet(
         self, peer: bytes, hello: Hello | NodeHello, packet: Packet, *, standalone: bool
     ) -> tuple[Member | Node | None, bytes | None]:
@@ -82,10 +87,13 @@ class Run:
             if packet.term < _MOST_TERM and not is_own:
                 serials.outrank(packet.term)
             if isinstance(hello, Hello):
+                if not hello.run and self.reruns.is_next_attempt(hello):
+                    self.reruns.begin_attempt(hello, self._report_status)
                 sender = self.ranks.admit(hello)
             else:
                 sender = self._launchers.admit(hello)
-            job.send([peer], Welcome(job.state.run, job.generation, standalone))
+            welcome = Welcome(job.state.run, job.generation, standalone, job.nodes.checkpoint)
+            job.send([peer], welcome)
             if sender is None:
                 job.send([peer], self._orders.dismissal())
             elif (presence := job.contact.of(sender)).peer != peer:
@@ -124,7 +132,10 @@ class Run:
                     job.state.timeline.note_said(body.notice)
                 elif isinstance(sender, Node):
                     presence.order = max(presence.order, (packet.term, packet.order))
-                    self._launchers.hear(sender, body)
+                    if sender is job.nodes.exec_node:
+                        self.reruns.hear(body)
+                    else:
+                        self._launchers.hear(sender, body)
                 elif isinstance(body, Saved):
                     self._operators.on_saved(presence, body)
                 else:
@@ -228,8 +239,10 @@ class Run:
                 protocol.inquire()
             if can("all_gone") and protocol.all_are_gone():
                 protocol.end()
+            elif can("workers_started") and is_launched:
+                launchers.launch(self._report_status)
             elif can("workers_started"):
-                launchers.launch(lambda: job.actions.append(self._status()))
+                self.reruns.launch()
             elif can("all_ready"):
                 if not is_launched or launchers.fill_gaps():
                     protocol.gather()
@@ -294,6 +307,9 @@ class Run:
             return False
         seconds = min(_MOST_SECONDS_IN_FLIGHT, len(job.members) / rate)
         return job.now - job.lifecycle.phase_began < seconds
+
+    def _report_status(self) -> None:
+        self.job.actions.append(self._status())
 
     def _status(self) -> JobStatus:
         self._latest = self.job.log.version, reporting.status(self.job)

@@ -132,7 +132,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def first(cls, hello: Hello | NodeHello, run: str, now: float) -> "JobState":
         launcher = hello.launcher if isinstance(hello, NodeHello) else None
-        size = hello.world_size if isinstance(hello, Hello) else 0
+        size, starter = (hello.world_size, hello.starter) if isinstance(hello, Hello) else (0, None)
+        chosen_by = launcher or starter
         return cls(
             run,
             hello.job,
@@ -140,8 +141,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
             predecessor=hello.run,
             lifecycle=Lifecycle("launching" if launcher else "open", now),
             members=Membership(size, size, size),
-            nodes=Nodes(launcher),
-            budget=Budget(launcher.max_restarts if launcher else 0),
+            nodes=Nodes(launcher, starter=None if hello.run else starter),
+            budget=Budget(chosen_by.max_restarts if chosen_by else 0),
         )
 
     @classmethod

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from signal import SIGKILL
+from signal import SIGKILL, SIGTERM
 
 from msgspec.structs import replace
 
@@ -34,6 +34,7 @@ from nvres.link import locator
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
 from nvres.link.relay import AgentSettings, Relay
+from nvres.link.step_numbers import SharedStepNumbers
 from nvres.log import log
 from nvres.wire import cgroups, limits, stacks
 from nvres.wire.address import Address, reserved_port
@@ -212,6 +213,7 @@ class ExitWatcher:
     def __init__(self) -> None:
         self._pidfds: dict[int, int] = {}
         """By incarnation. Where the kernel or Python is too old for them, ticks have to do."""
+        self._steps: dict[int, SharedStepNumbers] = {}
 
     def descriptors(self) -> list[int]:
         """Each becomes readable when its process exits."""
@@ -220,15 +222,21 @@ class ExitWatcher:
     def find(self, processes: Mapping[int, Watch]) -> list[Exited]:
         for incarnation in self._pidfds.keys() - processes.keys():
             os.close(self._pidfds.pop(incarnation))
+        for incarnation in self._steps.keys() - processes.keys():
+            self._steps.pop(incarnation).close()
         exits = []
         for incarnation, watch in processes.items():
+            if incarnation not in self._steps:
+                self._steps[incarnation] = SharedStepNumbers.of_process(watch.pid)
             if incarnation not in self._pidfds:
                 with suppress(OSError, AttributeError):
                     self._pidfds[incarnation] = os.pidfd_open(watch.pid)
             if not (process := ProcessHandle(watch.pid, watch.born)).is_alive:
                 code = process.exit_code
-                exits.append(Exited(incarnation, self._code(incarnation) if code is None else code))
-        return exits
+                code = self._code(incarnation) if code is None else code
+                exits.append(Exited(incarnation, code, steps=self._steps.pop(incarnation).close()))
+        # A launcher answers a death with SIGTERM to the others, and the first to be told is blamed.
+        return sorted(exits, key=lambda exited: exited.code == -SIGTERM)
 
     def _code(self, incarnation: int) -> int | None:
         """From Linux 6.15, a pidfd has the exit code even after the parent has reaped it."""

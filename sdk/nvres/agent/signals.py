@@ -1,10 +1,12 @@
 """How the agent, the launcher and the fork server handle the signals that a job gets."""
 
+import ctypes
 import os
 import signal
+import threading
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from signal import Signals
 from types import FrameType
 from typing import Any
@@ -14,6 +16,32 @@ from nvres.wire.processes import ProcessHandle
 
 STOPPING = (Signals.SIGTERM, Signals.SIGINT, Signals.SIGHUP, Signals.SIGQUIT)
 FORWARDED = (Signals.SIGUSR1, Signals.SIGUSR2)
+SET_PARENT_DEATH_SIGNAL, SET_NAME, SET_CHILD_SUBREAPER = 1, 15, 36
+prctl = ctypes.CDLL(None).prctl
+
+
+def dying_with_this_process() -> Callable[[], None]:
+    """Returns what a child calls to have the kernel kill it when its parent is gone."""
+    parent = os.getpid()
+
+    def in_child() -> None:
+        prctl(SET_PARENT_DEATH_SIGNAL, int(Signals.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return in_child
+
+
+@contextmanager
+def handled(numbers: Iterable[Signals], handler: Callable[[Signals], None]) -> Iterator[None]:
+    """Off the main thread, where Python allows no handler, this does nothing."""
+    with ExitStack() as stack:
+        for number in (
+            _heeded(numbers) if threading.current_thread() is threading.main_thread() else ()
+        ):
+            before = signal.signal(number, lambda got, _: handler(Signals(got)))
+            stack.callback(signal.signal, number, before)
+        yield
 
 
 def exit_on(stopping: Iterable[Signals]) -> None:

@@ -149,7 +149,7 @@ class AgentProcess:
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                     ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _PIPE_SECONDS, 0))
                 settings = replace(self._settings, launcher_pipe=theirs.fileno())
-                self._process = relay.start_agent(settings)
+                self._process = relay.start_agent(settings, locator.start_helper)
                 self._pipe, self._has_answered = Connection(ours.detach()), False
         except OSError as error:
             self._note_crash(str(error))

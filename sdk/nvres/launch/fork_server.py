@@ -5,13 +5,12 @@ nothing is left running. It is the launcher's child and not the agent's, because
 the workers along with it, and losing the agent must not cost them.
 """
 
-import ctypes
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -47,8 +46,6 @@ _LEFTOVERS_GRACE_SECONDS = 2.0
 _UNKILLABLE_SECONDS = 8.0
 _SCAN_SECONDS = 0.2
 _CANNOT_EXECUTE = 127
-_SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
-_prctl = ctypes.CDLL(None).prctl
 
 
 @dataclass(frozen=True)
@@ -79,14 +76,14 @@ class CloseRequest:
 def start_fork_server() -> "ForkServer | Program":
     """Returns a `ForkServer` in the launcher, and in each preloaded worker what it is to run."""
     ours, theirs = Pipe()
-    launcher = os.getpid()
+    die_with_launcher = signals.dying_with_this_process()
     sys.stdout.flush()
     if pid := os.fork():
         theirs.close()
         return ForkServer(pid, ours)
     ours.close()
     try:
-        if program := _serve(theirs, launcher):
+        if program := _serve(theirs, die_with_launcher):
             return program
     except BaseException:
         traceback.print_exc()
@@ -141,12 +138,12 @@ class ForkServer:
         os.waitpid(self._pid, 0)
 
 
-def _serve(pipe: Connection, launcher: int) -> Program | None:
+def _serve(pipe: Connection, die_with_launcher: Callable[[], None]) -> Program | None:
     """Returns in each preloaded worker with its program, and here when the launcher is gone."""
     os.setsid()
-    _die_with(launcher)
-    _prctl(_SET_NAME, b"nvres-fork", 0, 0, 0)
-    _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    die_with_launcher()
+    signals.prctl(signals.SET_NAME, b"nvres-fork", 0, 0, 0)
+    signals.prctl(signals.SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Signals are the launcher's to act on. Handlers, unlike SIG_IGN, don't pass on to workers.
     queue = signals.SignalQueue([Signals.SIGCHLD, *signals.STOPPING, *signals.FORWARDED])
     try:
@@ -158,14 +155,16 @@ def _serve(pipe: Connection, launcher: int) -> Program | None:
     with suppress(NvresError):
         job_keys()  # Forked workers inherit them, whatever becomes of the home.
     is_preloaded = first.modules is not None and preload.preload(first.program, first.modules)
-    _prctl(_SET_PARENT_DEATH_SIGNAL, 0, 0, 0, 0)  # From here on there is cleaning up to do.
-    server = os.getpid()
+    signals.prctl(
+        signals.SET_PARENT_DEATH_SIGNAL, 0, 0, 0, 0
+    )  # From here on there is cleaning up to do.
+    die_with_server = signals.dying_with_this_process()
     if (request := _ForkLoop(pipe, queue).run()) is None:
         return None
     pipe.close()
     queue.close()
     signals.stop_ignoring(first.stopping)
-    return _become_worker(request, server, is_preloaded)
+    return _become_worker(request, die_with_server, is_preloaded)
 
 
 class _ForkLoop:
@@ -244,10 +243,12 @@ class _ForkLoop:
             self._pipe.send(event)
 
 
-def _become_worker(request: ForkRequest, server: int, is_preloaded: bool) -> Program:
+def _become_worker(
+    request: ForkRequest, die_with_server: Callable[[], None], is_preloaded: bool
+) -> Program:
     """Returns only in a preloaded worker. Any other runs a new interpreter."""
     os.setsid()
-    _die_with(server)
+    die_with_server()
     os.environ.update(request.environment)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
@@ -265,7 +266,7 @@ def _become_worker(request: ForkRequest, server: int, is_preloaded: bool) -> Pro
         print(f"nvres: {problem}", file=sys.stderr, flush=True)
         error_file.record(problem)
         os._exit(_CANNOT_EXECUTE)
-    _prctl(_SET_NAME, os.fsencode(Path(sys.executable).name), 0, 0, 0)
+    signals.prctl(signals.SET_NAME, os.fsencode(Path(sys.executable).name), 0, 0, 0)
     preload.reseed()
     return request.program
 
@@ -276,12 +277,6 @@ def _redirect(descriptor: int, path: str) -> None:
         opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(opened, descriptor)
         os.close(opened)
-
-
-def _die_with(parent: int) -> None:
-    _prctl(_SET_PARENT_DEATH_SIGNAL, int(Signals.SIGKILL), 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 class _Leftovers:

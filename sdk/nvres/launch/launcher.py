@@ -6,10 +6,8 @@ the agent asks for.
 
 import argparse
 import secrets
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import wait
 
 from torch.distributed.run import get_args_parser
@@ -19,9 +17,10 @@ from nvres.agent import signals
 from nvres.agent.supervisor import (
     LauncherSignalled,
 )
-from nvres.launch import error_file
+from nvres.launch import error_file, outcomes
 from nvres.launch.fork_server import ForkServer, PreloadRequest
 from nvres.launch.options import Options, parse, script_arguments
+from nvres.link.exec_socket import call_exec
 from nvres.log import log
 from nvres.rank import identity
 from nvres.torch_private.fallback import Feature
@@ -29,7 +28,7 @@ from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import lend_keys
 from nvres.wire.nodes import Launcher, NodeHello, Outcome
-from nvres.wire.text import clip, fold_stack, plain_lines
+from nvres.wire.text import clip
 
 SUPERVISING = Feature(
     "nvres-run's supervision", instead="It runs as torchrun, with no monitoring or fast restarts"
@@ -59,7 +58,8 @@ def launch(words: Sequence[str], server: ForkServer) -> int:
     finally:
         server.close()
     if not outcome.ok:
-        _report(outcome)
+        error_file.record(outcome.summary, outcome.traceback)
+        outcomes.say(outcome)
     return 0 if outcome.ok else 1
 
 
@@ -83,6 +83,7 @@ def _checked(given: argparse.Namespace) -> Options:
 
 def _run(options: Options, server: ForkServer) -> Outcome:
     signals.exit_on(options.stopping)
+    call_exec()
     common = node_environment(options) | lend_keys()
     server.send(PreloadRequest(common, options.program, options.preload, options.stopping))
     rendezvous = join_rendezvous(options)
@@ -141,11 +142,3 @@ def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
 def _others_may_come(options: Options) -> bool:
     config = options.elastic
     return config.rdzv_backend != "static" and not config.rdzv_endpoint.endswith(":0")
-
-
-def _report(outcome: Outcome) -> None:
-    error_file.record(outcome.summary, outcome.traceback)
-    with suppress(OSError):  # The terminal may be what has gone.
-        print(plain_lines(f"nvres: {outcome.summary}\n{outcome.advice}".rstrip()), file=sys.stderr)
-        if outcome.traceback:
-            print(plain_lines(fold_stack(outcome.traceback).rstrip()), file=sys.stderr)

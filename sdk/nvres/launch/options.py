@@ -1,7 +1,6 @@
 """The command line: torchrun's own parser, the few flags that nvres adds, and their checks."""
 
 import argparse
-import math
 import os
 import re
 import subprocess
@@ -10,11 +9,11 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from signal import Signals
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch.distributed.argparse_util import check_env, env
 from torch.distributed.elastic.utils import macros
@@ -22,7 +21,9 @@ from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size, get_args_parser
 
 from nvres.agent import signals
+from nvres.launch import flags
 from nvres.launch.program import Kind, Program
+from nvres.link.exec_socket import ExecSettings
 from nvres.log import log
 from nvres.wire import discovery, limits
 from nvres.wire.address import Address
@@ -37,7 +38,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         parser = _parser()
     except ValueError as error:
         raise NvresError(f"a PET_ variable for a switch must be 0 or 1: {error}") from None
-    given = _parse_up_to_script(parser, list(words))
+    under_exec = ExecSettings.find()
+    given = _parse_up_to_script(parser, [*(under_exec.flags if under_exec else ()), *words])
     if given.pass_local_rank and given.no_python:
         parser.error("--pass-local-rank is for Python scripts; with --no-python, read LOCAL_RANK")
     return given
@@ -49,55 +51,21 @@ def _parser() -> argparse.ArgumentParser:
     parser.usage = "%(prog)s [OPTIONS] training_script [ARGUMENTS]"
     parser.description = "torchrun, with monitoring and fast restarts."
     ours = parser.add_argument_group("added by nvres")
-
-    def add(name: str, **details: Any) -> None:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
-        ours.add_argument(*spellings, **details)
-
-    add("version", action=_Version, nargs=0, help="Print the version of nvres and exit.")
-    add("no-watch", action=check_env, help="Don't turn on nvres.watch() in the workers.")
-    add(
-        "no-warm-start",
-        action=check_env,
-        help="Start each worker as a new interpreter. For scripts that set environment "
-        "variables before they import torch.",
-    )
-    add(
-        "preload",
-        action=env,
-        default="",
-        metavar="MODULE,...",
-        help="Further modules to import once, before workers are forked.",
-    )
-    add(
-        "hang-timeout",
-        action=env,
-        type=_seconds,
-        metavar="SECONDS",
-        help="Restart all processes when a job without a Wrapper stands still this long.",
-    )
-    add(
-        "node-timeout",
-        action=env,
-        type=_seconds,
-        default=30.0,
-        metavar="SECONDS",
-        help="How long a node or the collector may be silent before it counts as lost (30).",
-    )
-    add(
-        "pass-local-rank",
-        action=_Spelling,
-        help="Give the script --local-rank=N, or --local_rank=N if this flag is spelled with "
-        "underscores or the script knows only that spelling.",
-    )
+    flags.add_version(ours)
+    add = partial(flags.add, ours)
+    for name, meaning in flags.SWITCHES.items():
+        add(name, action=check_env, help=meaning)
+    for name, details in flags.OPTIONS.items():
+        add(name, action=env, **details)
+    add("pass-local-rank", action=_Spelling, help=flags.PASS_LOCAL_RANK)
     if "PET_MASTER_PORT" not in os.environ:
         parser.set_defaults(master_port=None)  # Older torch has 29500, where jobs would collide.
     # Older torch has neither of these.
     if parser.get_default("signals_to_handle") is None:
         names = ",".join(number.name for number in signals.STOPPING)
-        add("signals-to-handle", action=env, default=names, help="Signals that stop the job.")
+        add("signals-to-handle", action=env, default=names, help=flags.SIGNALS_TO_HANDLE)
     if "--shutdown-timeout" not in parser.format_help():
-        add("shutdown-timeout", action=env, type=int, help="Seconds from TERM to KILL (30).")
+        add("shutdown-timeout", action=env, type=int, help=flags.SHUTDOWN_TIMEOUT)
     return parser
 
 
@@ -120,24 +88,6 @@ def _parse_up_to_script(parser: argparse.ArgumentParser, words: list[str]) -> ar
     finally:
         parser.error = complain  # type: ignore[method-assign]
     return parser.parse_args(words)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e9:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-    return seconds
-
-
-class _Version(argparse.Action):
-    """Looked up only on request, so that a copy without package metadata still launches."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"nvres {version('nvres')}")
-        parser.exit()
 
 
 class _Spelling(argparse.Action):
@@ -240,14 +190,15 @@ def _limit_threads(given: argparse.Namespace) -> None:
 def _program(given: argparse.Namespace) -> Program:
     kind: Kind = "executable" if given.no_python else "module" if given.module else "script"
     target, arguments = given.training_script, tuple(script_arguments(given))
+    watch, keep_progress = not given.no_watch, given.keep_progress
     if given.run_path:
-        return Program("script", target, arguments, not given.no_watch)
+        return Program("script", target, arguments, watch, keep_progress)
     python = os.environ.get("PYTHON_EXEC", sys.executable)
     if kind != "executable" and python != sys.executable and not _has_nvres(python):
         log.warning("PYTHON_EXEC=%s cannot import nvres, so workers are not timed", python)
         module = ("-m",) if kind == "module" else ()
         return Program("executable", python, ("-u", *module, target, *arguments))
-    return Program(kind, target, arguments, not given.no_watch, python)
+    return Program(kind, target, arguments, watch, keep_progress, python)
 
 
 def _has_nvres(python: str) -> bool:

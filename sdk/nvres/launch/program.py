@@ -5,17 +5,17 @@ import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 from typing import Literal, cast
 
 import nvres
+from nvres.auto import trainers
+from nvres.auto.imports import after_import, call_safely
 from nvres.launch import error_file
-from nvres.log import log
 from nvres.rank import faults
 from nvres.rank.runtime import get_runtime
 from nvres.wire.errors import NvresError
@@ -31,6 +31,7 @@ class Program:
     target: str
     arguments: tuple[str, ...] = ()
     watch: bool = True
+    keep_progress: bool = False
     python: str = sys.executable
 
     @property
@@ -51,13 +52,15 @@ class Program:
         if self.kind == "executable":
             return [self.target, *self.arguments]
         watch = "watch" if self.watch else "no-watch"
-        words = [self.kind, watch, self.target, *self.arguments]
+        keep = "keep-progress" if self.keep_progress else "no-keep-progress"
+        words = [self.kind, watch, keep, self.target, *self.arguments]
         return [self.python, "-u", "-m", "nvres.launch.program", *words]
 
     @classmethod
     def from_arguments(cls, words: Sequence[str]) -> "Program":
-        kind, watch, target, *arguments = words
-        return cls(cast(Kind, kind), target, tuple(arguments), watch == "watch")
+        kind, watch, keep, target, *arguments = words
+        switches = watch == "watch", keep == "keep-progress"
+        return cls(cast(Kind, kind), target, tuple(arguments), *switches)
 
 
 def set_search_path(program: Program) -> None:
@@ -75,7 +78,7 @@ def run_program(program: Program) -> None:
     set_search_path(program)
     sys.argv = [program.target if program.kind == "script" else "-m", *program.arguments]
     error_file.record_crashes()
-    _start_monitoring(program.watch)
+    _start_monitoring(program)
     main = _new_main()
     worker = os.getpid()
     try:
@@ -148,54 +151,13 @@ def _print_only(frames: TracebackType | None) -> None:
     sys.excepthook = show
 
 
-def _start_monitoring(watch: bool) -> None:
+def _start_monitoring(program: Program) -> None:
     """Does not import torch, since the program may first set variables that torch reads."""
-    _warn_on_error(lambda: nvres.init())
-    if watch and "torch" in sys.modules:
-        _watch()
-    elif watch:
-        sys.meta_path.insert(0, _WatchAfterTorch())
-
-
-def _watch() -> None:
-    _warn_on_error(lambda: nvres.watch())
-
-
-def _warn_on_error(action: Callable[[], object]) -> None:
-    try:
-        action()
-    except Exception as error:
-        log.warning("this worker is not monitored: %r. Training goes on.", error)
-
-
-class _WatchAfterTorch:
-    """An import hook that calls `nvres.watch()` once the program has imported torch."""
-
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._searching = False
-        # Finding is not yet importing: libraries look for torch to see whether it is there.
-        if spec and (loader := spec.loader):
-            execute = loader.exec_module
-
-            def execute_and_watch(module: ModuleType) -> None:
-                execute(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _watch()
-
-            loader.exec_module = execute_and_watch  # type: ignore[method-assign]
-        return spec
+    call_safely(lambda: nvres.init())
+    if program.watch:
+        after_import("torch", lambda: nvres.watch())
+    if program.watch or program.keep_progress:
+        trainers.recognise(keep_progress=program.keep_progress)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ from nvres.launch import error_file
 from nvres.launch.fork_server import ForkRequest, ForkServer
 from nvres.launch.options import Options
 from nvres.launch.rendezvous import endpoint_host, is_local_name
+from nvres.link.step_numbers import SharedStepNumbers
 from nvres.log import log
 from nvres.rank.identity import CHECKPOINT_VARIABLE, Ticket
-from nvres.rank.step_numbers import SharedStepNumbers
 from nvres.torch_private import nccl
 from nvres.torch_private.startup import cpus_near_gpu
 from nvres.wire.nodes import Exited, NodeHello, Worker
@@ -83,7 +83,7 @@ class WorkerGroup:
 
     def _fork_request(self, worker: Worker) -> ForkRequest:
         hello, program, local = self._hello, self._options.program, worker.local_rank
-        logs, cpus, numbers = self._logs_of(worker), self._cpus(local), SharedStepNumbers()
+        logs, cpus, numbers = self._logs_of(worker), self._cpus(local), SharedStepNumbers.create()
         ticket = Ticket(
             hello.job.key, hello.node, worker.incarnation, worker.generation, numbers.path
         )

@@ -1,5 +1,6 @@
 """Finds the collector, and starts one if that is this process's job."""
 
+import errno
 import os
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from nvres.log import warn_once
 from nvres.wire import discovery
@@ -15,6 +17,7 @@ from nvres.wire.address import Address
 from nvres.wire.discovery import home, memory_file
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
+from nvres.wire.processes import ProcessHandle
 from nvres.wire.session import Welcome
 from nvres.wire.sockets import Dial
 
@@ -25,19 +28,34 @@ backups: dict[str, int] = {}
 """By job key: the file in which the collectors that this process starts keep their decisions."""
 
 
-def start_helper(
-    module: str, *arguments: str, keep: Sequence[int], quiet: bool = True
-) -> "subprocess.Popen[bytes]":
-    """Starts one of our processes so that it outlives this one, with the descriptors in `keep`."""
+def start_helper(module: str, *arguments: str, keep: Sequence[int]) -> "subprocess.Popen[bytes]":
+    """Starts one of our processes as a child that can outlive this one, and shares its stderr.
+
+    It inherits the descriptors in `keep`.
+    """
+    return _start([sys.executable, "-m", module, *arguments], keep, stdout=subprocess.DEVNULL)
+
+
+def start_detached_helper(module: str, *arguments: str, keep: Sequence[int]) -> ProcessHandle:
+    """Like `start_helper`, but silent and no child: DeepSpeed and Ray end a rank's whole tree."""
+    command = ["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", sys.executable, "-m", module]
+    shell = _start([*command, *arguments], keep, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with shell:
+        assert shell.stdout
+        if not (pid := shell.stdout.readline()):
+            raise OSError(errno.EAGAIN, f"cannot fork for {module}")
+    return ProcessHandle.of(int(pid))
+
+
+def _start(command: list[str], keep: Sequence[int], **streams: Any) -> "subprocess.Popen[bytes]":
     variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "NVRES_KEY": job_keys().text}
     return subprocess.Popen(
-        [sys.executable, "-m", module, *arguments],
+        command,
         pass_fds=keep,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL if quiet else None,
         start_new_session=True,
         env=os.environ | variables,
+        **streams,
     )
 
 
@@ -51,7 +69,7 @@ class Locator:
     single_node: bool = False
     revives: bool = True
     """Start the job's own collector again if it dies on this host."""
-    _collector: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
+    _collector: ProcessHandle | None = field(default=None, init=False)
     _started_at: float = field(default=-_LEAST_SECONDS_BETWEEN_STARTS, init=False)
 
     @property
@@ -96,7 +114,7 @@ class Locator:
         return found.is_local and not has_failed
 
     def _start_at(self, address: Address) -> Address | None:
-        running = self._collector is not None and self._collector.poll() is None
+        running = self._collector is not None and self._collector.is_alive
         if running or time.monotonic() - self._started_at < _LEAST_SECONDS_BETWEEN_STARTS:
             return None
         try:
@@ -119,11 +137,11 @@ class Locator:
             warn_once("home", f"{error}. Training goes on, without a journal.")
         return address
 
-    def _start_on(self, listener: socket.socket, address: Address) -> "subprocess.Popen[bytes]":
+    def _start_on(self, listener: socket.socket, address: Address) -> ProcessHandle:
         if self.job_key not in backups:
             backups[self.job_key] = memory_file()
         backup = backups[self.job_key]
-        return start_helper(
+        return start_detached_helper(
             "nvres_collector",
             f"--descriptor={listener.fileno()}",
             f"--backup={backup}",

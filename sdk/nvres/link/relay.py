@@ -11,14 +11,14 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
-from nvres.link.locator import start_helper
+from nvres.link.locator import start_detached_helper
 from nvres.log import warn_once
 from nvres.wire import batches
 from nvres.wire.address import Address
@@ -27,6 +27,7 @@ from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import ProcessHandle
 from nvres.wire.sockets import ClientSocket, Context, Endpoint, ServerSocket
 
+_Process = TypeVar("_Process")
 _PING = b""
 _STATUS_PREFIX = b"\0"
 """No frame from a collector begins like this, since there is no wire version 0."""
@@ -41,8 +42,6 @@ _ANSWER_SECONDS = 0.5
 """A rank bypasses an agent that takes longer to answer."""
 _FROZEN_SECONDS = 30.0
 _LONGEST_WAIT_TO_START = 60.0
-_started: "list[subprocess.Popen[bytes]]" = []
-"""Keeps Python from warning that the agent is still running."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,13 @@ class AgentSettings:
     """Given on a node that came late. If this store is gone, so is the job."""
 
 
-def start_agent(settings: AgentSettings) -> "subprocess.Popen[bytes]":
-    """Under a launcher, the agent writes to the job's standard error."""
+def start_agent(settings: AgentSettings, start: Callable[..., _Process]) -> _Process:
+    """`start` is one of the locator's two ways to start a helper."""
     inherited = (settings.listener, settings.launcher_pipe, settings.collector_backup)
-    return start_helper(
+    return start(
         "nvres.agent",
         msgspec.json.encode(settings).decode(),
         keep=[descriptor for descriptor in inherited if descriptor is not None],
-        quiet=settings.launcher_pipe is None,
     )
 
 
@@ -227,8 +225,7 @@ class AgentClient:
                 self._start_at = now + self._wait_to_start
                 self._wait_to_start = min(2 * self._wait_to_start, _LONGEST_WAIT_TO_START)
                 settings = AgentSettings(self._hello, self._address, self._listener.fileno())
-                _started[:] = [start_agent(settings)]
-                self._process = ProcessHandle.of(_started[0].pid)
+                self._process = start_agent(settings, start_detached_helper)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 warn_once("agent", f"no agent ({error}), so only timeouts will notice a death")

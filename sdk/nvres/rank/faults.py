@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Iterable
 from types import FrameType, TracebackType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nvres.rank.errors import RankShouldRestart
 from nvres.wire import limits
@@ -18,6 +18,17 @@ _COLLECTIVE_WORDS = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|connectFullMesh|Application timeout caused"
     r"|NCCL (communicator was aborted|error)|Socket closed"
 )
+
+
+class ExitCall(NamedTuple):
+    """The script's last call of `sys.exit`. It may have caught that, and gone on."""
+
+    code: int
+    error: BaseException | None
+    """What it was handling. `mp.spawn` and Hydra turn every error into such a call."""
+    line: Location | None
+    completions: int
+    """The recorder's, at that moment."""
 
 
 def describe(

@@ -11,10 +11,12 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from nvres.link.exec_socket import ExecSettings
 from nvres.torch_private import groups
 from nvres.wire import limits
 from nvres.wire.address import Address
 from nvres.wire.errors import UsageError
+from nvres.wire.restarts import Starter
 from nvres.wire.session import JobRef
 from nvres.wire.text import clip
 
@@ -54,16 +56,29 @@ class Identity:
     master: str
     """Rank 0's host, as other hosts reach it."""
     single_node: bool
+    starter: Starter | None = None
+
+
+@dataclass(frozen=True)
+class Joining:
+    """The arguments with which the script has begun to create its default process group."""
+
+    rank: int
+    world_size: int
+    master: tuple[str, str] | None = None
+    """The host and the port of a `tcp://` address."""
+    ray: Starter | None = None
 
 
 def is_disabled() -> bool:
     return os.environ.get("NVRES_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
-def claim_rank() -> None:
+def claim_rank(joining: Joining | None = None) -> None:
     """Mark the environment, so that no child takes its inherited RANK for its own."""
     if not _inherits_rank():
-        os.environ[_OWNER] = f"{os.getpid()}:{os.environ.get('RANK', '')}"
+        rank = joining.rank if joining else os.environ.get("RANK", "")
+        os.environ[_OWNER] = f"{os.getpid()}:{rank}"
 
 
 def is_helper_process() -> bool:
@@ -78,14 +93,17 @@ def may_stand_alone() -> bool:
     return multiprocessing.parent_process() is None
 
 
-def identify(*, last_resort: bool) -> Identity | None:
+def identify(joining: Joining | None = None, *, last_resort: bool) -> Identity | None:
     """None if only a process group could tell, and there is none yet.
 
     With `last_resort`, Slurm's numbering is taken in that case, or else rank 0 of 1.
     """
     env = os.environ
     master, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
-    if "RANK" in env and "WORLD_SIZE" in env:
+    if joining:
+        rank, size = joining.rank, joining.world_size
+        master, port = joining.master or (master, port)
+    elif "RANK" in env and "WORLD_SIZE" in env:
         rank, size = _numbers(env, "RANK", "WORLD_SIZE")
     elif (group := groups.default_group()) is not None:
         rank, size = group.rank(), group.size()
@@ -100,15 +118,28 @@ def identify(*, last_resort: bool) -> Identity | None:
     local_master = bool(master and Address(master, 0).is_loopback)
     siblings_only = not master and not may_stand_alone()
     one_node = env.get("LOCAL_WORLD_SIZE") == str(size) or _is_on_one_slurm_node(size, master)
-    ticket = Ticket.find()
+    given_key, starter = _from_starter(joining)
     return Identity(
-        job_key=ticket.job_key if ticket else _job_key(size, master, port, local_master),
+        job_key=given_key or _job_key(size, master, port, local_master),
         rank=rank,
         world_size=size,
         local_rank=_optional(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID"), rank),
         master=master or socket.gethostname(),
         single_node=size == 1 or local_master or siblings_only or one_node,
+        starter=starter,
     )
+
+
+def _from_starter(joining: Joining | None) -> tuple[str, Starter | None]:
+    """The job's key, if whoever started this rank has chosen one, and who that was."""
+    if ticket := Ticket.find():
+        return ticket.job_key, None
+    if joining and joining.ray:
+        return digest(joining.ray.id), joining.ray
+    if (given := ExecSettings.find()) is None:
+        return "", None
+    starter = Starter("exec", given.id, str(given.attempt), given.max_restarts, given.hang_timeout)
+    return given.job_key, starter
 
 
 def job_ref(key: str, name: str | None, script: str) -> JobRef:

@@ -67,7 +67,8 @@ class Progress:
         flight_recorder.forget_transfers()
         self.generation = generation
 
-    def after_fork(self) -> None:
+    def follow_this_thread(self) -> None:
+        """The caller is the training thread from now on, as in a forked child or under Ray."""
         self._thread = threading.get_ident()
         self._meter = EffortMeter(threading.get_native_id())
         self._timer = IdleTimer(time.monotonic())

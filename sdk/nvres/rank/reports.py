@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from nvres.rank.identity import CHECKPOINT_VARIABLE
 from nvres.wire import limits
 from nvres.wire.codec import FromRank
@@ -37,6 +39,7 @@ class Reports:
         saves_on_request: bool = False,
         reports_resume: bool = False,
         needs_new_process: bool = False,
+        keeps_progress: bool = False,
     ) -> None:
         """Add to this rank's capabilities. False leaves one as it is."""
         known = self.capabilities
@@ -45,10 +48,15 @@ class Reports:
             known.saves_on_request or saves_on_request,
             known.reports_resume or reports_resume,
             known.needs_new_process or needs_new_process,
+            known.keeps_progress or keeps_progress,
         )
         if capabilities != known:
             self.capabilities = capabilities
             self._post(capabilities)
+
+    def withdraw_keeping(self) -> None:
+        self.capabilities = replace(self.capabilities, keeps_progress=False)
+        self._post(self.capabilities)
 
     def health(self, result: Health) -> None:
         """Send a check's result, unless it is the same as that check's last one."""
@@ -69,11 +77,31 @@ class Reports:
     @property
     def last_checkpoint(self) -> str:
         """The newest checkpoint that a trainer has saved in this run of the job, or ""."""
-        if self._checkpoint is None:
-            return os.environ.get(CHECKPOINT_VARIABLE, "")
-        return self._checkpoint
+        return self._paths()[0]
+
+    @property
+    def progress_folder(self) -> str:
+        """Where --keep-progress writes in this run of the job, or ""."""
+        return self._paths()[1]
 
     def checkpoint(self, path: str) -> None:
-        if path != self.last_checkpoint:
-            self._checkpoint = path
-            self._post(LastCheckpoint(clip(path, limits.TEXT_CHARS)))
+        self._note_paths(path, self.progress_folder)
+
+    def note_progress_folder(self, path: str) -> None:
+        self._note_paths(self.last_checkpoint, path)
+
+    def inherit_checkpoint(self, text: str) -> None:
+        """What the ranks of an earlier generation left with the collector."""
+        self._checkpoint = self._checkpoint or text
+
+    def _paths(self) -> tuple[str, str]:
+        """The collector keeps one text, which has each of them on a line."""
+        text = self._checkpoint
+        text = os.environ.get(CHECKPOINT_VARIABLE, "") if text is None else text
+        checkpoint, _, folder = text.partition("\n")
+        return checkpoint, folder
+
+    def _note_paths(self, checkpoint: str, folder: str) -> None:
+        if (checkpoint, folder) != self._paths():
+            self._checkpoint = f"{checkpoint}\n{folder}".removesuffix("\n")
+            self._post(LastCheckpoint(clip(self._checkpoint, limits.TEXT_CHARS)))

@@ -6,17 +6,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
+from nvres.link.exec_socket import call_exec
 from nvres.link.locator import Locator
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
 from nvres.rank.gate import Gate
-from nvres.rank.identity import Identity, Ticket
+from nvres.rank.identity import Identity, Joining, Ticket
 from nvres.rank.interrupt import Interrupt
 from nvres.rank.progress import Progress
 from nvres.rank.protocol import RankProtocol
@@ -28,6 +29,7 @@ from nvres.torch_private.dynamo import exempt_if_loaded
 from nvres.wire import discovery, limits
 from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
+from nvres.wire.errors import UsageError
 from nvres.wire.processes import birth_of
 from nvres.wire.restarts import (
     Fault,
@@ -42,6 +44,7 @@ from nvres.wire.telemetry import GpuReading, Pulse, StackWanted
 from nvres.wire.text import clip, plain_lines
 from nvres.wire.views import Finding
 
+_WELCOME_SECONDS = 10.0
 _M = TypeVar("_M", bound=FromCollector)
 
 
@@ -65,6 +68,8 @@ class Runtime:
         self.keeps_random_start = False
         """Each rerun begins with the first run's random state, to build the same things."""
         self.identity: Identity | None = None
+        self.joining: Joining | None = None
+        self.exit_call: faults.ExitCall | None = None
         self.pulse_seconds = 1.0
         self.needs_collector = False
         """A Wrapper depends on the collector, and raises its own error if there is none."""
@@ -85,6 +90,7 @@ class Runtime:
         self._health_monitor: HealthMonitor | None = None
         self._symptoms = SymptomMonitor(self.recorder, self.progress, self.offer)
         self._stack_sent = False
+        self._was_welcomed = threading.Event()
 
     # Starting and stopping.
 
@@ -113,17 +119,28 @@ class Runtime:
         with self._lock:
             self._job_name = job or self._job_name
             if self.link is None:
-                identity.claim_rank()
+                identity.claim_rank(self.joining)
                 nccl.ask_for_progress()
-                if ticket := Ticket.find():
-                    self.recorder.step_numbers.share(ticket.step_numbers, ticket.generation)
+                ticket = Ticket.find()
+                shared = ticket.step_numbers if ticket else None
+                self.recorder.step_numbers.share(shared, self.generation)
                 self._collector = collector
                 self.link = Link(self)
                 self.link.start()
                 atexit.register(self._at_exit)
                 # A forked multiprocessing child runs no atexit handler.
                 multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+        self._await_generation()
         return True
+
+    def _await_generation(self) -> None:
+        """Only the collector can say in which generation a rank that was started again is."""
+        if not self._was_welcomed.is_set():
+            with suppress(UsageError):  # The link tells the user.
+                who = identity.identify(self.joining, last_resort=False)
+                if who and who.starter and who.starter.attempt != "0":
+                    self._was_welcomed.wait(_WELCOME_SECONDS)
+                    self._was_welcomed.set()
 
     def disconnect(self, code: int = 0, *, is_exiting: bool = False) -> None:
         if self.needs_collector:
@@ -147,8 +164,8 @@ class Runtime:
             # The link's sockets belong to the parent, so it must never be finalised here.
             self._parent_links.append(self.link)
         self._lock = threading.Lock()
-        self.identity = None
-        self.progress.after_fork()
+        self.identity = self.joining = self.exit_call = None
+        self.progress.follow_this_thread()
         self._forget_link()
         self.recorder.after_fork()
 
@@ -159,12 +176,21 @@ class Runtime:
 
     def _at_exit(self) -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        call = self.exit_call
+        if error is None and call and call.completions == self.recorder.completions:
+            self.progress.exit_line = call.line
+            self.leave(call.code, call.error)
+        else:
+            self.leave(0 if error is None else 1, error)
+
+    def leave(self, code: int, error: BaseException | None = None) -> None:
+        """This rank's part is over, and `error` is why if it failed."""
         if error is not None and self.protocol.status.stage != "left":
             if faults.is_collective_error(error):
                 self.post(self.progress.last_stack(error))
             self.report_fault(faults.describe(error, self.progress.generation, ends="rank"))
         self.needs_collector = False
-        self.disconnect(0 if error is None else 1, is_exiting=True)
+        self.disconnect(code, is_exiting=True)
 
     # Talking to the collector, from any thread.
 
@@ -188,6 +214,17 @@ class Runtime:
             if not fault.secondary:
                 link.pulse_now()  # The collector should have the steps that led up to the fault.
             link.post(fault)
+
+    def report_cut_short(self, summary: str) -> None:
+        """The process is about to exit as if it had finished. That is no news if we ended it."""
+        if not self.is_being_ended:
+            self.report_fault(Fault(self.generation, "died", summary, ends="rank"))
+
+    @property
+    def is_being_ended(self) -> bool:
+        """The job has gone on to another generation, or is stopping."""
+        order = self.protocol.order
+        return order is not None and (order.generation > self.generation or order.action == "stop")
 
     @property
     def generation(self) -> int:
@@ -227,7 +264,7 @@ class Runtime:
     def introduce(self) -> tuple[Hello, Locator] | None:
         # A script that has timed something and still has no process group runs by itself.
         alone = self.recorder.completions > 0 and identity.may_stand_alone()
-        who = self.identity = self.identity or identity.identify(last_resort=alone)
+        who = self.identity = self.identity or identity.identify(self.joining, last_resort=alone)
         if who is None:
             return None
         ticket = Ticket.find()
@@ -243,12 +280,15 @@ class Runtime:
             pid=os.getpid(),
             born=birth_of(os.getpid()) or 0,
             launched=ticket is not None,
+            starter=who.starter,
         )
         self._health_monitor = HealthMonitor(self.reports.health, self._set_gpu)
         self._health_monitor.start()
         self._symptoms.start()
         starts = who.rank == 0 and ticket is None
         host = who.master if starts else None
+        if host and who.starter and who.starter.kind == "exec":
+            call_exec(self._hello.job, host, single_node=who.single_node)
         self._locator = Locator(who.job_key, fixed, host, who.single_node, revives=ticket is None)
         return self._hello, self._locator
 
@@ -296,6 +336,12 @@ class Runtime:
             log.debug("%s", problem)
 
     def _welcomed(self, welcome: Welcome) -> None:
+        if self._hello.starter and not self._was_welcomed.is_set():
+            if welcome.generation:
+                self.progress.generation = welcome.generation
+                self.recorder.step_numbers.begin_generation(welcome.generation)
+            self.reports.inherit_checkpoint(welcome.checkpoint)
+        self._was_welcomed.set()
         # This may be a new collector, which knows nothing of this rank yet.
         with self.updating_protocol() as protocol:
             protocol.welcomed()
@@ -303,7 +349,8 @@ class Runtime:
         self._stack_sent = False
         if self._hello.initial_rank == 0 and not self._hello.launched and not self._announced:
             self._announced = True
-            log.warning("watch this job with: nvres-top")
+            if not welcome.generation:
+                log.warning("watch this job with: nvres-top")
 
     def _set_gpu(self, reading: GpuReading | None) -> None:
         self.progress.gpu = reading

@@ -30,9 +30,14 @@ _R = TypeVar("_R")
 
 
 class Feature:
-    def __init__(self, name: str, *, instead: str, needs: "Feature | None" = None) -> None:
-        """`instead` says what happens without it. It is also off while the one it `needs` is."""
-        self._name, self._instead, self._needs = name, instead, needs
+    def __init__(
+        self, name: str, *, instead: str, needs: "Feature | None" = None, of: str = "torch"
+    ) -> None:
+        """`instead` says what happens without it. It is also off while the one it `needs` is.
+
+        `of` names the package whose private API it uses.
+        """
+        self._name, self._instead, self._needs, self._package = name, instead, needs, of
         self._has_failed = False
         self._guard = _Guard(self)
 
@@ -42,11 +47,12 @@ class Feature:
 
     def turn_off(self, error: Exception) -> None:
         if self.is_on:
-            version = getattr(sys.modules.get("torch"), "__version__", "")
+            version = getattr(sys.modules.get(self._package), "__version__", "")
             warn_once(
                 self._name,
-                f"{self._name} is off on torch {version}, after {error!r}. {self._instead}. "
-                "To get it back, upgrade nvres or install an earlier release of torch.",
+                f"{self._name} is off on {self._package} {version}, after {error!r}. "
+                f"{self._instead}. To get it back, upgrade nvres or install an earlier release "
+                f"of {self._package}.",
             )
         self._has_failed = True
 
@@ -103,6 +109,16 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def overridden(owner: object, name: str, instead: Callable[..., Any]) -> Iterator[None]:
+    """Until the block ends, one object's method is `instead`, which gets the method first."""
+    setattr(owner, name, functools.partial(instead, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
 
 
 def nothing(*args: object, **kwargs: object) -> None:

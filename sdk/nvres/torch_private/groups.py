@@ -34,10 +34,15 @@ def default_group() -> Any:
 
 
 @READING.or_else(nothing)
+def default_store() -> Any:
+    entry = c10d._world.pg_map.get(default_group()) if (c10d := _c10d()) else None
+    return entry[1] if entry else None
+
+
+@READING.or_else(nothing)
 def default_store_address() -> tuple[str, int] | None:
     """Where the default group's store is served, if over TCP."""
-    entry = c10d._world.pg_map.get(default_group()) if (c10d := _c10d()) else None
-    store = innermost_store(entry[1]) if entry else None
+    store = innermost_store(default_store())
     return (store.host, store.port) if store is not None and hasattr(store, "port") else None
 
 

@@ -23,15 +23,21 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 class Peers:
     """Every rank makes one at the same point. A second thread must ask for its `own_group`."""
 
-    def __init__(self, interrupt: Interrupt, *, own_group: bool = False) -> None:
+    def __init__(
+        self, interrupt: Interrupt, *, own_group: bool = False, device: torch.device | None = None
+    ) -> None:
+        """With a `device`, a job that has no gloo group gets none, and each call waits for that."""
         world = groups.default_group()
         self.rank: int = world.rank() if world else 0
         self.size: int = world.size() if world else 1
         self.group: Any = None
+        self._device = torch.device("cpu")
         if self.size == 1:
             return
         if "cpu:gloo" in dist.get_backend_config():
             self.group = dist.new_group(backend="gloo") if own_group else world
+        elif device is not None:
+            self.group, self._device = world, device
         else:
             self.group = gloo_setup.new_group(lambda: interrupt.aborting)
 
@@ -72,9 +78,16 @@ class Peers:
     def maximum(self, *numbers: int) -> list[int]:
         if not self.group:
             return list(numbers)
-        tensor = torch.tensor(numbers, device="cpu")
+        tensor = torch.tensor(numbers, device=self._device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
+
+    def count(self) -> int:
+        """How many ranks have come here. On a GPU, an aborted collective gives any number."""
+        tensor = torch.ones(1, dtype=torch.int64, device=self._device)
+        if self.group:
+            dist.all_reduce(tensor, group=self.group)
+        return int(tensor)
 
     def barrier(self) -> None:
         self.maximum(0)

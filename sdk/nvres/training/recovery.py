@@ -4,6 +4,7 @@ The disk is touched only if memory can't supply the state, so a restart outlasts
 """
 
 import pickle
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -293,7 +294,12 @@ def warn_of_differences(objects: Objects, world_size: int) -> None:
             "the optimizer has a scheduler that Resume was not given, and so has not restored; "
             "pass it too, unless the script sets it to resume.step",
         )
-    submodules = (inner for module in objects.wrapped.values() for inner in module.modules())
+    warn_of_rounding(objects.wrapped.values(), world_size)
+
+
+def warn_of_rounding(models: Iterable[torch.nn.Module], world_size: int) -> None:
+    """Call this after a restart."""
+    submodules = (inner for model in models for inner in model.modules())
     wrappers = (inner for inner in submodules if isinstance(inner, DistributedDataParallel))
     if world_size > 2 and any(not wrapper.find_unused_parameters for wrapper in wrappers):
         warn_once(

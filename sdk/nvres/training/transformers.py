@@ -3,7 +3,7 @@
 from typing import Any
 
 from nvres.rank.runtime import get_runtime
-from nvres.training.trainers import SaveWatch, TrainerAdapter
+from nvres.training.trainers.adapter import Origin, SaveWatch, TrainerAdapter, figures_of_findings
 
 try:
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
@@ -14,7 +14,10 @@ except ImportError as error:
 __all__ = ["Callback"]
 
 _log = get_logger("transformers.nvres")
-_NOT_LOADED = "train() loaded no checkpoint; pass the newest as resume_from_checkpoint"
+_NOT_LOADED = (
+    "train() loaded no checkpoint; use --keep-progress, "
+    "or pass the newest as resume_from_checkpoint"
+)
 
 
 class Callback(TrainerCallback):
@@ -24,6 +27,8 @@ class Callback(TrainerCallback):
     integrations, to which a callback has no other way.
     """
 
+    _origin = Origin.SCRIPT
+
     def __init__(self, trainer: Trainer | None = None) -> None:
         self._trainer = trainer
         self._adapter: TrainerAdapter | None = None
@@ -31,7 +36,9 @@ class Callback(TrainerCallback):
         self._watch: SaveWatch | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._adapter = TrainerAdapter(state.global_step, _NOT_LOADED, get_runtime())
+        self._adapter = TrainerAdapter(
+            state.global_step, _NOT_LOADED, get_runtime(), args.device, self._origin
+        )
         self._saving = False
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -43,9 +50,10 @@ class Callback(TrainerCallback):
         for line in new_findings or ():
             _log.warning("nvres: %s", line)
         if new_findings is not None or self._logged:
-            figures = self._adapter.findings()
+            figures = figures_of_findings(get_runtime())
             if self._trainer:
-                self._trainer.log(figures)
+                # A subclass's `log` may empty its own metrics, or gather them from all ranks.
+                Trainer.log(self._trainer, figures)
             else:
                 state.log_history.append({**figures, "step": state.global_step})
         self._logged = False

@@ -30,6 +30,7 @@ FromRank = (
     | restarts.Capabilities
     | restarts.Resumed
     | restarts.Saved
+    | restarts.ProgressKept
     | restarts.LastCheckpoint
     | restarts.GateClosed
     | restarts.Fault
@@ -47,6 +48,7 @@ FromNode = (
     nodes.NodeHello
     | nodes.NodePulse
     | nodes.PortOffer
+    | nodes.CommandStatus
     | nodes.Exited
     | nodes.Leaving
     | nodes.OutsideStack

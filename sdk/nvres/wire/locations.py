@@ -11,8 +11,8 @@ from nvres.wire.base import Count, Line, Name
 
 _FRAMEWORK = re.compile(
     r"^<|/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)|/torch/|/torchinductor_|/bin/nvres-run$"
-    r"|/nvres/(api\.py|(agent|health|inprocess|launch|link|rank|straggler|torch_private|training"
-    r"|wire)/)"
+    r"|/nvres/(api\.py|(agent|auto|health|inprocess|launch|link|rank|straggler|torch_private"
+    r"|training|wire)/)"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 

@@ -49,6 +49,18 @@ class Launcher(Record, frozen=True):
 class NodeHello(Greeting, frozen=True, kw_only=True):
     launcher: Launcher | None = None
     """None on a node without `nvres-run`, whose agent watches processes and starts none."""
+    runs_command: bool = False
+    """The sender is no agent, but the `nvres exec` whose command has started rank 0."""
+
+
+class CommandStatus(Message, frozen=True):
+    """What `nvres exec` knows of its command."""
+
+    generation: Count = 0
+    """The one for which the command was last started."""
+    code: ExitCode | None = None
+    """None while it runs."""
+    why_no_rerun: Line = ""
 
 
 class NodePulse(Message, frozen=True):
@@ -169,3 +181,9 @@ class NodeOrder(Message, frozen=True):
     """The job is over, or this node is out of it."""
     term: Count = 0
     """Each collector that takes the run over has a higher one."""
+    generation: Count = 0
+    """For `nvres exec`, as is the next one."""
+    rerun: Count = 0
+    """The generation for which the command should have been started."""
+    awaits_ranks: bool = False
+    """The old ranks are being ended, or the new ones have yet to come."""

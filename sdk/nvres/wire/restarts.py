@@ -104,6 +104,8 @@ class Capabilities(Message, frozen=True, tag="Traits"):  # The tag is stored in 
     """The job sends `Resumed` in each generation."""
     needs_new_process: bool = False
     """The rank's torch cannot restart in place, so its process ends at every restart."""
+    keeps_progress: bool = False
+    """Before it is ended, it has the trainer's state written, and then sends `ProgressKept`."""
 
 
 class Resumed(Message, frozen=True):
@@ -128,6 +130,13 @@ class Saved(Message, frozen=True):
     """Why nothing was saved after all. The restart is to go ahead."""
 
 
+class ProgressKept(Message, frozen=True):
+    """This rank has done what it can for --keep-progress, and may be ended."""
+
+    problem: Line = ""
+    """Why the state that it held was not written."""
+
+
 class LastCheckpoint(Message, frozen=True):
     """A trainer's newest checkpoint, for new processes that would not find it by themselves."""
 
@@ -145,7 +154,7 @@ class GateClosed(Message, frozen=True):
 
 class Fault(Message, frozen=True):
     generation: Count
-    cause: Literal["exception", "hang", "unhealthy", "membership"]
+    cause: Literal["exception", "hang", "unhealthy", "membership", "died"]
     summary: Line
     traceback: Text = ""
     signature: Line = ""
@@ -167,6 +176,18 @@ class Goodbye(Message, frozen=True):
     """False if the script only turns monitoring off."""
 
 
+class Starter(Record, frozen=True):
+    """What started a rank and can start the whole job again, where that is not `nvres-run`."""
+
+    kind: Literal["exec", "ray"]
+    id: Name
+    """Names one `nvres exec`, or one run of Ray Train."""
+    attempt: Name
+    """The same in ranks that were started together, and another after each restart."""
+    max_restarts: Count = 0
+    hang_timeout: Seconds | None = None
+
+
 class Hello(Greeting, frozen=True, kw_only=True):
     incarnation: Count
     """Identifies the process, however often it connects."""
@@ -177,6 +198,7 @@ class Hello(Greeting, frozen=True, kw_only=True):
     """The kernel's start time of `pid`, which tells it from a later process with that id."""
     launched: bool = False
     """`nvres-run` started the process."""
+    starter: Starter | None = None
 
 
 class Roster(Record, frozen=True):

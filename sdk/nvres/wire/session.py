@@ -27,6 +27,8 @@ class Welcome(Message, frozen=True):
     generation: Count
     standalone: bool
     """An operator started this collector, so ranks do not start it again."""
+    checkpoint: str = ""
+    """The path in the job's last `LastCheckpoint`."""
 
 
 class Ack(Message, frozen=True):

@@ -151,7 +151,7 @@ def test_an_agent_that_cannot_run_fails_the_launch_in_plain_words(nvres_run, tmp
     entry = tmp_path / "broken.py"
     entry.write_text(
         "from nvres.link import relay\n"
-        "def start_agent(settings): raise OSError('no processes left')\n"
+        "def start_agent(*_): raise OSError('no processes left')\n"
         "relay.start_agent = start_agent\n"
         "from nvres.launch import cli, launcher\n"
         "launcher._MOST_AGENT_CRASHES = 2\ncli.main()"

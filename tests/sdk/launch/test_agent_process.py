@@ -42,7 +42,7 @@ class Host:
         self.supervisor.handle(WorkerStarted(5, 100, 1), 0)
         self.answer()
 
-    def _start_agent(self, settings):
+    def _start_agent(self, settings, start):
         """It exits with code 1 when its input is closed."""
         self.pipe = Connection(os.dup(settings.launcher_pipe))
         self.agents.append(subprocess.Popen(["sh", "-c", "read _"], stdin=subprocess.PIPE))

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from nvres.rank.runtime import get_runtime
-from nvres.training import trainers
+from nvres.training.trainers import adapter as trainers
 from nvres.wire.operator import GetSnapshot, SnapshotAnswer
 from nvres_tui.client import Client
 from nvres_tui.live_jobs import pick_job

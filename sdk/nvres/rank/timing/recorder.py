@@ -1,13 +1,15 @@
 """Collects the sections' times into steps, which the link's thread takes in batches.
 
 Only one thread's sections count: the training thread's. A step is ended by `nvres.step()`, by a
-loop of nvres's own, or else by `watch()` after the optimizer has stepped.
+loop of nvres's own, by a trainer that nvres has recognised, or else by `watch()` after the
+optimizer has stepped.
 """
 
 import gc
 import operator
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -19,8 +21,8 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from nvres import device
+from nvres.link.step_numbers import StepNumbers
 from nvres.log import warn_once
-from nvres.rank.step_numbers import StepNumbers
 from nvres.rank.timing.backlog import Backlog, Sample
 from nvres.rank.timing.gpu_clock import GpuClock
 from nvres.rank.timing.sections import Section, SectionStack
@@ -48,6 +50,10 @@ class Recorder:
         """A checksum that is equal for stages that are made of the same layers."""
         self.prefetches = False
         """A loader with workers has been started."""
+        self.trained_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Those of recognised loops, by id. To call one in eval mode is to evaluate."""
+        self.trainer: str | None = None
+        """The name of the recognised trainer that ends the steps, while it trains."""
         self.step_numbers = StepNumbers()
         self.resets = 0
         """How often the steps have been counted from 0, by `reset` or `begin_generation`."""
@@ -99,6 +105,7 @@ class Recorder:
         self._last: Sample | None = None
         self._last_numbered: Sample | None = None
         self._watch_ends_steps = True
+        self._loss: Any = None
         self._at_step_end: Callable[[int], object] | None = None
         self.loader_ended: tuple[int, Departure] | None = None
         """The last loader that ran out, with the `step_count` at which it did."""
@@ -171,8 +178,23 @@ class Recorder:
 
     def end_watched_step(self) -> None:
         """For `watch()`, straight after the optimizer's section has ended."""
-        if self._watch_ends_steps and (self.on_training_thread() or self._claim()):
+        if self.trainer is None and self._may_end_unasked():
             self._publish(self._close_step(is_marked=True))
+
+    def end_trainers_step(self, number: int) -> None:
+        """For a recognised trainer. Like `watch()`, it gives way to the script's own steps."""
+        if self._may_end_unasked():
+            sample = self._close_step()
+            sample.number, self.step, self.numbered = number, number, True
+            self.step_numbers.note(number)
+            self._publish(sample)
+
+    def add_loss(self, share: Any) -> None:
+        """One micro-batch's part of this step's loss, as a tensor that is detached."""
+        self._loss = share if self._loss is None else self._loss + share
+
+    def _may_end_unasked(self) -> bool:
+        return self._watch_ends_steps and (self.on_training_thread() or self._claim())
 
     def on_training_thread(self) -> bool:
         """Whether the calling thread's sections count. It may become the training thread here."""
@@ -252,6 +274,9 @@ class Recorder:
         sample = self._last = Sample(
             self.step_count, stack.end_step(now, is_marked), now - began, collected - before
         )
+        if self._loss is not None:
+            loss, self._loss = self._loss, None
+            self._read_loss(loss, sample)
         if self.step_count == 0:
             stack.per_run = False
             if stack.gpu:

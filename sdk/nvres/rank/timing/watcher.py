@@ -20,7 +20,7 @@ from nvres.torch_private.dynamo import never_compiled
 from nvres.torch_private.fallback import Feature
 from nvres.wire.hangs import Departure
 from nvres.wire.locations import own_line
-from nvres.wire.sections import TRANSFERS
+from nvres.wire.sections import EVALUATION, TRANSFERS
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -143,8 +143,11 @@ class Watcher:
         if calls.in_backward():
             return None
         for section, *_ in self._stack.entries():
-            if section is self._forward or section.kind == "input":
+            if section is self._forward or section.kind == "input" or section.name == EVALUATION:
                 return None
+        is_trained = id(args[0]) in self._recorder.trained_models
+        if is_trained and not (args[0].training or torch.is_grad_enabled()):
+            return _open(self._recorder.section(EVALUATION, "work"))
         if self._recorder.step_count == 0:
             self._hook_loaded_modules()  # A pipeline's stage must be known in its first step.
         return _open(self._forward)

@@ -139,11 +139,14 @@ class DeferredSigterm:
     def _watch(self, reader: int) -> None:
         with open(reader, "rb", buffering=0) as signals:
             while numbers := signals.read(64):
-                # A script with its own handler may not want to exit.
-                fatal = signal.SIGTERM in numbers and not callable(self._previous)
-                if fatal and not self._closed.wait(self._grace):
-                    log.error("nothing was saved within %g s of SIGTERM; exiting", self._grace)
-                    os._exit(_EXIT_CODE)
+                if signal.SIGTERM in numbers:
+                    self._on_own_thread()
+
+    def _on_own_thread(self) -> None:
+        # A script with its own handler may not want to exit.
+        if not callable(self._previous) and not self._closed.wait(self._grace):
+            log.error("nothing was saved within %g s of SIGTERM; exiting", self._grace)
+            os._exit(_EXIT_CODE)
 
     @classmethod
     def _after_fork(cls) -> None:

@@ -38,10 +38,21 @@ _Seed = tuple[str, bytes]
 _listening: "weakref.WeakValueDictionary[str, WorkerStates]" = weakref.WeakValueDictionary()
 
 
-def open_loader(loader: Any, **changes: Any) -> Iterator[Any]:
+def open_loader(loader: Iterable[Any], **changes: Any) -> Iterator[Any]:
     """Iterates over a loader. `changes` are DataLoader attributes that hold for this pass alone."""
     if isinstance(loader, DataLoader) and vars(loader).get("num_workers"):
         changes.setdefault("worker_init_fn", _WorkerInit(loader.worker_init_fn))
+    if is_stock(loader):  # It draws its seed now, and a trainer may draw more before it fetches.
+        with replaced(loader, **changes):
+            return iter(loader)
+    return _open_lazily(loader, changes)
+
+
+def is_stock(loader: Any) -> bool:
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+
+
+def _open_lazily(loader: Any, changes: dict[str, Any]) -> Iterator[Any]:
     if not changes:
         yield from loader
         return

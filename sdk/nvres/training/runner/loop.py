@@ -33,6 +33,7 @@ from nvres.training.runner.batches import (
 from nvres.training.runner.settings import Context, RunnerSettings
 from nvres.training.state.values import derive_seed
 from nvres.wire.errors import NvresError
+from nvres.wire.sections import EVALUATION
 
 
 class Display:
@@ -207,7 +208,7 @@ class RunnerLoop:
         for number, batch in enumerate(loader):
             samples = shard.counts(number)[0] if shard else size_of(batch) or 1
             # This bypasses DDP, so ranks may have different numbers of batches.
-            with api.section("evaluation"):
+            with api.section(EVALUATION):
                 add(sums, self._forward(self.model, batch, samples))
             self._hooks.on_batch_end(context)
             self._display.batch(context.step, {})

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import nvres
 from nvres.rank.runtime import get_runtime
-from nvres.training import trainers
 from nvres.training.lightning import Callback
+from nvres.training.trainers import adapter as trainers
 from tests.support.jobs import idle, say
 
 GENERATION = int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -1,5 +1,6 @@
 """What the callbacks for other people's trainers have in common."""
 
+import enum
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +24,16 @@ _LEAST_BYTES = 1024
 _LEAST_GROWTH_BYTES = 1024 * 1024
 
 
+class Origin(enum.Enum):
+    """Who added a trainer's callback."""
+
+    SCRIPT = enum.auto()
+    ALL_RANKS = enum.auto()
+    """nvres did, in every rank."""
+    SOME_RANKS = enum.auto()
+    """nvres did, but perhaps not in every rank. So the callback must make no collective."""
+
+
 class TrainerAdapter:
     """Reports a trainer's steps, and agrees on its saves.
 
@@ -30,12 +41,18 @@ class TrainerAdapter:
     restored `step`. `why_not_loaded` is the advice to give if it loaded no checkpoint.
     """
 
-    def __init__(self, step: int, why_not_loaded: str, runtime: Runtime) -> None:
-        self._runtime, self._peers = runtime, Peers(runtime.interrupt)
-        self._poll = SavePoll(self._peers)
-        self._known: set[tuple[str, tuple[int, ...]]] | None = None
-        api.watch()
-        runtime.reports.declare(saves_on_request=True, reports_resume=True)
+    def __init__(
+        self, step: int, why_not_loaded: str, runtime: Runtime, device: torch.device, origin: Origin
+    ) -> None:
+        self._runtime, self._origin = runtime, origin
+        self._peers = Peers(runtime.interrupt, device=device)
+        self._poll = None if origin is Origin.SOME_RANKS else SavePoll(self._peers)
+        # A script that knows nothing of nvres has its logs left alone until there is a finding.
+        self._known: set[tuple[str, tuple[int, ...]]] | None
+        self._known = None if origin is Origin.SCRIPT else set()
+        if origin is Origin.SCRIPT:
+            api.watch()
+        runtime.reports.declare(saves_on_request=self._poll is not None, reports_resume=True)
         if self._peers.rank == 0:
             source = "checkpoint" if step else "fresh"
             reason = "the trainer loaded no later checkpoint" if step else why_not_loaded
@@ -43,11 +60,18 @@ class TrainerAdapter:
 
     def end_step(self, number: int, loss: Any = None) -> bool:
         """Reports a step, and returns whether all ranks are to save now."""
+        recorder, wanted = self._runtime.recorder, False
         # The step is complete even if the poll now fails.
-        self._runtime.recorder.step_numbers.note(number)
-        with api.section("checkpoint", kind="wait"):
-            [wanted] = self._poll.any(self._runtime.save_wanted)
-        api.step(number=number, loss=loss)
+        recorder.step_numbers.note(number)
+        if self._poll:
+            with api.section("checkpoint", kind="wait"):
+                [wanted] = self._poll.any(self._runtime.save_wanted)
+        if self._origin is Origin.SCRIPT:
+            api.step(number=number, loss=loss)
+        else:
+            if loss is not None:
+                recorder.add_loss(loss)
+            recorder.end_trainers_step(number)
         return wanted
 
     def may_save(self, model: torch.nn.Module, step: int) -> bool:
@@ -65,24 +89,27 @@ class TrainerAdapter:
         self._peers.barrier()
         await_restart(self._runtime, is_ending)
 
-    def findings(self) -> dict[str, float]:
-        """For a logger: how many hold now, and for each kind its cost and its first culprit."""
-        figures = {"nvres/findings": float(len(self._runtime.findings))}
-        for finding in reversed(self._runtime.findings):
-            if finding.cost is not None:
-                figures[f"nvres/{finding.kind}/cost"] = finding.cost
-            if finding.ranks:
-                figures[f"nvres/{finding.kind}/rank"] = float(finding.ranks[0])
-        return figures
-
     def new_findings(self) -> list[str] | None:
         """The findings that began since the last call, in words. None if nothing has changed."""
         now = {(finding.kind, finding.ranks): finding for finding in self._runtime.findings}
         known, self._known = self._known, set(now)
         if known == self._known:
             return None
+        if self._origin is not Origin.SCRIPT:
+            return []  # The job's output has them already.
         fresh = [finding for key, finding in now.items() if key not in (known or ())]
         return [plain(f"{finding.summary}. {finding.advice}") for finding in fresh]
+
+
+def figures_of_findings(runtime: Runtime) -> dict[str, float]:
+    """For a logger: how many hold now, and for each kind its cost and its first culprit."""
+    figures = {"nvres/findings": float(len(runtime.findings))}
+    for finding in reversed(runtime.findings):
+        if finding.cost is not None:
+            figures[f"nvres/{finding.kind}/cost"] = finding.cost
+        if finding.ranks:
+            figures[f"nvres/{finding.kind}/rank"] = float(finding.ranks[0])
+    return figures
 
 
 def is_finite(model: torch.nn.Module) -> bool:

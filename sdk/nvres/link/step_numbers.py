@@ -1,7 +1,8 @@
 """Keeps a generation's first and last step number in memory that outlives the process.
 
 A pulse may be a second old. So `nvres-run` gives each worker a little shared memory, and reads
-from it how far the worker got, even after SIGKILL.
+from it how far the worker got, even after SIGKILL. Any other rank makes that memory itself, and
+its agent opens it.
 """
 
 import mmap
@@ -37,13 +38,16 @@ class StepNumbers:
     def read(self) -> StepRange | None:
         return _unpack(bytes(self._memory))
 
-    def share(self, path: str, generation: int) -> None:
+    def share(self, path: str | None, generation: int) -> None:
         """Switch to the launcher's memory, unless it is out of reach, as from a container."""
         if isinstance(self._memory, bytearray):
+            own = SharedStepNumbers.create() if path is None else None
             with suppress(OSError, ValueError):
-                if _NAME in str(Path(path).readlink()):
-                    with Path(path).open("r+b") as file:
+                if _NAME in str((memory := Path(own.path if own else path or "")).readlink()):
+                    with memory.open("r+b") as file:
                         self._memory = mmap.mmap(file.fileno(), _LAYOUT.size)
+            if own:
+                own.close()  # The mapping keeps a descriptor of its own.
             self.begin_generation(generation)
 
     def after_fork(self) -> None:
@@ -51,19 +55,34 @@ class StepNumbers:
 
 
 class SharedStepNumbers:
-    """The launcher's side of one worker's memory."""
+    """The launcher's or the agent's side of one rank's memory."""
 
-    def __init__(self) -> None:
-        self.path = ""
-        """The path by which the worker opens the memory. Empty if the system has no memfd."""
+    def __init__(self, descriptor: int | None) -> None:
+        self._descriptor = descriptor
+        self.path = "" if descriptor is None else f"/proc/{os.getpid()}/fd/{descriptor}"
+        """The path by which a worker opens the memory. Empty if the system has no memfd."""
+
+    @classmethod
+    def create(cls) -> "SharedStepNumbers":
         with suppress(OSError, AttributeError):  # Some builds of Python lack memfd_create.
-            self._descriptor = os.memfd_create(_NAME)
-            os.write(self._descriptor, _LAYOUT.pack(_NONE, _NONE, _NONE))
-            self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+            descriptor = os.memfd_create(_NAME)
+            os.write(descriptor, _LAYOUT.pack(_NONE, _NONE, _NONE))
+            return cls(descriptor)
+        return cls(None)
+
+    @classmethod
+    def of_process(cls, pid: int) -> "SharedStepNumbers":
+        """The memory that a rank has made for itself."""
+        with suppress(OSError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    if str(link.readlink()).startswith(f"/memfd:{_NAME}"):
+                        return cls(os.open(link, os.O_RDONLY))
+        return cls(None)
 
     def close(self) -> StepRange | None:
-        """Return the steps that the worker reached, or None if it never opened the memory."""
-        if not self.path:
+        """Return the steps that the rank reached, or None if it never opened the memory."""
+        if self._descriptor is None:
             return None
         left = os.pread(self._descriptor, _LAYOUT.size, 0)
         os.close(self._descriptor)

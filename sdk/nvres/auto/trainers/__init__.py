@@ -1,0 +1,32 @@
+"""Recognises other people's trainers, as the script imports them. One module knows each."""
+
+import functools
+import importlib
+
+from nvres.auto.imports import after_import
+
+_MODULE_FOR = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch": "lightning",
+    "pytorch_lightning": "lightning",
+    "accelerate.accelerator": "loops",
+    "deepspeed.runtime.engine": "loops",
+}
+
+
+@functools.cache
+def recognise(*, keep_progress: bool) -> None:
+    for theirs, ours in _MODULE_FOR.items():
+        after_import(theirs, functools.partial(_hook, ours, theirs, keep_progress))
+    if keep_progress:
+        after_import("torch", _warn_if_none_trains)
+
+
+def _hook(ours: str, theirs: str, keep_progress: bool) -> None:
+    importlib.import_module(f"{__name__}.{ours}").hook(theirs, keep_progress=keep_progress)
+
+
+def _warn_if_none_trains() -> None:
+    from nvres.auto.trainers.common import warn_if_none_trains
+
+    warn_if_none_trains()

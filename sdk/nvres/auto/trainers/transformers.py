@@ -1,0 +1,137 @@
+"""Gives the Trainer of Transformers nvres's callback while it trains, and a checkpoint to load."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers.trainer import Trainer
+from transformers.trainer_callback import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from nvres.auto.trainers.common import around, ending_steps, is_in_all_ranks, time_as
+from nvres.rank.runtime import get_runtime
+from nvres.torch_private.fallback import Feature, expect
+from nvres.training.keeping import transformers as keeping
+from nvres.training.keeping.keeper import Keeper, say_what_a_fault_costs
+from nvres.training.peers import Peers
+from nvres.training.trainers.adapter import Origin, is_finite
+from nvres.training.transformers import Callback
+from nvres.wire.sections import EVALUATION
+
+RECOGNISING = Feature(
+    "recognising the Trainer", of="transformers", instead="Its steps are timed as any loop's"
+)
+KEEPING = Feature(
+    "--keep-progress", of="transformers", instead="A fault costs the steps since a checkpoint"
+)
+
+
+@RECOGNISING.guard()
+def hook(module: str, *, keep_progress: bool) -> None:
+    expect(Trainer.train, "self", "resume_from_checkpoint", "trial", "ignore_keys_for_eval")
+    time_as(EVALUATION, "work", Trainer, "evaluation_loop")
+    time_as("checkpoint", "wait", Trainer, "_save_checkpoint", "save_model")
+
+    @around(Trainer, "train")
+    def train(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(method).bind(*args, **kwargs)
+        with ExitStack() as stack:
+            with RECOGNISING.guard():
+                _prepare(call.arguments, stack, keep_progress=keep_progress)
+            return method(*call.args, **call.kwargs)
+
+
+def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) -> None:
+    """`given` has the arguments of `train`, and may be changed."""
+    trainer, runtime = given["self"], get_runtime()
+    is_in_all = is_in_all_ranks(trainer.args.world_size, keep_progress=keep_progress)
+    stack.enter_context(ending_steps("Transformers"))
+    saves = _LastSave(trainer, follows_all=keep_progress)
+    # It comes before the callback that waits for an operator's restart.
+    stack.enter_context(_added(trainer, saves, first=True))
+    if not any(isinstance(each, Callback) for each in trainer.callback_handler.callbacks):
+        callback = Callback(trainer)
+        callback._origin = Origin.ALL_RANKS if is_in_all else Origin.SOME_RANKS
+        stack.enter_context(_added(trainer, callback))
+    if not is_in_all or given.get("trial") is not None:
+        return
+    peers = Peers(runtime.interrupt, device=trainer.args.device)
+    step = saves.offer(given, peers) if runtime.generation else 0
+    if not keep_progress:
+        return
+    if why := keeping.why_no_replica(trainer):
+        if peers.rank == 0:
+            say_what_a_fault_costs(why, keeping.how_often_saved(trainer.args))
+        return
+    with KEEPING.guard():
+        keeping.check()
+        keeper = Keeper(trainer.args.output_dir, peers, runtime)
+        if found := keeper.found if keeper.found and keeper.found.step >= step else None:
+            given["resume_from_checkpoint"] = str(found.path)
+        kept = keeping.KeepProgress(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
+        stack.enter_context(_added(trainer, kept))
+        stack.enter_context(kept.installed(found))
+
+
+@contextmanager
+def _added(trainer: Any, callback: TrainerCallback, *, first: bool = False) -> Iterator[None]:
+    callbacks = trainer.callback_handler.callbacks
+    callbacks.insert(0 if first else len(callbacks), callback)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            trainer.callback_handler.callbacks.remove(callback)
+
+
+class _LastSave(TrainerCallback):
+    """Has a restart go on from the trainer's own checkpoint, if that was saved to that end.
+
+    An operator's was, and with --keep-progress all are. A restart runs the script from its top, so
+    only its first `train` is sure to be the same one.
+    """
+
+    _trained_in: ClassVar[int | None] = None
+
+    def __init__(self, trainer: Any, *, follows_all: bool) -> None:
+        self._trainer, self._follows_all, self._runtime = trainer, follows_all, get_runtime()
+        self._is_first = _LastSave._trained_in != self._runtime.generation
+        _LastSave._trained_in = self._runtime.generation
+
+    def offer(self, given: dict[str, Any], peers: Peers) -> int:
+        """Leaves the script's own choice if that is as far on. Returns the step to be loaded."""
+        theirs = given.get("resume_from_checkpoint")
+        if theirs is True:
+            with suppress(OSError):
+                theirs = get_last_checkpoint(self._trainer.args.output_dir)
+        ours = peers.broadcast(self._runtime.reports.last_checkpoint if self._is_first else "")
+        # A rank that can't read it has step 0, and so the least counts.
+        their_step, our_step = (-n for n in peers.maximum(-_step_of(theirs), -_step_of(ours)))
+        if our_step > their_step:
+            given["resume_from_checkpoint"] = ours
+        return max(our_step, their_step)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        is_wanted = self._follows_all or self._runtime.save_wanted
+        if is_wanted and self._is_first and state.is_world_process_zero:
+            is_usable = not args.save_only_model and is_finite(self._trainer.model)
+            path = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()
+            if is_usable:
+                self._runtime.reports.checkpoint(str(path))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_first and state.is_world_process_zero:
+            self._runtime.reports.checkpoint("")
+
+
+def _step_of(checkpoint: Any) -> int:
+    """0 if there is none, or it is not whole."""
+    with suppress(OSError, ValueError, LookupError):
+        if checkpoint:
+            return int(
+                json.loads(Path(checkpoint, "trainer_state.json").read_bytes())["global_step"]
+            )
+    return 0

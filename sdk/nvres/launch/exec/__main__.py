@@ -1,0 +1,3 @@
+from nvres.launch.exec.cli import main
+
+main()

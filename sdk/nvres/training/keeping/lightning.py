@@ -1,0 +1,202 @@
+"""--keep-progress for Lightning's Trainer.
+
+A step ends when its batch has, before any validation. So a start that goes on from there begins
+with the second half of that pass of Lightning's loop.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nvres.log import log
+from nvres.rank.runtime import Runtime
+from nvres.torch_private.fallback import expect, expect_attributes, overridden, patched
+from nvres.training.keeping.batches import FollowedLoader, following
+from nvres.training.keeping.keeper import Found, Keeper, is_sharded
+from nvres.training.keeping.small_state import note_optimizer
+from nvres.training.position.loaders import is_stock
+
+FILE = "last.ckpt"
+_METRICS = "nvres-metrics.pt"
+
+
+def check(trainer: Any) -> None:
+    """Raises unless this release of Lightning has the private parts that are used here."""
+    expect(trainer.fit_loop.epoch_loop.advance, "data_fetcher")
+    expect(trainer.fit_loop.epoch_loop.on_advance_end, "data_fetcher")
+    expect_attributes(trainer.fit_loop, "_combined_loader", "_data_fetcher", "on_iteration_done")
+    expect_attributes(
+        trainer, "_checkpoint_connector.dump_checkpoint", "fit_loop.epoch_loop._results"
+    )
+    expect_attributes(trainer, "_logger_connector._callback_metrics")
+
+
+def why_no_replica(trainer: Any) -> str | None:
+    """Ask once the model and the optimizers are set up."""
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if "DeepSpeedStrategy" in kinds or not kinds & {"DDPStrategy", "SingleDeviceStrategy"}:
+        return type(trainer.strategy).__name__
+    if any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers):
+        return "ZeroRedundancyOptimizer"
+    return "the model is sharded" if is_sharded(trainer.lightning_module) else None
+
+
+def how_often_saved(trainer: Any) -> str | None:
+    for saver in trainer.checkpoint_callbacks:
+        if not getattr(saver, "save_weights_only", True) and (saver.save_top_k or saver.save_last):
+            if steps := getattr(saver, "_every_n_train_steps", 0):
+                return f"every {steps} steps"
+            interval = getattr(saver, "_train_time_interval", None)
+            return f"every {interval}" if interval else "at most once in an epoch or a validation"
+    return None
+
+
+class KeepProgress:
+    """Mixed into a callback of either of Lightning's two packages."""
+
+    def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime) -> None:
+        self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
+        found = keeper.found
+        self._found = found if found and trainer.ckpt_path == str(found.path / FILE) else None
+        self._followed: dict[int, FollowedLoader] = {}
+        """By the loader's place among the training loaders."""
+        self._has_begun = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Around the stage of `fit` that trains, when the checkpoint has been loaded."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        with ExitStack() as stack:
+            stack.enter_context(following(self._choose))
+            stack.enter_context(overridden(loop, "advance", self._advance))
+            stack.enter_context(overridden(loop, "on_advance_end", self._end_step))
+            stack.enter_context(self._sparing_this_process())
+            stack.enter_context(self._keeper.guarding(trainer.lightning_module, self))
+            yield
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._keeper.before_update()
+
+    def _advance(self, advance: Callable[[Any], None], data_fetcher: Any) -> None:
+        is_first, self._has_begun = not self._has_begun, True
+        if is_first:
+            self._warn_of_loaders()
+        if is_first and self._found:
+            self._go_on(self._found)
+        else:
+            advance(data_fetcher)
+
+    def _end_step(self, on_advance_end: Callable[[Any], None], data_fetcher: Any) -> None:
+        self._keeper.after_step(self._trainer.global_step)
+        on_advance_end(data_fetcher)
+
+    def _go_on(self, found: Found) -> None:
+        """In place of the batch that is done already. From here on, this is no resumed run."""
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        loop.on_iteration_done()
+        loop.epoch_loop.on_iteration_done()
+        loop.epoch_loop.val_loop.on_iteration_done()
+        trainer._logger_connector._callback_metrics.update(torch.load(found.path / _METRICS))
+        self._keeper.restore(trainer.strategy.model)
+
+    # What the keeper asks for.
+
+    def follows(self, loader: Any) -> bool:
+        return self._place_of(loader) is not None
+
+    def positions(self) -> list[Any]:
+        ahead = len(getattr(self._trainer.fit_loop._data_fetcher, "batches", ()))
+        return [(n, each.position(each.fetched - ahead)) for n, each in self._followed.items()]
+
+    def note(self) -> Callable[[Path], None]:
+        trainer, plugin = self._trainer, self._trainer.precision_plugin
+        fit_loop, optimizers = (
+            trainer.fit_loop.state_dict(),
+            list(map(note_optimizer, trainer.optimizers)),
+        )
+        schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        as_it_was = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "lr_schedulers": copy.deepcopy(schedulers),
+            **({type(plugin).__qualname__: scaler} if (scaler := plugin.state_dict()) else {}),
+        }
+        # A ModelCheckpoint's state is of the files that there are, so its latest is the right one.
+        others = (each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks)
+        callbacks = {each.state_key: dict(state) for each in others if (state := each.state_dict())}
+
+        def write(folder: Path) -> None:
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | as_it_was
+            checkpoint["optimizer_states"] = [state_dict() for state_dict in optimizers]
+            checkpoint["loops"]["fit_loop"] = fit_loop
+            checkpoint["callbacks"] |= callbacks
+            torch.save(checkpoint, folder / FILE)
+            torch.save(self._metrics(), folder / _METRICS)
+
+        return write
+
+    def _metrics(self) -> dict[str, Any]:
+        """An epoch with no batch left logs nothing, and a callback may monitor what it would."""
+        metrics = dict(self._trainer._logger_connector._callback_metrics)
+        for result in list(self._trainer.fit_loop.epoch_loop._results.values()):
+            if result.is_tensor and result.meta.on_epoch and result.meta.is_mean_reduction:
+                mean = result.value / result.cumulated_batch_size
+                metrics |= {result.meta.name: mean, result.meta.forked_name(False): mean}
+        return {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value)}
+
+    # The loaders.
+
+    def _loaders(self) -> list[Any]:
+        combined = self._trainer.fit_loop._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    def _place_of(self, loader: Any) -> int | None:
+        """Lightning itself restores a loader that has a state of its own."""
+        if not is_stock(loader) or hasattr(loader, "state_dict"):
+            return None
+        return next((n for n, each in enumerate(self._loaders()) if each is loader), None)
+
+    def _choose(self, loader: Any) -> Callable[[Any], Iterator[Any]] | None:
+        if (place := self._place_of(loader)) is None:
+            return None
+        if place not in self._followed:
+            self._followed[place] = FollowedLoader(self._runtime)
+            if (
+                (found := self._found)
+                and found.is_same_world
+                and place in dict(found.state.loaders)
+            ):
+                self._followed[place].resume_at(dict(found.state.loaders)[place])
+        return None if self._followed[place].is_opening else self._followed[place].open
+
+    def _warn_of_loaders(self) -> None:
+        for loader in self._loaders() if self._trainer.is_global_zero else ():
+            if not (self.follows(loader) or hasattr(loader, "state_dict")):
+                log.warning(
+                    "--keep-progress cannot follow a %s, so after a restart the epoch's batches "
+                    "begin again; use a DataLoader, or give it state_dict() and load_state_dict()",
+                    type(loader).__name__,
+                )
+
+    @contextmanager
+    def _sparing_this_process(self) -> Iterator[None]:
+        """Lightning's launcher kills all ranks within 5 s of a death, so keep the state first."""
+        is_standalone = type(self._trainer.fit_loop).__module__.startswith("pytorch_lightning")
+        package = "lightning_fabric" if is_standalone else "lightning.fabric"
+        module = sys.modules.get(f"{package}.strategies.launchers.subprocess_script")
+        observer: Any = getattr(module, "_ChildProcessObserver", None)
+        if (kill_all := getattr(observer, "_terminate_all", None)) is None:
+            yield
+            return
+
+        def keep_and_kill_all(thread: Any) -> None:
+            self._keeper.keep()
+            kill_all(thread)
+
+        with patched(observer, "_terminate_all", keep_and_kill_all):
+            yield

@@ -5,6 +5,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from tests.support.commands import command  # noqa: F401
 from tests.support.jobs import Job, processes_of
 from tests.support.launchers import nvres_run  # noqa: F401
 from tests.support.ports import reservations

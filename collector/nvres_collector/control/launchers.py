@@ -178,9 +178,10 @@ class LauncherHandler:
 
     def port_owner(self) -> Node | None:
         """The node that is to offer a port now: the one that will have rank 0."""
-        if not self._job.phase.launches or self._job.nodes.master or self._awaits_rendezvous():
+        job, nodes = self._job, self._job.nodes
+        if not (nodes.launcher and job.phase.launches) or nodes.master or self._awaits_rendezvous():
             return None
-        return next(iter(self._job.nodes.with_role("active")), None)
+        return next(iter(nodes.with_role("active")), None)
 
     def grow(self) -> None:
         job, nodes = self._job, self._job.nodes

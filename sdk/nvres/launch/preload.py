@@ -8,7 +8,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from nvres.auto import trainers
+from nvres.launch.leading_imports import leading_imports
 from nvres.launch.program import Program, set_search_path
 from nvres.log import log
 from nvres.torch_private.startup import (
@@ -39,6 +42,10 @@ def preload(program: Program, modules: Sequence[str]) -> bool:
         import_what_training_will()
         for name in (*_EVERY_WORKER_NEEDS, *modules):
             importlib.import_module(name)
+        if program.keep_progress and program.kind == "script":
+            for statement in leading_imports(Path(program.target)):
+                exec(statement, {})
+        trainers.preload()
     except Exception as error:
         log.warning("workers start cold, because an import failed: %r", error)
         return False

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 
 from nvres.auto.imports import after_import
 
@@ -20,6 +21,12 @@ def recognise(*, keep_progress: bool) -> None:
         after_import(theirs, functools.partial(_hook, ours, theirs, keep_progress))
     if keep_progress:
         after_import("torch", _warn_if_none_trains)
+
+
+def preload() -> None:
+    """Imports the hooks for the trainers that are loaded, and installs none."""
+    for theirs in _MODULE_FOR.keys() & sys.modules.keys():
+        importlib.import_module(f"{__name__}.{_MODULE_FOR[theirs]}")
 
 
 def _hook(ours: str, theirs: str, keep_progress: bool) -> None:

@@ -9,7 +9,7 @@ import torch
 from nvres import api
 from nvres.auto.trainers.common import around, time_as
 from nvres.rank.runtime import get_runtime
-from nvres.torch_private.fallback import Feature, expect
+from nvres.torch_private.fallback import Feature, expect, expect_attributes
 from nvres.training.trainers.adapter import figures_of_findings
 
 _ENGINE = "DeepSpeed"
@@ -58,7 +58,7 @@ def _hook_engine(kind: Any) -> None:
     """The engine ends its steps, since ZeRO may step torch's optimizer several times in one."""
     runtime = get_runtime()
     recorder = runtime.recorder
-    expect(kind.backward, "self", "loss")
+    expect_attributes(kind, "backward", "step", "gradient_accumulation_steps")
     time_as("checkpoint", "wait", kind, "save_checkpoint")
 
     @around(kind, "backward")

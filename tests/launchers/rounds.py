@@ -1,0 +1,68 @@
+"""What every launcher is put through: a slow rank, a hang, a kill, and restarts."""
+
+import os
+import signal
+
+from tests.support.cli import final_status, nvres, status
+from tests.support.commands import JOBS
+
+
+def finding(kind):
+    return next((each for each in status().get("findings", ()) if each["kind"] == kind), None)
+
+
+def trains(run, generation=0):
+    """Returns the status once both ranks have taken steps in that generation."""
+
+    def has_steps():
+        now = status()
+        ranks = now.get("ranks", ()) if now.get("generation") == generation else ()
+        is_training = len(ranks) == 2 and all(rank["step"] for rank in ranks)
+        return now if is_training and now["state"] == "running" else None
+
+    return run.while_running(has_steps)
+
+
+def slow_rank_is_named(run):
+    run.order("slow")
+    assert run.while_running(lambda: finding("slow_rank"))["ranks"] == [1]
+    run.while_running(lambda: "nvres: slow rank: rank 1" in run.output)
+    run.withdraw("slow")
+
+
+def hang_is_explained(run):
+    run.order("hang")
+    hang = run.while_running(lambda: finding("hang"))
+    assert (hang["ranks"], hang["reason"]) == ([1], "absent")
+    source = (JOBS / "trouble.py").read_text().splitlines()
+    assert hang["location"]["file"] == str(JOBS / "trouble.py")
+    assert "<- hangs here" in "".join(source[hang["location"]["line"] - 1 :][:2])
+    run.while_running(lambda: "nvres: hang" in run.output)
+    run.withdraw("hang")
+    run.while_running(lambda: not finding("hang"))
+
+
+def kill(rank):
+    os.kill(status()["ranks"][rank]["pid"], signal.SIGKILL)
+
+
+def goes_through_all(run, *, takes_orders=True):
+    """The job must allow one restart. Returns its last status."""
+    first = trains(run)
+    slow_rank_is_named(run)
+    hang_is_explained(run)
+    kill(1)
+    [restart] = trains(run, generation=1)["restarts"]
+    assert (restart["cause"], restart["ranks"], restart["how"]) == ("died", [1], "all_processes")
+    code, _, error = nvres("restart", "--yes")
+    if takes_orders:
+        assert code == 0, error
+        assert trains(run, generation=2)["restarts"][-1]["cause"] == "operator"
+    else:
+        assert code != 0
+        assert "Ray Train restarts its own workers" in error
+    run.order("finish")
+    assert run.wait() == 0
+    last = final_status(run)
+    assert (last["state"], last["run"]) == ("finished", first["run"])
+    return last

@@ -1,0 +1,182 @@
+"""--keep-progress: scripts that never ask to resume, under faults, beside the same without nvres."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.launchers import rounds
+from tests.support.cli import final_status, nvres
+from tests.support.commands import JOBS, job_environment, said
+
+TRAINER, LIGHTNING = JOBS / "with_trainer.py", JOBS / "with_lightning.py"
+EVALUATES = {"eval_strategy": "steps", "eval_steps": 5}
+slow = pytest.mark.launchers
+
+
+def weights(folder):
+    return {each["rank"]: each["weights"] for each in said(folder, "weights")}
+
+
+@pytest.fixture
+def undisturbed(start_job, tmp_path):
+    """The weights that each rank ends with, in processes that never load nvres."""
+
+    def run(script, settings, ranks=2):
+        (folder := tmp_path / "plain").mkdir()
+        env = job_environment(folder) | {"TORCHELASTIC_RUN_ID": "plain"}
+        env |= {"LOCAL_WORLD_SIZE": str(ranks), "GROUP_RANK": "0"}
+        assert start_job(script, ranks, [json.dumps(settings)], env).wait() == [0] * ranks
+        assert len(weights(folder)) == ranks
+        return weights(folder)
+
+    return run
+
+
+@pytest.fixture
+def under_faults(nvres_run, tmp_path):
+    def run(script, settings, faults, *flags, ranks=2):
+        env = job_environment(tmp_path) | {"FAULTS": faults}
+        flags += ("--keep-progress", f"--max-restarts={len(faults.split())}")
+        launcher = nvres_run(
+            script, f"--nproc-per-node={ranks}", *flags, args=[json.dumps(settings)], env=env
+        )
+        assert launcher.wait(250) == 0
+        return launcher
+
+    return run
+
+
+def assert_nothing_lost(run, folder, starts, expected):
+    assert sorted({each["start"] for each in said(folder, "start")}) == starts
+    assert [each["steps_lost"] for each in final_status(run)["restarts"]] == [0] * (len(starts) - 1)
+    assert weights(folder) == expected
+    assert "undisturbed run" not in run.output
+    assert not list(folder.rglob("nvres-progress"))
+
+
+def test_a_trainer_ends_with_the_same_weights_and_checkpoints(undisturbed, under_faults, tmp_path):
+    """An epoch has 8 steps. Rank 0 dies too, and a rank between its all-reduce and its update."""
+    settings = EVALUATES | {"save_steps": 10, "save_total_limit": 1}
+    faults = "kill:1:forward:4 kill:0:forward:9 kill:1:evaluation:10 kill:0:update:13"
+    run = under_faults(TRAINER, settings, f"{faults} raise:1:evaluation:20")
+    starts = [0, 3, 8, 10, 13, 20]
+    assert_nothing_lost(run, tmp_path, starts, undisturbed(TRAINER, settings))
+    assert os.listdir(tmp_path / "out") == ["checkpoint-20"]
+    state = json.loads((tmp_path / "out/checkpoint-20/trainer_state.json").read_text())
+    assert [each["step"] for each in state["log_history"] if "eval_loss" in each] == [5, 10, 15, 20]
+
+
+def test_lightning_ends_with_the_same_weights(undisturbed, under_faults, tmp_path):
+    """The first kill is in the first epoch, and the second in the validation that ends one."""
+    run = under_faults(LIGHTNING, {}, "kill:0:forward:4 kill:1:evaluation:16")
+    assert_nothing_lost(run, tmp_path, [0, 3, 16], undisturbed(LIGHTNING, {}))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({"gradient_accumulation_steps": 3, "eval_strategy": "epoch"}, 2),
+        ({"dataloader_num_workers": 2}, 2),
+        ({"dataloader_num_workers": 2, "dataloader_persistent_workers": True} | EVALUATES, 2),
+        ({"train_sampling_strategy": "sequential", "eval_on_start": True} | EVALUATES, 4),
+        ({"stream": True}, 2),
+        ({"lora": True}, 2),
+    ],
+    ids=["accumulation", "workers", "persistent workers", "four ranks", "stream", "lora"],
+)
+def test_trainers_of_other_shapes(undisturbed, under_faults, tmp_path, settings, ranks):
+    run = under_faults(
+        TRAINER, settings, "kill:1:forward:4 kill:0:forward:9 kill:1:forward:12", ranks=ranks
+    )
+    assert_nothing_lost(run, tmp_path, [0, 3, 8, 11], undisturbed(TRAINER, settings, ranks))
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"accumulate_grad_batches": 3, "max_epochs": 5},
+        {"workers": 2},
+        {"val_check_interval": 4, "max_steps": 20, "max_epochs": -1, "save_every": 5},
+        {"package": "pytorch_lightning"},
+    ],
+    ids=["accumulation", "persistent workers", "by steps", "pytorch_lightning"],
+)
+def test_fits_of_other_shapes(undisturbed, under_faults, tmp_path, settings):
+    run = under_faults(LIGHTNING, settings, "kill:1:forward:4 raise:0:forward:9 kill:0:update:11")
+    assert_nothing_lost(run, tmp_path, [0, 3, 8, 11], undisturbed(LIGHTNING, settings))
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_under_lightnings_own_launchers(undisturbed, command, tmp_path, strategy):
+    flags = ("--keep-progress", "--max-restarts=2")
+    run = command(
+        *("nvres", "exec", *flags, "--", "python", LIGHTNING, json.dumps({"strategy": strategy})),
+        env={"FAULTS": "kill:1:forward:4 kill:0:forward:12"},
+    )
+    assert run.wait() == 0
+    alone = tmp_path / "alone"
+    alone.mkdir()
+    plain = command(
+        "python", LIGHTNING, json.dumps({"strategy": strategy}), env=job_environment(alone)
+    )
+    assert plain.wait() == 0
+    assert_nothing_lost(run, tmp_path, [0, 3, 11], weights(alone))
+
+
+@slow
+def test_a_hung_rank_and_its_waiting_peer_keep_the_step(undisturbed, under_faults, tmp_path):
+    run = under_faults(TRAINER, {}, "hang:1:forward:7", "--hang-timeout=8")
+    assert_nothing_lost(run, tmp_path, [0, 6], undisturbed(TRAINER, {}))
+
+
+@slow
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["transformers", "lightning"])
+def test_operators_restarts_lose_nothing_and_a_stopped_job_leaves_its_step(
+    nvres_run, tmp_path, script
+):
+    flags = ("--nproc-per-node=2", "--keep-progress")
+    run = nvres_run(script, *flags, args=['{"endless": true}'], env=job_environment(tmp_path))
+    run.while_running = run.until
+    for generation, when in enumerate(["now", "checkpoint"]):
+        rounds.trains(run, generation)
+        assert nvres("restart", "--yes", "--when", when)[0] == 0
+    now, after_saving = rounds.trains(run, 2)["restarts"]
+    assert (now["steps_lost"] <= 1, after_saving["steps_lost"] <= 1) == (True, True)
+    run.signal(signal.SIGTERM)
+    assert run.wait() == 1
+    last = max(each["step"] for each in said(tmp_path, "step"))
+    kept = max(int(path.name[5:]) for path in tmp_path.rglob("generation-2/step-*"))
+    assert kept >= last - 1
+    assert f"nvres: kept step {kept} in {tmp_path}" in run.output
+
+
+@slow
+def test_without_a_survivor_the_trainers_own_checkpoint_is_loaded(under_faults, tmp_path):
+    run = under_faults(TRAINER, {"save_steps": 5}, "kill:0:forward:9 kill:1:forward:9")
+    [restart] = final_status(run)["restarts"]
+    assert (restart["resumed_step"], restart["steps_lost"]) == (5, 3)
+    assert "went back to the checkpoint of step 5, and lost 3 steps" in run.output
+
+
+@slow
+def test_a_run_that_the_script_resumed_in_mid_epoch_goes_on_as_that_would(
+    undisturbed, under_faults, nvres_run, tmp_path
+):
+    (first := tmp_path / "first").mkdir()
+    flags, env = ("--nproc-per-node=2",), job_environment(first)
+    assert nvres_run(TRAINER, *flags, args=['{"save_steps": 10}'], env=env).wait() == 0
+    settings = {"resume": str(tmp_path / "out/checkpoint-10")}
+    run = under_faults(TRAINER, settings, "kill:1:forward:14")
+    assert sorted({each["start"] for each in said(tmp_path, "start")}) == [10, 13]
+    assert weights(tmp_path) == undisturbed(TRAINER, settings), run.output
+
+
+@slow
+def test_rounding_is_told_of(under_faults):
+    run = under_faults(LIGHTNING, {"devices": 3}, "kill:1:forward:4", ranks=3)
+    assert "differ from an undisturbed run's by rounding" in run.output

@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Else each of the tests' hundreds of processes compiles what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check test test-stand-in test-cluster test-incidents test-wheel test-versions gpu-kit bench soak simulate differential
+.PHONY: setup demo check test test-stand-in test-cluster test-incidents test-launchers test-wheel test-versions gpu-kit bench soak simulate differential
 
 setup: $(READY)
 
@@ -37,6 +37,17 @@ test-cluster: $(READY)
 # Each kind of fault in a real job, one at a time since they are timed.
 test-incidents: $(READY)
 	$(BIN)/pytest tests/incidents
+
+# Every launcher and trainer with its real package, in an environment of its own. Needs mpirun.
+LAUNCHERS := .versions/launchers
+$(LAUNCHERS)/.ready: pyproject.toml
+	test -x $(LAUNCHERS)/bin/python || $(PYTHON) -m venv $(LAUNCHERS)
+	$(LAUNCHERS)/bin/pip install --quiet torch==2.13.0
+	$(LAUNCHERS)/bin/pip install --quiet --editable '.[launchers]' torch==2.13.0
+	touch $@
+
+test-launchers: $(LAUNCHERS)/.ready
+	$(LAUNCHERS)/bin/pytest --numprocesses 2 -m '' tests/launchers
 
 test-wheel: $(READY)
 	.ci/wheel

@@ -50,6 +50,14 @@ def own_context() -> AbstractContextManager[object]:
     return module.device(used[0]) if used else nullcontext()
 
 
+def record_event() -> Any:
+    """An event after all that this thread has queued. None without a GPU."""
+    if (module := initialized()) is None:
+        return None
+    (event := module.Event()).record()
+    return event
+
+
 @contextmanager
 def on_side_stream(event: Any) -> Iterator[None]:
     """For reading tensors as they were at `event`, though a collective may block their stream."""

@@ -7,8 +7,10 @@ import subprocess
 import pytest
 
 from tests.cluster.slurm import Slurm
+from tests.launchers import rounds
 from tests.sdk.launch.scripts import WRAPPED, stepped
 from tests.support.cli import status
+from tests.support.commands import JOBS
 from tests.support.jobs import processes_of
 from tests.support.launchers import Launcher
 from tests.support.ports import free_port
@@ -121,3 +123,9 @@ def test_slurms_signals_reach_each_worker_once(slurm, tmp_path, home):
     assert [facts["got"] for facts in job.said("got")] == ["USR1", "USR1", "TERM", "TERM"]
     assert len(job.said("saved")) == len(job.said("started")) == 2
     assert status()["state"] == "failed" and not status()["restarts"]
+
+
+def test_nvres_exec_runs_srun_again(slurm, command):
+    inside = ("nvres", "exec", "--max-restarts=1", "--", "srun", "python", JOBS / "plain.py")
+    env = {"SLURM_CONF": slurm.environment()["SLURM_CONF"]}
+    rounds.goes_through_all(command("salloc", "--ntasks=2", "--overcommit", *inside, env=env))

@@ -4,7 +4,7 @@ import os
 import signal
 
 from tests.support.cli import final_status, nvres, status
-from tests.support.commands import JOBS
+from tests.support.commands import JOBS, said
 
 
 def finding(kind):
@@ -42,6 +42,27 @@ def hang_is_explained(run):
     run.while_running(lambda: not finding("hang"))
 
 
+def has_all_sections(run):
+    """For a job that evaluates and saves every few steps."""
+    seen, wanted = set(), {"forward", "backward", "optimizer", "evaluation", "checkpoint"}
+
+    def has_seen_all():
+        for rank in status()["ranks"]:
+            seen.update(section["name"] for section in rank["sections"] or ())
+        return seen >= wanted
+
+    run.while_running(has_seen_all)
+
+
+def steps_were_counted_once(run, folder):
+    """The job's own count, the one that is shown, and how many steps the ranks have timed."""
+    steps = said(folder, "steps")[0]["steps"]
+    assert final_status(run)["step"] == steps
+    assert {each["timed"] for each in said(folder, "timed")} == {steps}
+    assert " is off on " not in run.output
+    assert "not monitored" not in run.output
+
+
 def kill(rank):
     os.kill(status()["ranks"][rank]["pid"], signal.SIGKILL)
 
@@ -63,6 +84,7 @@ def goes_through_all(run, *, takes_orders=True):
         assert "Ray Train restarts its own workers" in error
     run.order("finish")
     assert run.wait() == 0
+    assert " is off on " not in run.output
     last = final_status(run)
     assert (last["state"], last["run"]) == ("finished", first["run"])
     return last

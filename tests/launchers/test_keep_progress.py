@@ -1,7 +1,6 @@
-"""--keep-progress: scripts that never ask to resume, under faults, beside the same without nvres."""
+"""--keep-progress: scripts that never ask to resume, under faults, beside undisturbed runs."""
 
 import json
-import os
 import signal
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from tests.launchers import rounds
 from tests.support.cli import final_status, nvres
 from tests.support.commands import JOBS, job_environment, said
+from tests.support.ports import free_port
 
 TRAINER, LIGHTNING = JOBS / "with_trainer.py", JOBS / "with_lightning.py"
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 5}
@@ -53,6 +53,7 @@ def assert_nothing_lost(run, folder, starts, expected):
     assert [each["steps_lost"] for each in final_status(run)["restarts"]] == [0] * (len(starts) - 1)
     assert weights(folder) == expected
     assert "undisturbed run" not in run.output
+    assert " is off on " not in run.output
     assert not list(folder.rglob("nvres-progress"))
 
 
@@ -63,7 +64,7 @@ def test_a_trainer_ends_with_the_same_weights_and_checkpoints(undisturbed, under
     run = under_faults(TRAINER, settings, f"{faults} raise:1:evaluation:20")
     starts = [0, 3, 8, 10, 13, 20]
     assert_nothing_lost(run, tmp_path, starts, undisturbed(TRAINER, settings))
-    assert os.listdir(tmp_path / "out") == ["checkpoint-20"]
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["checkpoint-20"]
     state = json.loads((tmp_path / "out/checkpoint-20/trainer_state.json").read_text())
     assert [each["step"] for each in state["log_history"] if "eval_loss" in each] == [5, 10, 15, 20]
 
@@ -141,7 +142,6 @@ def test_operators_restarts_lose_nothing_and_a_stopped_job_leaves_its_step(
 ):
     flags = ("--nproc-per-node=2", "--keep-progress")
     run = nvres_run(script, *flags, args=['{"endless": true}'], env=job_environment(tmp_path))
-    run.while_running = run.until
     for generation, when in enumerate(["now", "checkpoint"]):
         rounds.trains(run, generation)
         assert nvres("restart", "--yes", "--when", when)[0] == 0
@@ -178,5 +178,40 @@ def test_a_run_that_the_script_resumed_in_mid_epoch_goes_on_as_that_would(
 
 @slow
 def test_rounding_is_told_of(under_faults):
-    run = under_faults(LIGHTNING, {"devices": 3}, "kill:1:forward:4", ranks=3)
+    run = under_faults(LIGHTNING, {"devices": 4}, "kill:1:forward:4", ranks=4)
     assert "differ from an undisturbed run's by rounding" in run.output
+
+
+@slow
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["transformers", "lightning"])
+def test_a_step_is_kept_though_its_callbacks_wait_for_the_dead_rank(
+    undisturbed, under_faults, tmp_path, script
+):
+    run = under_faults(script, {}, "kill:1:callback:5")
+    assert_nothing_lost(run, tmp_path, [0, 5], undisturbed(script, {}))
+    assert "The callbacks that had yet to end it are left out" in run.output
+
+
+@slow
+def test_with_no_whole_replica_it_says_at_the_start_what_a_fault_costs(command, tmp_path):
+    zero = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto"}
+    settings = json.dumps({"deepspeed": zero, "save_steps": 5, "use_cpu": False})
+    launcher = ("deepspeed", "--num_gpus=2", f"--master_port={free_port()}")
+    run = command(
+        *(
+            "nvres",
+            "exec",
+            "--keep-progress",
+            "--max-restarts=1",
+            "--",
+            *launcher,
+            TRAINER,
+            settings,
+        ),
+        env={"DS_ACCELERATOR": "cpu", "FAULTS": "kill:1:forward:9"},
+    )
+    assert run.wait(250) == 0
+    cost = "(DeepSpeed), so a fault costs the steps since the trainer's last checkpoint"
+    assert f"{cost}, which it saves every 5 steps" in run.output
+    [restart] = final_status(run)["restarts"]
+    assert (restart["resumed_step"], restart["steps_lost"]) == (5, 3)

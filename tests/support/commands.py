@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.launchers import Launcher
 from tests.support.ports import free_port
-from tests.support.waiting import until
 from tests.support.zygote import ROOT
 
 JOBS = ROOT / "tests" / "launchers" / "jobs"
@@ -36,10 +36,10 @@ def job_environment(folder):
     }
 
 
-class Command:
+class Command(Launcher):
     def __init__(self, words, folder, log, env, **options):
-        self.folder, self._log = folder, log
-        self.variables = {
+        self.folder, self.log = folder, log
+        variables = {
             **os.environ,
             **job_environment(folder),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -50,14 +50,10 @@ class Command:
             self.process = subprocess.Popen(
                 list(map(str, words)),
                 cwd=folder,
-                env=self.variables,
+                env=variables,
                 start_new_session=True,
                 **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | options,
             )
-
-    @property
-    def output(self):
-        return self._log.read_text(errors="replace")
 
     @property
     def code(self):
@@ -71,19 +67,6 @@ class Command:
 
     def withdraw(self, name):
         (self.folder / name).unlink()
-
-    def until(self, condition, seconds=120):
-        return until(condition, lambda: f"the command, which said:\n{self.output[-8000:]}", seconds)
-
-    def while_running(self, condition):
-        """Like `until`, but fails as soon as the command ends."""
-        value = self.until(lambda: condition() or self.code is not None)
-        assert self.code is None, self.output[-8000:]
-        return value
-
-    def wait(self, seconds=120):
-        self.until(lambda: self.code is not None, seconds)
-        return self.code
 
 
 @pytest.fixture

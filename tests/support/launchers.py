@@ -25,7 +25,15 @@ class Launcher(Rank):
         return [fact for fact in facts if key in fact]
 
     def until(self, condition, seconds=120):
-        return until(condition, lambda: f"nvres-run, which said:\n{self.output[-8000:]}", seconds)
+        return until(
+            condition, lambda: f"the launcher, which said:\n{self.output[-8000:]}", seconds
+        )
+
+    def while_running(self, condition):
+        """Like `until`, but fails as soon as the launcher ends."""
+        value = self.until(lambda: condition() or self.code is not None)
+        assert self.code is None, self.output[-8000:]
+        return value
 
     def wait(self, seconds=120):
         """The exit code."""

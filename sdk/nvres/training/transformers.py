@@ -58,6 +58,10 @@ class Callback(TrainerCallback):
                 state.log_history.append({**figures, "step": state.global_step})
         self._logged = False
 
+    def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if self._adapter:
+            self._adapter.before_update()
+
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **details: Any
     ) -> None:

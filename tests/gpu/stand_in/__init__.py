@@ -73,6 +73,14 @@ def current_stream(index=None):
     return STREAM
 
 
+def Stream():
+    return STREAM.bypassed()
+
+
+def stream(second):
+    return second
+
+
 def is_current_stream_capturing():
     return STREAM.capture is not None
 

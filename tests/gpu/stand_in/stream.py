@@ -31,6 +31,16 @@ class Stream:
         self.is_started = False
         self._queue = SimpleQueue()
         self._error = None
+        self._aside = threading.local()
+
+    @contextmanager
+    def bypassed(self):
+        """Stands for a second stream: what this thread launches runs at once, past the queue."""
+        self._aside.is_on = True
+        try:
+            yield
+        finally:
+            self._aside.is_on = False
 
     def start(self):
         """On first use, so that a process may fork until then."""
@@ -41,6 +51,9 @@ class Stream:
     def launch(self, kernel):
         if self.capture is not None:
             self.capture.kernels.append(kernel)
+            return
+        if getattr(self._aside, "is_on", False):
+            kernel()
             return
         self.start()
         if self._queue.qsize() >= LAUNCH_QUEUE:
@@ -59,6 +72,8 @@ class Stream:
             raise RuntimeError(f"device-side assert triggered: {self._error}")
 
     def drain(self):
+        if getattr(self._aside, "is_on", False):
+            return
         self.start()
         done = threading.Lock()
         done.acquire()

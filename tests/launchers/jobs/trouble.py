@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -52,6 +53,12 @@ def fail_at(place, step):
             if kind == "hang":
                 time.sleep(3600)
             os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+
+
+def say_steps(steps):
+    say(steps=steps)
+    if runtime := sys.modules.get("nvres.rank.runtime"):
+        say(timed=runtime.get_runtime().recorder.step_count)
 
 
 def digest(model):

@@ -21,5 +21,5 @@ while not trouble.is_over():
             model.eval()(torch.randn(2, 4))
         model.train()
         accelerator.save_state("saved")
-trouble.say(steps=steps)
+trouble.say_steps(steps)
 accelerator.end_training()

@@ -29,4 +29,4 @@ while not trouble.is_over():
             engine(torch.randn(2, 4))
         engine.train()
         engine.save_checkpoint("saved", "last")
-trouble.say(steps=engine.global_steps)
+trouble.say_steps(engine.global_steps)

@@ -7,6 +7,7 @@ the test says so.
 
 import importlib
 import json
+import os
 import sys
 
 import torch
@@ -47,6 +48,11 @@ class Model(pl.LightningModule):
         trouble.say(step=self.global_step + 1, rank=self.global_rank)
         self.trainer.should_stop |= is_endless and trouble.is_over()
 
+    def on_train_batch_end(self, *_):
+        trouble.fail_at("callback", self.global_step)
+        if "callback" in os.environ.get("FAULTS", ""):
+            self.trainer.strategy.barrier()
+
     def validation_step(self, batch):
         trouble.fail_at("evaluation", self.global_step)
         self.log("error", self.net(batch).square().mean(), sync_dist=True)
@@ -58,7 +64,7 @@ class Model(pl.LightningModule):
 
     def on_train_end(self):
         trouble.say(weights=trouble.digest(self), rank=self.global_rank)
-        trouble.say(steps=self.global_step)
+        trouble.say_steps(self.global_step)
 
 
 def loader(size, **more):

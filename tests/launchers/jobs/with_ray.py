@@ -6,13 +6,9 @@ import sys
 import ray
 import ray.train.torch
 
-import trouble
-
 
 def train():
     import torch
-
-    import trouble
 
     model = torch.nn.Linear(4, 1)
     model.register_forward_hook(trouble.disturb)
@@ -34,5 +30,5 @@ failures = ray.train.FailureConfig(max_failures=int(sys.argv[1]))
 ray.train.torch.TorchTrainer(
     train,
     scaling_config=ray.train.ScalingConfig(num_workers=2),
-    run_config=ray.train.RunConfig("on-ray", os.fspath(trouble.FOLDER), failure_config=failures),
+    run_config=ray.train.RunConfig("on-ray", os.environ["TROUBLE_FOLDER"], failure_config=failures),
 ).fit()

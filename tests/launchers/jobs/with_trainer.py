@@ -5,6 +5,7 @@ for PEFT, and `endless` to train until the test says so.
 """
 
 import json
+import os
 import random
 import sys
 
@@ -31,7 +32,9 @@ class Tester(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         trouble.say(step=state.global_step, rank=args.process_index)
-        control.should_training_stop |= is_endless and trouble.is_over()
+        trouble.fail_at("callback", state.global_step)
+        if is_endless or "callback" in os.environ.get("FAULTS", ""):
+            control.should_training_stop |= trouble.is_over()
 
     def on_optimizer_step(self, args, state, control, **_):
         trouble.fail_at("update", state.global_step + 1)
@@ -80,5 +83,5 @@ trainer = Trainer(
 )
 trainer.train(resume_from_checkpoint=resumes_from)
 trouble.say(weights=trouble.digest(model), rank=arguments.process_index)
-trouble.say(steps=trainer.state.global_step)
+trouble.say_steps(trainer.state.global_step)
 torch.distributed.destroy_process_group()

@@ -1,14 +1,20 @@
 """The first thing that every Python runs under `nvres exec`, be it pip or a rank.
 
-So it imports nothing until torch is asked for, and uses no syntax that an old Python lacks.
+So it imports nothing until torch is asked for, and uses no syntax that Python 3.6 lacks.
 """
 
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
 
 class _BeforeTorch:
-    def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> object
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "ModuleSpec | None":
         if name != "torch" or self not in sys.meta_path:
             return None
         # The import that is under way goes on through the old list.
@@ -24,7 +30,7 @@ class _BeforeTorch:
         return find_spec(name)
 
 
-def _complain(problem):  # type: (str) -> None
+def _complain(problem: str) -> None:
     """`nvres exec` says it once for all processes, if it runs on this host."""
     import json
     import socket
@@ -37,7 +43,7 @@ def _complain(problem):  # type: (str) -> None
         sys.stderr.write(f"nvres: the command runs without nvres: {problem}\n")
 
 
-def _run_the_users_own():  # type: () -> None
+def _run_the_users_own() -> None:
     folder = os.path.dirname(__file__)  # noqa: PTH120 (pathlib takes long to import)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     ours = sys.modules.pop(__name__)

@@ -82,14 +82,15 @@ class _Fit:
                 if trainer.is_global_zero:
                     say_what_a_fault_costs(why, keeping.how_often_saved(trainer))
             elif self._keeper:
+                self._add(keeping.AfterUpdate, self._keeper, is_first=True)
                 kept = self._add(keeping.KeepProgress, trainer, self._keeper, self._runtime)
                 stack.enter_context(kept.installed())
             yield
 
-    def _add(self, hooks: type, *arguments: Any) -> Any:
-        """It goes before the checkpoint callbacks, where Lightning puts any other."""
+    def _add(self, hooks: type, *arguments: Any, is_first: bool = False) -> Any:
+        """Unless it is first, it goes before the checkpoint callbacks."""
         trainer, callback = self._trainer, _callback_class(hooks, self._base)(*arguments)
-        place = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
+        place = 0 if is_first else len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
         trainer.callbacks.insert(place, callback)
         self._stack.callback(trainer.callbacks.remove, callback)
         return callback

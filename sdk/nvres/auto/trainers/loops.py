@@ -31,7 +31,7 @@ def _hook_accelerate(kind: Any) -> None:
     """`watch()` ends its steps, since its optimizer steps torch's only when one is due."""
     runtime = get_runtime()
     expect(kind.backward, "self", "loss")
-    expect(kind.log, "self", "values")
+    expect_attributes(kind, "log", "prepare_model")
     time_as("checkpoint", "wait", kind, "save_state", "save_model")
 
     @around(kind, "prepare_model")
@@ -64,7 +64,7 @@ def _hook_engine(kind: Any) -> None:
     @around(kind, "backward")
     def backward(method: Method, /, self: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.trainer = recorder.trainer or _ENGINE
-        recorder.trained_models[id(self)] = self
+        recorder.trained_models[id(self)] = self.module
         if recorder.trainer != "Lightning":
             is_scaled = not kwargs.get("scale_wrt_gas", True)
             _add_loss(loss, 1 if is_scaled else self.gradient_accumulation_steps())

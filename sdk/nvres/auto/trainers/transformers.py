@@ -18,7 +18,6 @@ from nvres.training.keeping import transformers as keeping
 from nvres.training.keeping.keeper import Keeper, say_what_a_fault_costs
 from nvres.training.peers import Peers
 from nvres.training.trainers.adapter import Origin, is_finite
-from nvres.training.transformers import Callback
 from nvres.wire.sections import EVALUATION
 
 RECOGNISING = Feature(
@@ -46,12 +45,15 @@ def hook(module: str, *, keep_progress: bool) -> None:
 
 def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) -> None:
     """`given` has the arguments of `train`, and may be changed."""
+    # It imports the Trainer, and so may be what this module is being imported for.
+    from nvres.training.transformers import Callback
+
     trainer, runtime = given["self"], get_runtime()
     is_in_all = is_in_all_ranks(trainer.args.world_size, keep_progress=keep_progress)
     stack.enter_context(ending_steps("Transformers"))
     saves = _LastSave(trainer, follows_all=keep_progress)
     # It comes before the callback that waits for an operator's restart.
-    stack.enter_context(_added(trainer, saves, first=True))
+    stack.enter_context(_added(trainer, saves, place=1))
     if not any(isinstance(each, Callback) for each in trainer.callback_handler.callbacks):
         callback = Callback(trainer)
         callback._origin = Origin.ALL_RANKS if is_in_all else Origin.SOME_RANKS
@@ -72,14 +74,16 @@ def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) ->
         if found := keeper.found if keeper.found and keeper.found.step >= step else None:
             given["resume_from_checkpoint"] = str(found.path)
         kept = keeping.KeepProgress(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
+        stack.enter_context(_added(trainer, keeping.AfterUpdate(keeper), place=1))
         stack.enter_context(_added(trainer, kept))
         stack.enter_context(kept.installed(found))
 
 
 @contextmanager
-def _added(trainer: Any, callback: TrainerCallback, *, first: bool = False) -> Iterator[None]:
+def _added(trainer: Any, callback: TrainerCallback, place: int | None = None) -> Iterator[None]:
+    """Last, unless a place is given. Place 0 is that of the trainer's DefaultFlowCallback."""
     callbacks = trainer.callback_handler.callbacks
-    callbacks.insert(0 if first else len(callbacks), callback)
+    callbacks.insert(len(callbacks) if place is None else place, callback)
     try:
         yield
     finally:

@@ -51,7 +51,7 @@ class Recorder:
         self.prefetches = False
         """A loader with workers has been started."""
         self.trained_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """Those of recognised loops, by id. To call one in eval mode is to evaluate."""
+        """Those of recognised loops, by the id of what the script calls, which may be a wrapper."""
         self.trainer: str | None = None
         """The name of the recognised trainer that ends the steps, while it trains."""
         self.step_numbers = StepNumbers()

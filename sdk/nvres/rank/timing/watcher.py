@@ -145,12 +145,15 @@ class Watcher:
         for section, *_ in self._stack.entries():
             if section is self._forward or section.kind == "input" or section.name == EVALUATION:
                 return None
-        is_trained = id(args[0]) in self._recorder.trained_models
-        if is_trained and not (args[0].training or torch.is_grad_enabled()):
+        if not torch.is_grad_enabled() and self._is_evaluated(args[0]):
             return _open(self._recorder.section(EVALUATION, "work"))
         if self._recorder.step_count == 0:
             self._hook_loaded_modules()  # A pipeline's stage must be known in its first step.
         return _open(self._forward)
+
+    def _is_evaluated(self, called: object) -> bool:
+        model = self._recorder.trained_models.get(id(called))
+        return model is not None and not model.training
 
     def _run_backward(self, args: Args, kwargs: Kwargs) -> Finish | None:
         recorder = self._recorder

@@ -80,6 +80,9 @@ class FollowedLoader:
     def _come_back(self, loader: Any, position: Position) -> Iterator[Any]:
         self._epoch, self.fetched = position.epoch, position.taken
         self._state.update(position.records)
+        if last := self._reader.records.last():
+            # A stream is read again up to that batch, which is the one that is checked.
+            self._reader.records.put(f"{last.epoch}/{last.taken - 1}", last.states)
         self._adopt(loader, in_mid_epoch=True)
         self._generators.restore(position.generators)
         now, again = self._generators.states(), []

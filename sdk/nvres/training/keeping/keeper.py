@@ -90,6 +90,8 @@ class Keeper:
         self._generators = Generators()
         self._last: _StepEnd | None = None
         self._early: RankState | None = None
+        self._updated: tuple[int, Any] | None = None
+        """The step that has had its update and has not ended, with the event after that update."""
         self._steps_end_as_updated: bool | None = None
         self._changed = threading.Condition()
         self._is_updating = self._has_failed = self._is_held = self._is_ordered = False
@@ -184,20 +186,26 @@ class Keeper:
                 self._changed.wait(0.05)
             self._is_updating = True
 
+    def after_update(self, step: int) -> None:
+        """The trainer has counted the step. Its callbacks come next, and may wait for peers."""
+        if self._is_updating:
+            self._updated = step, device.record_event()
+
     def after_step(self, step: int) -> None:
         """Does nothing unless there has been an update."""
         if not (self._is_updating and (early := self._early)):
             return
-        own = self._own_state(is_early=False)
-        is_alike = (own.random, own.buffers) == (early.random, early.buffers)
+        ended = self._end_of(step)
+        is_alike = (ended.own.random, ended.own.buffers) == (early.random, early.buffers)
         self._steps_end_as_updated = is_alike and self._steps_end_as_updated is not False
-        self._write_own(own)
-        weights = Fingerprint(self._weights(), self._last.weights if self._last else None)
-        event = gpu.current_stream().record_event() if (gpu := device.initialized()) else None
-        ended = _StepEnd(step, own, self._trainer.note(), weights, event)
         with self._changed:
-            self._last, self._is_updating = ended, False
+            self._last, self._is_updating, self._updated = ended, False, None
             self._changed.notify_all()
+
+    def _end_of(self, step: int) -> _StepEnd:
+        self._write_own(own := self._own_state(is_early=False))
+        weights = Fingerprint(self._weights(), self._last.weights if self._last else None)
+        return _StepEnd(step, own, self._trainer.note(), weights, device.record_event())
 
     def _own_state(self, *, is_early: bool) -> RankState:
         return RankState(
@@ -263,11 +271,14 @@ class Keeper:
             self._changed.wait_for(
                 lambda: self._has_failed or not self._is_updating, _SECONDS_FOR_UPDATE
             )
-            last, is_whole = self._last, not self._is_updating
+            last, is_whole, updated = self._last, not self._is_updating, self._updated
+        if not is_whole and updated:
+            with device.on_side_stream(updated[1]):
+                last = self._end_of(updated[0])
+        elif not is_whole:
+            return "the fault came in the middle of an update"
         if last is None:
             return ""
-        if not is_whole:
-            return f"the fault came in the middle of the update after step {last.step}"
         with device.on_side_stream(last.event):
             if not is_finite(self._model):
                 return f"the weights of step {last.step} held NaN or infinity, and were not kept"
@@ -279,7 +290,8 @@ class Keeper:
                     last.step,
                 )
         if path:
-            log.warning("kept step %d in %s", last.step, path)
+            cut_short = "" if is_whole else ". The callbacks that had yet to end it are left out"
+            log.warning("kept step %d in %s%s", last.step, path, cut_short)
         return ""
 
     def _warn(self, text: str) -> None:

@@ -56,8 +56,18 @@ def how_often_saved(trainer: Any) -> str | None:
     return None
 
 
+class AfterUpdate:
+    """It has to be the first callback. Like the next class, it is mixed into either package's."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._keeper.after_update(trainer.global_step)
+
+
 class KeepProgress:
-    """Mixed into a callback of either of Lightning's two packages."""
+    """It has to come after every callback that makes a collective before the update."""
 
     def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime) -> None:
         self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
@@ -131,6 +141,9 @@ class KeepProgress:
         callbacks = {each.state_key: dict(state) for each in others if (state := each.state_dict())}
 
         def write(folder: Path) -> None:
+            # If the fault came among the callbacks, the batch has yet to be counted as complete.
+            for counts in map(fit_loop["epoch_loop.batch_progress"].get, ("total", "current")):
+                counts["completed"] = counts["processed"]
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | as_it_was
             checkpoint["optimizer_states"] = [state_dict() for state_dict in optimizers]
             checkpoint["loops"]["fit_loop"] = fit_loop

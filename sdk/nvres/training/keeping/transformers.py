@@ -59,6 +59,16 @@ def how_often_saved(args: Any) -> str | None:
     return "after each epoch" if args.save_strategy == "epoch" else "at each best evaluation"
 
 
+class AfterUpdate(TrainerCallback):
+    """It has to come right after the callback that decides on evaluations and saves."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._keeper.after_update(state.global_step)
+
+
 class KeepProgress(TrainerCallback):
     """It has to be the last callback, so that a step has ended when its turn comes."""
 

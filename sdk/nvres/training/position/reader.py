@@ -74,7 +74,14 @@ class BatchReader:
             batches = self._opener.open(epoch)
             for _ in range(taken):
                 next(batches, None)
+        self._note_if_read_out(taken)
         return self._recording(batches, epoch, taken)
+
+    def _note_if_read_out(self, taken: int) -> None:
+        """Lightning stops at a loader's length, and never asks it for a further batch."""
+        loader = self._opener.loader
+        if loaders.uses_workers(loader) and loaders.can_skip_unread(loader):
+            self._opener.history.was_read_out = taken == loaders.length_of(loader)
 
     def _epochs_chosen(self) -> list[int | None] | None:
         """Once a script has called `set_epoch` with a number of its own, that is left to it."""
@@ -100,6 +107,7 @@ class BatchReader:
                 return
             self._record_workers(epoch, taken)
             taken += 1
+            self._note_if_read_out(taken)
             self.records.put("last", (epoch, taken, digest := loaders.batch_digest(batch), drew))
             if (epoch, taken) == (0, 1):
                 self.records.put("first", digest)

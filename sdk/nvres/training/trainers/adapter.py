@@ -47,6 +47,7 @@ class TrainerAdapter:
         self._runtime, self._origin = runtime, origin
         self._peers = Peers(runtime.interrupt, device=device)
         self._poll = None if origin is Origin.SOME_RANKS else SavePoll(self._peers)
+        self._is_save_due = False
         # A script that knows nothing of nvres has its logs left alone until there is a finding.
         self._known: set[tuple[str, tuple[int, ...]]] | None
         self._known = None if origin is Origin.SCRIPT else set()
@@ -58,14 +59,17 @@ class TrainerAdapter:
             reason = "the trainer loaded no later checkpoint" if step else why_not_loaded
             runtime.reports.resumed(runtime.generation, step, source, None, reason)
 
-    def end_step(self, number: int, loss: Any = None) -> bool:
-        """Reports a step, and returns whether all ranks are to save now."""
-        recorder, wanted = self._runtime.recorder, False
-        # The step is complete even if the poll now fails.
-        recorder.step_numbers.note(number)
+    def before_update(self) -> None:
+        """The ranks agree on a save here, so that a peer's death cannot keep a step from ending."""
         if self._poll:
             with api.section("checkpoint", kind="wait"):
-                [wanted] = self._poll.any(self._runtime.save_wanted)
+                self._is_save_due |= self._poll.any(self._runtime.save_wanted)[0]
+
+    def end_step(self, number: int, loss: Any = None) -> bool:
+        """Reports a step, and returns whether all ranks are to save now."""
+        recorder = self._runtime.recorder
+        wanted, self._is_save_due = self._is_save_due, False
+        recorder.step_numbers.note(number)
         if self._origin is Origin.SCRIPT:
             api.step(number=number, loss=loss)
         else:

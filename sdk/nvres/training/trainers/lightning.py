@@ -62,6 +62,10 @@ class LightningHooks:
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._loss = loss.detach() * trainer.accumulate_grad_batches
 
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._adapter:
+            self._adapter.before_update()
+
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         # While gradients accumulate, a batch ends no step.
         if self._adapter is None or trainer.global_step == self._step:

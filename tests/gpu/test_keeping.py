@@ -31,7 +31,7 @@ dist.init_process_group(BACKEND)
 model, optimizer = job.build(device, fused=False)
 parallel = running_ahead(torch.nn.parallel.DistributedDataParallel(model))
 torch.manual_seed(dist.get_rank())
-keeper = Keeper(".", Peers(runtime.interrupt, device=device), runtime)
+keeper = Keeper.for_training(".", model, Peers(runtime.interrupt, device=device), runtime)
 with keeper.guarding(model, Trainer()):
     if found := keeper.found:
         weights, moments = torch.load(found.path / "state")

@@ -4,7 +4,10 @@ import json
 import signal
 
 import pytest
+import torch
 
+from nvres.training.keeping.folder import Kept, ProgressFolder, RankState
+from nvres.training.keeping.trainings import Trainings
 from tests.launchers import rounds
 from tests.support.cli import final_status, nvres
 from tests.support.commands import JOBS, job_environment, said
@@ -195,7 +198,7 @@ def test_a_step_is_kept_though_its_callbacks_wait_for_the_dead_rank(
 @slow
 def test_with_no_whole_replica_it_says_at_the_start_what_a_fault_costs(command, tmp_path):
     zero = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto"}
-    settings = json.dumps({"deepspeed": zero, "save_steps": 5, "use_cpu": False})
+    settings = json.dumps({"deepspeed": zero, "save_steps": 5})
     launcher = ("deepspeed", "--num_gpus=2", f"--master_port={free_port()}")
     run = command(
         *(
@@ -215,3 +218,39 @@ def test_with_no_whole_replica_it_says_at_the_start_what_a_fault_costs(command, 
     assert f"{cost}, which it saves every 5 steps" in run.output
     [restart] = final_status(run)["restarts"]
     assert (restart["resumed_step"], restart["steps_lost"]) == (5, 3)
+
+
+@slow
+def test_weights_that_a_forward_pass_has_changed_are_not_kept(under_faults):
+    run = under_faults(LIGHTNING, {}, "kill:1:forward:4 drift")
+    assert "lost 3 steps: the model had changed since step 3, other than by an update" in run.output
+
+
+def test_no_training_is_given_anothers_folder(tmp_path):
+    """The second generation skips the fold that the first has finished."""
+    models = [torch.nn.Identity() for _ in range(3)]
+
+    def folders(*outputs):
+        trainings = Trainings()
+        return [
+            trainings.folder_for_next(tmp_path, *each)
+            for each in zip(outputs, models, strict=False)
+        ]
+
+    _, interrupted = folders("fold0", "fold1")
+    interrupted.mkdir()
+    again, later = folders("fold1", "fold2")
+    assert again == interrupted != later
+    assert folders("same", "same")[1] is None
+    assert folders("out-10:00")[0] == folders("out-10:05")[0]
+
+
+def test_a_torn_record_is_never_read(tmp_path):
+    folder, state = ProgressFolder(tmp_path, 0, 1), RankState(1, 2, {"a": b"own"}, b"", [], [])
+    folder.write_own(state)
+    folder.commit(7, state._replace(random={}), lambda path: None)
+    folder.close()
+    assert folder.read_states(Kept(0, 7))[0] == state
+    [record] = tmp_path.glob("*/rank-1.*")
+    record.write_bytes(record.read_bytes().replace(b"own", b"odd"))
+    assert folder.read_states(Kept(0, 7))[0] is None

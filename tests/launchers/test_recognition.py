@@ -12,9 +12,11 @@ from tests.launchers import rounds
 from tests.support.cli import final_status, nvres, status
 from tests.support.commands import JOBS, job_environment, said
 from tests.support.ports import free_port
+from tests.support.zygote import ROOT
 
 slow = pytest.mark.launchers
 TRAINER = {"endless": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 3}
+TRAINER |= {"logging_steps": 2, "report_to": ["tensorboard"]}
 LIGHTNING = {"endless": True, "val_check_interval": 2, "save_every": 3}
 ADDS_A_CALLBACK = """
 import runpy, sys
@@ -46,7 +48,9 @@ def logged_by_lightning(folder):
 
 
 def logged_by_transformers(folder):
-    return [each["logged"] for each in said(folder, "logged")]
+    """What the script's own callback got, once TensorBoard has the finding too."""
+    events = b"".join(path.read_bytes() for path in folder.rglob("events.out.*"))
+    return [each["logged"] for each in said(folder, "logged")] * (b"nvres/slow_rank" in events)
 
 
 @pytest.mark.parametrize(
@@ -164,3 +168,27 @@ print(sorted(name for name in read if "RANK" in name or "WORLD" in name or "MAST
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
+
+
+@slow
+def test_the_manuals_lightning_recipe_survives_a_kill_in_the_first_epoch(nvres_run, tmp_path):
+    manual = (ROOT / "docs/training.md").read_text()
+    recipe = manual[manual.index("from nvres.training.lightning") :].partition("```")[0]
+    script = f"""
+import sys
+sys.path.insert(0, {str(JOBS)!r})
+import lightning, torch, with_lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+class Model(with_lightning.Model):
+    def on_train_batch_end(self, *_):
+        self.trainer.should_stop = self.global_step == 120
+
+torch.distributed.init_process_group("gloo")
+model, loader = Model(), with_lightning.loader(1000)
+model.configure_optimizers = lambda: torch.optim.SGD(model.parameters())
+{recipe}"""
+    env = job_environment(tmp_path) | {"FAULTS": "kill:0:forward:110"}
+    run = nvres_run(script, "--max-restarts=1", args=["{}"], env=env)
+    assert run.wait() == 0
+    assert [each["start"] for each in said(tmp_path, "start")] == [0, 100]

@@ -71,12 +71,17 @@ def test_a_command_that_is_told_to_stop_is_not_run_again_and_no_rank_is_blamed(c
 
 
 @slow
-def test_a_command_of_several_jobs_is_not_run_again(command):
-    script = '"$@" && rm finish && "$@"'
+@pytest.mark.parametrize(
+    "first",
+    ['"$@"', f"torchrun --standalone --nproc-per-node=2 {SPAWN[1]}"],
+    ids=["spawn", "torchrun"],
+)
+def test_a_command_of_several_jobs_is_not_run_again(command, first):
+    script = f'{first} && rm finish && "$@"'
     run = command("nvres", "exec", "--max-restarts=1", "--", "sh", "-c", script, "sh", *SPAWN)
-    first = rounds.trains(run)["run"]
+    earlier = rounds.trains(run)["run"]
     run.order("finish")
-    run.while_running(lambda: status().get("run", first) != first)
+    run.while_running(lambda: status().get("run", earlier) != earlier)
     rounds.trains(run)
     assert "runs several jobs" in nvres("restart", "--yes")[2]
     rounds.kill(1)
@@ -99,3 +104,18 @@ def test_a_rank_that_never_joins_is_named(command):
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     run = command("nvres", "exec", "--", "python", JOBS / "plain.py", env=env | {"RANK": "0"})
     assert run.while_running(lambda: rounds.finding("hang"))["reason"] == "never_joined"
+
+
+@slow
+def test_the_job_after_one_that_was_restarted_is_a_run_of_its_own(command):
+    script = '"$@" && rm finish && "$@"'
+    run = command("nvres", "exec", "--max-restarts=1", "--", "sh", "-c", script, "sh", *SPAWN)
+    rounds.trains(run)
+    rounds.kill(1)
+    earlier = rounds.trains(run, 1)["run"]
+    run.order("finish")
+    run.while_running(lambda: status().get("run", earlier) != earlier)
+    rounds.trains(run, 0)
+    run.order("finish")
+    assert run.wait() == 0
+    assert run.output.count("running the command again") == 1

@@ -199,7 +199,7 @@ class Collector:
         if latest and hello.run and latest.job.state.predecessor == hello.run:
             return latest
         if isinstance(hello, NodeHello) and hello.launcher is None:
-            if latest and hello.runs_command and not hello.run and latest.is_started_by(hello.node):
+            if latest and hello.runs_command and not hello.run and latest.awaits_exec(hello.node):
                 return latest
             return Refused("its run is not known here", retry=True)
         if latest and hello.run and not latest.job.phase.is_final:

@@ -295,6 +295,8 @@ class RankHandler:
         job, state = self._job, self._job.state
         match body:
             case Capabilities():
+                if body.keeps_progress and not member.capabilities.keeps_progress:
+                    job.log.set(presence, None, {"has_kept_progress": False})  # Another training.
                 job.members.note_capabilities(member, body)
                 if body.reports_resume:
                     state.lost_steps.expect_reports()

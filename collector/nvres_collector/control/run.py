@@ -71,8 +71,11 @@ class Run:
             return False
         return (packet.term, packet.order) > self._journalled
 
-    def is_started_by(self, starter: str) -> bool:
-        return any(member.starter == starter for member in self.job.members)
+    def awaits_exec(self, id: str) -> bool:
+        """Once that has joined and the run has ended, its next hello is for another job."""
+        job = self.job
+        is_done = job.phase.is_final and job.nodes.exec_node is not None
+        return not is_done and any(member.starter == id for member in job.members)
 
     def greet(
         self, peer: bytes, hello: Hello | NodeHello, packet: Packet, *, standalone: bool

@@ -13,11 +13,14 @@ import torch.distributed as dist
 from nvres import api
 from nvres.auto import ray, trainers
 from nvres.auto.trainers.common import note_presence
-from nvres.link.exec_socket import ExecSettings, call_exec
+from nvres.link.exec_socket import Call, ExecSettings, call_exec
 from nvres.rank import faults
 from nvres.rank.identity import Joining, Ticket
 from nvres.rank.runtime import get_runtime
 from nvres.wire.locations import own_line
+
+_ranks: set[int] = set()
+"""This process, once it is one. A forked child has another id."""
 
 
 def on_group_creation(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], None] | None:
@@ -27,22 +30,23 @@ def on_group_creation(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable
     if given.get("backend") == "fake":
         return None  # Tools that only trace a model use it.
     is_launched = Ticket.find() is not None
-    if is_launched and runtime.link:
-        return None  # nvres-run has seen to all of this.
+    if (is_launched and runtime.link) or os.getpid() in _ranks:
+        return None  # nvres-run has seen to all of this, or an earlier group's creation.
     if not is_launched:
         runtime.joining = runtime.joining or _joining(given)
     if not runtime.start_monitoring(ray.job_name()):
         return None
+    _ranks.add(os.getpid())
     if not is_launched:
         _follow_the_end()
-    call_exec()
+    call_exec(Call())
     if settings.watch:
         api.watch()
     if not (settings.watch or settings.keep_progress):
         return None
     keep_progress = settings.keep_progress and not ray.is_train_worker()
     trainers.recognise(keep_progress=keep_progress)
-    return None if is_launched else functools.partial(note_presence, keep_progress=keep_progress)
+    return functools.partial(note_presence, keep_progress=keep_progress)
 
 
 def _joining(given: dict[str, Any]) -> Joining | None:

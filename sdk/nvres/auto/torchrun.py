@@ -51,7 +51,10 @@ def run_module_by_import(name: str) -> None:
 def command_line(
     args: argparse.Namespace, parser: argparse.ArgumentParser, ours: tuple[str, ...]
 ) -> list[str]:
-    """The words that give `nvres-run` these arguments. Our own come last, and so prevail."""
+    """The words that give `nvres-run` these arguments. Our own come last, and so prevail.
+
+    `nvres-run` also puts them first by itself, for a command that calls it and not torchrun.
+    """
     defaults = vars(parser.parse_args([script := args.training_script]))
     words = [] if getattr(args, "use_env", True) else ["--pass-local-rank"]
     for name, default in defaults.items():

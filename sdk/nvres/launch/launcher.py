@@ -20,7 +20,7 @@ from nvres.agent.supervisor import (
 from nvres.launch import error_file, outcomes
 from nvres.launch.fork_server import ForkServer, PreloadRequest
 from nvres.launch.options import Options, parse, script_arguments
-from nvres.link.exec_socket import call_exec
+from nvres.link.exec_socket import Call, call_exec
 from nvres.log import log
 from nvres.rank import identity
 from nvres.torch_private.fallback import Feature
@@ -83,7 +83,7 @@ def _checked(given: argparse.Namespace) -> Options:
 
 def _run(options: Options, server: ForkServer) -> Outcome:
     signals.exit_on(options.stopping)
-    call_exec()
+    call_exec(Call(is_launcher=True))
     common = node_environment(options) | lend_keys()
     server.send(PreloadRequest(common, options.program, options.preload, options.stopping))
     rendezvous = join_rendezvous(options)

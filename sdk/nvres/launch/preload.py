@@ -23,6 +23,7 @@ from nvres.torch_private.startup import (
 _EVERY_WORKER_NEEDS = (
     "encodings.idna",
     "nvres.api",
+    "nvres.auto.trainers.common",
     "nvres.inprocess.wrapper",
     "nvres.rank.symptoms.numerics",
     "nvres.rank.timing.watcher",

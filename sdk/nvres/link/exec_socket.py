@@ -10,6 +10,7 @@ import struct
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from nvres.wire.session import JobRef
 
@@ -44,6 +45,8 @@ class ExecSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: str = ""
+    is_launcher: bool = False
+    """It is `nvres-run`, which sees to its job itself."""
     job: JobRef | None = None
     """Only rank 0 gives this and the rest."""
     host: str = ""
@@ -52,15 +55,15 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """The rank's settings of nvres, which a shell script may have changed."""
 
 
-def call_exec(job: JobRef | None = None, host: str = "", *, single_node: bool = False) -> None:
+def call_exec(call: Call) -> None:
     """Returns when `nvres exec` has acted on it, and at once if that runs on another host."""
     if settings := ExecSettings.find():
-        variables = {name: os.environ[name] for name in _SETTINGS if job and name in os.environ}
+        variables = {n: os.environ[n] for n in _SETTINGS if call.job and n in os.environ}
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
             caller.settimeout(_CALL_SECONDS)
             caller.connect(_address(settings.id))
             if _is_own_user(caller):
-                caller.send(msgspec.json.encode(Call("", job, host, single_node, variables)))
+                caller.send(msgspec.json.encode(replace(call, variables=variables)))
                 caller.recv(1)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
-from nvres.link.exec_socket import call_exec
+from nvres.link.exec_socket import Call, call_exec
 from nvres.link.locator import Locator
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
@@ -90,7 +90,7 @@ class Runtime:
         self._health_monitor: HealthMonitor | None = None
         self._symptoms = SymptomMonitor(self.recorder, self.progress, self.offer)
         self._stack_sent = False
-        self._was_welcomed = threading.Event()
+        self._was_welcomed, self._has_waited = threading.Event(), False
 
     # Starting and stopping.
 
@@ -135,12 +135,13 @@ class Runtime:
 
     def _await_generation(self) -> None:
         """Only the collector can say in which generation a rank that was started again is."""
-        if not self._was_welcomed.is_set():
+        if not (self._was_welcomed.is_set() or self._has_waited):
             with suppress(UsageError):  # The link tells the user.
                 who = identity.identify(self.joining, last_resort=False)
                 if who and who.starter and who.starter.attempt != "0":
-                    self._was_welcomed.wait(_WELCOME_SECONDS)
-                    self._was_welcomed.set()
+                    self._has_waited = True
+                    if not self._was_welcomed.wait(_WELCOME_SECONDS) and who.rank == 0:
+                        log.warning("the collector has yet to say where this job goes on from")
 
     def disconnect(self, code: int = 0, *, is_exiting: bool = False) -> None:
         if self.needs_collector:
@@ -288,7 +289,7 @@ class Runtime:
         starts = who.rank == 0 and ticket is None
         host = who.master if starts else None
         if host and who.starter and who.starter.kind == "exec":
-            call_exec(self._hello.job, host, single_node=who.single_node)
+            call_exec(Call(job=self._hello.job, host=host, single_node=who.single_node))
         self._locator = Locator(who.job_key, fixed, host, who.single_node, revives=ticket is None)
         return self._hello, self._locator
 

@@ -14,10 +14,7 @@ except ImportError as error:
 __all__ = ["Callback"]
 
 _log = get_logger("transformers.nvres")
-_NOT_LOADED = (
-    "train() loaded no checkpoint; use --keep-progress, "
-    "or pass the newest as resume_from_checkpoint"
-)
+_NOT_LOADED = "train() loaded no checkpoint; pass the newest as resume_from_checkpoint"
 
 
 class Callback(TrainerCallback):
@@ -49,14 +46,22 @@ class Callback(TrainerCallback):
         new_findings = self._adapter.new_findings()
         for line in new_findings or ():
             _log.warning("nvres: %s", line)
-        if new_findings is not None or self._logged:
-            figures = figures_of_findings(get_runtime())
-            if self._trainer:
-                # A subclass's `log` may empty its own metrics, or gather them from all ranks.
-                Trainer.log(self._trainer, figures)
-            else:
-                state.log_history.append({**figures, "step": state.global_step})
+        if new_findings is not None or (self._logged and self._origin is Origin.SCRIPT):
+            self._log(figures_of_findings(get_runtime()), state)
         self._logged = False
+
+    def _log(self, figures: dict[str, float], state: TrainerState) -> None:
+        if (trainer := self._trainer) is None:
+            state.log_history.append({**figures, "step": state.global_step})
+        elif self._origin is Origin.SCRIPT:
+            trainer.log(figures)
+        else:
+            # The script's own `log` or `on_log` may count on being called on all ranks.
+            for each in trainer.callback_handler.callbacks:
+                if type(each).__module__.startswith("transformers.integrations"):
+                    each.on_log(
+                        trainer.args, state, trainer.control, model=trainer.model, logs=figures
+                    )
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._adapter:

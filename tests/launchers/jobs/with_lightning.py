@@ -38,6 +38,8 @@ class Model(pl.LightningModule):
         trouble.fail_at("forward", self.global_step + 1)
         if is_endless:
             trouble.disturb()
+        if "drift" in os.environ.get("FAULTS", ""):
+            self.net[0].bias.data += 1
         loss = self.net(batch).square().mean()
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss

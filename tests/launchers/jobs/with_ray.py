@@ -10,6 +10,8 @@ import ray.train.torch
 def train():
     import torch
 
+    import trouble
+
     model = torch.nn.Linear(4, 1)
     model.register_forward_hook(trouble.disturb)
     model = ray.train.torch.prepare_model(model)

@@ -19,8 +19,7 @@ _MODULE_FOR = {
 def recognise(*, keep_progress: bool) -> None:
     for theirs, ours in _MODULE_FOR.items():
         after_import(theirs, functools.partial(_hook, ours, theirs, keep_progress))
-    if keep_progress:
-        after_import("torch", _warn_if_none_trains)
+    after_import("torch", functools.partial(_hook_torch, keep_progress))
 
 
 def preload() -> None:
@@ -33,7 +32,9 @@ def _hook(ours: str, theirs: str, keep_progress: bool) -> None:
     importlib.import_module(f"{__name__}.{ours}").hook(theirs, keep_progress=keep_progress)
 
 
-def _warn_if_none_trains() -> None:
-    from nvres.auto.trainers.common import warn_if_none_trains
+def _hook_torch(keep_progress: bool) -> None:
+    from nvres.auto.trainers import common
 
-    warn_if_none_trains()
+    common.note_presence_in_each_group(keep_progress=keep_progress)
+    if keep_progress:
+        common.warn_if_none_trains()

@@ -3,16 +3,17 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import torch
 
 from nvres import api
 from nvres.log import log
-from nvres.rank.identity import Ticket
 from nvres.rank.runtime import get_runtime
 from nvres.rank.timing.watcher import SafeHook
 from nvres.torch_private import groups
-from nvres.torch_private.training_calls import hook_backward
+from nvres.torch_private.training_calls import hook_backward, hook_group_creation
 from nvres.wire.telemetry import SectionKind
 
 _PRESENT, _VERDICT = "nvres/present", "nvres/all-present"
@@ -27,7 +28,7 @@ def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
         @functools.wraps(method)
         def replaced(*args: Any, **kwargs: Any) -> Any:
-            if get_runtime().link is None:  # A forked helper, or a rank that has shut nvres down.
+            if (runtime := get_runtime()).link is None and runtime.identity is None:  # No rank.
                 return method(*args, **kwargs)
             return instead(method, *args, **kwargs)
 
@@ -58,8 +59,18 @@ def ending_steps(trainer: str) -> Iterator[None]:
 
 def note_presence(*, keep_progress: bool) -> None:
     """Call this when the default group has been created."""
-    if (store := groups.default_store()) is not None:
-        store.add(f"{_PRESENT}/{keep_progress}", 1)
+    if get_runtime().link and (store := groups.default_store()) is not None:
+        with suppress(RuntimeError):  # The store has failed, which the script is about to see.
+            store.add(f"{_PRESENT}/{keep_progress}", 1)
+
+
+def note_presence_in_each_group(*, keep_progress: bool) -> None:
+    def after_creation(returned: bool) -> None:
+        if returned:
+            note_presence(keep_progress=keep_progress)
+
+    if torch.distributed.is_available():
+        SafeHook("group creation", lambda *_: after_creation).attach(hook_group_creation)
 
 
 def is_in_all_ranks(trainers_size: int, *, keep_progress: bool) -> bool:
@@ -69,8 +80,12 @@ def is_in_all_ranks(trainers_size: int, *, keep_progress: bool) -> bool:
     """
     world, store = groups.default_group(), groups.default_store()
     if (size := world.size() if world else 1) != trainers_size:
+        if keep_progress:
+            log.warning(
+                "--keep-progress is off: the trainer uses %d of %d ranks", trainers_size, size
+            )
         return False
-    if size == 1 or Ticket.find():
+    if size == 1:
         return True
     if store is None:
         return False
@@ -79,7 +94,8 @@ def is_in_all_ranks(trainers_size: int, *, keep_progress: bool) -> bool:
         if time.monotonic() > deadline:
             log.warning(
                 "only %d of %d ranks have nvres on with these flags, so it cannot save for the "
-                "trainer; have the launcher pass PYTHONPATH and NVRES_EXEC to every host",
+                "trainer; give all hosts the same flags, and under nvres exec its PYTHONPATH and "
+                "NVRES_EXEC",
                 *(count, size),
             )
             break

@@ -67,8 +67,9 @@ class _Fit:
             with KEEPING.guard():
                 keeping.check(trainer)
                 peers = Peers(self._runtime.interrupt, device=trainer.strategy.root_device)
-                self._keeper = Keeper(str(trainer.default_root_dir), peers, self._runtime)
-                if found := self._keeper.found:
+                output, model = str(trainer.default_root_dir), trainer.lightning_module
+                self._keeper = Keeper.for_training(output, model, peers, self._runtime)
+                if self._keeper and (found := self._keeper.found):
                     offer_checkpoint(trainer, str(found.path / keeping.FILE))
 
     @contextmanager

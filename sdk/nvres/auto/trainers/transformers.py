@@ -17,7 +17,7 @@ from nvres.torch_private.fallback import Feature, expect
 from nvres.training.keeping import transformers as keeping
 from nvres.training.keeping.keeper import Keeper, say_what_a_fault_costs
 from nvres.training.peers import Peers
-from nvres.training.trainers.adapter import Origin, is_finite
+from nvres.training.trainers.adapter import Origin, figures_of_findings, is_finite
 from nvres.wire.sections import EVALUATION
 
 RECOGNISING = Feature(
@@ -55,13 +55,14 @@ def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) ->
     # It comes before the callback that waits for an operator's restart.
     stack.enter_context(_added(trainer, saves, place=1))
     if not any(isinstance(each, Callback) for each in trainer.callback_handler.callbacks):
+        stack.enter_context(_added(trainer, _FindingsInLogs(), place=1))
         callback = Callback(trainer)
         callback._origin = Origin.ALL_RANKS if is_in_all else Origin.SOME_RANKS
         stack.enter_context(_added(trainer, callback))
     if not is_in_all or given.get("trial") is not None:
         return
     peers = Peers(runtime.interrupt, device=trainer.args.device)
-    step = saves.offer(given, peers) if runtime.generation else 0
+    step = saves.offer(given, peers)
     if not keep_progress:
         return
     if why := keeping.why_no_replica(trainer):
@@ -70,13 +71,17 @@ def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) ->
         return
     with KEEPING.guard():
         keeping.check()
-        keeper = Keeper(trainer.args.output_dir, peers, runtime)
-        if found := keeper.found if keeper.found and keeper.found.step >= step else None:
-            given["resume_from_checkpoint"] = str(found.path)
+        keeper = Keeper.for_training(trainer.args.output_dir, trainer.model, peers, runtime)
+        if keeper is None:
+            return
+        if keeper.found and keeper.found.step >= step:
+            given["resume_from_checkpoint"] = str(keeper.found.path)
+        else:
+            keeper.found = None
         kept = keeping.KeepProgress(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
         stack.enter_context(_added(trainer, keeping.AfterUpdate(keeper), place=1))
         stack.enter_context(_added(trainer, kept))
-        stack.enter_context(kept.installed(found))
+        stack.enter_context(kept.installed())
 
 
 @contextmanager
@@ -89,6 +94,15 @@ def _added(trainer: Any, callback: TrainerCallback, place: int | None = None) ->
     finally:
         with suppress(ValueError):
             trainer.callback_handler.callbacks.remove(callback)
+
+
+class _FindingsInLogs(TrainerCallback):
+    """Adds to the trainer's own rows, since a script may expect a loss in each of them."""
+
+    def on_log(self, args: Any, state: Any, control: Any, **details: Any) -> None:
+        if "loss" in (logs := details.get("logs") or {}) and get_runtime().findings:
+            for row in (logs, *state.log_history[-1:]):
+                row.update(figures_of_findings(get_runtime()))
 
 
 class _LastSave(TrainerCallback):

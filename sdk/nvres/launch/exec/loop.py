@@ -62,7 +62,7 @@ class ExecLoop:
             if self._command.code is not None and self._exited_at is None:
                 self._exited_at = time.monotonic()
                 self._tell(replace(self._status, code=self._command.code))
-            if self._job and self._job.order.rerun > self._status.generation:
+            if self._job and self._job.wants_rerun(self._status):
                 self._rerun(self._job)
             if self._is_done():
                 break
@@ -95,13 +95,14 @@ class ExecLoop:
         self._was_called = True
         if call.problem:
             _say_unwatched(call.problem)
-        if call.job is None or (self._job and self._job.is_ending_old_ranks(self._status)):
+        is_ending = self._job and self._job.is_ending_old_ranks(self._status)
+        if is_ending or not (call.job or call.is_launcher):
             return
         self._jobs_begun += 1
         if self._jobs_begun > 1:
             self._tell(replace(self._status, why_no_rerun=_SEVERAL_JOBS))
-        if self._job and self._jobs_begun == 1:
-            return  # These are the new ranks of the job that has restarted.
+        if call.job is None or (self._job and self._jobs_begun == 1):
+            return  # nvres-run has a link of its own, and a job that has restarted keeps ours.
         if self._job:
             self._job.close()
         self._status, self._job = replace(self._status, generation=0), None
@@ -161,6 +162,9 @@ class JobLink:
         self._locator.find()
         self.link = Link(self)
         self.link.start()
+
+    def wants_rerun(self, status: CommandStatus) -> bool:
+        return self.order.awaits_ranks and self.order.rerun > status.generation
 
     def is_ending_old_ranks(self, status: CommandStatus) -> bool:
         """A script without `set -e` may go on to its next job meanwhile, which is ended too."""

@@ -52,7 +52,7 @@ class Kept(NamedTuple):
 
 class ProgressFolder:
     def __init__(self, path: Path, generation: int, rank: int) -> None:
-        self.path, self._generation, self._rank = path, generation, rank
+        self.path, self.generation, self._rank = path, generation, rank
         self._descriptors: dict[int, int] = {}
 
     def path_of(self, kept: Kept) -> Path:
@@ -67,7 +67,7 @@ class ProgressFolder:
         """Ranks are at most a step apart, so two steps' ends and one early state are enough."""
         slot = _BEFORE_UPDATE if state.is_early else state.updates % 2
         if slot not in self._descriptors:
-            (path := self._slot(self._generation, slot)).parent.mkdir(parents=True, exist_ok=True)
+            (path := self._slot(self.generation, slot)).parent.mkdir(parents=True, exist_ok=True)
             self._descriptors[slot] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         os.pwrite(self._descriptors[slot], _pack(state), 0)
 
@@ -80,7 +80,7 @@ class ProgressFolder:
 
     def commit(self, step: int, own: RankState, write: Callable[[Path], None]) -> Path | None:
         """Returns the path if this rank wrote it, and None if another has. One writes at a time."""
-        kept = Kept(self._generation, step)
+        kept = Kept(self.generation, step)
         final = self.path_of(kept)
         partial = final.with_name(f"writing-{step}")
         while not any(other >= kept for other in self.checkpoints()):

@@ -9,11 +9,11 @@ import ctypes
 import os
 import secrets
 import signal
-import sys
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -22,10 +22,11 @@ import torch
 from nvres import api, device
 from nvres.generators import Generators, as_tensor
 from nvres.log import log, warn_once
-from nvres.rank import faults, identity
+from nvres.rank import faults
 from nvres.rank.runtime import Runtime
 from nvres.training.checkpoints.requests import DeferredSigterm
 from nvres.training.keeping.folder import NAME, Kept, ProgressFolder, RankState
+from nvres.training.keeping.trainings import Trainings
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.recovery import warn_of_rounding
@@ -38,6 +39,10 @@ from nvres.wire.text import clip, name_ranks
 
 _MOST_BUFFER_BYTES = 1024 * 1024
 _SECONDS_FOR_UPDATE = 20.0
+_SAME_OUTPUT = (
+    "--keep-progress is off for this training, which a restart could take for an earlier one; "
+    "give each its own output_dir or default_root_dir"
+)
 
 
 class KeptTrainer(Protocol):
@@ -69,24 +74,39 @@ class _StepEnd(NamedTuple):
     """On a GPU, it has passed once the step's update has."""
 
 
+class _WeightsChanged(Exception):
+    pass
+
+
 class Keeper:
     """Serves one call of `train` or `fit`. Every rank makes one at the same point."""
 
-    _trainings: ClassVar[Counter[int]] = Counter()
-    """How many the script has begun, by generation."""
+    _trainings: ClassVar[defaultdict[int, Trainings]] = defaultdict(Trainings)
+    _latest_folder: ClassVar[ProgressFolder | None] = None
 
-    def __init__(self, output: str, peers: Peers, runtime: Runtime) -> None:
+    @classmethod
+    def for_training(
+        cls, output: str, model: torch.nn.Module, peers: Peers, runtime: Runtime
+    ) -> "Keeper | None":
         """The files go under `output`, unless an earlier generation of the run had another."""
-        self._peers, self._runtime = peers, runtime
-        Keeper._trainings[runtime.generation] += 1
         base = Path() if "://" in output else Path(output)
         root = runtime.reports.progress_folder or str(base.absolute() / NAME / secrets.token_hex(4))
-        # A checkpoint goes only to the same training of the same command line.
-        name = identity.digest(sys.argv, Keeper._trainings[runtime.generation])[:8]
-        root, name = peers.broadcast((root, name))
+        path = cls._trainings[runtime.generation].folder_for_next(Path(root), output, model)
+        path, generation = peers.broadcast((path, runtime.generation))
+        earlier, cls._latest_folder = cls._latest_folder, None
         if peers.rank == 0:
             runtime.reports.note_progress_folder(root)
-        self._folder = ProgressFolder(Path(root, name), runtime.generation, peers.rank)
+            if earlier and earlier.generation == generation:
+                earlier.remove()  # The script has caught that training's error, and gone on.
+        if path is None:
+            if peers.rank == 0:
+                warn_once("trainings", _SAME_OUTPUT)
+            return None
+        cls._latest_folder = ProgressFolder(path, generation, peers.rank)
+        return cls(cls._latest_folder, peers, runtime)
+
+    def __init__(self, folder: ProgressFolder, peers: Peers, runtime: Runtime) -> None:
+        self._folder, self._peers, self._runtime = folder, peers, runtime
         self._generators = Generators()
         self._last: _StepEnd | None = None
         self._early: RankState | None = None
@@ -97,6 +117,7 @@ class Keeper:
         self._is_updating = self._has_failed = self._is_held = self._is_ordered = False
         self._keeping = threading.Lock()
         self.found = self._find()
+        """Whoever has the trainer load another checkpoint sets this to None."""
 
     # Going on from a kept checkpoint.
 
@@ -144,6 +165,7 @@ class Keeper:
         """Around the training. If that ends well, the files are removed."""
         self._model, self._trainer, runtime = model, trainer, self._runtime
         self._buffer_names = _persistent_buffers(model)
+        is_finite(model)  # CUDA loads a kernel at its first launch, which a stuck one may hold up.
         seeds = list(self.found.state.other_loaders) if self.found else []
         self._other_loaders = OtherLoaders(seeds, trainer.follows)
         with ExitStack() as stack:
@@ -282,17 +304,27 @@ class Keeper:
         with device.on_side_stream(last.event):
             if not is_finite(self._model):
                 return f"the weights of step {last.step} held NaN or infinity, and were not kept"
-            path = self._folder.commit(last.step, last.own, last.write)
-            if path and last.weights.differences(Fingerprint(self._weights())):
-                log.warning(
-                    "the model had changed since step %d ended, other than by an update. That is "
-                    "kept too, so the weights will differ from an undisturbed run's",
-                    last.step,
+            try:
+                path = self._folder.commit(
+                    last.step, last.own, partial(self._write_unchanged, last)
                 )
+            except _WeightsChanged:
+                return f"the model had changed since step {last.step}, other than by an update"
         if path:
             cut_short = "" if is_whole else ". The callbacks that had yet to end it are left out"
             log.warning("kept step %d in %s%s", last.step, path, cut_short)
         return ""
+
+    def _write_unchanged(self, last: _StepEnd, folder: Path) -> None:
+        """A momentum encoder changes in the forward pass, and an average may be swapped in."""
+
+        def check() -> None:
+            if last.weights.differences(Fingerprint(self._weights())):
+                raise _WeightsChanged
+
+        check()
+        last.write(folder)
+        check()  # The training thread may have run meanwhile.
 
     def _warn(self, text: str) -> None:
         if self._peers.rank == 0:

@@ -71,8 +71,9 @@ class KeepProgress:
 
     def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime) -> None:
         self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
-        found = keeper.found
-        self._found = found if found and trainer.ckpt_path == str(found.path / FILE) else None
+        if keeper.found and trainer.ckpt_path != str(keeper.found.path / FILE):
+            keeper.found = None
+        self._found = keeper.found
         self._followed: dict[int, FollowedLoader] = {}
         """By the loader's place among the training loaders."""
         self._has_begun = False
@@ -111,7 +112,12 @@ class KeepProgress:
         loop.on_iteration_done()
         loop.epoch_loop.on_iteration_done()
         loop.epoch_loop.val_loop.on_iteration_done()
-        trainer._logger_connector._callback_metrics.update(torch.load(found.path / _METRICS))
+        metrics, epoch_means = torch.load(found.path / _METRICS)
+        trainer._logger_connector._callback_metrics.update(metrics | epoch_means)
+        readers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+        monitored = {getattr(each, "monitor", None) for each in readers}
+        for name in sorted(monitored & epoch_means.keys()) if trainer.is_global_zero else ():
+            log.warning("this epoch's %r is monitored, and now lacks some batches or ranks", name)
         self._keeper.restore(trainer.strategy.model)
 
     # What the keeper asks for.
@@ -153,14 +159,19 @@ class KeepProgress:
 
         return write
 
-    def _metrics(self) -> dict[str, Any]:
-        """An epoch with no batch left logs nothing, and a callback may monitor what it would."""
-        metrics = dict(self._trainer._logger_connector._callback_metrics)
+    def _metrics(self) -> list[dict[str, torch.Tensor]]:
+        """The latest, and this epoch's means: with no batch left, it would log none to monitor."""
+        latest = dict(self._trainer._logger_connector._callback_metrics)
+        means: dict[str, Any] = {}
         for result in list(self._trainer.fit_loop.epoch_loop._results.values()):
-            if result.is_tensor and result.meta.on_epoch and result.meta.is_mean_reduction:
+            is_mean = result.is_tensor and result.meta.on_epoch and result.meta.is_mean_reduction
+            if is_mean and result.cumulated_batch_size:
                 mean = result.value / result.cumulated_batch_size
-                metrics |= {result.meta.name: mean, result.meta.forked_name(False): mean}
-        return {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value)}
+                means |= {result.meta.name: mean, result.meta.forked_name(False): mean}
+        return [
+            {name: value.cpu() for name, value in each.items() if torch.is_tensor(value)}
+            for each in (latest, means)
+        ]
 
     # The loaders.
 

@@ -75,7 +75,7 @@ class KeepProgress(TrainerCallback):
     def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime, ignore_keys: Any) -> None:
         self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
         self._ignore_keys = ignore_keys
-        self._found: Found | None = None
+        self._found = keeper.found
         self._stack, self._until_first_epoch = ExitStack(), ExitStack()
         self._loader: Any = None
         """The DataLoader inside accelerate's, if it can be followed."""
@@ -83,12 +83,12 @@ class KeepProgress(TrainerCallback):
         self._fetches_for_each = 1
         self._skipped = self._taken = 0
         """The batches that the trainer's own resuming left out of this epoch, and those since."""
-        self._goes_on_in_epoch = False
+        self._goes_on_in_epoch = self._has_begun = False
 
     @contextmanager
-    def installed(self, found: Found | None) -> Iterator[None]:
-        """Around `train`, which is given the path of `found`."""
-        self._found, trainer, module = found, self._trainer, transformers.trainer
+    def installed(self) -> Iterator[None]:
+        """Around `train`, which is given the path of what the keeper has found."""
+        found, trainer, module = self._found, self._trainer, transformers.trainer
         with self._stack as stack:
             skip = functools.partial(self._skip, module.skip_first_batches)
             stack.enter_context(patched(module, "skip_first_batches", skip))
@@ -116,7 +116,9 @@ class KeepProgress(TrainerCallback):
                 "batches may differ from an undisturbed run's",
                 type(getattr(outer, "base_dataloader", outer)).__name__,
             )
-        self._stack.enter_context(self._keeper.guarding(self._trainer.model, self))
+        if not self._has_begun:  # `auto_find_batch_size` may begin several times.
+            self._stack.enter_context(self._keeper.guarding(self._trainer.model, self))
+        self._has_begun = True
         if self._found:
             self._go_on(self._found, outer)
 
@@ -181,6 +183,11 @@ class KeepProgress(TrainerCallback):
             if has_ended_epoch:
                 self._read_out(found, outer, int(state.epoch) - 1)
         self._keeper.restore(trainer.model_wrapped)
+        if state.is_world_process_zero and _has_unsaved_state(trainer.args):
+            log.warning(
+                "TRL saves neither completions that serve several steps nor a reference model "
+                "that it updates, so the weights may now differ from an undisturbed run's"
+            )
         self._log_save_evaluate()
         if has_ended_epoch:
             trainer.control = trainer.callback_handler.on_epoch_end(
@@ -239,6 +246,11 @@ class KeepProgress(TrainerCallback):
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [each for each in callbacks if isinstance(each, ExportableState)]
+
+
+def _has_unsaved_state(args: Any) -> bool:
+    uses = getattr(args, "num_iterations", 1) * (getattr(args, "steps_per_generation", 0) or 0)
+    return uses > args.gradient_accumulation_steps or getattr(args, "sync_ref_model", False)
 
 
 def _write_model(model: Any, folder: Path) -> None:

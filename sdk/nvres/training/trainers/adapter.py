@@ -57,6 +57,8 @@ class TrainerAdapter:
         if self._peers.rank == 0:
             source = "checkpoint" if step else "fresh"
             reason = "the trainer loaded no later checkpoint" if step else why_not_loaded
+            if not (step or runtime.reports.progress_folder):
+                reason += ", or see --keep-progress"
             runtime.reports.resumed(runtime.generation, step, source, None, reason)
 
     def before_update(self) -> None:

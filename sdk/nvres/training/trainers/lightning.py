@@ -18,7 +18,7 @@ from nvres.training.trainers.adapter import (
     is_finite,
 )
 
-_NOT_LOADED = "fit() loaded no checkpoint; use --keep-progress"
+_NOT_LOADED = "fit() loaded no checkpoint"
 
 
 class LightningHooks:
@@ -39,7 +39,7 @@ class LightningHooks:
         # A restart runs the script from its top, so only the first fit is sure to be the same one.
         runtime = get_runtime()
         self._is_first_fit = stage == "fit" and LightningHooks._trained_in != runtime.generation
-        if self._is_first_fit and runtime.generation > 0 and self._origin is not Origin.SOME_RANKS:
+        if self._is_first_fit and self._origin is not Origin.SOME_RANKS:
             offer_checkpoint(trainer, trainer.strategy.broadcast(runtime.reports.last_checkpoint))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -51,6 +51,9 @@ class LightningHooks:
         self._trainer_saved = True  # Lightning calls this before it saves, and without the path.
 
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        # By hand, ranks need not step their optimizers equally often.
+        if self._adapter and not trainer.lightning_module.automatic_optimization:
+            self._adapter.before_update()
         if self._trainer_saved and self._follows_saves and trainer.is_global_zero:
             paths, last = _model_checkpoints(trainer), get_runtime().reports.last_checkpoint
             if is_finite(trainer.lightning_module):
@@ -63,7 +66,7 @@ class LightningHooks:
         self._loss = loss.detach() * trainer.accumulate_grad_batches
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._adapter:
+        if self._adapter and pl_module.automatic_optimization:
             self._adapter.before_update()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -26,7 +26,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import until
 
 PERIOD, KILLS = 60, 3
-WARM_UP_STEPS, TIMED_STEPS, TRIAL_INTERVAL = 10, 100, 10
+WARM_UP_STEPS, TIMED_STEPS, TRIAL_INTERVAL = 10, 300, 10
 JOB = Path(__file__).with_name("trainer_job.py")
 BIN = Path(sys.executable).parent
 
@@ -55,52 +55,58 @@ def running(save_every, *first):
                 job.terminate()
 
 
-def step_and_save():
-    """The plain script's mean step, and what a save adds to one."""
+def steps_of(records, save_every):
+    """The seconds of the steps with no save, and of those with one. None is just after a start."""
+    plain, saving, since_start = [], [], 0
+    for before, after in itertools.pairwise(records):
+        since_start = since_start + 1 if before["pid"] == after["pid"] else 0
+        if since_start > WARM_UP_STEPS:
+            has_saved = save_every and before["step"] % save_every == 0
+            (saving if has_saved else plain).append(after["time"] - before["time"])
+    return plain, saving
+
+
+def trial():
     with running(TRIAL_INTERVAL) as records:
-        until(lambda: time.sleep(1) or len(records()) > WARM_UP_STEPS + TIMED_STEPS, seconds=600)
-        pairs = list(itertools.pairwise(records()[WARM_UP_STEPS:]))
-    plain, saving = (
-        statistics.mean(
-            after["time"] - before["time"]
-            for before, after in pairs
-            if (before["step"] % TRIAL_INTERVAL == 0) == has_saved
-        )
-        for has_saved in (False, True)
-    )
-    return plain, saving - plain
+        until(lambda: time.sleep(1) or len(records()) > TIMED_STEPS, seconds=600)
+        return steps_of(records(), TRIAL_INTERVAL)
 
 
-def under_kills(step_seconds, save_every, *first):
-    """The goodput in percent, the longest time without a step, and the steps that were repeated."""
+def under_kills(save_every, *first):
+    """The records of the window."""
     with running(save_every, *first) as records:
         until(lambda: time.sleep(1) or len(records()) > WARM_UP_STEPS, seconds=600)
         began, opening = time.monotonic(), records()[-1]
         for kill in range(1, KILLS + 1):
             os.kill(records()[-1]["pid"], signal.SIGKILL)
             time.sleep(began + kill * PERIOD - time.monotonic())
-        window = [each for each in records() if each["time"] >= opening["time"]]
-    gained = window[-1]["step"] - opening["step"]
+        return [each for each in records() if each["time"] >= opening["time"]]
+
+
+def goodput(targets, name, window, save_every, step):
+    gained, seconds = (window[-1][key] - window[0][key] for key in ("step", "time"))
     longest = max(after["time"] - before["time"] for before, after in itertools.pairwise(window))
-    seconds = window[-1]["time"] - opening["time"]
-    return 100 * gained * step_seconds / seconds, longest, len(window) - 1 - gained
+    own_step = statistics.mean(steps_of(window, save_every)[0])
+    share = 100 * gained * step / seconds
+    targets.note(name, f"{share:.1f}%, or {share * own_step / step:.1f}% by its own step")
+    targets.note("its step", f"{1000 * own_step:.1f} ms")
+    targets.note("its longest stop", f"{longest:.1f} s")
+    targets.note("its repeated steps", len(window) - 1 - gained)
+    return share
 
 
 def main():
-    step, save = step_and_save()
-    every = max(1, round(math.sqrt(2 * max(save, 0) * PERIOD) / step))
+    plain, saving = trial()
+    save = max(statistics.mean(saving) - statistics.mean(plain), 0)
+    every = max(2, round(math.sqrt(2 * save * PERIOD) / statistics.mean(plain)))
+    with_nvres = under_kills(0, BIN / "nvres", "exec", "--keep-progress", "--")
+    alone = under_kills(every)
+    # The plain step is taken from before and after the run with nvres, since a machine drifts.
+    step = statistics.mean(map(statistics.mean, (plain, steps_of(alone, every)[0])))
     with Targets() as targets:
-        targets.note("a step, and a save", f"{1000 * step:.0f} ms, {1000 * save:.0f} ms")
-        shares = []
-        for name, arguments in (
-            ("nvres exec --keep-progress", (0, BIN / "nvres", "exec", "--keep-progress", "--")),
-            (f"accelerate alone, saving every {every} steps", (every,)),
-        ):
-            share, longest, repeated = under_kills(step, *arguments)
-            shares.append(share)
-            stops = f"longest stop {longest:.1f} s, {repeated} steps repeated"
-            targets.note(name, f"{share:.1f}% ({stops})")
-        ours, theirs = shares
+        targets.note("a plain step, and a save", f"{1000 * step:.1f} ms, {1000 * save:.0f} ms")
+        ours = goodput(targets, "nvres exec --keep-progress", with_nvres, 0, step)
+        theirs = goodput(targets, f"accelerate, saving every {every} steps", alone, every, step)
         targets.at_least("goodput with nvres", ours, 90, "%")
         targets.at_most("its loss, as a share of accelerate's", (100 - ours) / (100 - theirs), 0.25)
 

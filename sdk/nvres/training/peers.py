@@ -56,7 +56,7 @@ class Peers:
         """The source's value, on every rank."""
         box = [value]
         if self.group:
-            dist.broadcast_object_list(box, source, group=self.group)
+            dist.broadcast_object_list(box, source, group=self.group, device=self._device)
         return box[0]
 
     def relay(self, tensor: torch.Tensor, source: int | None, targets: Sequence[int]) -> None:

@@ -36,7 +36,7 @@ class Tester(TrainerCallback):
         if is_endless or "callback" in os.environ.get("FAULTS", ""):
             control.should_training_stop |= trouble.is_over()
 
-    def on_optimizer_step(self, args, state, control, **_):
+    def on_pre_optimizer_step(self, args, state, control, **_):
         trouble.fail_at("update", state.global_step + 1)
 
     def on_log(self, args, state, control, logs, **_):

@@ -40,7 +40,7 @@ class RankState(NamedTuple):
     loaders: list[Any]
     other_loaders: list[Any]
     is_early: bool = False
-    """It was taken just before the update."""
+    """It was taken after the forward pass, and before any rank could make the update."""
     is_guess: bool = False
     """It is another rank's, or it is early and steps are not known to end as they stood then."""
 

@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -24,6 +24,8 @@ from nvres.generators import Generators, as_tensor
 from nvres.log import log, warn_once
 from nvres.rank import faults
 from nvres.rank.runtime import Runtime
+from nvres.rank.timing.watcher import SafeHook
+from nvres.torch_private import training_calls as calls
 from nvres.training.checkpoints.requests import DeferredSigterm
 from nvres.training.keeping.folder import NAME, Kept, ProgressFolder, RankState
 from nvres.training.keeping.trainings import Trainings
@@ -35,7 +37,7 @@ from nvres.training.state.values import is_dtensor, size_in_bytes
 from nvres.training.trainers.adapter import SaveWatch, is_finite
 from nvres.wire import limits
 from nvres.wire.restarts import Order, ProgressKept
-from nvres.wire.text import clip, name_ranks
+from nvres.wire.text import clip
 
 _MOST_BUFFER_BYTES = 1024 * 1024
 _SECONDS_FOR_UPDATE = 20.0
@@ -122,18 +124,14 @@ class Keeper:
     # Going on from a kept checkpoint.
 
     def _find(self) -> Found | None:
-        seen: list[set[Kept]] = self._peers.gather(self._folder.checkpoints())
-        newest, kept = (
-            max(set.union(*seen), default=None),
-            max(set.intersection(*seen), default=None),
-        )
-        if newest and newest != kept:
-            self._warn(f"not all hosts see {self._folder.path_of(newest)}, so it is passed over")
-        if kept is None:
+        seen = max(self._folder.checkpoints(), default=Kept(-1, -1))
+        [generation] = self._peers.maximum(seen.generation)
+        [step] = self._peers.maximum(seen.step if seen.generation == generation else -1)
+        if (kept := Kept(generation, step)).step < 0:
             return None
         own, writers = self._folder.read_states(kept)
-        if self._peers.maximum(writers is None)[0] or writers is None:
-            self._warn(f"{self._folder.path_of(kept)} is damaged, and is passed over")
+        if self._peers.maximum(int(writers is None))[0] or writers is None:
+            self._warn(f"not all ranks can read {self._folder.path_of(kept)}, so it is passed over")
             return None
         is_same_world = writers.world_size == self._peers.size
         state = own or writers._replace(is_guess=True)
@@ -143,15 +141,15 @@ class Keeper:
         """Every rank calls this once the trainer has loaded `found`, before it does anything."""
         assert self.found
         state, after = self.found.state, f"after step {self.found.step}"
-        unsure = self._peers.gather(state.is_guess)
+        [unsure] = self._peers.maximum(self._peers.rank if state.is_guess else -1)
         if not self.found.is_same_world:
             self._warn(
-                f"the number of ranks has changed, so {after} batches and random numbers differ"
+                f"the number of ranks has changed, so batches and random numbers differ {after}"
             )
-        elif ranks := [rank for rank, is_unsure in enumerate(unsure) if is_unsure]:
+        elif unsure >= 0:
             self._warn(
-                f"{name_ranks(ranks)} left no record of the end of step {self.found.step}, so its "
-                "random numbers and buffers may now differ from an undisturbed run's"
+                f"rank {unsure} left no record of the end of step {self.found.step}, so random "
+                "numbers and buffers may now differ from an undisturbed run's"
             )
         if self._peers.rank == 0:
             warn_of_rounding([wrapped], self._peers.size)
@@ -170,6 +168,9 @@ class Keeper:
         self._other_loaders = OtherLoaders(seeds, trainer.follows)
         with ExitStack() as stack:
             stack.callback(self._folder.close)
+            _hook_backward()
+            _guarding.append(self)
+            stack.callback(_guarding.remove, self)
             self._other_loaders.open()
             stack.callback(self._other_loaders.close)
             self._sigterm = stack.enter_context(closing(_Sigterm(self._keep_and_go_on)))
@@ -191,16 +192,27 @@ class Keeper:
         if self._peers.rank == 0 and not self._is_ordered:
             self._folder.remove()
 
+    def _before_backward(self) -> None:
+        """On a CPU, no peer can make the update until this rank has sent its gradients."""
+        if not (self._is_updating or device.initialized() or calls.in_backward()):
+            self._write_early()
+
+    def _write_early(self) -> None:
+        """In case this rank dies when its peers can still end the step."""
+        self._early = self._own_state(is_early=True)
+        self._write_own(self._early)
+
     def before_update(self) -> None:
         """Every rank calls it. It may be called again before the step ends."""
         if self._is_updating:
             return
-        self._early = self._own_state(is_early=True)
-        self._write_own(self._early)
-        # After this every rank has a state to go with the update, and the gradients are sound.
-        with api.section("collectives", kind="wait"):
-            if self._peers.count() != self._peers.size:
-                raise RuntimeError("a peer's NCCL communicator was aborted before this update")
+        if device.initialized() or self._early is None:
+            self._write_early()
+        if device.initialized():
+            # After this every rank has written, and no aborted collective has spoilt the gradients.
+            with api.section("collectives", kind="wait"):
+                if self._peers.count() != self._peers.size:
+                    raise RuntimeError("a peer's NCCL communicator was aborted before this update")
         with self._changed:
             while self._is_held:
                 if self._is_ordered and self._sigterm.was_sent:
@@ -221,7 +233,8 @@ class Keeper:
         is_alike = (ended.own.random, ended.own.buffers) == (early.random, early.buffers)
         self._steps_end_as_updated = is_alike and self._steps_end_as_updated is not False
         with self._changed:
-            self._last, self._is_updating, self._updated = ended, False, None
+            self._last, self._is_updating = ended, False
+            self._early = self._updated = None
             self._changed.notify_all()
 
     def _end_of(self, step: int) -> _StepEnd:
@@ -329,6 +342,18 @@ class Keeper:
     def _warn(self, text: str) -> None:
         if self._peers.rank == 0:
             log.warning("%s", text)
+
+
+_guarding: list[Keeper] = []
+
+
+@cache
+def _hook_backward() -> None:
+    def tell_keeper(args: object, kwargs: object) -> None:
+        for keeper in _guarding[-1:]:
+            keeper._before_backward()
+
+    SafeHook("backward passes", tell_keeper).attach(calls.hook_backward)
 
 
 def is_sharded(model: torch.nn.Module) -> bool:

@@ -127,11 +127,13 @@ class KeepProgress(TrainerCallback):
         self._follow(details["train_dataloader"])
         self._skipped = self._taken = 0
 
-    def on_substep_end(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._taken += 1
 
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._taken += 1  # A further batch of this step is next.
+
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._taken += 1
         self._keeper.before_update()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -63,7 +63,10 @@ class TrainerAdapter:
 
     def before_update(self) -> None:
         """The ranks agree on a save here, so that a peer's death cannot keep a step from ending."""
-        if self._poll:
+        if self._runtime.reports.capabilities.keeps_progress:
+            if self._runtime.save_wanted:
+                self._runtime.report_saved()  # The restart itself has the last step written.
+        elif self._poll:
             with api.section("checkpoint", kind="wait"):
                 self._is_save_due |= self._poll.any(self._runtime.save_wanted)[0]
 

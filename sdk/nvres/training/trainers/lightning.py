@@ -80,9 +80,7 @@ class LightningHooks:
         if wanted:
             if self._adapter.may_save(trainer.lightning_module, self._step):
                 self._save(trainer)
-            # --keep-progress can keep this step only once the batch has ended, so don't wait.
-            keeps = get_runtime().reports.capabilities.keeps_progress
-            self._adapter.saved(lambda: keeps or trainer.received_sigterm)
+            self._adapter.saved(lambda: trainer.received_sigterm)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         report_sigterm(trainer, exception)

@@ -16,7 +16,12 @@ SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = [
     ROOT / path for path in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
 ]
-NOT_THIRD_PARTY = {*sys.stdlib_module_names, "annotationlib", *(path.name for path in PACKAGES)}
+NOT_THIRD_PARTY = {
+    *sys.stdlib_module_names,
+    "annotationlib",
+    "sitecustomize",
+    *(path.name for path in PACKAGES),
+}
 PROGRAMS = {"py-spy"}
 
 

@@ -34,6 +34,8 @@ from nvres_collector.control.status import DetectorRequest, RankTimings
 _MOST_HEALTH_EVENTS = 500
 """For one process. A check that flaps beyond this still shows, but no longer on the timeline."""
 _STACK_KEPT_SECONDS = 10.0
+_MOST_GENERATION = 2**32
+"""Only a damaged message has a higher one, and the job could not count on from the highest."""
 
 
 class RankHandler:
@@ -339,6 +341,8 @@ class RankHandler:
         """Catches up with a rank that has a placement. False if the job has gone on without it."""
         job, status = self._job, member.status
         ran = status.generation - (status.stage == "ready")
+        if ran > _MOST_GENERATION:
+            return False
         if job.state.predecessor:
             if self._drop_if_left_behind(member):
                 return False

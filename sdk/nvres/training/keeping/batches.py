@@ -44,7 +44,9 @@ class FollowedLoader:
         """The loader is being opened from here, and so is not to be handed to `open` again."""
         self._state: LoopState = {}
         self._generators = Generators()
-        self._reader = BatchReader(self._state, self._generators, object(), runtime)
+        self._reader = BatchReader(
+            self._state, self._generators, object(), runtime, opens_at_once=True
+        )
         self._reader.is_behind = False
         self._epoch = -1
         self._recent: deque[tuple[LoopState, States]] = deque(maxlen=most_ahead)

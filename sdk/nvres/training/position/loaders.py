@@ -38,14 +38,17 @@ _Seed = tuple[str, bytes]
 _listening: "weakref.WeakValueDictionary[str, WorkerStates]" = weakref.WeakValueDictionary()
 
 
-def open_loader(loader: Iterable[Any], **changes: Any) -> Iterator[Any]:
-    """Iterates over a loader. `changes` are DataLoader attributes that hold for this pass alone."""
+def open_loader(loader: Iterable[Any], changes: dict[str, Any], *, at_once: bool) -> Iterator[Any]:
+    """Iterates over a loader. `changes` are DataLoader attributes that hold for this pass alone.
+
+    A stock loader draws its seed when it is opened: `at_once`, or else with the first fetch.
+    """
     if isinstance(loader, DataLoader) and vars(loader).get("num_workers"):
         changes.setdefault("worker_init_fn", _WorkerInit(loader.worker_init_fn))
-    if is_stock(loader):  # It draws its seed now, and a trainer may draw more before it fetches.
-        with replaced(loader, **changes):
-            return iter(loader)
-    return _open_lazily(loader, changes)
+    if not at_once:
+        return _open_lazily(loader, changes)
+    with replaced(loader, **changes):
+        return iter(loader)
 
 
 def is_stock(loader: Any) -> bool:

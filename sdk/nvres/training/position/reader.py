@@ -18,16 +18,24 @@ _MAX_BATCHES_READ_AGAIN = 10_000
 
 
 class BatchReader:
-    """Serves one `Resume`, named by `owner`, between two restarts."""
+    """Serves one `Resume` or trainer, named by `owner`, between two restarts."""
 
     def __init__(
-        self, loop_state: LoopState, generators: Generators, owner: Hashable, runtime: Runtime
+        self,
+        loop_state: LoopState,
+        generators: Generators,
+        owner: Hashable,
+        runtime: Runtime,
+        *,
+        opens_at_once: bool = False,
     ) -> None:
+        """`opens_at_once` is for a trainer, which may draw between opening a loader and reading."""
         self.records = DataRecords(loop_state)
         self.is_behind = True
         """True until the first `read`, when the loader has yet to be read up to the position."""
         self._generators = generators
         self._opener = EpochOpener(self.records, generators, owner, runtime)
+        self._opener.opens_at_once = opens_at_once
         self._after_fetch: States = {}
         self._fetches = [n for n in self.records.names() if n.rpartition("/")[2].isdecimal()]
 

@@ -82,6 +82,7 @@ class EpochOpener:
         self._records, self._generators = records, generators
         self._owner, self._runtime = owner, runtime
         self.loader: Any = None
+        self.opens_at_once = False
         self.rounds_skipped = 0
         """How many batches of this epoch each worker was spared."""
 
@@ -136,7 +137,7 @@ class EpochOpener:
             changes["batch_sampler"] = sampler
         history.was_read_out = False
         self.rounds_skipped = unread // loader.num_workers if history.workers else 0
-        return loaders.open_loader(loader, **changes)
+        return loaders.open_loader(loader, changes, at_once=self.opens_at_once)
 
     def come_back(self, epoch: int, taken: int, *, reads_out: bool = False) -> Iterator[Any]:
         """The epoch's batches after those `taken`. The generators are left as they are now."""

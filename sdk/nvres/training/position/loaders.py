@@ -38,7 +38,9 @@ _Seed = tuple[str, bytes]
 _listening: "weakref.WeakValueDictionary[str, WorkerStates]" = weakref.WeakValueDictionary()
 
 
-def open_loader(loader: Iterable[Any], changes: dict[str, Any], *, at_once: bool) -> Iterator[Any]:
+def open_loader(
+    loader: Iterable[Any], changes: dict[str, Any], *, at_once: bool = False
+) -> Iterator[Any]:
     """Iterates over a loader. `changes` are DataLoader attributes that hold for this pass alone.
 
     A stock loader draws its seed when it is opened: `at_once`, or else with the first fetch.

@@ -253,7 +253,7 @@ def _open_seeded(loader: Any, epoch: int, skip: int, seed: int) -> Iterator[Any]
     changes = (
         {"batch_sampler": loaders.SkippingSampler(loader.batch_sampler, unread)} if unread else {}
     )
-    batches = loaders.open_loader(loader, **changes)
+    batches = loaders.open_loader(loader, changes)
     if skip:
         next(islice(batches, skip - unread - 1, None), None)
         return batches

@@ -76,6 +76,8 @@ def test_lightning_ends_with_the_same_weights(undisturbed, under_faults, tmp_pat
     """The first kill is in the first epoch, and the second in the validation that ends one."""
     run = under_faults(LIGHTNING, {}, "kill:0:forward:4 kill:1:evaluation:16")
     assert_nothing_lost(run, tmp_path, [0, 3, 16], undisturbed(LIGHTNING, {}))
+    assert len({path.parent for path in (tmp_path / "logs").rglob("*.ckpt")}) == 1
+    assert "not resumable" not in run.output
 
 
 @slow
@@ -192,7 +194,7 @@ def test_a_step_is_kept_though_its_callbacks_wait_for_the_dead_rank(
 ):
     run = under_faults(script, {}, "kill:1:callback:5")
     assert_nothing_lost(run, tmp_path, [0, 5], undisturbed(script, {}))
-    assert "The callbacks that had yet to end it are left out" in run.output
+    assert "the trainer's callbacks had not all run for that step" in run.output
 
 
 @slow

@@ -96,7 +96,7 @@ def test_a_fit_that_sigterm_ended_has_not_finished(start):
     assert run.wait() == 1
     last = final_status(run)
     assert last["state"] == "failed"
-    assert "was ended by SIGTERM after step 5" in last["outcome"]
+    assert "ended by SIGTERM after step 5" in last["outcome"]
 
 
 @slow

@@ -119,3 +119,12 @@ def test_the_job_after_one_that_was_restarted_is_a_run_of_its_own(command):
     run.order("finish")
     assert run.wait() == 0
     assert run.output.count("running the command again") == 1
+
+
+@slow
+def test_a_rank_that_dies_at_once_is_named_and_restarted(command):
+    run = command(
+        "nvres", "exec", "--max-restarts=1", "--", *SPAWN, env={"FAULTS": "kill:1:start:0"}
+    )
+    [restart] = rounds.trains(run, 1)["restarts"]
+    assert (restart["cause"], restart["ranks"]) == ("died", [1])

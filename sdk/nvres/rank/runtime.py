@@ -134,14 +134,17 @@ class Runtime:
         return True
 
     def _await_generation(self) -> None:
-        """Only the collector can say in which generation a rank that was started again is."""
+        """Only the collector can say in which generation a rank of `nvres exec` or Ray is.
+
+        And a fault that comes before the collector knows of the job would restart nothing.
+        """
         if not (self._was_welcomed.is_set() or self._has_waited):
             with suppress(UsageError):  # The link tells the user.
                 who = identity.identify(self.joining, last_resort=False)
-                if who and who.starter and who.starter.attempt != "0":
+                if who and who.starter:
                     self._has_waited = True
                     if not self._was_welcomed.wait(_WELCOME_SECONDS) and who.rank == 0:
-                        log.warning("the collector has yet to say where this job goes on from")
+                        log.warning("no collector has answered yet. Training goes on.")
 
     def disconnect(self, code: int = 0, *, is_exiting: bool = False) -> None:
         if self.needs_collector:

@@ -15,6 +15,7 @@ def train(rank=-1, size=-1, address=None):
     model.register_forward_hook(trouble.disturb)
     model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters())
+    trouble.fail_at("start", 0)
     while not trouble.is_over():
         model(torch.randn(2, 4)).sum().backward()
         optimizer.step()

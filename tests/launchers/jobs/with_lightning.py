@@ -79,8 +79,9 @@ if __name__ == "__main__":
     how = {"every_n_train_steps": save_every} if save_every else {"monitor": "loss"}
     defaults = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "enable_progress_bar": False}
     defaults |= {"max_epochs": 10**5 if is_endless else 3, "enable_model_summary": False}
+    saver = pl.callbacks.ModelCheckpoint(**how)
     pl.Trainer(
-        callbacks=[pl.callbacks.ModelCheckpoint("saved", **how)],
+        callbacks=[saver],
         logger=pl.loggers.CSVLogger("logs", flush_logs_every_n_steps=1),
         **defaults | given,
     ).fit(Model(), loader(32, shuffle=True), loader(8))

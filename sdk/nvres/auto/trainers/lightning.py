@@ -71,6 +71,7 @@ class _Fit:
                 self._keeper = Keeper.for_training(output, model, peers, self._runtime)
                 if self._keeper and (found := self._keeper.found):
                     offer_checkpoint(trainer, str(found.path / keeping.FILE))
+                    keeping.keep_checkpoint_folders(trainer, found)
 
     @contextmanager
     def training(self) -> Iterator[None]:

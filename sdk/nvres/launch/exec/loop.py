@@ -160,6 +160,8 @@ class JobLink:
         self._hello = NodeHello(job=job, host=identity.host_name(), node=id, runs_command=True)
         self._locator = Locator(job.key, discovery.chosen(), call.host, call.single_node)
         self._locator.find()
+        # That may be an earlier job's, and about to exit. Rank 0 then starts one, so we must not.
+        self._locator.host = None
         self.link = Link(self)
         self.link.start()
 

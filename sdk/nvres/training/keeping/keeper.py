@@ -324,7 +324,9 @@ class Keeper:
             except _WeightsChanged:
                 return f"the model had changed since step {last.step}, other than by an update"
         if path:
-            cut_short = "" if is_whole else ". The callbacks that had yet to end it are left out"
+            cut_short = (
+                "" if is_whole else "; the trainer's callbacks had not all run for that step"
+            )
             log.warning("kept step %d in %s%s", last.step, path, cut_short)
         return ""
 

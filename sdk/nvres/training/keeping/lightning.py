@@ -6,6 +6,7 @@ with the second half of that pass of Lightning's loop.
 
 import copy
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ from nvres.training.keeping.small_state import note_optimizer
 from nvres.training.position.loaders import is_stock
 
 FILE = "last.ckpt"
-_METRICS = "nvres-metrics.pt"
+_METRICS, _FOLDERS = "nvres-metrics.pt", "nvres-folders.pt"
 
 
 def check(trainer: Any) -> None:
@@ -56,6 +57,14 @@ def how_often_saved(trainer: Any) -> str | None:
     return None
 
 
+def keep_checkpoint_folders(trainer: Any, found: Found) -> None:
+    """In a new `version_N` folder, a ModelCheckpoint would forget which model is the best."""
+    folders = torch.load(found.path / _FOLDERS)
+    for saver, folder in zip(trainer.checkpoint_callbacks, folders, strict=False):
+        if folder and getattr(saver, "dirpath", "") is None:
+            saver.dirpath = folder
+
+
 class AfterUpdate:
     """It has to be the first callback. Like the next class, it is mixed into either package's."""
 
@@ -82,6 +91,8 @@ class KeepProgress:
     def installed(self) -> Iterator[None]:
         """Around the stage of `fit` that trains, when the checkpoint has been loaded."""
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        if self._found and self._found.state.loaders:  # Lightning's own resuming can't, ours can.
+            warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
         with ExitStack() as stack:
             stack.enter_context(following(self._choose))
             stack.enter_context(overridden(loop, "advance", self._advance))
@@ -155,6 +166,8 @@ class KeepProgress:
             checkpoint["loops"]["fit_loop"] = fit_loop
             checkpoint["callbacks"] |= callbacks
             torch.save(checkpoint, folder / FILE)
+            folders = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
+            torch.save([each and str(each) for each in folders], folder / _FOLDERS)
             torch.save(self._metrics(), folder / _METRICS)
 
         return write

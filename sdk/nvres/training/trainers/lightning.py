@@ -114,7 +114,7 @@ class LightningHooks:
 def report_sigterm(trainer: Any, error: BaseException | None) -> None:
     """Lightning answers SIGTERM by exiting with code 0, as if it had finished."""
     if isinstance(error, SystemExit) and trainer.received_sigterm:
-        get_runtime().report_cut_short(f"was ended by SIGTERM after step {trainer.global_step}")
+        get_runtime().report_cut_short(f"ended by SIGTERM after step {trainer.global_step}")
 
 
 def _last_checkpoint(trainer: Any) -> str:

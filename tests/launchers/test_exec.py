@@ -49,7 +49,8 @@ def test_input_output_descriptors_and_the_exit_code_pass_through(command, tmp_pa
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGPIPE])
 def test_it_dies_of_the_signal_that_the_command_died_of(command, number):
-    assert command(*EXEC, "sh", "-c", f"kill -{number} $$").wait() == -number
+    run = command(*EXEC, "sh", "-c", f"kill -{number} $$", preexec_fn=_heed_sigint)
+    assert run.wait() == -number
 
 
 def test_each_signal_arrives_once_whether_sent_to_it_or_to_its_group(command):
@@ -65,6 +66,7 @@ def test_each_signal_arrives_once_whether_sent_to_it_or_to_its_group(command):
 
 
 def _heed_sigint():
+    """Tests that a script has started with `&` inherit it as ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 

@@ -2,11 +2,13 @@
 
 import json
 import signal
+import sys
 
 import pytest
 import torch
 
 from nvres.training.keeping.folder import Kept, ProgressFolder, RankState
+from nvres.training.keeping.signals import handlers_put_off
 from nvres.training.keeping.trainings import Trainings
 from tests.launchers import rounds
 from tests.support.cli import final_status, nvres
@@ -73,8 +75,13 @@ def test_a_trainer_ends_with_the_same_weights_and_checkpoints(undisturbed, under
 
 
 def test_lightning_ends_with_the_same_weights(undisturbed, under_faults, tmp_path):
-    """The first kill is in the first epoch, and the second in the validation that ends one."""
-    run = under_faults(LIGHTNING, {}, "kill:0:forward:4 kill:1:evaluation:16")
+    """The first kill is in the first epoch, and the second in the validation that ends one.
+
+    The first survivor gets SIGTERM as it writes, and Lightning's handler of that raises.
+    """
+    run = under_faults(LIGHTNING, {}, "kill:0:forward:4 term:1:save:3 kill:1:evaluation:16")
+    assert (tmp_path / "term:1:save:3").exists()
+    assert "could not write" not in run.output
     assert_nothing_lost(run, tmp_path, [0, 3, 16], undisturbed(LIGHTNING, {}))
     assert len({path.parent for path in (tmp_path / "logs").rglob("*.ckpt")}) == 1
     assert "not resumable" not in run.output
@@ -226,6 +233,23 @@ def test_with_no_whole_replica_it_says_at_the_start_what_a_fault_costs(command, 
 def test_weights_that_a_forward_pass_has_changed_are_not_kept(under_faults):
     run = under_faults(LIGHTNING, {}, "kill:1:forward:4 drift")
     assert "lost 3 steps: the model had changed since step 3, other than by an update" in run.output
+
+
+def test_a_handler_that_exits_does_so_after_the_writing():
+    written = []
+
+    def write():
+        with handlers_put_off():
+            signal.raise_signal(signal.SIGUSR1)
+            written.append(True)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            write()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert written
 
 
 def test_no_training_is_given_anothers_folder(tmp_path):

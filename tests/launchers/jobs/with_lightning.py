@@ -55,6 +55,9 @@ class Model(pl.LightningModule):
         if "callback" in os.environ.get("FAULTS", ""):
             self.trainer.strategy.barrier()
 
+    def on_save_checkpoint(self, _):
+        trouble.fail_at("save", self.global_step)
+
     def validation_step(self, batch):
         trouble.fail_at("evaluation", self.global_step)
         self.log("error", self.net(batch).square().mean(), sync_dist=True)

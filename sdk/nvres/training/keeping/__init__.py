@@ -1,5 +1,5 @@
 """`--keep-progress`: a survivor of a fault writes the trainer's checkpoint for the next start.
 
 `keeper.py` decides when, `folder.py` has the files, and `batches.py` the place in the data.
-`transformers.py` and `lightning.py` know one trainer each.
+`signals.py` protects the writing. `transformers.py` and `lightning.py` know one trainer each.
 """

@@ -5,8 +5,6 @@ each replica holds the state of the last step, so nothing large is ever copied a
 The writing makes no collective, and may run on a thread while the training thread is stuck in one.
 """
 
-import ctypes
-import os
 import secrets
 import signal
 import threading
@@ -26,8 +24,8 @@ from nvres.rank import faults
 from nvres.rank.runtime import Runtime
 from nvres.rank.timing.watcher import SafeHook
 from nvres.torch_private import training_calls as calls
-from nvres.training.checkpoints.requests import DeferredSigterm
 from nvres.training.keeping.folder import NAME, Kept, ProgressFolder, RankState
+from nvres.training.keeping.signals import KeepOnSigterm, handlers_put_off
 from nvres.training.keeping.trainings import Trainings
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
@@ -173,16 +171,17 @@ class Keeper:
             stack.callback(_guarding.remove, self)
             self._other_loaders.open()
             stack.callback(self._other_loaders.close)
-            self._sigterm = stack.enter_context(closing(_Sigterm(self._keep_and_go_on)))
+            self._sigterm = stack.enter_context(closing(KeepOnSigterm(self._keep_and_go_on)))
             stack.callback(runtime.subscribe(Order, self._on_order))
             runtime.reports.declare(keeps_progress=True)
             try:
                 yield
             except BaseException:
-                with self._changed:
-                    self._has_failed = True
-                    self._changed.notify_all()
-                self.keep()
+                with handlers_put_off():
+                    with self._changed:
+                        self._has_failed = True
+                        self._changed.notify_all()
+                    self.keep()
                 raise
             finally:
                 with self._keeping:
@@ -369,27 +368,6 @@ def say_what_a_fault_costs(why: str, saves: str | None) -> None:
     log.warning(
         "--keep-progress: no rank holds the whole state (%s), so a fault costs %s", why, cost
     )
-
-
-class _Sigterm(DeferredSigterm):
-    """Has SIGTERM do what it would have, but lets it kill only once the state is written."""
-
-    def __init__(self, keep: Callable[[], None]) -> None:
-        self.was_sent, self._keep = False, keep
-        super().__init__(grace=0)
-
-    def _note(self, *_: object) -> None:
-        self.was_sent = True
-        super()._note()
-        if callable(self._previous):
-            self.deliver()
-
-    def _on_own_thread(self) -> None:
-        self._keep()
-        if not callable(self._previous):
-            # Python lets only the main thread put the default back, and that may be stuck.
-            ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _persistent_buffers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:

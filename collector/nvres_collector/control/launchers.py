@@ -12,7 +12,7 @@ from nvres_collector.control import inquiry
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
-from nvres_collector.control.restarts import Recovery, Trouble, in_words
+from nvres_collector.control.restarts import Recovery, Trouble
 
 _LEAST_SECONDS_TO_JOIN = 60.0
 _AS_ASKED = (None, 0, -Signals.SIGTERM, 128 + Signals.SIGTERM)
@@ -167,7 +167,7 @@ class LauncherHandler:
         if not nodes.has_enough():
             self._await_node()
         elif nodes.master and all(member.exited for member in job.members):
-            self._announce_restart("restarting all processes")
+            self._protocol.announce_restart("restarting all processes")
             before_restart()
             for member in job.members:
                 job.contact.forget(member)
@@ -276,13 +276,6 @@ class LauncherHandler:
         else:
             nodes.announce(f"{problem}; waiting up to {settings.node_timeout:g} s for another")
 
-    def _announce_restart(self, what: str) -> None:
-        job = self._job
-        if recovery := job.restarts.recovery:
-            used = job.state.budget.in_words() if recovery.charged else ""
-            what += f" for generation {job.generation}{used}"
-            job.nodes.announce(f"{what}: {in_words(recovery.record)}")
-
     # Replacing workers inside a Wrapper, while the survivors wait at the barrier
 
     def fill_gaps(self) -> bool:
@@ -390,4 +383,4 @@ class LauncherHandler:
         )
         job.contact.forget(old)
         job.restarts.amend(how="replaced")
-        self._announce_restart("replacing processes")
+        self._protocol.announce_restart("replacing processes")

@@ -67,6 +67,14 @@ class RestartProtocol:
         job.fire("restart_all")
         self.end_old_workers()
 
+    def announce_restart(self, what: str) -> None:
+        """In the log of whoever starts the new processes."""
+        job = self.job
+        if recovery := job.restarts.recovery:
+            used = job.state.budget.in_words() if recovery.charged else ""
+            what += f" for generation {job.generation}{used}"
+            job.nodes.announce(f"{what}: {in_words(recovery.record)}")
+
     def end_old_workers(self) -> None:
         """For a new launch, once they have given their evidence and kept their progress."""
         job, recovery = self.job, self.job.restarts.recovery

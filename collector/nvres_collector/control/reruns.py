@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nvres.wire.nodes import CommandStatus, Exited, Leaving
 from nvres.wire.restarts import Hello
 from nvres_collector.control.protocol import RestartProtocol
-from nvres_collector.control.restarts import Trouble, in_words
+from nvres_collector.control.restarts import Trouble
 
 EXEC_IS_AWAY = "its `nvres exec` does not answer; that has to run on the host of rank 0"
 _SECONDS_TO_ANSWER = 10.0
@@ -44,7 +44,8 @@ class RerunHandler:
         elif job.nodes.rerun != job.generation:
             protocol.end_old_workers()
             if self._old_ranks_are_gone():
-                self._order_rerun()
+                protocol.announce_restart("running the command again")
+                job.nodes.order_rerun(job.generation)
 
     def is_next_attempt(self, hello: Hello) -> bool:
         job, old, new = self._job, self._job.nodes.starter, hello.starter
@@ -79,14 +80,6 @@ class RerunHandler:
             member.exited or (member.ending and not job.contact.reaches_node_of(member))
             for member in job.members
         ) and not (job.restarts.recovery and job.restarts.recovery.needs_inquiry)
-
-    def _order_rerun(self) -> None:
-        job, recovery, budget = self._job, self._job.restarts.recovery, self._job.state.budget
-        assert recovery
-        used = budget.in_words() if recovery.charged else ""
-        what = f"running the command again for generation {job.generation}{used}"
-        job.nodes.announce(f"{what}: {in_words(recovery.record)}")
-        job.nodes.order_rerun(job.generation)
 
 
 def _how_it_ended(command: CommandStatus) -> str:

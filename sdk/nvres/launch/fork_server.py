@@ -155,9 +155,8 @@ def _serve(pipe: Connection, die_with_launcher: Callable[[], None]) -> Program |
     with suppress(NvresError):
         job_keys()  # Forked workers inherit them, whatever becomes of the home.
     is_preloaded = first.modules is not None and preload.preload(first.program, first.modules)
-    signals.prctl(
-        signals.SET_PARENT_DEATH_SIGNAL, 0, 0, 0, 0
-    )  # From here on there is cleaning up to do.
+    # From here on there is cleaning up to do.
+    signals.prctl(signals.SET_PARENT_DEATH_SIGNAL, 0, 0, 0, 0)
     die_with_server = signals.dying_with_this_process()
     if (request := _ForkLoop(pipe, queue).run()) is None:
         return None

@@ -81,8 +81,8 @@ def hooked(function: Function, hook: Hook) -> Function:
 
 def hook_data_loading(hook: Hook) -> None:
     loading = torch.utils.data.dataloader
-    hook_attribute(loading.DataLoader, "__iter__", hook)
-    hook_attribute(loading._BaseDataLoaderIter, "__next__", hook)
+    _hook_attribute(loading.DataLoader, "__iter__", hook)
+    _hook_attribute(loading._BaseDataLoaderIter, "__next__", hook)
 
 
 def hook_modules(hook: Hook, stack: Any, forward: object) -> None:
@@ -115,7 +115,7 @@ def _is_stock(module_call: Function) -> bool:
 
 def hook_backward(hook: Hook) -> None:
     """Hooks `backward()` and `grad()`. The hook's first argument holds the roots."""
-    hook_attribute(torch.autograd, "_engine_run_backward", hook)
+    _hook_attribute(torch.autograd, "_engine_run_backward", hook)
 
 
 @RECOMPUTATION.or_else(bool)
@@ -166,7 +166,7 @@ def hook_group_creation(hook: Hook) -> None:
 
 def hook_work(hook: Hook) -> None:
     """`isend`, `irecv` and asynchronous collectives return at once, and their `Work` waits."""
-    hook_attribute(torch.distributed.Work, "wait", hook)
+    _hook_attribute(torch.distributed.Work, "wait", hook)
 
 
 def hook_functional_waits(hook: Hook) -> None:
@@ -196,20 +196,20 @@ class _Kernel(functools.partial[Any]):
 
 def hook_pipeline_stages(hook: Hook) -> None:
     """The hook's first argument is a stage that is about to run a micro-batch."""
-    hook_attribute(sys.modules[PIPELINE_STAGES]._PipelineStageBase, "forward_one_chunk", hook)
+    _hook_attribute(sys.modules[PIPELINE_STAGES]._PipelineStageBase, "forward_one_chunk", hook)
 
 
 def hook_waiting_methods(module: str, hook: Hook) -> None:
     for owner, names in WAITING_METHODS[module].items():
         for name in names:
-            hook_attribute(getattr(sys.modules[module], owner), name, hook)
+            _hook_attribute(getattr(sys.modules[module], owner), name, hook)
 
 
 def hook_new_meshes(hook: Hook) -> None:
-    hook_attribute(torch.distributed.device_mesh.DeviceMesh, "__init__", hook)
+    _hook_attribute(torch.distributed.device_mesh.DeviceMesh, "__init__", hook)
 
 
-def hook_attribute(owner: object, name: str, hook: Hook) -> None:
+def _hook_attribute(owner: object, name: str, hook: Hook) -> None:
     setattr(owner, name, hooked(getattr(owner, name), hook))
 
 

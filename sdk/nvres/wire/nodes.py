@@ -182,7 +182,7 @@ class NodeOrder(Message, frozen=True):
     term: Count = 0
     """Each collector that takes the run over has a higher one."""
     generation: Count = 0
-    """For `nvres exec`, as is the next one."""
+    """For `nvres exec`, as are the next two."""
     rerun: Count = 0
     """The generation for which the command should have been started."""
     awaits_ranks: bool = False

@@ -1,1 +1,1 @@
-"""Other people's trainers: reporting their steps and saves, and keeping their progress."""
+"""Other people's trainers: reporting their steps and saves."""

@@ -9,6 +9,7 @@ import msgpack
 import msgspec
 
 from nvres.wire import (
+    fault_cost,
     memory,
     nodes,
     numerics,
@@ -40,6 +41,7 @@ FromRank = (
     | telemetry.Stack
     | stalls.Stalls
     | memory.MemoryGrowth
+    | fault_cost.FaultCost
     | numerics.Checksums
     | numerics.BadNumbers
     | straggler.DetectorSummary

@@ -3,7 +3,6 @@
 The disk is touched only if memory can't supply the state, so a restart outlasts its outages.
 """
 
-import pickle
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,38 +10,30 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nvres.generators import Generators, as_tensor
+from nvres.generators import Generators
 from nvres.log import log, warn_once
 from nvres.rank.errors import RestartAbort
 from nvres.rank.identity import Ticket, digest
-from nvres.rank.progress import Progress
 from nvres.rank.runtime import Runtime
 from nvres.training.checkpoints.contents import load_newest
 from nvres.training.checkpoints.folder import Folder
 from nvres.training.memory.backups import History
-from nvres.training.memory.guard import KeptState
-from nvres.training.memory.rollback import StateLost
-from nvres.training.memory.snapshots import (
-    StateSnapshot,
-    carried_forward,
-    check_complete,
+from nvres.training.memory.kept import KeptState
+from nvres.training.memory.own_state import (
     overlaid,
-    without_uncopied_gradients,
 )
+from nvres.training.memory.rollback import StateLost
 from nvres.training.peers import Peers
 from nvres.training.recovery_plans import (
     Inventory,
     RecoveryPlan,
     ranks_without_own_state,
     recovery_plans,
-    relay_routes,
 )
-from nvres.training.state.fingerprint import digest_of
-from nvres.training.state.objects import AsBuilt, Buffers, Objects
+from nvres.training.state.objects import AsBuilt, Objects
 from nvres.training.state.values import (
     BUFFERS,
     GENERATOR,
-    GRADIENTS,
     ObjectState,
     Position,
     Records,
@@ -51,11 +42,9 @@ from nvres.training.state.values import (
     digest_of_weights,
     layout_difference,
 )
+from nvres.training.transfer import Transfer
 from nvres.wire.errors import NvresError
 from nvres.wire.text import name_ranks
-
-_Key = tuple[str, str]
-"""An object's name, and the path of a tensor in its state."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +58,7 @@ class Recovered:
     version: StateVersion | None = None
     """Set if the state came from memory, in a world of the same size."""
     history: History = field(default_factory=dict)
-    """The snapshots of that version which this process holds."""
+    """The own states of that version which this process holds."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +90,8 @@ class StateRecovery:
     ) -> None:
         self._runtime = runtime
         self._objects, self._folder, self._peers, self._kept = objects, folder, peers, kept
+        if kept:
+            kept.take_up()
         self._now = {name: ObjectState.of(obj) for name, obj in objects.all.items()}
         trained = {id(parameter()) for parameter in kept.parameters} if kept else set()
         self._is_reused = not trained.isdisjoint(map(id, objects.parameters))
@@ -116,7 +107,10 @@ class StateRecovery:
 
     def run(self) -> Recovered:
         _check(self._reports)
-        found = self._from_memory() or self._from_disk() or self._fresh()
+        if (found := self._from_memory()) is None:
+            if self._kept:
+                self._kept.make_room()
+            found = self._from_disk() or self._fresh()
         self._now.clear()  # Frees what the optimizers are about to drop.
         if self._kept and found.source in ("checkpoint", "fresh"):
             loaded = found.state.objects.keys() - {BUFFERS}
@@ -156,22 +150,24 @@ class StateRecovery:
     def _from_memory(self) -> Recovered | None:
         saved = max((r.saved for r in self._reports if r.saved is not None), default=None)
         for plan in recovery_plans(self._inventories, sharded=self.is_sharded):
-            transfer = _Transfer(plan, self._kept, self._peers, self._runtime.progress)
+            transfer = Transfer(plan, self._kept, self._peers, self._runtime.progress)
             try:
-                snapshot = transfer.snapshot(self._objects.buffers)
+                own_state = transfer.own_state(self._objects.buffers)
             except StateLost as problem:
                 self._why_lost = self._why_lost or str(problem)
                 continue
             if saved is not None and saved > plan.version.step:
+                if self._kept:
+                    self._kept.move_to_host()
                 with suppress(NvresError):
                     if found := self._from_disk(after=plan.version.step):
                         return found
             state, live = transfer.state(), self._objects.all
             placed = {name: each.on_mesh_of(live[name]) for name, each in state.objects.items()}
             state = replace(state, objects=placed)
-            if snapshot:
-                state = overlaid(state, snapshot)
-            return self._as_recovered(plan, state, saved, is_own=bool(snapshot))
+            if own_state:
+                state = overlaid(state, own_state)
+            return self._as_recovered(plan, state, saved, is_own=bool(own_state))
         return None
 
     def _as_recovered(
@@ -182,7 +178,7 @@ class StateRecovery:
         source = "peer" if is_receiver else "memory"
         self._why_lost = f"gradients had been accumulating since step {plan.version.step}"
         if peers.rank == 0 and not plan.is_exact:
-            late = [rank for rank, (_, taken) in plan.snapshots.items() if taken != plan.version]
+            late = [rank for rank, (_, taken) in plan.own_states.items() if taken != plan.version]
             log.warning(
                 "%s did not run the end of step %d, which is taken to change there what it "
                 "changed on the other ranks",
@@ -307,129 +303,3 @@ def warn_of_rounding(models: Iterable[torch.nn.Module], world_size: int) -> None
             "DDP sums its first gradients in another order, so the weights now differ from an "
             "undisturbed run's by rounding; find_unused_parameters=True would prevent that",
         )
-
-
-class _Transfer:
-    """Brings each rank its own state, and the weights if it lacks them. All call each method."""
-
-    def __init__(
-        self, plan: RecoveryPlan, kept: KeptState | None, peers: Peers, progress: Progress
-    ) -> None:
-        self._plan, self._peers, self._progress = plan, peers, progress
-        self._history = kept.history if kept else {}
-        self._taken = kept.history.get(kept.rank, []) if kept else []
-        is_holder = peers.rank not in plan.receivers
-        self._own = kept.state if kept and is_holder else None
-
-    def snapshot(self, buffers: Buffers) -> StateSnapshot | None:
-        """Fetches this rank's snapshot if it needs one. Raises StateLost on all ranks or none."""
-        plan, peers = self._plan, self._peers
-        if not plan.snapshots:
-            return None
-        versions = {plan.version, *(version for _, version in plan.snapshots.values())}
-        mine = {s.version: s for s in self._taken if s.version in versions}
-        has_gradients = bool(self._own and self._own.objects[GRADIENTS].tensors)
-        base = peers.broadcast((mine, has_gradients), plan.donor)
-        theirs, has_gradients = (mine, has_gradients) if self._own else base
-        snapshot, problem, is_own = self._from_backup(), "", True
-        try:
-            if snapshot:
-                if not has_gradients:
-                    snapshot = without_uncopied_gradients(snapshot)
-                    theirs = {v: without_uncopied_gradients(s) for v, s in theirs.items()}
-                snapshot, is_own = _completed(snapshot, theirs, plan, buffers)
-        except StateLost as error:
-            snapshot, problem = None, f"rank {peers.rank}'s own state was lost, since {error}"
-        problem = peers.first(problem) or ""
-        if problem and plan.world_size == peers.size:
-            raise StateLost(problem)
-        if not is_own and peers.rank == 0:
-            log.warning("batch norm's running statistics are now those of a peer of rank 0")
-        return snapshot
-
-    def state(self) -> TrainingState:
-        """Returns this process's state if it has the weights, and otherwise fetches the donor's."""
-        plan, peers, own = self._plan, self._peers, self._own
-        if not plan.receivers:
-            assert own is not None
-            return own
-        given = own if peers.rank == plan.donor else None
-        outline = given and replace(
-            given, objects={name: each.mapped(_outline) for name, each in given.objects.items()}
-        )
-        state = peers.broadcast(outline, plan.donor)
-        assert state is not None
-        holders = [rank for rank in range(peers.size) if rank not in plan.receivers]
-        from_all = relay_routes(holders, plan.receivers)
-        from_donor = relay_routes([plan.donor], plan.receivers)
-        keys = [(name, path) for name, each in state.objects.items() for path in each.tensors]
-        common = self._held_alike(keys, senders=from_all.keys() - plan.receivers)
-        for name, path in keys:
-            route = (from_all if (name, path) in common else from_donor).get(peers.rank)
-            if route is None:
-                continue
-            tensors = state.objects[name].tensors
-            if own:
-                tensor = own.objects[name].tensors[path]
-            else:
-                tensor = tensors[path] = torch.empty_like(tensors[path], device="cpu")
-            peers.relay(tensor, route.source, route.targets)
-            self._progress.copied += tensor.nbytes
-        peers.barrier()  # A rank that hangs from here on is then seen to be the late one.
-        return own or state
-
-    def _from_backup(self) -> StateSnapshot | None:
-        peers, wanted = self._peers, sorted(self._plan.snapshots.items())
-        sent = {
-            rank: pickle.dumps(next(s for s in self._history[rank] if s.version == version), 5)
-            for rank, (backup, version) in wanted
-            if backup == peers.rank
-        }
-        sizes = peers.gather({rank: len(data) for rank, data in sent.items()})
-        data = sent.get(peers.rank)
-        for rank, (backup, _) in wanted:
-            if backup == peers.rank != rank:
-                peers.relay(as_tensor(sent[rank]), None, [rank])
-            elif rank == peers.rank != backup:
-                received = torch.empty(sizes[backup][rank], dtype=torch.uint8, device="cpu")
-                peers.relay(received, backup, [])
-                data = received.numpy().tobytes()
-        snapshot: StateSnapshot | None = pickle.loads(data) if data else None
-        return snapshot
-
-    def _held_alike(self, keys: list[_Key], senders: set[int]) -> set[_Key]:
-        """The tensors that are equal on every sender and the donor. Running statistics are not."""
-        donor, peers = self._plan.donor, self._peers
-        if senders == {donor} or not keys:
-            return set(keys)
-        mine = _digests(self._own) if self._own and peers.rank in senders | {donor} else None
-        donors = peers.broadcast(mine, donor)
-        assert donors is not None
-        differs = peers.maximum(*(int(mine is not None and mine.get(k) != donors[k]) for k in keys))
-        return {key for key, flag in zip(keys, differs, strict=True) if not flag}
-
-
-def _completed(
-    snapshot: StateSnapshot,
-    peers: dict[StateVersion, StateSnapshot],
-    plan: RecoveryPlan,
-    buffers: Buffers,
-) -> tuple[StateSnapshot, bool]:
-    """Brings a snapshot up to the plan's version. `peers` are those of the rank it is laid over."""
-    if not {snapshot.version, plan.version} <= peers.keys():
-        raise StateLost(f"it was stopped in step {snapshot.version.step}, which its peers finished")
-    if snapshot.version != plan.version:
-        snapshot = carried_forward(snapshot, peers[snapshot.version], peers[plan.version])
-    return snapshot, check_complete(snapshot, peers[plan.version], buffers)
-
-
-def _digests(state: TrainingState) -> dict[_Key, tuple[object, ...]]:
-    return {
-        (name, path): (tensor.shape, tensor.dtype, digest_of(tensor))
-        for name, each in state.objects.items()
-        for path, tensor in each.tensors.items()
-    }
-
-
-def _outline(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

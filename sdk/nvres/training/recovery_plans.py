@@ -20,8 +20,8 @@ class Inventory:
     rank: int | None = None
     world_size: int | None = None
     """Its rank and world size before the restart. Both are None for a new process."""
-    snapshots: dict[int, list[StateVersion]] = field(default_factory=dict)
-    """The versions that it holds of each rank's snapshots."""
+    own_states: dict[int, list[StateVersion]] = field(default_factory=dict)
+    """The versions that it holds of each rank's own states."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class RecoveryPlan:
     donor: int
     receivers: frozenset[int]
     """The ranks that get the weights from another rank."""
-    snapshots: dict[int, tuple[int, StateVersion]]
-    """For each rank that lacks its own state: the rank that has its snapshot, and the version."""
+    own_states: dict[int, tuple[int, StateVersion]]
+    """For each rank that lacks its own state: the rank that has a copy, and the version."""
     world_size: int
     """The world size when that state was taken."""
 
     @property
     def is_exact(self) -> bool:
         """False if a rank was stopped after its update, in a step that the others finished."""
-        return all(version == self.version for _, version in self.snapshots.values())
+        return all(version == self.version for _, version in self.own_states.values())
 
 
 def recovery_plans(inventories: Sequence[Inventory], *, sharded: bool) -> list[RecoveryPlan]:
@@ -56,7 +56,7 @@ def recovery_plans(inventories: Sequence[Inventory], *, sharded: bool) -> list[R
 
 def ranks_without_own_state(inventories: Sequence[Inventory]) -> list[int]:
     """The ranks of which no process has kept anything."""
-    kept = {rank for held in inventories for rank in (held.rank, *held.snapshots)}
+    kept = {rank for held in inventories for rank in (held.rank, *held.own_states)}
     return [rank for rank in range(len(inventories)) if rank not in kept]
 
 
@@ -73,17 +73,17 @@ def _plans_at(
         (each, held.rank == rank, backup, rank)
         for backup, held in enumerate(inventories)
         if held.world_size == size
-        for rank, versions in held.snapshots.items()
+        for rank, versions in held.own_states.items()
         for each in versions
         if each == version or _is_in_step_before(each, version)
     )
     best = {rank: (backup, each) for each, _, backup, rank in usable}
-    snapshots = {rank: best[rank] for rank in away if rank in best}
+    own_states = {rank: best[rank] for rank in away if rank in best}
     # In a world of another size no run is undisturbed, so a peer's own state will do.
-    if len(snapshots) == len(away) or size != len(inventories):
+    if len(own_states) == len(away) or size != len(inventories):
         receivers = frozenset(range(len(inventories))) - set(holders)
         for donor in holders[: _MAX_DONORS_TRIED if receivers else 1]:
-            yield RecoveryPlan(version, donor, receivers, snapshots, size)
+            yield RecoveryPlan(version, donor, receivers, own_states, size)
 
 
 def _is_in_step_before(earlier: StateVersion, version: StateVersion) -> bool:

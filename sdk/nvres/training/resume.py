@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ from nvres.torch_private.groups import default_group
 from nvres.training.checkpoints.contents import Staged, stage
 from nvres.training.checkpoints.folder import Folder
 from nvres.training.checkpoints.saving import CheckpointWriter, Saver
-from nvres.training.memory.guard import KeptState, StateKeeper, UpdateGuard
+from nvres.training.memory.guard import UpdateGuard
+from nvres.training.memory.kept import KeptState, StateKeeper
 from nvres.training.memory.rollback import Rollback
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
@@ -283,7 +284,8 @@ class _Attempt:
         self.end()
         kept = keeper.keep(history)
         self.loops.reset()
-        return replace(kept, saved=saver.writer.saved if saver else self._saved)
+        kept.saved = saver.writer.saved if saver else self._saved
+        return kept
 
     def end(self) -> None:
         self._ended = True
@@ -322,10 +324,15 @@ _kept: dict[Hashable, KeptState] = {}
 
 
 def _keep_states() -> None:
-    """Must precede the rerun, whose `DDP(model)` overwrites the weights with rank 0's."""
     while _running:
         key, attempt = _running.popitem()
         _kept[key] = attempt.keep_state()
+
+
+def _settle_states() -> None:
+    """Must precede the rerun, whose `DDP(model)` overwrites the weights with rank 0's."""
+    for kept in _kept.values():
+        kept.settle()
 
 
 def _forget_states() -> None:
@@ -335,4 +342,5 @@ def _forget_states() -> None:
 
 
 get_runtime().before_rerun.append(_keep_states)
+get_runtime().after_freeing.append(_settle_states)
 get_runtime().after_call.append(_forget_states)

@@ -17,26 +17,26 @@ def version(step, update=0, generation=0):
 
 
 def at(step, rank, size=2, generation=0, **kept):
-    """`kept` has, under names like rank0, the versions of the snapshots that this process keeps."""
-    snapshots = {int(name.removeprefix("rank")): versions for name, versions in kept.items()}
-    return Inventory(None if step is None else version(step, 0, generation), rank, size, snapshots)
+    """`kept` has, under names like rank0, the versions of own state that this process keeps."""
+    own_states = {int(name.removeprefix("rank")): versions for name, versions in kept.items()}
+    return Inventory(None if step is None else version(step, 0, generation), rank, size, own_states)
 
 
 def best(*inventories, sharded=False):
     return next(iter(recovery_plans(inventories, sharded=sharded)), None)
 
 
-def test_a_replacement_gets_its_own_snapshot_and_the_weights():
+def test_a_replacement_gets_its_own_state_and_the_weights():
     plan = best(Inventory(), at(5, 1, rank0=[version(4), version(5), version(5, 1)]))
     assert (plan.version, plan.donor, plan.receivers) == (version(5), 1, {0})
-    assert plan.snapshots == {0: (1, version(5))} and plan.is_exact
+    assert plan.own_states == {0: (1, version(5))} and plan.is_exact
 
 
 def test_a_step_that_some_rank_did_not_finish_is_taken_back_if_its_weights_are_there():
     ahead = at(6, 1, rank0=[version(5), version(5, 1)], rank1=[version(5), version(6)])
     assert best(at(5, 0), ahead).version == version(5)
     plan = best(Inventory(), ahead)
-    assert (plan.version, plan.snapshots, plan.is_exact) == (
+    assert (plan.version, plan.own_states, plan.is_exact) == (
         version(6),
         {0: (1, version(5, 1))},
         False,
@@ -62,7 +62,7 @@ def test_shards_are_of_use_only_all_together(other):
 
 
 @given(st.integers(1, 5), st.integers(1, 8), st.randoms())
-def test_a_rank_s_snapshots_outlive_its_host(host_count, each, chance):
+def test_a_rank_s_own_states_outlive_its_host(host_count, each, chance):
     hosts = [f"node{n}" for n in range(host_count)] * each
     chance.shuffle(hosts)
     for rank, ranks in enumerate(backup_ranks(hosts)):

@@ -274,6 +274,8 @@ class Call:
         process.drop_frames(self._error)
         self._error = self._result = None
         process.collect_garbage()
+        for callback in list(runtime.after_freeing):
+            callback()
         if self._is_active and not groups.IN_PLACE.is_on:
             # This torch may still remember the last run's groups.
             runtime.reports.declare(needs_new_process=True)

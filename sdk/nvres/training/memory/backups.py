@@ -1,4 +1,4 @@
-"""Keeps each rank's snapshots with two peers as well, on other hosts where there are any.
+"""Keeps each rank's own state with two peers as well, on other hosts where there are any.
 
 It uses plain sockets and no thread. What a rank has sent then lies in the kernel, where it arrives
 even if the rank is killed at its next line, and a peer can wait for it with a time limit.
@@ -23,21 +23,21 @@ from nvres.rank.errors import PeerIsOut
 from nvres.rank.restart import stores
 from nvres.rank.runtime import Runtime
 from nvres.training.memory.commit_votes import MAX_VOTES_AHEAD
-from nvres.training.memory.snapshots import StateSnapshot
+from nvres.training.memory.own_state import OwnState
 from nvres.training.peers import Peers
 from nvres.training.state.values import StateVersion
 
 _COPIES = 2
 _KEPT = 2 * (MAX_VOTES_AHEAD + 3)
 _KEPT_IF_LARGE = 6
-"""Enough for ranks that are a step apart. With large snapshots, no CPU runs ahead of its GPU."""
+"""Enough for ranks that are a step apart. With large own states, no CPU runs ahead of its GPU."""
 _CONNECT_SECONDS = 3.0
 _MAX_TIMEOUTS = 2
 _LENGTH = struct.Struct("!Q")
 _GREETING = struct.Struct("!16sI")
 
-History = dict[int, list[StateSnapshot]]
-"""The snapshots of each rank, the oldest first."""
+History = dict[int, list[OwnState]]
+"""The own states of each rank, the oldest first."""
 
 
 def backup_ranks(hosts: Sequence[str]) -> list[list[int]]:
@@ -52,10 +52,10 @@ def backup_ranks(hosts: Sequence[str]) -> list[list[int]]:
 
 class PeerBackups:
     def __init__(self, rank: int, history: History, runtime: Runtime) -> None:
-        """`history` has the snapshots of the recovered state that this process already holds."""
+        """`history` has the own states at the recovered version that this process already holds."""
         self.rank, self._runtime = rank, runtime
         self._kept = {owner: deque(each, _KEPT) for owner, each in history.items()}
-        self._sent: StateSnapshot | None = None
+        self._sent: OwnState | None = None
         self._outboxes: dict[socket.socket, bytearray] = {}
         self._sources: list[_Source] = []
         self._timeouts = 0
@@ -90,14 +90,14 @@ class PeerBackups:
                 reached.append(backup)
             self._accept(listener, token, sum(self.rank in each for each in peers.gather(reached)))
 
-    def send(self, snapshot: StateSnapshot) -> None:
+    def send(self, own_state: OwnState) -> None:
         """Sends the pieces that have changed, without blocking."""
         last = self._sent.pieces if self._sent else {}
-        changed = {key: piece for key, piece in snapshot.pieces.items() if piece != last.get(key)}
-        gone = [key for key in last if key not in snapshot.pieces]
-        data = pickle.dumps((tuple(snapshot.version), changed, gone, *snapshot[2:]), 5)
-        self._sent = snapshot
-        self._keep(self.rank, snapshot)
+        changed = {key: piece for key, piece in own_state.pieces.items() if piece != last.get(key)}
+        gone = [key for key in last if key not in own_state.pieces]
+        data = pickle.dumps((tuple(own_state.version), changed, gone, *own_state[2:]), 5)
+        self._sent = own_state
+        self._keep(self.rank, own_state)
         for outbox in self._outboxes.values():
             outbox += _LENGTH.pack(len(data)) + data
         self._exchange()
@@ -127,9 +127,9 @@ class PeerBackups:
             self._exchange()
         self._timeouts = self._timeouts + 1 if late or unsent else 0
 
-    def pairs(self) -> list[tuple[StateSnapshot, StateSnapshot]]:
-        """Each peer's newest snapshot, paired with this rank's own of the same version."""
-        own = {snapshot.version: snapshot for snapshot in self._kept.get(self.rank, ())}
+    def pairs(self) -> list[tuple[OwnState, OwnState]]:
+        """Each peer's newest own state, paired with this rank's own of the same version."""
+        own = {own_state.version: own_state for own_state in self._kept.get(self.rank, ())}
         newest = (source.last for source in self._sources if source.last)
         return [(own[theirs.version], theirs) for theirs in newest if theirs.version in own]
 
@@ -169,15 +169,15 @@ class PeerBackups:
             except OSError:
                 outbox.clear()  # That peer is gone, and its fault is reported elsewhere.
         for source in self._sources:
-            for snapshot in source.receive():
-                self._keep(source.rank, snapshot)
+            for own_state in source.receive():
+                self._keep(source.rank, own_state)
 
-    def _keep(self, owner: int, snapshot: StateSnapshot) -> None:
+    def _keep(self, owner: int, own_state: OwnState) -> None:
         kept = self._kept.setdefault(owner, deque(maxlen=_KEPT))
-        if kept and kept[-1].version.update and snapshot.version.update:
+        if kept and kept[-1].version.update and own_state.version.update:
             kept.pop()  # Only a step's last update can stand in for its end.
-        kept.append(snapshot)
-        while len(kept) > _KEPT_IF_LARGE and snapshot.is_large:
+        kept.append(own_state)
+        while len(kept) > _KEPT_IF_LARGE and own_state.is_large:
             kept.popleft()
 
     def _close_connections(self) -> None:
@@ -187,11 +187,11 @@ class PeerBackups:
 
 
 class _Source:
-    """A peer whose snapshots this rank keeps."""
+    """A peer whose own states this rank keeps."""
 
     def __init__(self, rank: int, sock: socket.socket) -> None:
         self.rank, self.sock = rank, sock
-        self.last: StateSnapshot | None = None
+        self.last: OwnState | None = None
         self.has_ended = False
         self._inbox = bytearray()
         sock.setblocking(False)
@@ -199,8 +199,8 @@ class _Source:
     def has_reached(self, version: StateVersion) -> bool:
         return self.last is not None and self.last.version >= version
 
-    def receive(self) -> list[StateSnapshot]:
-        inbox, snapshots, size = self._inbox, [], 1 << 16
+    def receive(self) -> list[OwnState]:
+        inbox, own_states, size = self._inbox, [], 1 << 16
         try:
             while not self.has_ended:
                 inbox += (data := self.sock.recv(size))
@@ -219,10 +219,10 @@ class _Source:
             pieces = (self.last.pieces if self.last else {}) | changed
             for key in gone:
                 pieces.pop(key, None)
-            self.last = StateSnapshot(StateVersion(*version), pieces, *rest)
-            snapshots.append(self.last)
+            self.last = OwnState(StateVersion(*version), pieces, *rest)
+            own_states.append(self.last)
             del inbox[:end]
-        return snapshots
+        return own_states
 
 
 def _after_fork() -> None:

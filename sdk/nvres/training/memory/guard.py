@@ -6,14 +6,11 @@ On a CPU, a collective that returns has succeeded. On GPUs a commit vote has to 
 """
 
 import math
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from nvres import api, device
@@ -24,16 +21,15 @@ from nvres.torch_private import nccl
 from nvres.torch_private.groups import default_group
 from nvres.training.memory.backups import History, PeerBackups
 from nvres.training.memory.commit_votes import MAX_VOTES_AHEAD, CommitVotes, UpdateSkipper
-from nvres.training.memory.rollback import Point, Rollback, StateLost
-from nvres.training.memory.snapshots import SnapshotTaker
+from nvres.training.memory.own_state import OwnStateReader
+from nvres.training.memory.rollback import Point, Rollback
 from nvres.training.peers import Peers
-from nvres.training.state.objects import AsBuilt
-from nvres.training.state.values import LoopState, Position, StateVersion, TrainingState
+from nvres.training.state.values import LoopState, Position, StateVersion
 
 # A restart waits only this long, since the step may be stuck in a collective with a lost peer.
 _HOLD_SECONDS = 1.0
 _PEER_SECONDS = 2.0
-_ReadLoopState = Callable[[], LoopState]
+ReadLoopState = Callable[[], LoopState]
 
 
 class UpdateGuard:
@@ -41,16 +37,16 @@ class UpdateGuard:
 
     The delay only saves work: `Rollback` decides whether the state is consistent. A rank gives up
     the last boundary's weights only once the peers that it backs up have come as far. So if one of
-    them is killed, this rank has the weights that go with that peer's last snapshot.
+    them is killed, this rank has the weights that go with that peer's last own state.
     """
 
     def __init__(
-        self, rollback: Rollback, backups: PeerBackups, loop_state: _ReadLoopState, runtime: Runtime
+        self, rollback: Rollback, backups: PeerBackups, loop_state: ReadLoopState, runtime: Runtime
     ) -> None:
         self.backups, self._interrupt, self._gate = backups, runtime.interrupt, runtime.gate
         self._rollback, self._loop_state = rollback, loop_state
         self._optimizers = rollback.objects.stepping
-        self._snapshots = SnapshotTaker(rollback)
+        self._own_states = OwnStateReader(rollback)
         self._hooks: list[Any] = []
         self._holding = self._has_peers = False
         self._gate.resumed.update(self._optimizers)
@@ -96,12 +92,12 @@ class UpdateGuard:
         self._version = version
 
     def history(self) -> History:
-        """Closes the backups after an abort, and returns the snapshots that this rank holds."""
+        """Closes the backups after an abort, and returns the own states that this rank holds."""
         history = self.backups.close()
         own = history.get(self.backups.rank, [])
         if own and own[-1].version.update:
             with suppress(Exception):  # An object may be unable to give its state in mid-step.
-                own[-1] = self._snapshots.amended(self._observe(own[-1].version, self._position))
+                own[-1] = self._own_states.amended(self._observe(own[-1].version, self._position))
         return history
 
     def votes_passed(self) -> int:
@@ -128,8 +124,8 @@ class UpdateGuard:
     def _send(self, point: Point) -> None:
         if self._has_peers:
             for ours, theirs in self.backups.pairs():
-                self._snapshots.compare(ours, theirs)
-            self.backups.send(self._snapshots.take(point))
+                self._own_states.compare(ours, theirs)
+            self.backups.send(self._own_states.take(point))
 
     def _wait(self, version: StateVersion | None, is_in_step: bool) -> None:
         if self._has_peers:
@@ -151,13 +147,13 @@ class UpdateGuard:
 
 
 class GpuUpdateGuard(UpdateGuard):
-    """Adds commit votes. A snapshot is sent before its vote, so a passed vote proves it was."""
+    """Adds commit votes. Own state is sent before its vote, so a passed vote proves it was."""
 
     def __init__(
         self,
         rollback: Rollback,
         backups: PeerBackups,
-        loop_state: _ReadLoopState,
+        loop_state: ReadLoopState,
         runtime: Runtime,
         votes: CommitVotes,
     ) -> None:
@@ -269,8 +265,8 @@ class GpuUpdateGuard(UpdateGuard):
             )
 
 
-def _guard_for(
-    rollback: Rollback, peers: Peers, history: History, loop_state: _ReadLoopState, runtime: Runtime
+def guard_for(
+    rollback: Rollback, peers: Peers, history: History, loop_state: ReadLoopState, runtime: Runtime
 ) -> UpdateGuard:
     """Makes the guard that suits this rank's device. Every rank calls it."""
     backups = PeerBackups(peers.rank, history, runtime)
@@ -283,87 +279,3 @@ def _guard_for(
         return UpdateGuard(rollback, backups, loop_state, runtime)
     votes = CommitVotes(index, None if votes_alone else world)
     return GpuUpdateGuard(rollback, backups, loop_state, runtime, votes)
-
-
-@dataclass(frozen=True)
-class KeptState:
-    """What a process holds from an abort until the next run has recovered."""
-
-    version: StateVersion | None
-    state: TrainingState | None
-    """None, like `version`, if the state was lost. `why_lost` then says why."""
-    why_lost: str
-    generation: int
-    rank: int
-    world_size: int
-    history: History
-    reached: int
-    """How many steps this rank had completed."""
-    parameters: list[weakref.ref[Tensor]]
-    """These show whether the next run trains the very same objects."""
-    as_built: AsBuilt
-    changed_early: set[int]
-    saved: int | None = None
-    """The step of the newest checkpoint."""
-
-
-class StateKeeper:
-    """Gives each boundary its version. Every rank makes one at the same point."""
-
-    def __init__(
-        self,
-        rollback: Rollback,
-        peers: Peers,
-        history: History,
-        loop_state: _ReadLoopState,
-        runtime: Runtime,
-    ) -> None:
-        self._rollback, self._peers = rollback, peers
-        self._generation, self._loops, self._completed = runtime.generation, 0, 0
-        runtime.gate.wait()  # DDP's broadcast of the weights may still be queued.
-        rollback.objects.gradients.note_boundary(ends_step=False)
-        self.guard = _guard_for(rollback, peers, history, loop_state, runtime)
-
-    def begin(self, version: StateVersion | None, position: Position) -> None:
-        """Takes the first savepoint. State that came from memory keeps its `version`."""
-        self._completed = position.step
-        self.guard.begin(version or StateVersion(self._generation, 0, position.step), position)
-
-    def at_boundary(self, position: Position, *, ends_step: bool) -> None:
-        self._loops += not ends_step
-        version = StateVersion(self._generation, self._loops, position.step)
-        # While gradients accumulate, the weights are still those of the last savepoint.
-        if self._rollback.objects.gradients.are_accumulating:
-            self.guard.skip_boundary(version)
-        else:
-            self.guard.at_boundary(version, position, ends_step=ends_step)
-        self._completed = position.step
-
-    def keep(self, history: History) -> KeptState:
-        """Rolls the objects back after an abort, and copies their state to host memory."""
-        rollback, objects, peers = self._rollback, self._rollback.objects, self._peers
-        version, state, why_lost, passed = None, None, "", 0
-        try:
-            passed = self.guard.votes_passed()
-            reached, found = rollback.roll_back(passed)
-            if non_finite := objects.as_built.non_finite(found.objects):
-                raise StateLost(f"after {reached.step} steps, {non_finite}")
-            states = {n: replace(s, layout=objects.layout(n, s)) for n, s in found.objects.items()}
-            version, state = reached, replace(found, objects=states)
-        except StateLost as problem:
-            why_lost = str(problem)
-        except Exception as error:
-            why_lost = f"rank {peers.rank} could not keep its state ({error})"
-        return KeptState(
-            version,
-            state,
-            why_lost,
-            self._generation,
-            peers.rank,
-            peers.size,
-            history,
-            max(rollback.step_after(passed), self._completed if rollback.is_last(passed) else 0),
-            [weakref.ref(each) for each in objects.parameters],
-            objects.as_built,
-            rollback.changed_early,
-        )

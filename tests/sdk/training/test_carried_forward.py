@@ -2,8 +2,8 @@
 
 import pytest
 
+from nvres.training.memory.own_state import OwnState, carried_forward
 from nvres.training.memory.rollback import StateLost
-from nvres.training.memory.snapshots import StateSnapshot, carried_forward
 from nvres.training.state.values import StateVersion
 
 RANDOM, QUEUE = ("loop", "generator/torch"), ("tensor", "nvres/buffers", "model.queue")
@@ -12,10 +12,10 @@ RANDOM, QUEUE = ("loop", "generator/torch"), ("tensor", "nvres/buffers", "model.
 def forward(key, own, peers_then, peers_now, *, has_changed_late=False):
     before, after = StateVersion(0, 1, 5, 1), StateVersion(0, 1, 6)
     late = frozenset([key] * has_changed_late)
-    mine = StateSnapshot(before, {key: (own, b"")}, late)
+    mine = OwnState(before, {key: (own, b"")}, late)
     theirs = (
-        StateSnapshot(before, {key: (peers_then, b"")}),
-        StateSnapshot(after, {key: (peers_now, b"")}),
+        OwnState(before, {key: (peers_then, b"")}),
+        OwnState(after, {key: (peers_now, b"")}),
     )
     return carried_forward(mine, *theirs).pieces[key][0]
 

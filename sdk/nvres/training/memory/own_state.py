@@ -36,7 +36,7 @@ Piece = tuple[int | None, Any]
 _UNCOPIED_GRADIENTS: Key = "digest", GRADIENTS
 
 
-class StateSnapshot(NamedTuple):
+class OwnState(NamedTuple):
     version: StateVersion
     pieces: dict[Key, Piece]
     late: frozenset[Key] = frozenset()
@@ -44,16 +44,16 @@ class StateSnapshot(NamedTuple):
     is_large: bool = False
 
 
-class SnapshotTaker:
-    """Takes this rank's snapshots, and learns which tensors they must carry in full."""
+class OwnStateReader:
+    """Takes this rank's own states, and learns which tensors they must carry in full."""
 
     def __init__(self, rollback: Rollback) -> None:
         self._rollback, self._buffers = rollback, rollback.objects.buffers
         self._differing: set[Key] = set()
         self._weights: dict[Key, Piece] = {}
-        self._last: StateSnapshot | None = None
+        self._last: OwnState | None = None
 
-    def take(self, point: Point) -> StateSnapshot:
+    def take(self, point: Point) -> OwnState:
         last, version = self._last, point.version
         ends_step = last is not None and version.update == 0 and version.step != last.version.step
         may_wait = version.update == 0 and (self._rollback.is_checking or not ends_step)
@@ -74,19 +74,19 @@ class SnapshotTaker:
         late = last.late if last else frozenset()
         if last and ends_step:
             late |= {key for key, piece in pieces.items() if _differ(piece, last.pieces.get(key))}
-        self._last = StateSnapshot(version, pieces, late, bool(self._differing))
+        self._last = OwnState(version, pieces, late, bool(self._differing))
         return self._last
 
-    def amended(self, point: Point) -> StateSnapshot:
-        """The last snapshot with what has changed since, for a rank that was stopped after it."""
+    def amended(self, point: Point) -> OwnState:
+        """The last own state with what has changed since, for a rank that was stopped after it."""
         last = self._last
         assert last is not None
         pieces = self.take(point).pieces
         changed = {key for key, piece in pieces.items() if _differ(piece, last.pieces.get(key))}
-        return StateSnapshot(last.version, pieces, last.late | changed)
+        return OwnState(last.version, pieces, last.late | changed)
 
-    def compare(self, ours: StateSnapshot, theirs: StateSnapshot) -> None:
-        """Compares two snapshots of one version, to learn which tensors no peer can supply."""
+    def compare(self, ours: OwnState, theirs: OwnState) -> None:
+        """Compares two own states of one version, to learn which tensors no peer can supply."""
         unsent = [k for k, (d, data) in ours.pieces.items() if data is None and k[0] == "tensor"]
         if found := {key for key in unsent if _differ(ours.pieces[key], theirs.pieces.get(key))}:
             # Sending running statistics would make every convolutional network wait for its GPU.
@@ -104,9 +104,7 @@ class SnapshotTaker:
         return digest, (tensor.dtype, tuple(tensor.shape), bytes_of(tensor))
 
 
-def carried_forward(
-    own: StateSnapshot, peers_then: StateSnapshot, peers_now: StateSnapshot
-) -> StateSnapshot:
+def carried_forward(own: OwnState, peers_then: OwnState, peers_now: OwnState) -> OwnState:
     """What `own` would have become by the end of a step that only a peer finished."""
     pieces = {}
     for key in own.pieces.keys() | peers_now.pieces.keys():
@@ -125,16 +123,16 @@ def carried_forward(
             piece = mine
         if piece is not None:
             pieces[key] = piece
-    return StateSnapshot(peers_now.version, pieces, own.late)
+    return OwnState(peers_now.version, pieces, own.late)
 
 
-def without_uncopied_gradients(snapshot: StateSnapshot) -> StateSnapshot:
+def without_uncopied_gradients(own_state: OwnState) -> OwnState:
     """Drops the digest of gradients that have turned out not to count."""
-    pieces = {key: piece for key, piece in snapshot.pieces.items() if key != _UNCOPIED_GRADIENTS}
-    return snapshot._replace(pieces=pieces)
+    pieces = {key: piece for key, piece in own_state.pieces.items() if key != _UNCOPIED_GRADIENTS}
+    return own_state._replace(pieces=pieces)
 
 
-def check_complete(own: StateSnapshot, peers: StateSnapshot, buffers: Buffers) -> bool:
+def check_complete(own: OwnState, peers: OwnState, buffers: Buffers) -> bool:
     """Raises unless the peer has what `own` lacks. False if that includes running statistics."""
     statistics = _running_statistics(buffers)
     unsent = {key: piece for key, piece in own.pieces.items() if piece[1] is None}
@@ -145,7 +143,7 @@ def check_complete(own: StateSnapshot, peers: StateSnapshot, buffers: Buffers) -
     return statistics.isdisjoint(unsent)
 
 
-def overlaid(state: TrainingState, own: StateSnapshot) -> TrainingState:
+def overlaid(state: TrainingState, own: OwnState) -> TrainingState:
     """A peer's state, with this rank's own pieces in place of the peer's."""
     loop_state, states = {}, dict(state.objects)
     for (kind, name, *_), (_digest, data) in own.pieces.items():

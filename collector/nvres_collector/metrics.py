@@ -52,6 +52,13 @@ def _costs(snapshot: Snapshot) -> LabelledValues:
         yield (kind,), max(costs, default=None)
 
 
+def _steps_at_risk(snapshot: Snapshot) -> LabelledValues:
+    if cost := snapshot.fault_cost:
+        yield ("rank",), cost.rank
+        yield ("all_ranks",), cost.all_ranks
+        yield ("host",), cost.host
+
+
 def _lowest_scores(snapshot: Snapshot) -> LabelledValues:
     scored = (
         (rank.score, rank.rank, rank.host)
@@ -102,6 +109,11 @@ _GAUGES: dict[str, tuple[str, tuple[str, ...], Reading]] = {
         "The share of step time that fixing the costliest finding of a kind would win back.",
         ("kind",),
         _costs,
+    ),
+    "nvres_fault_cost_steps": (
+        "The most completed steps that a fault would lose now.",
+        ("fault",),
+        _steps_at_risk,
     ),
     "nvres_last_restart_duration_seconds": (
         "How long the last restart took.",

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
-from nvres.wire.views import Finding, Restart
+from nvres.wire.views import FaultCostView, Finding, Restart
 from nvres_collector.metrics import EXPIRY_SECONDS, RANKS_PER_JOB, REASONS, Metrics
 from tests.support.journals import snapshot
 from tests.support.zygote import ROOT
@@ -74,6 +74,20 @@ def test_the_unknown_has_no_series_and_a_job_that_is_gone_expires(metrics, now):
     assert [s.labels["state"] for s in samples(metrics, "nvres_job_state") if s.value] == ["failed"]
     now[0] += EXPIRY_SECONDS
     assert "llama" not in scrape(metrics)
+
+
+def test_each_fault_that_a_job_can_have_has_its_cost(metrics):
+    def costs(cost):
+        metrics.publish(snapshot(1, fault_cost=cost))
+        return {s.labels["fault"]: s.value for s in samples(metrics, "nvres_fault_cost_steps")}
+
+    assert costs(FaultCostView(rank=0, all_ranks=2, host=9)) == {
+        "rank": 0,
+        "all_ranks": 2,
+        "host": 9,
+    }
+    assert costs(FaultCostView(rank=1, all_ranks=1)) == {"rank": 1, "all_ranks": 1}
+    assert costs(None) == {}
 
 
 def test_restart_counters_never_go_down(metrics):

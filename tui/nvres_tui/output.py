@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
-from nvres.wire import text
+from nvres.wire import fault_cost, text
 from nvres.wire.text import counted, finding_details, fold_stack, name_ranks, what_was_lost
-from nvres.wire.views import ENDED_STATES, Finding, RankView, Restart, Snapshot
+from nvres.wire.views import ENDED_STATES, FaultCostView, Finding, RankView, Restart, Snapshot
 from nvres_collector.views.selection import worst_first
 
 UNKNOWN = "-"
@@ -158,9 +158,16 @@ def _snapshot_header(snapshot: Snapshot, is_live: bool) -> list[str]:
         f"up to {local_time(snapshot.time)}",
         ", ".join(str(fact) for fact in facts if fact),
     ]
+    if snapshot.fault_cost:
+        lines.append(fault_cost_line(snapshot.fault_cost))
     if pending := snapshot.pending_restart:
         lines.append(f"A restart by {pending.asked_by} waits for the next checkpoint.")
     return lines + (snapshot.outcome or "").splitlines()
+
+
+def fault_cost_line(cost: FaultCostView) -> str:
+    figures = fault_cost.in_words(cost.rank, cost.all_ranks, cost.host).capitalize()
+    return f"{figures}: {cost.why.rstrip('.')}." if cost.why else f"{figures}."
 
 
 def _rank_row(view: RankView) -> tuple[object, ...]:

@@ -270,6 +270,7 @@ class Journal:
             world_size=record.world_size,
         )
         is_restarting = bool(state.restarts) and state.restarts[-1].state == "restarting"
+        is_current = last.generation == record.generation and not state.outcome
         return msgspec.structs.replace(
             last,
             state="restarting" if is_restarting and not state.outcome else record.state,
@@ -279,6 +280,7 @@ class Journal:
             restart_count=state.restart_count,
             pending_restart=last.pending_restart if state.pending else None,
             outcome=state.outcome.summary if state.outcome else None,
+            fault_cost=last.fault_cost if is_current else None,
         )
 
     def batches(self) -> Iterator[Batch]:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from msgspec.structs import astuple, replace
 
 from nvres.wire import operator
+from nvres.wire.fault_cost import FaultCost
 from nvres.wire.operator import Frame, Wanted
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import (
     ENDED_STATES,
+    FaultCostView,
     Finding,
     RankState,
     RankView,
@@ -119,6 +121,7 @@ class JobView:
             starting=states.count("starting"),
             silent_seconds=min(silences, default=None),
             stacks=_group_stacks(status)[:_MOST_STACKS] if status.hang else (),
+            fault_cost=_fault_cost(status),
         )
         self._cached = status, snapshot
         return snapshot
@@ -154,6 +157,19 @@ class JobView:
 
     def _score_of(self, rank: ProcessStatus) -> RankScore:
         return _UNSCORED if rank.rank is None else self._scores.ranks.get(rank.rank, _UNSCORED)
+
+
+def _fault_cost(status: JobStatus) -> FaultCostView | None:
+    cost = next((rank.symptom(FaultCost) for rank in status.ranks if rank.rank == 0), None)
+    if cost is None or cost.generation != status.generation or status.state in ENDED_STATES:
+        return None
+    return FaultCostView(
+        rank=cost.rank,
+        all_ranks=cost.all_ranks,
+        host=cost.host,
+        snapshot_every=cost.snapshot_every,
+        why=cost.why,
+    )
 
 
 def _rank_states(status: JobStatus) -> list[RankState]:

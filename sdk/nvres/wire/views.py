@@ -174,6 +174,21 @@ class PendingRestart(View, frozen=True, kw_only=True):
     exclude_hosts: tuple[str, ...] = ()
 
 
+class FaultCostView(View, frozen=True, kw_only=True):
+    """The most completed steps that each kind of fault would lose now."""
+
+    rank: int
+    """If one rank is killed."""
+    all_ranks: int
+    """If all processes restart."""
+    host: int | None = None
+    """If one host is lost. None in a job on one host."""
+    snapshot_every: int | None = None
+    """The steps between snapshots of the training state. None while none are taken."""
+    why: str = ""
+    """Why any figure is above 1, and what would change that."""
+
+
 class Snapshot(View, frozen=True, kw_only=True):
     schema: int = 1
     job: str
@@ -218,6 +233,8 @@ class Snapshot(View, frozen=True, kw_only=True):
     """The job has yet to say where it goes on from after the last restart."""
     starting: int = 0
     """How many ranks have been launched, and have not been heard yet."""
+    fault_cost: FaultCostView | None = None
+    """None if the job has ended, or has not said since its last restart."""
 
 
 class JobSummary(View, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from nvres.wire import codec
+from nvres.wire.fault_cost import FaultCost
 from nvres.wire.operator import (
     Cell,
     GetEvents,
@@ -69,6 +70,27 @@ def test_a_frame_shows_a_decision_at_once():
     job = frame(scene).job
     assert (job.state, job.generation, job.restart_count) == ("restarting", 1, 1)
     assert frame(scene.end("out of memory")).job.cannot_restart
+
+
+def test_what_a_fault_costs_lasts_until_a_restart_or_the_end():
+    scene = Scene().run()
+    assert scene.snapshot().fault_cost is None
+    figures = {"rank": 1, "all_ranks": 2, "host": 12, "snapshot_every": 2, "why": "slow links"}
+    scene.hear(FaultCost(0, **figures))
+    assert msgspec.to_builtins(frame(scene).job.fault_cost) == figures
+    assert scene.crash(1, resume_from=4).snapshot().fault_cost is None
+    scene.hear(FaultCost(1, rank=3))
+    assert scene.snapshot().fault_cost.rank == 3
+    assert scene.end().snapshot().fault_cost is None
+
+
+def test_what_a_fault_costs_comes_from_the_rank_that_is_now_rank_0():
+    scene = Scene().run()
+    scene.hear(FaultCost(0, rank=7))
+    force(scene.members[0], rank=None)
+    force(scene.members[3], rank=0)
+    scene.presence(3).symptoms = (FaultCost(0, rank=1),)
+    assert scene.snapshot().fault_cost.rank == 1
 
 
 def test_a_frame_says_which_restarts_would_be_refused():

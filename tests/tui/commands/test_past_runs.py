@@ -8,10 +8,10 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from nvres.wire.nodes import Outcome
-from nvres.wire.views import Finding, Restart
+from nvres.wire.views import FaultCostView, Finding, Restart
 from nvres_collector.control.status import RankTimings
 from nvres_tui.output import restart_lines
 from tests.support.journals import START, event, record, snapshot, state, timings
@@ -62,6 +62,31 @@ def test_a_run_that_lost_its_collector_is_not_passed_off_as_running(nvres):
     assert [each["cause"] for each in last["restarts"]] == ["died"]
     assert nvres("status", "llama").out.startswith("llama: restarting when last recorded")
     assert "no collector" in nvres("jobs").out
+
+
+@pytest.mark.parametrize(
+    ("cost", "line"),
+    [
+        (FaultCostView(rank=0, all_ranks=0), "A fault costs no step."),
+        (FaultCostView(rank=1, all_ranks=1, host=1), "A fault costs up to 1 step."),
+        (
+            FaultCostView(rank=1, all_ranks=2, host=1200, why=f"NVRES_X is\n{NASTY}"),
+            "A killed rank costs up to 1 step, a restart of all processes up to 2, "
+            "and a lost host up to 1,200: NVRES_X is [bold]?[2J???.",
+        ),
+    ],
+)
+def test_status_says_what_a_fault_would_cost(nvres, cost, line):
+    record(state(), [snapshot(5, fault_cost=cost)])
+    assert line in nvres("status", "llama").out.splitlines()
+    assert nvres("status", "llama", "--json").json["fault_cost"] == asdict(cost)
+
+
+@pytest.mark.parametrize("since", [{"generation": 1}, {"ended": True}], ids=["restart", "end"])
+def test_what_a_fault_would_cost_does_not_outlast(nvres, since):
+    record(state(**since), [snapshot(5, fault_cost=FaultCostView(rank=1, all_ranks=1))])
+    assert "fault" not in nvres("status", "llama").out
+    assert nvres("status", "llama", "--json").json["fault_cost"] is None
 
 
 def test_text_from_a_job_stays_text_and_nan_is_null(nvres):

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nvres.wire.address import Address
+from nvres.wire.fault_cost import FaultCost
 from nvres_collector.journal import Journal
 from nvres_tui.client import Unreachable
 from nvres_tui.dashboard.app import JobDirectory
@@ -70,6 +71,14 @@ async def test_thousands_of_ranks():
     async with viewing(SceneSource(scene), clock=still) as viewer:
         await shows(viewer, "many-ranks")
         await shows(viewer, "many-heat", "2")
+
+
+async def test_what_a_fault_would_cost():
+    scene = troubled()
+    why = "snapshots need 12 GiB on node001, which has 9 GiB; raise NVRES_SNAPSHOT_MEMORY"
+    scene.hear(FaultCost(1, rank=0, all_ranks=36, host=1036, why=why))
+    async with viewing(SceneSource(scene), clock=still) as viewer:
+        await shows(viewer, "at-risk", "3")
 
 
 async def test_a_hang_and_its_restart():

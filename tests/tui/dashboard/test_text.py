@@ -8,6 +8,7 @@ from rich.cells import cell_len
 
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
+from nvres.wire.fault_cost import FaultCost
 from nvres.wire.telemetry import GpuReading, Health
 from nvres.wire.views import Finding, RankView
 from nvres_collector.analysis.scorer import SectionTime
@@ -44,6 +45,7 @@ async def test_brackets_escapes_and_newlines_stay_plain_text_everywhere():
     scene.run().hang(1).fail_check(1, ODD, ODD).crash(1, 0, ODD)
     scene.find(Finding(kind="hang", section=ODD, cost=2, summary=ODD, advice=ODD, evidence=(ODD,)))
     scene.presence(1).stack = ODD
+    scene.hear(FaultCost(1, why=ODD))
     source = SceneSource(scene)
     jobs = [LiveJob(Address("node000", 7411), scene.summary(), True)]
 
@@ -60,6 +62,7 @@ async def test_brackets_escapes_and_newlines_stay_plain_text_everywhere():
         await plain("enter", then=f"FAIL {SHOWN}")
         await plain("2", then=f"rank 1 on {SHOWN}")
         await plain("3", then=f"→ {SHOWN}")
+        await plain(then=f"costs no step: {SHOWN}")
         await plain("4", then=f"HUNG {SHOWN}")
         await plain("5", "down", then=f"host {SHOWN}")
         await plain("1", "R", "4", then=f"without host {SHOWN}")

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
+from nvres.wire.fault_cost import FaultCost
 from nvres.wire.views import Finding
 from nvres_collector.journal import Journal
 from nvres_tui.dashboard.app import JobDirectory
@@ -244,6 +245,20 @@ async def test_a_rank_that_was_left_out_comes_last():
     async with viewing(SceneSource(scene.run())) as viewer:
         await viewer.on_rank(1)
         await viewer.sees("(0) node000 excluded")
+
+
+async def test_steps_at_risk_are_marked_when_they_are_over_a_minute_and_could_be_fewer():
+    source = SceneSource(scene := Scene().run())
+    async with viewing(source) as viewer:
+        for steps, step_seconds, shown in (240, 0.25, "240"), (241, 0.25, "▲241"), (1, 90, "1"):
+            with source.lock:
+                scene.analysis = replace(scene.analysis, step_seconds=step_seconds)
+                scene.hear(FaultCost(0, all_ranks=steps))
+                scene.analyse()
+            await viewer.sees(f"at risk {shown} ")
+        with source.lock:
+            scene.end()
+        await viewer.loses("at risk")
 
 
 async def test_trends_give_way_to_long_figures():

@@ -1,4 +1,4 @@
-"""What is wrong, with evidence, cost and advice, and then what could not be judged."""
+"""What is wrong, with evidence and advice; what was not judged; and what a fault would cost."""
 
 from functools import lru_cache
 
@@ -11,6 +11,7 @@ from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import collective_lines, stack_lines
 from nvres_tui.dashboard.text import BLANK, BOLD, DIM, line, paragraph
 from nvres_tui.dashboard.widgets import CursorList, ListPanel
+from nvres_tui.output import fault_cost_line
 
 _STACK_LINES = 4
 
@@ -45,6 +46,8 @@ class FindingList(ListPanel):
         notes = [] if findings else [line((" None.", DIM)), BLANK]
         for note in job.notes if job else ():
             notes += paragraph(note, width, lead=(" not judged  ", DIM))
+        if job and job.fault_cost:
+            notes += paragraph(fault_cost_line(job.fault_cost), width, lead=(" at risk     ", DIM))
         # A finding in an old journal has no id.
         items = {each.id or n: _item(each, width) for n, each in enumerate(findings)}
         self.show(items, self.item(*notes))

@@ -15,6 +15,7 @@ from nvres_tui.dashboard.widgets import TextView
 WIDE = 160
 """From this many columns, the headline needs one line and panels stand side by side."""
 _MARKS = {GOOD: "✓", WARN: "▲", BAD: "▲"}
+_HIGH_COST_SECONDS = 60
 
 
 class Headline(NamedTuple):
@@ -65,6 +66,7 @@ def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
         line(" ", (" SIMULATED ", f"{text.HEADING} reverse")) if job.simulated else "",
         labelled("  ranks", ranks, text.WARN_BOLD if _missing(job) and not state.is_over else BOLD),
         labelled("  step", text.number(job.step), BOLD),
+        _at_risk(job),
     )
     right = line(_freshness(state, job))
     room = width - right.cell_length
@@ -74,6 +76,17 @@ def _title(state: ScreenState, job: Snapshot, width: int) -> Content:
         if left.cell_length + extra.cell_length + 3 < room:
             left = line(left, extra)
     return text.spread(left, right, width)
+
+
+def _at_risk(job: Snapshot) -> Content:
+    """The steps that the costliest fault would lose."""
+    if (cost := job.fault_cost) is None:
+        return text.BLANK
+    steps = max(cost.rank, cost.all_ranks, cost.host or 0)
+    # No setting brings the cost below one step, however long that takes.
+    if steps > 1 and steps * (job.step_seconds or 0) > _HIGH_COST_SECONDS:
+        return labelled("  at risk", f"{_MARKS[WARN]}{text.number(steps)}", text.WARN_BOLD)
+    return labelled("  at risk", text.number(steps), BOLD)
 
 
 def _missing(job: Snapshot) -> int:

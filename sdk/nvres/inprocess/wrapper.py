@@ -152,6 +152,7 @@ class _HookedFunction:
         self._reports, self._body, self._hooks = runtime.reports, body, hooks
         self._state = State(runtime.identity.rank, runtime.identity.world_size)
         self.keeps_placement = is_builtin(hooks.rank_assignment)
+        self.has_finalizer = hooks.finalize is not None
 
     def assignment_keys(self) -> tuple[str, ...]:
         return keys_of(self._hooks.rank_assignment, self._state)

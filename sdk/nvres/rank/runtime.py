@@ -64,7 +64,7 @@ class Runtime:
         self.before_rerun: list[Callable[[], None]] = []
         """Called on the main thread once the function is out and its communicators are aborted."""
         self.after_freeing: list[Callable[[], None]] = []
-        """Called after those, once the last run's objects are freed and before the next begins."""
+        """Called once the last run's objects are freed, and also before a finalize hook."""
         self.after_call: list[Callable[[], None]] = []
         """Called when a call of a Wrapper ends, however it does."""
         self.keeps_random_start = False

@@ -164,7 +164,12 @@ def forget_groups() -> None:
         getattr(c10d._world, name).clear()
     c10d._unregister_all_process_groups()
     c10d._world.group_count = 0
-    # Meshes of different generations compare equal, so cached shardings would outlive theirs.
+    forget_shardings()
+
+
+@groups.IN_PLACE.guard()
+def forget_shardings() -> None:
+    """Meshes of different generations compare equal, so cached shardings would outlive theirs."""
     if tensors := sys.modules.get("torch.distributed.tensor"):
         tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
         if torch.__version__ >= "2.10.0a0":

@@ -13,6 +13,9 @@ from nvres.torch_private.fallback import Feature, nothing
 
 _BULK = Feature("handling tensors in bulk", instead="Resume handles them one by one")
 _VERSIONS = Feature("reading tensors' versions", instead="Resume takes each to have changed")
+_SHARING = Feature(
+    "telling who shares a tensor's memory", instead="A restart copies the whole state to the host"
+)
 _SCALER = Feature(
     "resetting a GradScaler", instead="One that outlives a restart may raise an error"
 )
@@ -67,6 +70,28 @@ def version_of(tensor: Tensor) -> object:
 def identities(tensors: Sequence[Tensor]) -> list[tuple[int, object]]:
     """The id and version of each, which change when a tensor is replaced or modified."""
     return [(id(tensor), version_of(tensor)) for tensor in tensors]
+
+
+@_SHARING.or_else(nothing)
+def count_sharers(storage: torch.UntypedStorage) -> int | None:
+    """How many tensors use this memory, in Python or in C++."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself counts too.
+
+
+@_SHARING.or_else(nothing)
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the tensor's memory until either is written to, or gives its address."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Its allocator does not support that, as with pinned memory.
+        return None
+
+
+@_SHARING.or_else(lambda tensor, copy: False)
+def is_unwritten(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether a tensor still shares its memory with its `copy_on_write`."""
+    address_of = torch._C._data_address  # type: ignore[attr-defined]
+    return int(address_of(tensor)) == int(address_of(copy))
 
 
 @torch.no_grad()

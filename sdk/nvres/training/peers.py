@@ -1,6 +1,6 @@
 """Small collectives on the CPU, which also work for a process that has no group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -61,18 +61,23 @@ class Peers:
 
     def relay(self, tensor: torch.Tensor, source: int | None, targets: Sequence[int]) -> None:
         """Fills the tensor from `source`, if there is one, and then sends it to each target."""
-        if not tensor.numel():
-            return
-        group, raw = self.group, [as_bytes(tensor)]
+        if source is not None:
+            self.receive({source: tensor})
+        for target in targets:
+            self._exchange(self.group.send, {target: tensor})
 
+    def receive(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Fills each tensor from the rank that it is listed under, all at the same time."""
+        self._exchange(self.group.recv, tensors)
+
+    def _exchange(self, begin: Callable[..., Any], tensors: Mapping[int, torch.Tensor]) -> None:
         def transfer() -> None:
-            if source is not None:
-                group.recv(raw, source, _RELAY_TAG).wait()
-            for target in targets:
-                group.send(raw, target, _RELAY_TAG).wait()
+            raw = {rank: as_bytes(tensor) for rank, tensor in tensors.items() if tensor.numel()}
+            for work in [begin([data], rank, _RELAY_TAG) for rank, data in raw.items()]:
+                work.wait()
 
         # Gloo never wakes a rank whose peer dies in the middle of a tensor.
-        with groups.uncounted(group):
+        with groups.uncounted(self.group):
             BackgroundCall(transfer, "transfer").result()
 
     def maximum(self, *numbers: int) -> list[int]:

@@ -3,12 +3,13 @@
 Every rank works this out by itself from the same inventories, so nothing here communicates.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nvres.training.state.values import StateVersion
 
 _MAX_DONORS_TRIED = 2
+_MAX_STRIPES = 4
 
 
 @dataclass(frozen=True)
@@ -119,3 +120,13 @@ def relay_routes(holders: Iterable[int], receivers: Iterable[int]) -> dict[int, 
         rank: Route(sources.get(rank), tuple(targets.get(rank, ())))
         for rank in sources.keys() | targets.keys()
     }
+
+
+def striped_routes(holders: Sequence[int], receivers: Collection[int]) -> list[dict[int, Route]]:
+    """The routes of each stripe of a tensor, so that a receiver draws on several holders at once.
+
+    There are several stripes only if each has holders of its own for all receivers. So a holder
+    sends one stripe at most, and a rank that passes something on has just one.
+    """
+    count = max(1, min(_MAX_STRIPES, len(holders) // len(receivers)))
+    return [relay_routes(holders[stripe::count], receivers) for stripe in range(count)]

@@ -4,11 +4,12 @@ import pickle
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from nvres.generators import as_tensor
 from nvres.log import log
 from nvres.rank.progress import Progress
-from nvres.training.memory.kept import KeptState
+from nvres.training.memory.kept import KeptState, TensorKey
 from nvres.training.memory.own_state import (
     OwnState,
     carried_forward,
@@ -17,20 +18,9 @@ from nvres.training.memory.own_state import (
 )
 from nvres.training.memory.rollback import StateLost
 from nvres.training.peers import Peers
-from nvres.training.recovery_plans import (
-    RecoveryPlan,
-    relay_routes,
-)
-from nvres.training.state.fingerprint import digest_of
+from nvres.training.recovery_plans import RecoveryPlan, Route, striped_routes
 from nvres.training.state.objects import Buffers
-from nvres.training.state.values import (
-    GRADIENTS,
-    StateVersion,
-    TrainingState,
-)
-
-_Key = tuple[str, str]
-"""An object's name, and the path of a tensor in its state."""
+from nvres.training.state.values import GRADIENTS, StateVersion, TrainingState
 
 
 class Transfer:
@@ -39,7 +29,7 @@ class Transfer:
     def __init__(
         self, plan: RecoveryPlan, kept: KeptState | None, peers: Peers, progress: Progress
     ) -> None:
-        self._plan, self._peers, self._progress = plan, peers, progress
+        self._plan, self._kept, self._peers, self._progress = plan, kept, peers, progress
         self._history = kept.history if kept else {}
         self._taken = kept.history.get(kept.rank, []) if kept else []
         is_holder = peers.rank not in plan.receivers
@@ -84,23 +74,40 @@ class Transfer:
         state = peers.broadcast(outline, plan.donor)
         assert state is not None
         holders = [rank for rank in range(peers.size) if rank not in plan.receivers]
-        from_all = relay_routes(holders, plan.receivers)
-        from_donor = relay_routes([plan.donor], plan.receivers)
+        from_all = striped_routes(holders, plan.receivers)
+        from_donor = striped_routes([plan.donor], plan.receivers)
         keys = [(name, path) for name, each in state.objects.items() for path in each.tensors]
-        common = self._held_alike(keys, senders=from_all.keys() - plan.receivers)
+        common = self._held_alike(keys, senders=set[int]().union(*from_all) - plan.receivers)
+        if self._kept and not own:
+            self._kept.make_room()
         for name, path in keys:
-            route = (from_all if (name, path) in common else from_donor).get(peers.rank)
-            if route is None:
-                continue
-            tensors = state.objects[name].tensors
+            routes = from_all if (name, path) in common else from_donor
             if own:
-                tensor = own.objects[name].tensors[path]
+                self._send(own.objects[name].tensors.get(path), routes)
             else:
-                tensor = tensors[path] = torch.empty_like(tensors[path], device="cpu")
-            peers.relay(tensor, route.source, route.targets)
-            self._progress.copied += tensor.nbytes
+                tensors = state.objects[name].tensors
+                tensors[path] = self._receive(tensors[path], routes)
         peers.barrier()  # A rank that hangs from here on is then seen to be the late one.
         return own or state
+
+    def _send(self, tensor: Tensor | None, routes: list[dict[int, Route]]) -> None:
+        """A holder that has no part in the routes may lack the tensor."""
+        for number, of_stripe in enumerate(routes):
+            if route := of_stripe.get(self._peers.rank):
+                assert tensor is not None
+                stripe = _stripes(tensor, len(routes))[number].cpu()
+                self._peers.relay(stripe, None, route.targets)
+                self._progress.copied += stripe.nbytes
+
+    def _receive(self, outline: Tensor, routes: list[dict[int, Route]]) -> Tensor:
+        tensor, peers = torch.empty_like(outline, device="cpu"), self._peers
+        mine = [of_stripe[peers.rank] for of_stripe in routes]
+        stripes = list(zip(mine, _stripes(tensor, len(mine)), strict=True))
+        peers.receive({r.source: stripe for r, stripe in stripes if r.source is not None})
+        for route, stripe in stripes:
+            peers.relay(stripe, None, route.targets)
+        self._progress.copied += tensor.nbytes
+        return tensor
 
     def _from_backup(self) -> OwnState | None:
         peers, wanted = self._peers, sorted(self._plan.own_states.items())
@@ -121,16 +128,18 @@ class Transfer:
         own_state: OwnState | None = pickle.loads(data) if data else None
         return own_state
 
-    def _held_alike(self, keys: list[_Key], senders: set[int]) -> set[_Key]:
-        """The tensors that are equal on every sender and the donor. Running statistics are not."""
+    def _held_alike(self, keys: list[TensorKey], senders: set[int]) -> set[TensorKey]:
+        """The weights that are equal on every sender and the donor."""
         donor, peers = self._plan.donor, self._peers
         if senders == {donor} or not keys:
             return set(keys)
-        mine = _digests(self._own) if self._own and peers.rank in senders | {donor} else None
+        mine = self._kept.digests if self._kept and peers.rank in senders | {donor} else None
         donors = peers.broadcast(mine, donor)
         assert donors is not None
-        differs = peers.maximum(*(int(mine is not None and mine.get(k) != donors[k]) for k in keys))
-        return {key for key, flag in zip(keys, differs, strict=True) if not flag}
+        differs = peers.maximum(
+            *(int(mine is not None and mine.get(k) != donors.get(k)) for k in keys)
+        )
+        return {key for key, flag in zip(keys, differs, strict=True) if key in donors and not flag}
 
 
 def _completed(
@@ -149,13 +158,10 @@ def _completed(
     return own_state, check_complete(own_state, peers[plan.version], buffers)
 
 
-def _digests(state: TrainingState) -> dict[_Key, tuple[object, ...]]:
-    return {
-        (name, path): (tensor.shape, tensor.dtype, digest_of(tensor))
-        for name, each in state.objects.items()
-        for path, tensor in each.tensors.items()
-    }
+def _stripes(tensor: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Equal parts of the tensor's numbers, which are views if it is contiguous."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).tensor_split(count)
 
 
-def _outline(tensor: torch.Tensor) -> torch.Tensor:
+def _outline(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -74,6 +74,7 @@ def _place(tensor, size, stride):
         memory.data_ptr(), torch.device(NAME, 0), memory.nbytes
     )
     storage.memory = memory.untyped_storage()
+    storage.resizable = lambda: True  # As with CUDA, the memory is torch's own.
     return aten.set_.source_Storage_storage_offset.redispatch(
         _CPU, tensor, storage, 0, size, stride
     )

@@ -1,5 +1,6 @@
 """What `Resume` takes from torch's insides."""
 
+import ctypes
 from contextlib import nullcontext
 
 import pytest
@@ -21,6 +22,30 @@ def test_tensors_have_versions_and_are_handled_in_bulk():
     before = training_state.identities(tensors)
     training_state.copy_all(tensors[:1], [torch.zeros(4)])
     assert not tensors[0].any() and training_state.identities(tensors) != before
+
+
+def test_memory_knows_how_many_tensors_share_it():
+    tensor = torch.ones(4)
+    assert training_state.count_sharers(tensor.untyped_storage()) == 1
+    alias = tensor.data
+    assert training_state.count_sharers(alias.untyped_storage()) == 2
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tensor: tensor.data.zero_(),
+        lambda tensor: tensor.numpy().fill(0),
+        lambda tensor: ctypes.memset(tensor.data_ptr(), 0, 4),
+        lambda tensor: tensor.untyped_storage().resize_(0),
+    ],
+)
+def test_a_copy_on_write_is_made_by_any_write_and_by_no_read(write):
+    tensor = torch.ones(4)
+    copy = training_state.copy_on_write(tensor)
+    assert tensor.sum() == copy.sum() and training_state.is_unwritten(tensor, copy)
+    write(tensor)
+    assert copy.all() and not training_state.is_unwritten(tensor, copy)
 
 
 def test_an_optimizer_lists_its_hooks():

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from nvres.training.checkpoints.requests import steps_between_polls
 from nvres.training.memory.backups import backup_ranks
-from nvres.training.recovery_plans import Inventory, Route, recovery_plans, relay_routes
+from nvres.training.recovery_plans import (
+    Inventory,
+    Route,
+    recovery_plans,
+    relay_routes,
+    striped_routes,
+)
 from nvres.training.state.values import StateVersion
 
 
@@ -88,6 +94,16 @@ def test_the_state_reaches_each_rank_that_lacks_it_once_and_in_the_fewest_rounds
             senders.append(target)
     assert len(got_in_round) == len(has)
     assert max(got_in_round.values()) == math.ceil(math.log2(len(has) / len(holders)))
+
+
+@pytest.mark.parametrize(
+    ("holders", "receivers", "stripes"), [(1, 1, 1), (3, 1, 3), (63, 1, 4), (7, 3, 2), (2, 6, 1)]
+)
+def test_a_receiver_draws_on_as_many_holders_as_are_free(holders, receivers, stripes):
+    lacking = range(holders, holders + receivers)
+    routes = striped_routes(range(holders), lacking)
+    assert {len({each[rank].source for each in routes}) for rank in lacking} == {stripes}
+    assert all(sum(rank in each for each in routes) <= 1 for rank in range(holders))
 
 
 def test_no_memory_is_no_plan():

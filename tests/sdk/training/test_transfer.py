@@ -12,22 +12,33 @@ from tests.support.jobs import say
 """
 
 
-@pytest.mark.parametrize(("ranks", "receivers"), [(3, [0]), (5, [0, 2, 3])])
-def test_the_donors_state_goes_only_to_the_ranks_that_lack_it(start_job, ranks, receivers):
+@pytest.mark.parametrize(
+    ("ranks", "receivers", "odd", "expected"),
+    [
+        (3, [0], None, [[1, 0, 8], [2, 0, 7]]),
+        (3, [0], 2, [[1, 0, 15]]),
+        (5, [0, 2, 3], None, [[1, 0, 15], [1, 3, 15], [4, 2, 15]]),
+    ],
+    ids=["in stripes", "a holder differs", "few holders"],
+)
+def test_the_donors_state_goes_only_to_the_ranks_that_lack_it(
+    start_job, ranks, receivers, odd, expected
+):
     script = f"""
 from nvres.training.resume import _kept
 relay, moved = Peers.relay, []
 
 def noting_relay(self, tensor, source, targets):
-    if tensor.shape == (3, 5):
-        moved.extend([[self.rank, target] for target in targets])
+    if tensor.dtype == torch.bfloat16:
+        moved.extend([[self.rank, target, tensor.numel()] for target in targets])
     relay(self, tensor, source, targets)
 
 @Wrapper()
 def train(call: CallWrapper):
     dist.init_process_group("gloo")
-    rank, model = dist.get_rank(), torch.nn.Linear(5, 3, dtype=torch.bfloat16)
-    torch.nn.init.constant_(model.weight, 7 if call.iteration == 0 else -1)
+    rank, model = dist.get_rank(), torch.nn.Linear(5, 3, bias=False, dtype=torch.bfloat16)
+    sign = -1 if call.iteration or rank == {odd} else 1
+    model.weight.data = sign * torch.arange(15, dtype=torch.bfloat16).view(5, 3).t()
     model.register_buffer("own", torch.tensor(rank if call.iteration == 0 else -1))
     model.register_buffer("nothing", torch.empty(0))
     if rank in {receivers}:
@@ -40,7 +51,8 @@ def train(call: CallWrapper):
             if rank == 0:
                 raise ValueError("once")
             dist.barrier()
-    say(source=source, own=model.own.item(), weight=model.weight.unique().tolist(), moved=moved)
+    weight = (model.weight.t().flatten() * (-1 if rank == {odd} else 1)).tolist()
+    say(source=source, own=model.own.item(), weight=weight, moved=moved)
     dist.destroy_process_group()
 
 Peers.relay = noting_relay
@@ -50,17 +62,17 @@ train()
     assert job.wait() == [0] * ranks
     said = job.said("source")
     assert [(s["source"], s["own"], s["weight"]) for s in said] == [
-        ("peer" if rank in receivers else "memory", rank, [7]) for rank in range(ranks)
+        ("peer" if rank in receivers else "memory", rank, [*range(15)]) for rank in range(ranks)
     ]
     moved = [pair for s in said for pair in s["moved"]]
-    assert moved == ([[1, 0]] if ranks == 3 else [[1, 0], [1, 3], [4, 2]])
+    assert moved == expected
 
 
 @pytest.mark.parametrize("victim", [0, 2], ids=["sender", "receiver"])
 def test_a_kill_in_the_middle_of_a_tensor_frees_the_rank_at_the_other_end(start_job, victim):
     script = f"""
 from nvres.training.resume import _kept
-relay = Peers.relay
+exchange = Peers._exchange
 
 def bytes_moved():
     connections = psutil.Process().net_connections("tcp")
@@ -77,12 +89,13 @@ def die_midway(before):
         pass
     os.kill(os.getpid(), signal.SIGKILL)
 
-def relay_and_die(self, tensor, source, targets):
-    if self.size == 3 and self.rank == {victim} and tensor.numel() == 1 << 26:
+def exchange_and_die(self, begin, tensors):
+    is_large = any(tensor.numel() == 1 << 26 for tensor in tensors.values())
+    if self.size == 3 and self.rank == {victim} and is_large:
         threading.Thread(target=die_midway, args=(bytes_moved(),)).start()
-        relay(self, tensor, source, targets)
+        exchange(self, begin, tensors)
         say(too_late=True)
-    relay(self, tensor, source, targets)
+    exchange(self, begin, tensors)
 
 @Wrapper(soft_timeout=1000, hard_timeout=2000)
 def train(call: CallWrapper):
@@ -101,7 +114,7 @@ def train(call: CallWrapper):
     say(size=dist.get_world_size(), values=[model.large.min().item(), model.large.max().item()])
     dist.destroy_process_group()
 
-Peers.relay = relay_and_die
+Peers._exchange = exchange_and_die
 train()
 """
     job = start_job(PRELUDE + script, ranks=3)

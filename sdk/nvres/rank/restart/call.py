@@ -1,5 +1,6 @@
 """One call of a wrapped function: carries out the protocol's actions on the main thread."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -43,6 +44,9 @@ class Restartable(Protocol):
     @property
     def keeps_placement(self) -> bool:
         """Whether `place` gives the same answer for as long as the roster stays the same."""
+
+    @property
+    def has_finalizer(self) -> bool: ...
 
     def assignment_keys(self) -> tuple[str, ...]: ...
 
@@ -268,14 +272,18 @@ class Call:
             generators.rewind_gpu()  # The GPU may have come into use only inside the function.
             generators.restore(self._random_start)
         runtime.gate.queued.clear()  # It holds the last run's model.
+        if self._function.has_finalizer:
+            # It may write to what has outlived the run, and may want the error's traceback.
+            gc.collect()
+            self._after_freeing()
         self._function.finalize()
         process.check_hardware(runtime.reports)
         self._function.check_after_fault()
         process.drop_frames(self._error)
         self._error = self._result = None
         process.collect_garbage()
-        for callback in list(runtime.after_freeing):
-            callback()
+        self._after_freeing()
+        group_restart.forget_shardings()  # Keeping the state has cached some of the old meshes.
         if self._is_active and not groups.IN_PLACE.is_on:
             # This torch may still remember the last run's groups.
             runtime.reports.declare(needs_new_process=True)
@@ -287,6 +295,10 @@ class Call:
                 abort_seconds=self._abort_seconds,
                 checks_seconds=time.monotonic() - began,
             )
+
+    def _after_freeing(self) -> None:
+        for callback in list(self._runtime.after_freeing):
+            callback()
 
     # Leaving other than by finishing.
 

@@ -25,6 +25,7 @@ from nvres.training.state.values import (
     Position,
     StateVersion,
     TrainingState,
+    is_dense,
     is_replicated,
     parameters_of,
     size_in_bytes,
@@ -178,7 +179,7 @@ class Rollback:
         return bool(self._savepoints) and self._savepoints[-1].votes <= passed
 
     def roll_back(self, passed: int = 0) -> tuple[StateVersion, TrainingState]:
-        """Returns the state at the last savepoint that the device reached, in host memory."""
+        """Returns the state at the last savepoint that the device reached. It copies no tensor."""
         if (saved := self._savepoint_after(passed)) is None:
             raise StateLost("the fault came while the state was being noted")
         point, objects = saved.point, self.objects
@@ -203,11 +204,19 @@ class Rollback:
             )
         for name in (BUFFERS, GROUPS):
             others[name].load_into(objects.all[name])
-        states = {
-            name: (others.get(name) or objects.weights(name)).mapped(objects.to_host)
-            for name in objects.all
-        }
+        states = {name: others.get(name) or objects.weights(name) for name in objects.all}
         return point.version, TrainingState(point.position, states, point.loop_state)
+
+    def digests_by_address(self, passed: int) -> dict[int, int]:
+        """The digests of the weights after `roll_back`, with no further pass over them."""
+        saved = self._savepoint_after(passed)
+        assert saved is not None
+        return {
+            value.data_ptr(): saved.point.fingerprint.digest([number])
+            for number, values in enumerate(self._weights())
+            for value in values
+            if is_dense(value)
+        }
 
     def _weights(self) -> list[list[Any]]:
         states = [optimizer.state for optimizer in self.objects.optimizers]

@@ -19,11 +19,11 @@ from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
 from nvres.training.position import loaders
 from nvres.training.position.reader import BatchReader
+from nvres.training.state.holding import HeldState
 from nvres.training.state.objects import Attributes, Objects
 from nvres.training.state.values import (
     GENERATOR,
     LoopState,
-    ObjectState,
     Position,
     Records,
     TrainingState,
@@ -73,8 +73,8 @@ class LoopTracker:
         )
         self._after_step: Position | None = None
         """Where the step that is under way will end."""
-        self._set_aside: dict[str, ObjectState] = {}
-        """A copy of the objects, held while code that ran before the restart runs again."""
+        self._set_aside: HeldState | None = None
+        """The objects' state, held while code that ran before the restart runs again."""
         self._inner_loops, self._has_looped = 0, False
 
     def loop_state(self) -> LoopState:
@@ -97,7 +97,7 @@ class LoopTracker:
             is_past = self._is_past(loop)
             # What follows a finished loop runs again, and so does the top of an unfinished epoch.
             if is_past or (loop[0] == "epochs" and was_inside and not self._has_run_out(loop)):
-                self._set_aside = self._set_aside or self._objects.copy()
+                self._set_aside = self._set_aside or HeldState.of(self._objects)
                 return not is_past
         self._inner_loops += loop is None
         if self.is_behind and not loop and self._inner_loops < (records.get("inner") or 0):
@@ -158,7 +158,7 @@ class LoopTracker:
         self._reader.records.remove("first", "last", "workers")
 
     def release(self) -> None:
-        self._set_aside = {}
+        self._set_aside = None
         self._reader.release()
 
     def reset(self) -> None:
@@ -193,8 +193,9 @@ class LoopTracker:
     def _catch_up(self) -> None:
         """Takes back what the code that ran again has done, and puts the restored state in use."""
         if self.is_behind:
-            states, self._set_aside, objects = self._set_aside, {}, self._objects
-            if states:
+            held, self._set_aside, objects = self._set_aside, None, self._objects
+            if held:
+                states = held.release()
                 objects.load({n: state.on_mesh_of(objects.all[n]) for n, state in states.items()})
             assert self._attributes is not None
             self.is_behind = False

@@ -94,14 +94,21 @@ class ObjectState:
         return replace(self, tensors={path: convert(t) for path, t in self.tensors.items()})
 
     def on_mesh_of(self, obj: Any) -> "ObjectState":
-        """Moves kept shards to the object's device mesh, since the old mesh's groups are gone."""
+        """Moves kept shards to the object's device mesh, since the old mesh's groups are gone.
+
+        A shard that is on the right device already shares its memory with the result.
+        """
         if not self.is_sharded:
             return self
         blank, tensors = blanks_for(obj, ObjectState.of(obj)), dict(self.tensors)
         for path, old in self.tensors.items():
             if is_dtensor(old):
                 tensors[path] = blank(path, old.shape, old.dtype)
-                local(tensors[path]).copy_(local(old))
+                shard, kept = local(tensors[path]), local(old)
+                if (shard.device, shard.shape) == (kept.device, kept.shape):
+                    shard.data = kept
+                else:
+                    shard.copy_(kept)
         return replace(self, tensors=tensors)
 
     def state_dict(self) -> Any:
@@ -122,7 +129,9 @@ class ObjectState:
 
         def fetch(path: str, kind: str) -> Tensor:
             tensor = self.tensors[path]
-            moves = kind == device.accelerator_type() and tensor.is_cpu and not copies_itself
+            # An optimizer follows its parameters, which may be on several devices.
+            is_home = copies_itself or (isinstance(obj, Optimizer) and not tensor.is_cpu)
+            moves = kind == device.accelerator_type() and not is_home
             return tensor.to(home()) if moves else tensor
 
         obj.load_state_dict(_join(self.skeleton, fetch))
@@ -166,6 +175,12 @@ class Records:
 def is_dtensor(tensor: Tensor) -> bool:
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     return isinstance(tensor, kind)
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor with numbers of its own at one address."""
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    return is_plain and value.layout is torch.strided and not value.is_meta
 
 
 def to_host(progress: Progress, tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from signal import SIGKILL, SIGTERM
 from msgspec.structs import replace
 
 from nvres.agent import signals
+from nvres.agent.snapshots import SnapshotServer
 from nvres.agent.supervisor import (
     Action,
     AgentUpdate,
@@ -33,7 +34,7 @@ from nvres.agent.supervisor import (
 from nvres.link import locator
 from nvres.link.connection import Link
 from nvres.link.locator import Locator
-from nvres.link.relay import AgentSettings, Relay
+from nvres.link.relay import AgentSettings, Relay, snapshot_socket_name
 from nvres.link.step_numbers import SharedStepNumbers
 from nvres.log import log
 from nvres.wire import cgroups, limits, stacks
@@ -77,6 +78,8 @@ class Agent:
         self._received: deque[NodeOrder | Notice] = deque()
         self._exits = ExitWatcher()
         self._port = MasterPort()
+        name = snapshot_socket_name(settings.hello.node, settings.hello.run)
+        self._snapshots = SnapshotServer(name, job_keys())
         self._oom_kills = OomKills()
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
         self._launcher: Connection | None = None
@@ -96,6 +99,7 @@ class Agent:
     def run(self) -> None:
         self._link.outbox.take_over(time.monotonic(), self._supervisor.order)
         self._link.start()
+        BackgroundCall(self._snapshots.run, "snapshots")
         while True:
             self._turn()
             if self._supervisor.is_done:
@@ -123,6 +127,7 @@ class Agent:
         watched = supervisor.overdue(now) if self._launcher else supervisor.processes
         for exited in self._exits.find(watched):
             supervisor.handle(exited, now)
+        supervisor.holds_snapshots = not self._snapshots.store.is_empty
         actions = supervisor.advance(now, self._outage())
         for action in actions:
             self._perform(action)

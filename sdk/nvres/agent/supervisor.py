@@ -18,6 +18,7 @@ _OVERDUE_SECONDS = 5.0
 _UNKILLABLE_SECONDS = 20.0
 _BROADCAST_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
+_HOLDING_SECONDS = 1800.0
 _SECONDS_TO_REPORT_SUCCESS = 3.0
 _LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
 
@@ -116,7 +117,7 @@ class Supervisor(ABC):
         self.processes: dict[int, Watch] = {}
         """The living processes, by incarnation."""
         self.terminations: dict[int, Termination] = {}
-        self.is_done = False
+        self.is_done = self.holds_snapshots = False
         self._gone: set[int] = set()
         self._actions: list[Action] = []
 
@@ -175,7 +176,13 @@ class RankSupervisor(Supervisor):
         self._send_signals_due(now, to_group=False)
         if self.processes:
             self._needed_at = now
-        elif self.order.outcome or (self._gone and outage) or now > self._needed_at + _IDLE_SECONDS:
+            return
+        # The ranks of the next generation may need the snapshots, and take minutes to start.
+        idle, alone = (
+            (_HOLDING_SECONDS, _IDLE_SECONDS) if self.holds_snapshots else (_IDLE_SECONDS, 0)
+        )
+        is_left_alone = self._gone and outage and outage.seconds >= alone
+        if self.order.outcome or is_left_alone or now > self._needed_at + idle:
             self.is_done = True
 
 

@@ -80,8 +80,17 @@ def listen_for_ranks(listener: socket.socket, hello: NodeHello) -> None:
     listener.listen(socket.SOMAXCONN)
 
 
+def snapshot_socket_name(node: str, run: str) -> str:
+    """Where the agent of a hello with these fields holds snapshots."""
+    return f"{_name_of(node, run)}/snapshots"
+
+
 def _socket_name(hello: NodeHello) -> str:
-    return "nvres/" + hashlib.sha256(f"{os.getuid()}/{hello.node}/{hello.run}".encode()).hexdigest()
+    return _name_of(hello.node, hello.run)
+
+
+def _name_of(node: str, run: str) -> str:
+    return "nvres/" + hashlib.sha256(f"{os.getuid()}/{node}/{run}".encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,15 @@ import psutil
 
 _MEMBERSHIP, _MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _LIMITS = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-"""In each version. The last is what the kernel can take back."""
+"""In each version. The last begins the names in `_STAT`."""
+_STAT = "memory.stat"
+_CACHES = ("active_file", "inactive_file")
+"""What the kernel can take back."""
+_RESERVE = 0.1
+_FASTEST_BYTES_A_SECOND = 10e9
 
 
 def _folders(membership: Path, mounts: Path) -> Iterator[Path]:
@@ -39,10 +44,26 @@ def oom_kills(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> int | N
 
 def free_memory(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> int:
     """The bytes that this process can still take, by its host and by each cgroup that it is in."""
-    free = [psutil.virtual_memory().available]
+    return max(min(free for _, free in _limits(membership, mounts)), 0)
+
+
+def spare_memory(membership: Path = _MEMBERSHIP, mounts: Path = _MOUNTS) -> int:
+    """The free bytes beyond a reserve. Negative once that has been broken into."""
+    return min(free - int(_RESERVE * limit) for limit, free in _limits(membership, mounts))
+
+
+def seconds_to_fill(spare: int) -> float:
+    """How soon to look at the memory again, so as to act while the reserve lasts."""
+    return min(max(spare / _FASTEST_BYTES_A_SECOND, 0.04), 1.0)
+
+
+def _limits(membership: Path, mounts: Path) -> Iterator[tuple[int, int]]:
+    """The host's memory and each cgroup's limit, with how much of it is free."""
+    host = psutil.virtual_memory()
+    yield host.total, host.available
     for folder in _folders(membership, mounts):
-        for limit, usage, cache in _LIMITS:
+        for limit_file, usage_file, prefix in _LIMITS:
             with suppress(OSError, ValueError):  # Version 2 writes no limit as "max".
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                free.append(room + _counts(folder / "memory.stat").get(cache, 0))
-    return max(min(free), 0)
+                if (limit := int((folder / limit_file).read_text())) < host.total:
+                    used, counts = int((folder / usage_file).read_text()), _counts(folder / _STAT)
+                    yield limit, limit - used + sum(counts.get(prefix + n, 0) for n in _CACHES)

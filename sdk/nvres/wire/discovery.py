@@ -59,7 +59,8 @@ def refresh(folder: Path) -> None:
 def memory_file() -> int:
     """The descriptor of a nameless file, for what a job must keep whatever becomes of its home."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("nvres")
+        os.fchmod(descriptor := os.memfd_create("nvres"), 0o600)
+        return descriptor
     # Some of conda's Pythons were built without it.
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         return os.dup(file.fileno())

@@ -136,12 +136,17 @@ class ServerSocket:
     """Takes over a listening socket, and admits only the keys in `roles`, which names them."""
 
     def __init__(
-        self, listener: Listener, keys: Keys, roles: Mapping[bytes, str], most_bytes: int
+        self,
+        listener: Listener,
+        keys: Keys,
+        roles: Mapping[bytes, str],
+        most_bytes: int,
+        threads: int = 1,
     ) -> None:
         assert keys.server is not None
         self.wrong_keys = 0
         self._roles = roles
-        self._context: Context = zmq.Context()
+        self._context: Context = zmq.Context(threads)
         # CURVE alone lets in anyone who knows the server's public key, so this comes first.
         self.zap = self._context.socket(zmq.REP)
         self.zap.bind("inproc://zeromq.zap.01")

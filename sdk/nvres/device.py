@@ -10,8 +10,8 @@ import gc
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,8 @@ collective_counts = nccl.counts
 collective_progress = nccl.progress
 
 _LIBCUDA = "libcuda.so.1"
+_PORTABLE, _RELAXED = 1, 2
+"""cudaHostRegisterPortable and CU_STREAM_CAPTURE_MODE_RELAXED."""
 _dlopen = ctypes.CDLL(None).dlopen
 _dlopen.restype = ctypes.c_void_p
 
@@ -68,6 +70,32 @@ def on_side_stream(event: Any) -> Iterator[None]:
         event.synchronize()
         with (module := initialized()).stream(module.Stream()):
             yield
+
+
+@contextmanager
+def beside_captures(index: int) -> Iterator[None]:
+    """For a thread of ours, whose waits would else break the script's capture of a CUDA graph."""
+    with initialized().device(index):
+        with suppress(OSError, AttributeError):
+            _call_cuda("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
+        yield
+
+
+def pin(index: int, address: int, size: int) -> Callable[[], None] | None:
+    """Lets the GPU write to this memory directly. Returns the undo, or None if it is refused."""
+    module = initialized()
+    with module.device(index):
+        if int(module.cudart().cudaHostRegister(address, size, _PORTABLE)):
+            # The runtime remembers the error, and would raise it at the script's next launch.
+            with suppress(RuntimeError):
+                sys.modules["torch"].zeros(1, device=f"{accelerator_type()}:{index}")
+            return None
+
+    def unpin() -> None:
+        with beside_captures(index):
+            module.cudart().cudaHostUnregister(address)
+
+    return unpin
 
 
 def index_for(tensors: Iterable[Any]) -> int | None:

@@ -177,7 +177,9 @@ class Progress:
 
     def _note_groups(self) -> None:
         """Their members are kept, since a script that fails may destroy them before it exits."""
-        if (names := set(groups.names().values())) and names != {g.name for g in self._groups}:
+        if (names := set(groups.names_that_can_hang().values())) and names != {
+            g.name for g in self._groups
+        }:
             self._groups = flight_recorder.current_groups()
 
     def frame(self) -> FrameType | None:

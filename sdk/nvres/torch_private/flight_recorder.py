@@ -33,7 +33,7 @@ def current_groups() -> list[Group]:
     members = sys.modules["torch.distributed"].get_process_group_ranks
     return [
         Group(clip(name, limits.NAME_CHARS), pack_ranks(members(group)))
-        for group, name in groups.names().items()
+        for group, name in groups.names_that_can_hang().items()
     ]
 
 

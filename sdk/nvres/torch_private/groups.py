@@ -20,6 +20,8 @@ IN_PLACE = Feature(
     needs=READING,
 )
 
+never_waited_in: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""Groups of ours whose collectives hold up no rank."""
 _uncounted: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
@@ -58,6 +60,10 @@ def names() -> dict[Any, str]:
     return dict(c10d._world.pg_names) if (c10d := _c10d()) else {}
 
 
+def names_that_can_hang() -> dict[Any, str]:
+    return {group: name for group, name in names().items() if group not in never_waited_in}
+
+
 @COUNTING.or_else(nothing)
 def count_of(group: Any) -> int | None:
     """How many collectives this rank has issued in it. None if its back end keeps no count."""
@@ -79,6 +85,6 @@ def collective_counts() -> dict[str, int] | None:
     """How many collectives this rank has issued, by group name."""
     if default_group() is None:
         return None
-    listed = list(names().items())[: limits.PROCESS_GROUPS]
+    listed = list(names_that_can_hang().items())[: limits.PROCESS_GROUPS]
     counts = {name[: limits.NAME_CHARS]: count_of(group) for group, name in listed}
     return {name: count for name, count in counts.items() if count is not None}

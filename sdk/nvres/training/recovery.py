@@ -1,4 +1,4 @@
-"""Brings every rank's objects to the newest consistent state: from memory, a peer or the disk.
+"""Brings every rank's objects to the newest consistent state: from memory, a snapshot or the disk.
 
 The disk is touched only if memory can't supply the state, so a restart outlasts its outages.
 """
@@ -6,6 +6,7 @@ The disk is touched only if memory can't supply the state, so a restart outlasts
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -30,10 +31,12 @@ from nvres.training.recovery_plans import (
     ranks_without_own_state,
     recovery_plans,
 )
+from nvres.training.snapshots.reader import SnapshotLost, SnapshotReader
 from nvres.training.state.objects import AsBuilt, Objects
 from nvres.training.state.values import (
     BUFFERS,
     GENERATOR,
+    LoopState,
     ObjectState,
     Position,
     Records,
@@ -44,6 +47,7 @@ from nvres.training.state.values import (
 )
 from nvres.training.transfer import Transfer
 from nvres.wire.errors import NvresError
+from nvres.wire.snapshots import Label
 from nvres.wire.text import name_ranks
 
 
@@ -59,6 +63,15 @@ class Recovered:
     """Set if the state came from memory, in a world of the same size."""
     history: History = field(default_factory=dict)
     """The own states of that version which this process holds."""
+
+
+class SnapshotNotes(NamedTuple):
+    """What a snapshot has besides the objects."""
+
+    position: Position
+    loop_state: LoopState
+    version: StateVersion | None
+    saved: int | None
 
 
 @dataclass(frozen=True)
@@ -86,9 +99,10 @@ class StateRecovery:
         folder: Folder | None,
         peers: Peers,
         kept: KeptState | None,
+        snapshots: SnapshotReader | None,
         runtime: Runtime,
     ) -> None:
-        self._runtime = runtime
+        self._runtime, self._snapshots = runtime, snapshots
         self._objects, self._folder, self._peers, self._kept = objects, folder, peers, kept
         if kept:
             kept.take_up()
@@ -107,11 +121,11 @@ class StateRecovery:
 
     def run(self) -> Recovered:
         _check(self._reports)
-        if (found := self._from_memory()) is None:
+        self._now.clear()  # Frees what the optimizers are about to drop.
+        if (found := self._from_memory() or self._from_snapshot()) is None:
             if self._kept:
                 self._kept.make_room()
             found = self._from_disk() or self._fresh()
-        self._now.clear()  # Frees what the optimizers are about to drop.
         if self._kept and found.source in ("checkpoint", "fresh"):
             loaded = found.state.objects.keys() - {BUFFERS}
             self._objects.as_built.put_back(self._objects, but=loaded)
@@ -149,7 +163,10 @@ class StateRecovery:
 
     def _from_memory(self) -> Recovered | None:
         saved = max((r.saved for r in self._reports if r.saved is not None), default=None)
+        newest = max(self._snapshots.labels, default=None) if self._snapshots else None
         for plan in recovery_plans(self._inventories, sharded=self.is_sharded):
+            if newest and newest.step > plan.version.step:
+                break  # As when only a rank that has since been a spare has kept anything.
             transfer = Transfer(plan, self._kept, self._peers, self._runtime.progress)
             try:
                 own_state = transfer.own_state(self._objects.buffers)
@@ -192,6 +209,52 @@ class StateRecovery:
         history = {rank: [s for s in each if s.version == plan.version] for rank, each in kept_now}
         return Recovered(_in_own_place(state), source, saved, False, plan.version, history)
 
+    def _from_snapshot(self) -> Recovered | None:
+        for label in self._snapshots.labels if self._snapshots else ():
+            with suppress(SnapshotLost):
+                return self._from_snapshot_of(label)
+        return None
+
+    def _from_snapshot_of(self, label: Label) -> Recovered:
+        snapshots, objects, peers, kept = self._snapshots, self._objects, self._peers, self._kept
+        assert snapshots
+        notes: SnapshotNotes = snapshots.notes(label)
+        header, own = snapshots.header(label), None
+        if kept and (kept.version, kept.rank) == (notes.version, peers.rank):
+            own = kept.state if kept.world_size == header.world_size == peers.size else None
+        if kept and not own:
+            kept.make_room()
+        # Only survivors know of the checkpoints that have been saved since the snapshot.
+        saved = [report.saved for report in self._reports if report.reached]
+        if not saved or max(each or 0 for each in saved) > label.step:
+            with suppress(NvresError):
+                if found := self._from_disk(after=label.step):
+                    return found
+        states = snapshots.load(
+            label, {} if own else objects.all, set(objects.per_rank), self._flaw
+        )
+        if own:
+            states = {
+                name: each.on_mesh_of(objects.all[name]) for name, each in own.objects.items()
+            }
+        state = TrainingState(notes.position, states, notes.loop_state)
+        source = "memory" if own or snapshots.is_local(label) else "peer"
+        self._why_lost = "that was the last step of which all ranks had a snapshot"
+        newest = max(
+            (each for each in (*saved, peers.broadcast(notes.saved)) if each), default=None
+        )
+        if header.world_size != peers.size:
+            state = self._borrowed(state, peers.rank % header.world_size)
+            return Recovered(state, source, newest, is_resized=True)
+        return Recovered(_in_own_place(state), source, newest)
+
+    def _flaw(self, states: dict[str, ObjectState]) -> str | None:
+        for name, state in states.items():
+            now = self._objects.layout(name, ObjectState.of(self._objects.all[name]))
+            if differs := layout_difference(state.layout, now):
+                return f"{name} is not what it was before the restart: {differs}"
+        return self._objects.as_built.non_finite(states)
+
     def _from_disk(self, after: int = -1) -> Recovered | None:
         peers = self._peers
         found = self._folder and load_newest(self._folder, after, self._objects, peers)
@@ -232,6 +295,8 @@ class StateRecovery:
 
     def _reason(self) -> str:
         """Why memory held nothing newer."""
+        if self._snapshots and self._snapshots.why_lost:
+            return self._snapshots.why_lost
         if self._why_lost:
             return self._why_lost
         if all(inventory.rank is None for inventory in self._inventories):

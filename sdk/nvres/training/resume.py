@@ -2,9 +2,10 @@
 
 import operator
 import os
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,9 +21,15 @@ from nvres.training.memory.rollback import Rollback
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.position.loops import LoopId, LoopTracker
-from nvres.training.recovery import StateRecovery, warn_of_differences
+from nvres.training.recovery import SnapshotNotes, StateRecovery, warn_of_differences
+from nvres.training.snapshots.agents import Agents, TrainingNames
+from nvres.training.snapshots.contents import Contents
+from nvres.training.snapshots.reader import SnapshotReader
+from nvres.training.snapshots.schedule import Start
+from nvres.training.snapshots.writer import SnapshotWriter
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.objects import Objects
+from nvres.training.state.values import is_replicated
 from nvres.wire.errors import NvresError
 
 _Batch = TypeVar("_Batch")
@@ -32,9 +39,9 @@ class Resume:
     """Keeps `objects`, random generators or anything with `state_dict()`, through restarts.
 
     After a restart in place, the ranks go on from the newest step that one of them completed.
-    Failing that they load the newest checkpoint in `directory`, where one is written `every` so
-    many steps, on request and at the end, and the last `keep` stay. With no directory, only
-    memory is used.
+    Failing that they take the newest snapshot that the hosts' agents hold, or the newest checkpoint
+    in `directory`, where one is written `every` so many steps, on request and at the end, and the
+    last `keep` stay. With no directory, only memory is used.
 
     `per_rank` names the objects that no peer can stand in for, such as a pipeline stage. `undo`
     copies the whole state after each step, so that an update cut short can be taken back; by
@@ -185,7 +192,7 @@ def _checked_objects(objects: dict[str, Any], per_rank: tuple[str, ...]) -> dict
                 f"Resume has no setting called {name}, and can't keep it as state: "
                 f"{type(obj).__name__} lacks state_dict() or load_state_dict()"
             )
-        if type(obj).__name__ in ("FullyShardedDataParallel", "ZeroRedundancyOptimizer"):
+        if type(obj).__name__ == "FullyShardedDataParallel":
             raise NvresError(
                 f"Resume can't keep {name}, since {type(obj).__name__} needs all ranks to give "
                 "its state; shard with torch.distributed.fsdp.fully_shard"
@@ -211,7 +218,9 @@ class _Attempt:
         key = (settings.directory, tuple(sorted(given)))
         self.peers = peers = Peers(runtime.interrupt)
         kept = _kept.get(key)
-        recovery = StateRecovery(objects, folder, peers, kept, runtime)
+        agents = Agents.find(_trainings.name_of_next(*key, runtime.generation), peers, runtime)
+        snapshots = SnapshotReader(agents, peers, runtime.progress) if agents else None
+        recovery = StateRecovery(objects, folder, peers, kept, snapshots, runtime)
         found = recovery.run()
         self.source, self._saved = found.source, found.saved
         self.loops = loops = LoopTracker(
@@ -237,6 +246,14 @@ class _Attempt:
             _kept.pop(key, None)
             if not recovery.is_sharded and peers.size > 1:
                 keeper.guard.connect(peers)
+        self._snapshots: SnapshotWriter | None = None
+        if agents and snapshots:
+            step, is_continued = loops.position.step, found.source in ("memory", "peer")
+            start = snapshots.start_from(step) if is_continued else Start()
+            has_replicas = bool(self._keeper) and not recovery.is_sharded and peers.size > 1
+            self._snapshots = SnapshotWriter(
+                agents, step, start, runtime, has_replicas=has_replicas
+            )
 
     @property
     def is_current(self) -> bool:
@@ -268,6 +285,9 @@ class _Attempt:
         if self.loops.end_step():
             self._at_boundary(ends_step=True)
             self._runtime.recorder.number_step(self.loops.position.step)
+            if self._snapshots:
+                contents = None if self._objects.gradients.are_accumulating else self._contents
+                self._snapshots.after_step(self.loops.position.step, contents, self._last_saved)
             if self._saver:
                 self._saver.after_step(self.loops.position.step, self._stage)
 
@@ -278,13 +298,13 @@ class _Attempt:
 
     def keep_state(self) -> KeptState:
         """Ends this attempt after an abort, and returns what the next one can go on from."""
-        keeper, saver = self._keeper, self._saver
+        keeper, saved = self._keeper, self._last_saved
         assert keeper is not None
         history = keeper.guard.history()
         self.end()
         kept = keeper.keep(history)
         self.loops.reset()
-        kept.saved = saver.writer.saved if saver else self._saved
+        kept.saved = saved
         return kept
 
     def end(self) -> None:
@@ -294,14 +314,30 @@ class _Attempt:
             self._keeper.guard.backups.close()
         if self._saver:
             self._saver.writer.abandon()
+        if self._snapshots:
+            self._snapshots.abandon()
         # A Resume that outlives the function must not keep the old groups or copies alive.
-        self._saver = self._keeper = self._group = self.peers.group = None
+        self._saver = self._keeper = self._snapshots = self._group = self.peers.group = None
         self.loops.release()
 
     def _at_boundary(self, *, ends_step: bool) -> None:
         self._objects.gradients.note_boundary(ends_step=ends_step)
         if self._keeper:
             self._keeper.at_boundary(self.loops.position, ends_step=ends_step)
+
+    @property
+    def _last_saved(self) -> int | None:
+        return self._saver.writer.saved if self._saver else self._saved
+
+    def _contents(self) -> Contents:
+        objects, version = self._objects, self._keeper.version if self._keeper else None
+        notes = SnapshotNotes(
+            self.loops.position, self.loops.loop_state(), version, self._last_saved
+        )
+        states = {name: objects.weights(name) for name in objects.all}
+        states = {n: replace(each, layout=objects.layout(n, each)) for n, each in states.items()}
+        weights = {name for name, obj in objects.all.items() if is_replicated(obj)}
+        return Contents(states, weights, set(objects.per_rank), notes, objects.as_built.non_finite)
 
     def _stage(self) -> Staged:
         return stage(self.loops.position, self.loops.loop_state(), self._objects, self.peers)
@@ -311,16 +347,18 @@ class _Attempt:
         for each in self._with_hooks():
             each.close()
 
-    def _with_hooks(self) -> list[Gradients | OtherLoaders | UpdateGuard | Saver]:
+    def _with_hooks(self) -> list[Gradients | OtherLoaders | UpdateGuard | Saver | SnapshotWriter]:
         """These have their hooks and signal handlers in place only while a loop runs."""
         guard = [self._keeper.guard] if self._keeper else []
         saver = [self._saver] if self._saver else []
-        return [self._objects.gradients, self.loops.other_loaders, *guard, *saver]
+        snapshots = [self._snapshots] if self._snapshots else []
+        return [self._objects.gradients, self.loops.other_loaders, *guard, *saver, *snapshots]
 
 
 # A Resume is known across restarts by its folder and the names of its objects.
 _running: dict[Hashable, _Attempt] = {}
 _kept: dict[Hashable, KeptState] = {}
+_trainings = TrainingNames()
 
 
 def _keep_states() -> None:
@@ -339,6 +377,7 @@ def _forget_states() -> None:
     while _running:
         _running.popitem()[1].end()
     _kept.clear()
+    _trainings.end_call(has_failed=sys.exc_info()[1] is not None)
 
 
 get_runtime().before_rerun.append(_keep_states)

@@ -18,6 +18,8 @@ from nvres.wire.hangs import Group, Operation, Ranges, Recording, pack_ranks, un
 from nvres.wire.locations import Location, location, own_line
 from nvres.wire.text import clip
 
+OWN_GROUP = "nvres_snapshots"
+"""The description of a group in which no rank waits for long, so it has no part in a hang."""
 _DONE_KEPT = 3
 """For each group. Gloo lets some ranks finish a collective whose sizes differ."""
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
@@ -88,6 +90,7 @@ def parse(dump: object, groups: Sequence[Group] = (), since_ns: int = 0) -> Reco
         entry
         for entry in read.entries
         if entry.pg_id == ids[entry.process_group[0]] and entry.time_created_ns >= since_ns
+        if entry.process_group[1] != OWN_GROUP
     ]
     done = _done(entries)
     finished = {} if groups else _issued_by_status(read, ids)

@@ -28,11 +28,17 @@ def host_store(collector: Endpoint) -> StoreAddress:
 
 def open_port(collector: Endpoint) -> tuple[socket.socket, StoreAddress]:
     """Listens on a port that the other ranks can reach."""
+    bound, told = hosts_for_port(collector)
+    listener = Address(bound, 0).listen()
+    return listener, StoreAddress(told, listener.getsockname()[1])
+
+
+def hosts_for_port(collector: Endpoint) -> tuple[str, str]:
+    """The address to listen on, and the host to give other ranks in a `StoreAddress`."""
     own = _own_address(collector)
     anywhere = "::" if ":" in own else "0.0.0.0"
-    listener = Address(own if collector.address.is_loopback else anywhere, 0).listen()
     beside_collector = own == collector.numeric.host or Address(own, 0).is_loopback
-    return listener, StoreAddress("" if beside_collector else own, listener.getsockname()[1])
+    return own if collector.address.is_loopback else anywhere, "" if beside_collector else own
 
 
 def _own_address(collector: Endpoint) -> str:

@@ -29,6 +29,7 @@ from nvres.training.state.values import (
     size_in_bytes,
     to_host,
 )
+from nvres.training.state.zero import ZeroShard, is_zero
 from nvres.wire.errors import NvresError
 
 _SIMPLE = (bool, int, float)
@@ -49,6 +50,8 @@ class Objects:
     def __init__(
         self, given: dict[str, Any], per_rank: tuple[str, ...], progress: Progress
     ) -> None:
+        zeros = {name: ZeroShard(name, obj) for name, obj in given.items() if is_zero(obj)}
+        given, per_rank = given | zeros, tuple(dict.fromkeys([*per_rank, *zeros]))
         self.per_rank, self.to_host = per_rank, partial(to_host, progress)
         self.wrapped = {name: m for name, m in given.items() if isinstance(m, nn.Module)}
         self.modules = {name: unwrapped(module) for name, module in self.wrapped.items()}

@@ -1,0 +1,286 @@
+"""Decides when snapshots are taken and copied, which must be kept, and whether they fit.
+
+Before each snapshot the ranks exchange a `Row`. Every rank works the same plan out from those, so
+nothing here communicates. A snapshot is of use only if all ranks have theirs of that step, so a
+rank overwrites none until all are known to have a newer one.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from nvres.wire.snapshots import Label
+from nvres.wire.text import name_ranks
+
+PARTS = 2
+"""Of the weights, each of which ranks may hold alike: the plain tensors, and the DTensors."""
+NONE = -1
+_TIME_SHARE = 0.015
+"""Of the 2% that is promised, the rest is for what a rank's clock can't see."""
+_COPIES_KEPT = 2
+_BUFFERS = (4, 3)
+"""With copies. Besides two that take turns, one is being sent and one goes with the last copy."""
+_BUFFERS_WITHOUT_COPIES = 2
+_MICROSECONDS_WHILE_OFF = 10e6
+
+
+class Trouble(IntEnum):
+    NONE = 0
+    MEMORY = 1
+    AGENT = 2
+    STATE = 3
+    NON_FINITE = 4
+
+
+class Row(NamedTuple):
+    """One rank's news. Times are in microseconds, and 0 while they are unknown."""
+
+    step: int
+    """That of the snapshot that is next."""
+    taken: int = NONE
+    """The step of its last snapshot, if that is complete and its agent holds it."""
+    trouble: int = Trouble.NONE
+    replicated_digest: int = 0
+    sharded_digest: int = 0
+    """Of the last snapshot's parts. 0 if no other rank is alike."""
+    replicated_bytes: int = 0
+    sharded_bytes: int = 0
+    other_bytes: int = 0
+    room: int = 0
+    port: int = 0
+    """These two are its agent's."""
+    is_sending: int = False
+    sent: int = NONE
+    sent_during: int = 0
+    """The step of the last snapshot that it has copied, and the step in which that ended."""
+    step_time: int = 0
+    cost: int = 0
+    copy_cost: int = 0
+    """What a snapshot and its copy take from training."""
+    background_time: int = 0
+
+    @property
+    def digests(self) -> tuple[int, int]:
+        return self.replicated_digest, self.sharded_digest
+
+
+class Share(NamedTuple):
+    """A rank's share in storing a part of the weights."""
+
+    number: int = 0
+    among: int = 1
+    """How many ranks of its node hold that part alike."""
+    is_elsewhere: bool = False
+    """A rank on another host does too, so it needs no copy."""
+
+    @property
+    def is_alone(self) -> bool:
+        return self.among == 1 and not self.is_elsewhere
+
+
+@dataclass(frozen=True)
+class Plan:
+    buffers: int
+    """How many a rank may have. 0 if snapshots don't fit."""
+    keep: frozenset[Label] = frozenset()
+    shares: tuple[Share, ...] = ()
+    growth: float = 1
+    """By what factor the state may have grown since the rows, and still fit."""
+    sends: bool = False
+
+    @property
+    def takes(self) -> bool:
+        return len(self.keep) < self.buffers
+
+
+class Start(NamedTuple):
+    """What earlier generations have left of the state that training goes on from."""
+
+    complete: Label | None = None
+    copied: Label | None = None
+    every: int = 1
+    is_intact: bool = False
+    """They serve this world as they are, so there is no hurry for a new one."""
+
+
+def copy_targets(hosts: Sequence[str]) -> list[int | None]:
+    """For each rank, a rank on the next host, whose agent holds its copies."""
+    ranks = defaultdict(list)
+    for rank, host in enumerate(hosts):
+        ranks[host].append(rank)
+    ring, targets = list(ranks.values()), dict[int, int]()
+    for here, there in zip(ring, ring[1:] + ring[:1], strict=True):
+        targets |= {rank: there[n % len(there)] for n, rank in enumerate(here) if here != there}
+    return [targets.get(rank) for rank in range(len(hosts))]
+
+
+@dataclass
+class Schedule:
+    generation: int
+    rank: int
+    nodes: Sequence[str]
+    hosts: Sequence[str]
+    fixed_every: int | None
+    memory_share: float
+
+    def __post_init__(self) -> None:
+        self.targets = copy_targets(self.hosts)
+        self.is_on = self.fixed_every != 0
+        self.is_measured = self.fixed_every is not None
+        self.why = self.why_for_host = ""
+        """Why a fault costs more than a step, and why a lost host costs more than that."""
+        self.host_cost: int | None = None
+        """The most steps that a lost host could have cost between the last two copies."""
+        self._alike: list[list[int]] = []
+        self._sending: Label | None = None
+        self._is_worth_sending = False
+        self._copy_due = 0
+        self._first_wanted: int | None = None
+
+    def begin(self, step: int, start: Start) -> None:
+        self.complete, self.copied = start.complete, start.copied
+        """The newest snapshot that all ranks have, and the newest that all have copied."""
+        self.every = self.longest_gap = self.fixed_every or start.every
+        self.due = start.complete.step + self.every if start.complete and start.is_intact else step
+
+    def decide(self, rows: Sequence[Row]) -> Plan:
+        step = max(row.step for row in rows)
+        self._note_taken(rows)
+        self._note_sent(rows)
+        self._alike = [_alike([row.digests[part] for row in rows]) for part in range(PARTS)]
+        shares = [self._shares(alike) for alike in self._alike]
+        buffers, growth = self._fit(rows, shares)
+        can_copy, self.is_on = buffers in _BUFFERS, buffers > 0
+        if not can_copy:
+            self.copied = self.host_cost = None
+        if not buffers:
+            self.complete = None
+            self.due = step + _steps(_MICROSECONDS_WHILE_OFF, rows)
+            return Plan(0)
+        keep = frozenset(filter(None, (self.complete, self.copied, self._sending)))
+        sends = can_copy and len(keep) < buffers and not self._sending and step >= self._copy_due
+        copy_every = self._pace(rows, can_copy)
+        if any(row.trouble == Trouble.NON_FINITE for row in rows):
+            self.why = "the state holds NaN or infinity, so the last snapshot without any is kept"
+        if len(keep) < buffers:
+            # A snapshot may have had to wait for a buffer that was being sent.
+            waited = step - self._first_wanted if self._first_wanted else 0
+            self.longest_gap, self._first_wanted = self.every + waited, None
+        else:
+            self._first_wanted = self._first_wanted or step
+        if sends:
+            self._sending, self._is_worth_sending = Label(self.generation, step), False
+            self._copy_due = step + copy_every
+        self.due = step + self.every
+        return Plan(buffers, keep, tuple(each[self.rank] for each in shares), growth, sends)
+
+    def _note_taken(self, rows: Sequence[Row]) -> None:
+        if any(row.trouble == Trouble.MEMORY for row in rows):
+            self.complete = self.copied = None
+        # A rank that has ceased to be like the others can't do with what they stored for it.
+        is_alike = all(
+            first == rank or 0 != rows[rank].digests[part] == rows[first].digests[part]
+            for part, alike in enumerate(self._alike)
+            for rank, first in enumerate(alike)
+        )
+        if is_alike and {row.taken for row in rows} == {rows[0].taken} - {NONE}:
+            self.complete = Label(self.generation, rows[0].taken)
+            self._is_worth_sending |= self.complete == self._sending
+
+    def _note_sent(self, rows: Sequence[Row]) -> None:
+        if (label := self._sending) and not any(row.is_sending for row in rows):
+            self._sending, self.why_for_host = None, ""
+            if failed := [rank for rank, row in enumerate(rows) if row.sent != label.step]:
+                self.host_cost = None
+                self.why_for_host = f"{name_ranks(failed)} could not copy to another host"
+            elif self._is_worth_sending:
+                last = max(row.sent_during for row in rows)
+                self.host_cost = max(1, last - (self.copied or label).step)
+                self.copied = label
+
+    def _shares(self, alike: list[int]) -> list[Share]:
+        on_node = Counter(zip(alike, self.nodes, strict=True))
+        hosts = Counter(first for first, _ in set(zip(alike, self.hosts, strict=True)))
+        before: Counter[tuple[int, str]] = Counter()
+        shares = []
+        for key in zip(alike, self.nodes, strict=True):
+            shares.append(Share(before[key], on_node[key], hosts[key[0]] > 1))
+            before[key] += 1
+        return shares
+
+    def _fit(self, rows: Sequence[Row], shares: list[list[Share]]) -> tuple[int, float]:
+        """How many buffers each rank can have, and by what factor those could be larger."""
+        if self._is_in_trouble(rows):
+            return 0, 1
+        own, copies = defaultdict[str, float](float), defaultdict[str, float](float)
+        budget: dict[str, float] = {}
+        for rank, (row, host) in enumerate(zip(rows, self.hosts, strict=True)):
+            sizes = (row.replicated_bytes, row.sharded_bytes, row.other_bytes)
+            for size, share in zip(sizes, (*(each[rank] for each in shares), Share()), strict=True):
+                own[host] += size / share.among
+                if (target := self.targets[rank]) is not None and not share.is_elsewhere:
+                    copies[self.hosts[target]] += size / share.among
+            budget[host] = min(budget.get(host, math.inf), self.memory_share * row.room)
+        for buffers in (*(_BUFFERS if copies else ()), _BUFFERS_WITHOUT_COPIES):
+            kept = _COPIES_KEPT if buffers in _BUFFERS else 0
+            need = {host: max(1, buffers * own[host] + kept * copies[host]) for host in own}
+            tightest = min(need, key=lambda host: budget[host] / need[host])
+            if (growth := budget[tightest] / need[tightest]) >= 1:
+                return buffers, growth
+            shortage = (
+                f"need {_in_words(need[tightest])} on rank {self.hosts.index(tightest)}'s host, "
+                f"and may take {_in_words(budget[tightest])}, which is "
+                f"{100 * self.memory_share:g}% of its spare memory; see NVRES_SNAPSHOT_MEMORY"
+            )
+            if buffers == _BUFFERS[-1]:
+                self.why_for_host = f"snapshots with copies on other hosts {shortage}"
+        self.why, self.why_for_host = f"snapshots {shortage}", ""
+        return 0, 1
+
+    def _is_in_trouble(self, rows: Sequence[Row]) -> bool:
+        """A shortage of memory is left out, since the room that the agents report shows it."""
+        for trouble, words in (
+            (Trouble.STATE, "the state of {} can't be put in a snapshot"),
+            (Trouble.AGENT, "no agent answers {}, so nothing could hold its snapshots"),
+        ):
+            if ranks := [rank for rank, row in enumerate(rows) if row.trouble == trouble]:
+                self.why = words.format(name_ranks(ranks))
+                return True
+        return False
+
+    def _pace(self, rows: Sequence[Row], can_copy: bool) -> int:
+        """Sets the steps between snapshots, and returns the fewest between copies."""
+        cost, copy_cost = max(row.cost for row in rows), max(row.copy_cost for row in rows)
+        share = _TIME_SHARE / (2 if can_copy and copy_cost else 1)
+        if self.fixed_every:
+            self.why = f"NVRES_SNAPSHOT_EVERY is {self.fixed_every}"
+            return 1
+        if cost:
+            background = max(row.background_time for row in rows)
+            self.every, self.is_measured = _steps(max(cost / share, background), rows), True
+            self.why = (
+                f"a snapshot takes {cost / 1000:.3g} ms from training, and they may take 2% of "
+                "the time; NVRES_SNAPSHOT_EVERY=1 would take one in each step"
+                if cost / share >= background
+                else f"a snapshot takes {background / 1e6:.3g} s, which is longer than a step"
+            )
+        return _steps(copy_cost / share, rows)
+
+
+def _alike(digests: list[int]) -> list[int]:
+    """For each rank, the first one that has the same digest."""
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(each, rank) if each else rank for rank, each in enumerate(digests)]
+
+
+def _steps(microseconds: float, rows: Sequence[Row]) -> int:
+    step_time = statistics.median(row.step_time for row in rows)
+    return max(1, math.ceil(microseconds / step_time)) if step_time else 1
+
+
+def _in_words(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.3g} MiB"

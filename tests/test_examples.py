@@ -68,6 +68,19 @@ def test_the_language_model_learns_through_a_fault(start_job, example):
     assert last < first - 1
 
 
+@each_version_of("sharded_model.py")
+def test_the_sharded_model_ends_as_if_no_rank_had_been_killed(nvres_run, example):
+    def output(*arguments):
+        flags = ("--standalone", "--nproc-per-node=2", "--max-restarts=1")
+        job = nvres_run(example, *flags, args=("--steps=12", *arguments))
+        assert job.wait() == 0
+        return job.output
+
+    killed, undisturbed = output("--kill-at=8"), output()
+    assert re.search(r"rank 1, pid \d+, starts at step [1-8] \(memory\)", killed)
+    assert re.search(r"finished 12 steps with weights \w{16}", undisturbed)[0] in killed
+
+
 @each_version_of("detector.py")
 def test_the_detector_names_its_slow_rank(start_job, example):
     arguments = ["--steps", "30", "--interval", "0.3"]

@@ -100,6 +100,15 @@ class SnapshotWriter:
         self._is_on, self._group, self._exchange, self._outline = False, None, None, None
         self._last = self._sending = None
 
+    def hurry(self) -> None:
+        """Every rank calls it at the same point. The next `after_step` then takes a snapshot."""
+        self.schedule.due = min(self.schedule.due, self._step + 1)
+
+    def wait(self) -> None:
+        """Returns once this rank's last snapshot is complete, or has failed."""
+        if self._last:
+            self._guarded(self._last.wait)
+
     def forget(self) -> None:
         """The training is over, and no later one may be given its snapshots."""
         self._pool.forget()

@@ -1,7 +1,10 @@
 import os
 import shutil
+import socket
 
 import pytest
+
+from tests.cluster.network import Network
 
 _TOOLS = ("ip", "nft", "unshare", "nsenter", "munged", "slurmctld", "slurmd", "sbatch", "etcd")
 
@@ -15,3 +18,12 @@ def _root_and_tools():
     if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
         packages = "iproute2 nftables util-linux munge slurmctld slurmd slurm-client etcd-server"
         pytest.exit(f"{', '.join(missing)} not found; install {packages}", returncode=1)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    name = socket.gethostname()
+    network = Network(4, tmp_path)
+    yield network.hosts
+    network.close()
+    assert socket.gethostname() == name

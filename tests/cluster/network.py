@@ -71,6 +71,12 @@ class Host:
         self._holder.communicate()
 
 
+def on_host(host, env=None):
+    """The arguments with which the `nvres_run` fixture starts a launcher there."""
+    own = {"ON_HOST": str(host.pid), "GLOO_SOCKET_IFNAME": "eth0", "PET_LOCAL_ADDR": ""}
+    return {"env": own | (env or {}), "entry": Path(__file__).with_name("on_host.py")}
+
+
 class Network:
     def __init__(self, size, folder):
         self._switch = Host("switch")

@@ -1,11 +1,8 @@
 """A three-node job with a spare, each node a network namespace."""
 
-import socket
-from pathlib import Path
-
 import pytest
 
-from tests.cluster.network import Network
+from tests.cluster.network import on_host
 from tests.sdk.launch.scripts import PLAIN, WRAPPED, stepped
 
 FLAGS = [
@@ -20,15 +17,6 @@ MEETS_AT_THE_MASTER = "dist.init_process_group('gloo'); dist.destroy_process_gro
 EACH_SCRIPT = pytest.mark.parametrize("script", [PLAIN, WRAPPED], ids=["plain", "wrapped"])
 
 
-@pytest.fixture
-def hosts(tmp_path):
-    name = socket.gethostname()
-    network = Network(4, tmp_path)
-    yield network.hosts
-    network.close()
-    assert socket.gethostname() == name
-
-
 @pytest.mark.parametrize(
     ("backend", "name"), [("c10d", "node1"), ("static", "node1"), ("static", "nameless")]
 )
@@ -36,12 +24,10 @@ def test_the_first_node_may_call_itself_localhost(hosts, nvres_run, tmp_path, ba
     hosts[0].run("hostname", name)
     runs = []
     for rank, endpoint in enumerate(["localhost", "node1"]):
-        env = {"ON_HOST": str(hosts[rank].pid), "GLOO_SOCKET_IFNAME": "eth0", "PET_LOCAL_ADDR": ""}
         flags = [f"--rdzv-backend={backend}", f"--rdzv-endpoint={endpoint}:29400", "--nnodes=2"]
         flags += [f"--node-rank={rank}"] * (backend == "static")
-        entry = Path(__file__).with_name("on_host.py")
         script = WRAPPED.replace("store = None", "store = None; " + MEETS_AT_THE_MASTER)
-        runs.append(nvres_run(script, *flags, env=env, entry=entry))
+        runs.append(nvres_run(script, *flags, **on_host(hosts[rank])))
     stepped(runs, 0, 2)
     (tmp_path / "finish").touch()
     assert [run.wait() for run in runs] == [0, 0]
@@ -52,8 +38,7 @@ def start(hosts, nvres_run):
     """Starts node1 to node3, and then node4 as the spare. Gives their launchers."""
 
     def on(host, script):
-        env = {"ON_HOST": str(host.pid), "GLOO_SOCKET_IFNAME": "eth0", "PET_LOCAL_ADDR": ""}
-        return nvres_run(script, *FLAGS, env=env, entry=Path(__file__).with_name("on_host.py"))
+        return nvres_run(script, *FLAGS, **on_host(host))
 
     def start(script):
         runs = [on(host, script) for host in hosts[:3]]

@@ -97,6 +97,8 @@ class SnapshotStore:
         while lows[0][0] < now - _PEAK_SECONDS:
             lows.popleft()
         if spare < 0:
+            for buffer in self._buffers.values():
+                wire.discard(buffer)
             self._inodes.clear()
             self._close_unlisted()
         return cgroups.seconds_to_fill(spare)

@@ -4,6 +4,7 @@ A snapshot lies in a *buffer*: a nameless file in memory, which the kernel frees
 process that has it open. An agent reads only the header.
 """
 
+import mmap
 import os
 import struct
 import zlib
@@ -20,6 +21,7 @@ CHUNK_BYTES = 1 << 20
 MESSAGE_BYTES = CHUNK_BYTES + HEADER_BYTES
 _PREFIX = struct.Struct("!II")
 """The header's length and its checksum."""
+_DISCARDED = b"\1"
 
 
 class Label(NamedTuple):
@@ -61,6 +63,22 @@ def read_header(buffer: int) -> Header | None:
 
 def erase_header(buffer: int) -> None:
     os.pwrite(buffer, bytes(_PREFIX.size), 0)
+
+
+def discard(buffer: int) -> None:
+    """Frees its memory at once, whoever else has it open or mapped. It then reads as zeros.
+
+    The mark comes first, so a writer that finds none afterwards has summed up what it wrote.
+    """
+    os.pwrite(buffer, _DISCARDED, HEADER_BYTES - 1)
+    erase_header(buffer)
+    if os.fstat(buffer).st_size > mmap.PAGESIZE:
+        with mmap.mmap(buffer, 0) as mapping:
+            mapping.madvise(mmap.MADV_REMOVE, mmap.PAGESIZE)
+
+
+def is_discarded(buffer: int) -> bool:
+    return os.pread(buffer, 1, HEADER_BYTES - 1) == _DISCARDED
 
 
 class Handle(Record, frozen=True):

@@ -7,13 +7,13 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
-from nvres.wire.snapshots import HEADER_BYTES, read_header
+from nvres.wire.snapshots import HEADER_BYTES
 from tests.sdk.training.helpers import PRELUDE, SCRIPTS, ask_for_restart
 from tests.support.cli import status
 from tests.support.jobs import processes_of
+from tests.support.snapshots import agent_among, buffers_of
 from tests.support.waiting import until
 
 EACH_STEP = {"NVRES_SNAPSHOT_EVERY": "1"}
@@ -43,26 +43,7 @@ def losses(run):
 
 
 def agent_of(home):
-    def find():
-        for process in processes_of(home):
-            with suppress(psutil.Error):
-                if "nvres.agent" in process.cmdline():
-                    return process
-        return None
-
-    return until(find, "an agent")
-
-
-def buffers_of(process):
-    """The path of each complete snapshot that it holds, by rank and step."""
-    found = {}
-    for path in Path(f"/proc/{process.pid}/fd").iterdir():
-        with suppress(OSError):
-            if "memfd:nvres " in str(path.readlink()):
-                with path.open("rb") as file:
-                    if header := read_header(file.fileno()):
-                        found[header.rank, header.label.step] = path
-    return found
+    return agent_among(lambda: processes_of(home))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 import torch
@@ -19,34 +19,49 @@ from nvres.wire.discovery import memory_file
 from nvres.wire.snapshots import Answer, Handle, Held, Label, Request, Writer
 
 _ALLOCATED_AT_ONCE = 64 << 20
+_SECONDS_BETWEEN_HOLDS = 1.0
 
 
 class Buffer:
     """It is closed with its last reference, so that a copy under way can still end."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+        self.descriptor, self.handle = descriptor, Handle.of(descriptor)
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.is_busy = False
+        """A GPU may be writing to it."""
         self.views: tuple[object, list[torch.Tensor]] = None, []
         """A placement of tensors, and where each lies in `memory`."""
+        self._unpin: Callable[[], object] = lambda: None
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     @property
     def label(self) -> Label | None:
         return header.label if (header := wire.read_header(self.descriptor)) else None
 
+    @property
+    def is_discarded(self) -> bool:
+        return wire.is_discarded(self.descriptor)
+
     def map(self, size: int, gpu: int | None) -> None:
         """Takes the memory bit by bit, so that other ranks' doing the same can't exhaust it."""
         for start in range(512 * os.fstat(self.descriptor).st_blocks, size, _ALLOCATED_AT_ONCE):
-            if cgroups.spare_memory() < (more := min(size - start, _ALLOCATED_AT_ONCE)):
+            more = min(size - start, _ALLOCATED_AT_ONCE)
+            if cgroups.spare_memory() < more or self.is_discarded:
                 raise OSError(errno.ENOMEM, "memory is short")
             os.posix_fallocate(self.descriptor, start, more)
         os.ftruncate(self.descriptor, size)
         mapping = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.memory = torch.frombuffer(mapping, dtype=torch.uint8)
         if gpu is not None and (unpin := device.pin(gpu, self.memory.data_ptr(), size)):
-            weakref.finalize(self, lambda _mapped: unpin(), mapping).atexit = False
+            self._unpin = at_end = weakref.finalize(self, lambda _mapped: unpin(), mapping)
+            at_end.atexit = False
+
+    def discard(self) -> None:
+        """Frees its memory now. If it is busy, call this again when it no longer is."""
+        wire.discard(self.descriptor)
+        if not self.is_busy:
+            self._unpin()
 
 
 class BufferPool:
@@ -61,43 +76,46 @@ class BufferPool:
         """Its training's loop has ended."""
         self._agent = agent
         self._buffers: list[Buffer] = []
-        self._lock = threading.RLock()
+        # There are two locks, so that an agent that is slow to answer holds up no step.
+        self._changing, self._asking = threading.RLock(), threading.RLock()
         self._closed = threading.Event()
         self._watch: BackgroundCall[None] | None = None
 
     def ask(self, request: Request) -> Answer:
-        with self._lock:
-            return self._agent.ask(request)
+        with self._asking:
+            try:
+                return self._agent.ask(request)
+            except ConnectionError:
+                return self._agent.ask(request)  # A new agent takes a dead one's place at once.
 
     def hold(self) -> None:
-        with self._lock:
-            handles = tuple(Handle.of(buffer.descriptor) for buffer in self._buffers)
+        with self._asking:
+            buffers = self._buffers
             try:
-                answer = self.ask(wire.Hold(self.writer, handles))
+                answer = self.ask(wire.Hold(self.writer, tuple(each.handle for each in buffers)))
                 if self.listen_on and not answer.port:
                     self.ask(wire.Listen(self.listen_on))
             except OSError:
                 self.answer = None
                 return
-            self.answer, self._buffers = answer, [] if answer.is_outdated else self._buffers
+            self.answer = answer
+            if answer.is_outdated:
+                self._buffers = []
 
     def start_watching(self) -> None:
-        if self._watch is None:
-            self.hold()
-            self._watch = BackgroundCall(self._keep_watch, "snapshots")
+        self.hold()
+        self._watch = self._watch or BackgroundCall(self._keep_watch, "snapshots")
 
     def adopt(self, held: Iterable[Held]) -> None:
         """Takes over what an earlier process of this rank has left."""
-        with self._lock:
-            inodes = {Handle.of(buffer.descriptor).inode for buffer in self._buffers}
-            for each in held:
-                is_ours = each.writer.rank == self.writer.rank and not each.is_copy
-                if is_ours and each.handle.inode not in inodes:
-                    inodes.add(each.handle.inode)
-                    self._buffers.append(Buffer(each.handle.open()))
+        left = (each for each in held if each.writer.rank == self.writer.rank and not each.is_copy)
+        handles = {each.handle.inode: each.handle for each in left}
+        with self._changing:
+            new = handles.keys() - {each.handle.inode for each in self._buffers}
+            self._buffers = [*self._buffers, *(Buffer(handles[inode].open()) for inode in new)]
 
     def renumber(self, writer: Writer) -> None:
-        with self._lock:
+        with self._asking, self._changing:
             self._buffers = self._buffers if writer.rank == self.writer.rank else []
             self.writer, self.is_idle = writer, False
 
@@ -108,50 +126,56 @@ class BufferPool:
 
     def take(self, size: int, keep: Collection[Label], most: int, gpu: int | None) -> Buffer:
         """An erased buffer of at least this size, other than those with the labels in `keep`."""
-        with self._lock:
+        with self._changing:
+            before = set(self._buffers)
+            if any(each.is_discarded for each in before):
+                raise OSError(errno.ENOMEM, "the agent has found memory short")
             kept = [each for each in self._buffers if each.is_busy or each.label in keep]
-            free = [each for each in self._buffers if each not in kept]
-            free = [each for each in free if not 0 < len(each.memory) < size]
+            free = [e for e in self._buffers if not (e in kept or 0 < len(e.memory) < size)]
             free = free[: max(1, most - len(kept))] or [Buffer(memory_file())]
             wire.erase_header((buffer := free[0]).descriptor)
-            before, self._buffers = set(self._buffers), [*free, *kept]
-            if before != set(self._buffers):
-                self.hold()
-        del before
+            self._buffers = [*free, *kept]
+            for dropped in before.difference(self._buffers):
+                dropped.discard()
+        if buffer not in before:
+            self.hold()
         if not len(buffer.memory):
             buffer.map(size + size // 64, gpu)
         return buffer
 
     def empty(self) -> None:
-        with self._lock:
-            if self._buffers:
-                self._buffers, self.was_emptied = [], True
-                self.hold()
+        with self._changing:
+            buffers, self._buffers = self._buffers, []
+        for buffer in buffers:
+            buffer.discard()
+            self.was_emptied = True
 
     def forget(self) -> None:
         """Has the agent drop all that it holds of this training, other hosts' copies too."""
         self.empty()
-        with suppress(OSError):
-            if self.answer:
+        if self.answer:
+            with suppress(OSError):
                 self.ask(wire.Forget(self.writer.training, self.writer.generation, is_over=True))
 
     def close(self) -> None:
-        self._closed.set()
-        with self._lock:
+        with self._asking:
+            self._closed.set()
             self.forget()
             self._agent.close()
 
     def _keep_watch(self) -> None:
+        """The agent watches the memory too, but only this process can free what it has pinned."""
         waited, pause = 0.0, 0.0
         while not self._closed.wait(pause):
-            if (spare := cgroups.spare_memory()) < 0:
-                self._buffers, self.was_emptied = [], self.was_emptied or bool(self._buffers)
-            if (waited := waited + pause) >= 1 or spare < 0:
+            spare = cgroups.spare_memory()
+            if spare < 0 or any(each.is_discarded for each in self._buffers):
+                self.empty()
+            if (waited := waited + pause) >= _SECONDS_BETWEEN_HOLDS:
                 waited = 0
-                with self._lock:
+                with self._asking:
                     if not self._closed.is_set():
                         self.hold()
-            pause = cgroups.seconds_to_fill(spare) if self._buffers else 1.0
+            pause = cgroups.seconds_to_fill(spare) if self._buffers else _SECONDS_BETWEEN_HOLDS
 
 
 _pools: dict[str, BufferPool] = {}

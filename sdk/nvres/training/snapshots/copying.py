@@ -8,7 +8,9 @@ backward pass, and a fingerprint before and after shows whether the script has l
 import functools
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ from nvres.training.snapshots.schedule import PARTS
 from nvres.training.state.fingerprint import Fingerprint
 from nvres.wire import snapshots as wire
 from nvres.wire.background import BackgroundCall
-from nvres.wire.snapshots import Header, Label, Writer
+from nvres.wire.snapshots import HEADER_BYTES, Header, Label, Writer
 
 
 class Digests:
@@ -46,14 +48,14 @@ class Digests:
 
 
 class Snapshot:
-    """Making one begins the copy. `header` lacks what only the copy can tell."""
+    """One rank's, of one step. `header` is filled in as the copy ends."""
 
     def __init__(
         self, outline: Outline, placement: Placement, buffer: Buffer, header: Header, gate: Gate
     ) -> None:
         self.header, self.buffer = header, buffer
         self.is_complete = self.found_changes = self.is_non_finite = self.is_abandoned = False
-        self.background_seconds = 0.0
+        self.background_seconds = self._began = 0.0
         self._outline, self._placement, self._gate = outline, placement, gate
         self._copying: BackgroundCall[tuple[int, ...] | None] | None = None
         self._finishing: BackgroundCall[None] | None = None
@@ -104,32 +106,22 @@ class Snapshot:
         self.wait()
         if not self.is_complete:
             return False
-        header = self.header
+        header, file = self.header, self.buffer.descriptor
         inode = agent.ask(wire.BeginCopy(writer, header.unique_end, keep)).inode
-        # The manifest moves up, so that a copy takes no more memory than it has tensors.
-        moved = replace(header, manifest_at=header.unique_end, is_copy=True)
-        spans = [
-            (wire.HEADER_BYTES, header.unique_end, 0),
-            (
-                moved.manifest_at,
-                moved.manifest_at + moved.manifest_bytes,
-                header.manifest_at - moved.manifest_at,
-            ),
-        ]
-        for _ in agent.ask_all(self._writes(inode, spans)):
-            pass
-        if not self.is_abandoned:
-            agent.ask(wire.Write(inode, 0, moved.packed()))
-        return not self.is_abandoned
 
-    def _writes(self, inode: int, spans: list[tuple[int, int, int]]) -> Iterator[wire.Write]:
-        for first, end, shift in spans:
-            for start in range(first, end, wire.CHUNK_BYTES):
-                if not self.is_abandoned:
-                    size = min(wire.CHUNK_BYTES, end - start)
-                    yield wire.Write(
-                        inode, start, os.pread(self.buffer.descriptor, size, start + shift)
-                    )
+        def writes(start: int, size: int, to: int) -> Iterator[wire.Write]:
+            for done in range(0, size, wire.CHUNK_BYTES):
+                if self.is_abandoned or self.buffer.label != header.label:
+                    raise InterruptedError("the snapshot has been given up")
+                data = os.pread(file, min(wire.CHUNK_BYTES, size - done), start + done)
+                yield wire.Write(inode, to + done, data)
+
+        tensors = writes(HEADER_BYTES, header.unique_end - HEADER_BYTES, HEADER_BYTES)
+        manifest = writes(header.manifest_at, header.manifest_bytes, header.unique_end)
+        deque(agent.ask_all(chain(tensors, manifest)), maxlen=0)
+        moved = replace(header, manifest_at=header.unique_end, is_copy=True)
+        agent.ask(wire.Write(inode, 0, moved.packed()))
+        return True
 
     def _views(self) -> list[Tensor]:
         buffer, pieces = self.buffer, self._outline.table.pieces
@@ -174,14 +166,13 @@ class Snapshot:
                 self._finish(digests)
                 self.background_seconds = time.monotonic() - self._began
         finally:
+            self._outline.tensors.clear()
             self.buffer.is_busy = False
+            if self.buffer.is_discarded:
+                self.buffer.discard()
 
     def _finish(self, digests: tuple[int, ...]) -> None:
-        placement, pieces, file = (
-            self._placement,
-            self._outline.table.pieces,
-            self.buffer.descriptor,
-        )
+        placement, pieces = self._placement, self._outline.table.pieces
         self._outline.tensors.clear()
         self.header = replace(self.header, digests=digests)
         if not self._outline.is_finite(dict(zip(placement.starts, self._views(), strict=True))):
@@ -193,17 +184,15 @@ class Snapshot:
             for number, start in placement.starts.items()
         }
         manifest = self._outline.manifest(placement, checksums)
-        with open(file, "r+b", closefd=False) as opened:
-            opened.seek(len(memory))
-            opened.write(manifest)
+        os.pwrite(self.buffer.descriptor, manifest, len(memory))
         self.header = replace(
             self.header,
             manifest_at=len(memory),
             manifest_bytes=len(manifest),
             manifest_checksum=xxh3_64_intdigest(manifest),
         )
-        if not self.is_abandoned:
-            os.pwrite(file, self.header.packed(), 0)
+        if not (self.is_abandoned or self.buffer.is_discarded):
+            os.pwrite(self.buffer.descriptor, self.header.packed(), 0)
             self.is_complete = True
 
 

@@ -25,7 +25,8 @@ _COPIES_KEPT = 2
 _BUFFERS = (4, 3)
 """With copies. Besides two that take turns, one is being sent and one goes with the last copy."""
 _BUFFERS_WITHOUT_COPIES = 2
-_MICROSECONDS_WHILE_OFF = 10e6
+_MICROSECONDS_WHILE_OFF, _MICROSECONDS_WITHOUT_AGENT = 10e6, 1e6
+"""Until the ranks look again."""
 
 
 class Trouble(IntEnum):
@@ -87,14 +88,11 @@ class Plan:
     buffers: int
     """How many a rank may have. 0 if snapshots don't fit."""
     keep: frozenset[Label] = frozenset()
+    takes: bool = False
     shares: tuple[Share, ...] = ()
     growth: float = 1
     """By what factor the state may have grown since the rows, and still fit."""
     sends: bool = False
-
-    @property
-    def takes(self) -> bool:
-        return len(self.keep) < self.buffers
 
 
 class Start(NamedTuple):
@@ -137,9 +135,10 @@ class Schedule:
         """The most steps that a lost host could have cost between the last two copies."""
         self._alike: list[list[int]] = []
         self._sending: Label | None = None
-        self._is_worth_sending = False
+        self._sends_last = False
+        """The last plan was to send its snapshot, which is not yet known to be complete."""
         self._copy_due = 0
-        self._first_wanted: int | None = None
+        self._wanted_at: int | None = None
 
     def begin(self, step: int, start: Start) -> None:
         self.complete, self.copied = start.complete, start.copied
@@ -152,35 +151,37 @@ class Schedule:
         self._note_taken(rows)
         self._note_sent(rows)
         self._alike = [_alike([row.digests[part] for row in rows]) for part in range(PARTS)]
+        if ranks := _ranks_with(Trouble.AGENT, rows):
+            self.is_on, self.why = False, f"no agent holds the snapshots of {ranks}"
+            self.due = step + _steps(_MICROSECONDS_WITHOUT_AGENT, rows)
+            return Plan(max(_BUFFERS), self._needed())
         shares = [self._shares(alike) for alike in self._alike]
         buffers, growth = self._fit(rows, shares)
         can_copy, self.is_on = buffers in _BUFFERS, buffers > 0
         if not can_copy:
-            self.copied = self.host_cost = None
+            self.copied = self._sending = self.host_cost = None
         if not buffers:
-            self.complete = None
-            self.due = step + _steps(_MICROSECONDS_WHILE_OFF, rows)
+            self.complete, self.due = None, step + _steps(_MICROSECONDS_WHILE_OFF, rows)
             return Plan(0)
-        keep = frozenset(filter(None, (self.complete, self.copied, self._sending)))
-        sends = can_copy and len(keep) < buffers and not self._sending and step >= self._copy_due
-        copy_every = self._pace(rows, can_copy)
-        if any(row.trouble == Trouble.NON_FINITE for row in rows):
+        takes, copy_every = len(keep := self._needed()) < buffers, self._pace(rows, can_copy)
+        if _ranks_with(Trouble.NON_FINITE, rows):
             self.why = "the state holds NaN or infinity, so the last snapshot without any is kept"
-        if len(keep) < buffers:
-            # A snapshot may have had to wait for a buffer that was being sent.
-            waited = step - self._first_wanted if self._first_wanted else 0
-            self.longest_gap, self._first_wanted = self.every + waited, None
-        else:
-            self._first_wanted = self._first_wanted or step
-        if sends:
-            self._sending, self._is_worth_sending = Label(self.generation, step), False
+        # A snapshot may have to wait for a buffer that is being sent.
+        self._wanted_at = self._wanted_at or step
+        if takes:
+            self.longest_gap, self._wanted_at = self.every + step - self._wanted_at, None
+        may_send = takes and can_copy and not any(row.is_sending for row in rows)
+        if sends := may_send and step >= self._copy_due:
             self._copy_due = step + copy_every
-        self.due = step + self.every
-        return Plan(buffers, keep, tuple(each[self.rank] for each in shares), growth, sends)
+        self.due, self._sends_last = step + self.every, sends
+        return Plan(buffers, keep, takes, tuple(each[self.rank] for each in shares), growth, sends)
+
+    def _needed(self) -> frozenset[Label]:
+        return frozenset(filter(None, (self.complete, self.copied, self._sending)))
 
     def _note_taken(self, rows: Sequence[Row]) -> None:
-        if any(row.trouble == Trouble.MEMORY for row in rows):
-            self.complete = self.copied = None
+        if _ranks_with(Trouble.MEMORY, rows):
+            self.complete = self.copied = self._sending = None
         # A rank that has ceased to be like the others can't do with what they stored for it.
         is_alike = all(
             first == rank or 0 != rows[rank].digests[part] == rows[first].digests[part]
@@ -189,7 +190,8 @@ class Schedule:
         )
         if is_alike and {row.taken for row in rows} == {rows[0].taken} - {NONE}:
             self.complete = Label(self.generation, rows[0].taken)
-            self._is_worth_sending |= self.complete == self._sending
+            self._sending = self.complete if self._sends_last else self._sending
+        self._sends_last = False
 
     def _note_sent(self, rows: Sequence[Row]) -> None:
         if (label := self._sending) and not any(row.is_sending for row in rows):
@@ -197,7 +199,7 @@ class Schedule:
             if failed := [rank for rank, row in enumerate(rows) if row.sent != label.step]:
                 self.host_cost = None
                 self.why_for_host = f"{name_ranks(failed)} could not copy to another host"
-            elif self._is_worth_sending:
+            else:
                 last = max(row.sent_during for row in rows)
                 self.host_cost = max(1, last - (self.copied or label).step)
                 self.copied = label
@@ -214,7 +216,8 @@ class Schedule:
 
     def _fit(self, rows: Sequence[Row], shares: list[list[Share]]) -> tuple[int, float]:
         """How many buffers each rank can have, and by what factor those could be larger."""
-        if self._is_in_trouble(rows):
+        if ranks := _ranks_with(Trouble.STATE, rows):
+            self.why = f"the state of {ranks} can't be put in a snapshot"
             return 0, 1
         own, copies = defaultdict[str, float](float), defaultdict[str, float](float)
         budget: dict[str, float] = {}
@@ -241,17 +244,6 @@ class Schedule:
         self.why, self.why_for_host = f"snapshots {shortage}", ""
         return 0, 1
 
-    def _is_in_trouble(self, rows: Sequence[Row]) -> bool:
-        """A shortage of memory is left out, since the room that the agents report shows it."""
-        for trouble, words in (
-            (Trouble.STATE, "the state of {} can't be put in a snapshot"),
-            (Trouble.AGENT, "no agent answers {}, so nothing could hold its snapshots"),
-        ):
-            if ranks := [rank for rank, row in enumerate(rows) if row.trouble == trouble]:
-                self.why = words.format(name_ranks(ranks))
-                return True
-        return False
-
     def _pace(self, rows: Sequence[Row], can_copy: bool) -> int:
         """Sets the steps between snapshots, and returns the fewest between copies."""
         cost, copy_cost = max(row.cost for row in rows), max(row.copy_cost for row in rows)
@@ -269,6 +261,11 @@ class Schedule:
                 else f"a snapshot takes {background / 1e6:.3g} s, which is longer than a step"
             )
         return _steps(copy_cost / share, rows)
+
+
+def _ranks_with(trouble: Trouble, rows: Sequence[Row]) -> str:
+    ranks = [rank for rank, row in enumerate(rows) if row.trouble == trouble]
+    return name_ranks(ranks) if ranks else ""
 
 
 def _alike(digests: list[int]) -> list[int]:

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -118,6 +119,9 @@ def train():
     say(source=resume.restore(), start=resume.step, rank=rank, size=size, pid=os.getpid())
     for step in resume.steps(SETTINGS["steps"]):
         maybe_fail(step, "top", rank)
+        for thread in threading.enumerate():  # As a step of usual length would.
+            if thread.name == "nvres-snapshot-copy":
+                thread.join()
         backward(torch.randn(6, 4) + (rank if LAYOUT == "apart" and step > 2 else 0))
         maybe_fail(step, "before update", rank)
         optimizer.step()

@@ -6,6 +6,7 @@ compared with the bare one of its round. A second bare process shows what the me
 
 `Resume` runs under a `Wrapper`, and its figure includes that. With a fused AdamW it lets the device
 skip a bad update, and with torch's default one it waits for the device before each update.
+Snapshots are off, since `bench_gpu_snapshots` measures those.
 """
 
 import argparse
@@ -46,7 +47,8 @@ def start(case):
         stdout=subprocess.PIPE,
         cwd=ROOT,
         env=os.environ
-        | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"},
+        | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+        | {"NVRES_SNAPSHOT_EVERY": "0"},
         text=True,
     )
 

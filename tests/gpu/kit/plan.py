@@ -18,14 +18,14 @@ from tests.gpu.kit.report import Report
 from tests.support.zygote import ROOT
 
 MINUTES = 8
-LIMITS = {"machine": 45, "sharing": 40, "demo": 110, "overhead": 75, "restart": 55}
+LIMITS = {"machine": 45, "sharing": 40, "demo": 110, "overhead": 75, "snapshots": 55, "restart": 55}
 """Seconds, of `MINUTES`. The tests get what these parts leave."""
 SHARES = {"timing": 5, "scores": 7, "scenarios": 10}
 """Of that time, for each group of tests. What one leaves goes to those after it."""
 MOST_WORKERS = {"timing": 0, "scores": 4, "scenarios": 8}
 LONG_TESTS = "tests/gpu/test_under_fire.py::test_fifty_faults_change_no_weight"
 MINUTES_FOR_LONG_TESTS = 30
-STEPS = ("demo", "overhead", "restart", *SHARES)
+STEPS = ("demo", "overhead", "snapshots", "restart", *SHARES)
 _SECONDS_TO_REPORT = 10
 _FOREIGN = ("NVRES_", "SLURM_", "TORCHELASTIC_", "PET_", "PYTEST_", "MASTER_", "TEST_DEVICE")
 _FOREIGN += ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -103,6 +103,11 @@ class Plan:
         limit = self._limit("overhead")
         command = ["tests.benchmarks.bench_gpu_overhead", f"--seconds={limit - 15}"]
         self._add(self._run("Overhead", command, limit), is_shown=True)
+
+    def _snapshots(self):
+        limit = self._limit("snapshots")
+        command = ["tests.benchmarks.bench_gpu_snapshots", f"--seconds={limit - 30}"]
+        self._add(self._run("Snapshots", command, limit), is_shown=True)
 
     def _restart(self):
         ranks = 2 if self.has_peers or self.report.facts["GPUs"] > 1 else 1

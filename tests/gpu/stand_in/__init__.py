@@ -6,6 +6,7 @@
 import sys
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -74,11 +75,15 @@ def current_stream(index=None):
 
 
 def Stream():
-    return STREAM.bypassed()
+    return STREAM.bypassed
 
 
 def stream(second):
-    return second
+    return second()
+
+
+def cudart():
+    return SimpleNamespace(cudaHostRegister=tensors.lock, cudaHostUnregister=tensors.unlock)
 
 
 def is_current_stream_capturing():

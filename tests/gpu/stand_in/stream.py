@@ -94,7 +94,7 @@ GRAPHS = weakref.WeakSet()
 
 
 class Event:
-    def __init__(self, enable_timing=False):
+    def __init__(self, enable_timing=False, blocking=False):
         self._passed = [0.0]
 
     def record(self, stream=None):

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _NEED_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+LOCKED = {}
+"""The memory that cudaHostRegister has pinned."""
 _libraries = []
 _shapes = {}
 
@@ -62,7 +64,18 @@ def _pinned(tensor):
 
 
 def _is_pinned(tensor):
-    return hasattr(tensor.untyped_storage(), "is_page_locked")
+    is_locked = any(tensor.data_ptr() in each for each in list(LOCKED.values()))
+    return is_locked or hasattr(tensor.untyped_storage(), "is_page_locked")
+
+
+def lock(address, size, flags):
+    LOCKED[address] = range(address, address + size)
+    return 0
+
+
+def unlock(address):
+    del LOCKED[address]
+    return 0
 
 
 def _place(tensor, size, stride):

@@ -88,3 +88,16 @@ def goes_through_all(run, *, takes_orders=True):
     last = final_status(run)
     assert (last["state"], last["run"]) == ("finished", first["run"])
     return last
+
+
+def weights(folder):
+    return {each["rank"]: each["weights"] for each in said(folder, "weights")}
+
+
+def assert_nothing_lost(run, folder, starts, expected):
+    assert sorted({each["start"] for each in said(folder, "start")}) == starts
+    assert [each["steps_lost"] for each in final_status(run)["restarts"]] == [0] * (len(starts) - 1)
+    assert weights(folder) == expected
+    assert "undisturbed run" not in run.output
+    assert " is off on " not in run.output
+    assert not list(folder.rglob("nvres-progress"))

@@ -11,6 +11,7 @@ from nvres.training.keeping.folder import Kept, ProgressFolder, RankState
 from nvres.training.keeping.signals import handlers_put_off
 from nvres.training.keeping.trainings import Trainings
 from tests.launchers import rounds
+from tests.launchers.rounds import assert_nothing_lost, weights
 from tests.support.cli import final_status, nvres
 from tests.support.commands import JOBS, job_environment, said
 from tests.support.ports import free_port
@@ -18,48 +19,6 @@ from tests.support.ports import free_port
 TRAINER, LIGHTNING = JOBS / "with_trainer.py", JOBS / "with_lightning.py"
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 5}
 slow = pytest.mark.launchers
-
-
-def weights(folder):
-    return {each["rank"]: each["weights"] for each in said(folder, "weights")}
-
-
-@pytest.fixture
-def undisturbed(start_job, tmp_path):
-    """The weights that each rank ends with, in processes that never load nvres."""
-
-    def run(script, settings, ranks=2):
-        (folder := tmp_path / "plain").mkdir()
-        env = job_environment(folder) | {"TORCHELASTIC_RUN_ID": "plain"}
-        env |= {"LOCAL_WORLD_SIZE": str(ranks), "GROUP_RANK": "0"}
-        assert start_job(script, ranks, [json.dumps(settings)], env).wait() == [0] * ranks
-        assert len(weights(folder)) == ranks
-        return weights(folder)
-
-    return run
-
-
-@pytest.fixture
-def under_faults(nvres_run, tmp_path):
-    def run(script, settings, faults, *flags, ranks=2):
-        env = job_environment(tmp_path) | {"FAULTS": faults}
-        flags += ("--keep-progress", f"--max-restarts={len(faults.split())}")
-        launcher = nvres_run(
-            script, f"--nproc-per-node={ranks}", *flags, args=[json.dumps(settings)], env=env
-        )
-        assert launcher.wait(250) == 0
-        return launcher
-
-    return run
-
-
-def assert_nothing_lost(run, folder, starts, expected):
-    assert sorted({each["start"] for each in said(folder, "start")}) == starts
-    assert [each["steps_lost"] for each in final_status(run)["restarts"]] == [0] * (len(starts) - 1)
-    assert weights(folder) == expected
-    assert "undisturbed run" not in run.output
-    assert " is off on " not in run.output
-    assert not list(folder.rglob("nvres-progress"))
 
 
 def test_a_trainer_ends_with_the_same_weights_and_checkpoints(undisturbed, under_faults, tmp_path):

@@ -74,6 +74,9 @@ class Reports:
         self._resumed = Resumed(generation, step, source, reached, clip(reason, limits.LINE_CHARS))
         self._post(self._resumed)
 
+    def has_resumed(self, generation: int, step: int) -> bool:
+        return bool((last := self._resumed) and (last.generation, last.step) == (generation, step))
+
     @property
     def last_checkpoint(self) -> str:
         """The newest checkpoint that a trainer has saved in this run of the job, or ""."""

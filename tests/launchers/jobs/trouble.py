@@ -43,9 +43,16 @@ def is_over():
 
 
 def fail_at(place, step):
-    """FAULTS has words such as kill:1:forward:7, for a kind, a rank, a place and a step."""
+    """FAULTS has words such as kill:1:forward:7, for a kind, a rank, a place and a step.
+
+    With kill:all, no rank outlives the others.
+    """
     for fault in os.environ.get("FAULTS", "").split():
         kind, *where = fault.split(":")
+        if where == ["all", place, str(step)] and not is_ordered(fault):
+            dist.barrier()
+            (FOLDER / fault).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
         if where == [str(dist.get_rank()), place, str(step)] and not is_ordered(fault):
             (FOLDER / fault).touch()
             if kind == "raise":
@@ -62,5 +69,7 @@ def say_steps(steps):
 
 
 def digest(model):
-    values = (each.detach().cpu().numpy().tobytes() for each in model.state_dict().values())
+    """Of this rank's shards, if it is sharded."""
+    own = (getattr(each, "to_local", each.detach)() for each in model.state_dict().values())
+    values = (each.cpu().numpy().tobytes() for each in own)
     return hashlib.sha256(b"".join(values)).hexdigest()

@@ -1,8 +1,8 @@
 """A Lightning script that never asks to resume. The argument has the Trainer's, as JSON.
 
 It has dropout, batch norm, a data set that draws random numbers, and a scheduler that the
-validation drives. Further keys: `workers`, `package`, `save_every`, and `endless` to train until
-the test says so.
+validation drives. Further keys: `workers`, `package`, `save_every`, `mesh` for the sizes of
+FSDP2 and of tensor parallelism, and `endless` to train until the test says so.
 """
 
 import importlib
@@ -18,7 +18,9 @@ import trouble
 given = json.loads(sys.argv[-1])
 pl = importlib.import_module(given.pop("package", "lightning.pytorch"))
 is_endless, workers = given.pop("endless", False), given.pop("workers", 0)
-save_every = given.pop("save_every", None)
+save_every, mesh = given.pop("save_every", None), given.pop("mesh", None)
+if mesh:
+    given["strategy"] = pl.strategies.ModelParallelStrategy(*mesh)
 
 
 class Noisy(torch.utils.data.TensorDataset):
@@ -30,6 +32,17 @@ class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+
+    def configure_model(self):
+        if mesh:
+            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.tensor import Replicate, parallel
+
+            if mesh[1] > 1:
+                plan = {"0": parallel.ColwiseParallel(output_layouts=Replicate())}
+                parallel.parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+            for each in (self.net[0], self.net):
+                fully_shard(each, mesh=self.device_mesh["data_parallel"])
 
     def on_train_start(self):
         trouble.say(start=self.global_step)
@@ -88,3 +101,5 @@ if __name__ == "__main__":
         logger=pl.loggers.CSVLogger("logs", flush_logs_every_n_steps=1),
         **defaults | given,
     ).fit(Model(), loader(32, shuffle=True), loader(8))
+    if mesh:
+        trouble.fail_at("end", 0)

@@ -24,6 +24,8 @@ import trouble
 given = json.loads(sys.argv[-1])
 is_endless, is_stream = given.pop("endless", False), given.pop("stream", False)
 has_lora, resumes_from = given.pop("lora", False), given.pop("resume", None)
+if given.get("fsdp"):
+    import fsdp_on_cpu  # noqa: F401
 
 
 class Tester(TrainerCallback):
@@ -82,6 +84,7 @@ trainer = Trainer(
     callbacks=[Tester()],
 )
 trainer.train(resume_from_checkpoint=resumes_from)
+trouble.fail_at("end", 0)
 trouble.say(weights=trouble.digest(model), rank=arguments.process_index)
 trouble.say_steps(trainer.state.global_step)
 torch.distributed.destroy_process_group()

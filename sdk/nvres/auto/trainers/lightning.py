@@ -14,6 +14,7 @@ from nvres.rank.runtime import get_runtime
 from nvres.torch_private.fallback import Feature, expect
 from nvres.training.keeping import lightning as keeping
 from nvres.training.keeping.keeper import Keeper, say_what_a_fault_costs
+from nvres.training.keeping.sharded import NoSnapshots, SnapshotKeeper
 from nvres.training.peers import Peers
 from nvres.training.trainers.adapter import Origin
 from nvres.training.trainers.lightning import LightningHooks, offer_checkpoint, report_sigterm
@@ -57,7 +58,7 @@ class _Fit:
     def __init__(self, trainer: Any, base: type, *, keep_progress: bool) -> None:
         self._trainer, self._base, self._runtime = trainer, base, get_runtime()
         self._stack = ExitStack()
-        self._keeper: Keeper | None = None
+        self._keeper: Keeper | SnapshotKeeper | None = None
         is_in_all = is_in_all_ranks(trainer.world_size, keep_progress=keep_progress)
         if not any(isinstance(each, LightningHooks) for each in trainer.callbacks):
             callback = self._add(LightningHooks)
@@ -66,12 +67,32 @@ class _Fit:
         if keep_progress and is_in_all:
             with KEEPING.guard():
                 keeping.check(trainer)
-                peers = Peers(self._runtime.interrupt, device=trainer.strategy.root_device)
-                output, model = str(trainer.default_root_dir), trainer.lightning_module
-                self._keeper = Keeper.for_training(output, model, peers, self._runtime)
-                if self._keeper and (found := self._keeper.found):
-                    offer_checkpoint(trainer, str(found.path / keeping.FILE))
-                    keeping.keep_checkpoint_folders(trainer, found)
+                suits_snapshots = keeping.suits_snapshots(trainer)
+                self._keeper = self._for_shards() if suits_snapshots else self._for_replica()
+                if self._keeper and self._keeper.found:
+                    keeping.keep_checkpoint_folders(trainer, self._keeper.found)
+
+    def _for_replica(self) -> Keeper | None:
+        trainer = self._trainer
+        peers = Peers(self._runtime.interrupt, device=trainer.strategy.root_device)
+        output, model = str(trainer.default_root_dir), trainer.lightning_module
+        keeper = Keeper.for_training(output, model, peers, self._runtime)
+        if keeper and keeper.found:
+            offer_checkpoint(trainer, str(keeper.found.path / keeping.FILE))
+        return keeper
+
+    def _for_shards(self) -> SnapshotKeeper | None:
+        trainer = self._trainer
+        output, model = str(trainer.default_root_dir), trainer.lightning_module
+        try:
+            keeper = SnapshotKeeper(output, model, self._runtime)
+        except NoSnapshots as error:
+            if trainer.is_global_zero:
+                why, saves = type(trainer.strategy).__name__, keeping.how_often_saved(trainer)
+                say_what_a_fault_costs(why, saves, str(error))
+            return None
+        keeping.offer_snapshot(trainer, keeper)
+        return keeper
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -80,12 +101,15 @@ class _Fit:
             # Under ddp_spawn, no callback hears of an exception.
             stack.push(lambda kind, error, trace: report_sigterm(trainer, error))
             stack.enter_context(ending_steps("Lightning"))
-            if self._keeper and (why := keeping.why_no_replica(trainer)):
+            if isinstance(self._keeper, SnapshotKeeper):
+                kept = self._add(keeping.KeepShards, trainer, self._keeper, self._runtime)
+                stack.enter_context(kept.installed())
+            elif self._keeper and (why := keeping.why_no_replica(trainer)):
                 if trainer.is_global_zero:
                     say_what_a_fault_costs(why, keeping.how_often_saved(trainer))
             elif self._keeper:
                 self._add(keeping.AfterUpdate, self._keeper, is_first=True)
-                kept = self._add(keeping.KeepProgress, trainer, self._keeper, self._runtime)
+                kept = self._add(keeping.KeepReplica, trainer, self._keeper, self._runtime)
                 stack.enter_context(kept.installed())
             yield
 

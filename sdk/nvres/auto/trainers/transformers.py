@@ -16,6 +16,7 @@ from nvres.rank.runtime import get_runtime
 from nvres.torch_private.fallback import Feature, expect
 from nvres.training.keeping import transformers as keeping
 from nvres.training.keeping.keeper import Keeper, say_what_a_fault_costs
+from nvres.training.keeping.sharded import NoSnapshots, SnapshotKeeper
 from nvres.training.peers import Peers
 from nvres.training.trainers.adapter import Origin, figures_of_findings, is_finite
 from nvres.wire.sections import EVALUATION
@@ -65,12 +66,11 @@ def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) ->
     step = saves.offer(given, peers)
     if not keep_progress:
         return
-    if why := keeping.why_no_replica(trainer):
-        if peers.rank == 0:
-            say_what_a_fault_costs(why, keeping.how_often_saved(trainer.args))
-        return
     with KEEPING.guard():
         keeping.check()
+        if why := keeping.why_no_replica(trainer):
+            _keep_shards(given, stack, step, why)
+            return
         keeper = Keeper.for_training(trainer.args.output_dir, trainer.model, peers, runtime)
         if keeper is None:
             return
@@ -78,10 +78,27 @@ def _prepare(given: dict[str, Any], stack: ExitStack, *, keep_progress: bool) ->
             given["resume_from_checkpoint"] = str(keeper.found.path)
         else:
             keeper.found = None
-        kept = keeping.KeepProgress(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
+        kept = keeping.KeepReplica(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
         stack.enter_context(_added(trainer, keeping.AfterUpdate(keeper), place=1))
         stack.enter_context(_added(trainer, kept))
         stack.enter_context(kept.installed())
+
+
+def _keep_shards(given: dict[str, Any], stack: ExitStack, saved: int, why: str) -> None:
+    trainer, runtime, problem = given["self"], get_runtime(), ""
+    if keeping.suits_snapshots(trainer):
+        try:
+            keeper = SnapshotKeeper(trainer.args.output_dir, trainer.model, runtime)
+        except NoSnapshots as error:
+            problem = str(error)
+        else:
+            keeper.compare_with(saved)
+            kept = keeping.KeepShards(trainer, keeper, runtime, given.get("ignore_keys_for_eval"))
+            stack.enter_context(_added(trainer, kept))
+            stack.enter_context(kept.installed())
+            return
+    if trainer.args.process_index == 0:
+        say_what_a_fault_costs(why, keeping.how_often_saved(trainer.args), problem)
 
 
 @contextmanager

@@ -8,9 +8,9 @@ The writing makes no collective, and may run on a thread while the training thre
 import secrets
 import signal
 import threading
-from collections import defaultdict
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -26,7 +26,7 @@ from nvres.rank.timing.watcher import SafeHook
 from nvres.torch_private import training_calls as calls
 from nvres.training.keeping.folder import NAME, Kept, ProgressFolder, RankState
 from nvres.training.keeping.signals import KeepOnSigterm, handlers_put_off
-from nvres.training.keeping.trainings import Trainings
+from nvres.training.keeping.trainings import SAME_OUTPUT, trainings_of
 from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.recovery import warn_of_rounding
@@ -39,10 +39,6 @@ from nvres.wire.text import clip
 
 _MOST_BUFFER_BYTES = 1024 * 1024
 _SECONDS_FOR_UPDATE = 20.0
-_SAME_OUTPUT = (
-    "--keep-progress is off for this training, which a restart could take for an earlier one; "
-    "give each its own output_dir or default_root_dir"
-)
 
 
 class KeptTrainer(Protocol):
@@ -78,10 +74,37 @@ class _WeightsChanged(Exception):
     pass
 
 
-class Keeper:
+class BaseKeeper(ABC):
     """Serves one call of `train` or `fit`. Every rank makes one at the same point."""
 
-    _trainings: ClassVar[defaultdict[int, Trainings]] = defaultdict(Trainings)
+    def __init__(self, peers: Peers, runtime: Runtime) -> None:
+        self._peers, self._runtime, self._generators = peers, runtime, Generators()
+        self.found: Found | None = None
+
+    def restore(self, wrapped: torch.nn.Module) -> None:
+        """Every rank calls this once the trainer has loaded `found`, before it does anything."""
+        assert self.found
+        if not self.found.is_same_world:
+            self._warn(
+                "the number of ranks has changed, so batches and random numbers differ after step "
+                f"{self.found.step}"
+            )
+        self._generators.restore(self.found.state.random)
+
+    @abstractmethod
+    def guarding(self, model: torch.nn.Module, trainer: Any) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def after_step(self, step: int) -> None: ...
+
+    def _warn(self, text: str) -> None:
+        if self._peers.rank == 0:
+            log.warning("%s", text)
+
+
+class Keeper(BaseKeeper):
+    """For replicas, each of which can write the whole checkpoint."""
+
     _latest_folder: ClassVar[ProgressFolder | None] = None
 
     @classmethod
@@ -91,7 +114,7 @@ class Keeper:
         """The files go under `output`, unless an earlier generation of the run had another."""
         base = Path() if "://" in output else Path(output)
         root = runtime.reports.progress_folder or str(base.absolute() / NAME / secrets.token_hex(4))
-        path = cls._trainings[runtime.generation].folder_for_next(Path(root), output, model)
+        path = trainings_of(runtime.generation).folder_for_next(Path(root), output, model)
         path, generation = peers.broadcast((path, runtime.generation))
         earlier, cls._latest_folder = cls._latest_folder, None
         if peers.rank == 0:
@@ -100,14 +123,14 @@ class Keeper:
                 earlier.remove()  # The script has caught that training's error, and gone on.
         if path is None:
             if peers.rank == 0:
-                warn_once("trainings", _SAME_OUTPUT)
+                warn_once("trainings", f"--keep-progress is off for this training: {SAME_OUTPUT}")
             return None
         cls._latest_folder = ProgressFolder(path, generation, peers.rank)
         return cls(cls._latest_folder, peers, runtime)
 
     def __init__(self, folder: ProgressFolder, peers: Peers, runtime: Runtime) -> None:
-        self._folder, self._peers, self._runtime = folder, peers, runtime
-        self._generators = Generators()
+        super().__init__(peers, runtime)
+        self._folder = folder
         self._last: _StepEnd | None = None
         self._early: RankState | None = None
         self._updated: tuple[int, Any] | None = None
@@ -136,22 +159,17 @@ class Keeper:
         return Found(self._folder.path_of(kept), kept.step, state, is_same_world)
 
     def restore(self, wrapped: torch.nn.Module) -> None:
-        """Every rank calls this once the trainer has loaded `found`, before it does anything."""
         assert self.found
-        state, after = self.found.state, f"after step {self.found.step}"
+        state = self.found.state
         [unsure] = self._peers.maximum(self._peers.rank if state.is_guess else -1)
-        if not self.found.is_same_world:
-            self._warn(
-                f"the number of ranks has changed, so batches and random numbers differ {after}"
-            )
-        elif unsure >= 0:
+        if self.found.is_same_world and unsure >= 0:
             self._warn(
                 f"rank {unsure} left no record of the end of step {self.found.step}, so random "
                 "numbers and buffers may now differ from an undisturbed run's"
             )
         if self._peers.rank == 0:
             warn_of_rounding([wrapped], self._peers.size)
-        self._generators.restore(state.random)
+        super().restore(wrapped)
         _put_back(self._small_buffers(), state.buffers)
 
     # While the trainer trains.
@@ -340,10 +358,6 @@ class Keeper:
         last.write(folder)
         check()  # The training thread may have run meanwhile.
 
-    def _warn(self, text: str) -> None:
-        if self._peers.rank == 0:
-            log.warning("%s", text)
-
 
 _guarding: list[Keeper] = []
 
@@ -361,10 +375,11 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return any(map(is_dtensor, model.parameters()))
 
 
-def say_what_a_fault_costs(why: str, saves: str | None) -> None:
+def say_what_a_fault_costs(why: str, saves: str | None, no_snapshots: str = "") -> None:
     """`saves` says how often the trainer does, as in "every 500 steps"."""
     cost = f"the steps since the trainer's last checkpoint, which it saves {saves}"
     cost = cost if saves else "all steps, since the trainer saves no checkpoint to go on from"
+    cost += f". There are no snapshots: {no_snapshots}" if no_snapshots else ""
     log.warning(
         "--keep-progress: no rank holds the whole state (%s), so a fault costs %s", why, cost
     )

@@ -5,12 +5,14 @@ with the second half of that pass of Lightning's loop.
 """
 
 import copy
+import io
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -18,12 +20,16 @@ from nvres.log import log
 from nvres.rank.runtime import Runtime
 from nvres.torch_private.fallback import expect, expect_attributes, overridden, patched
 from nvres.training.keeping.batches import FollowedLoader, following
-from nvres.training.keeping.keeper import Found, Keeper, is_sharded
+from nvres.training.keeping.keeper import BaseKeeper, Found, Keeper, is_sharded
+from nvres.training.keeping.sharded import SnapshotKeeper
 from nvres.training.keeping.small_state import note_optimizer
 from nvres.training.position.loaders import is_stock
+from nvres.training.snapshots.reader import SnapshotLost
+from nvres.training.trainers.lightning import LightningHooks
 
 FILE = "last.ckpt"
 _METRICS, _FOLDERS = "nvres-metrics.pt", "nvres-folders.pt"
+_K = TypeVar("_K", bound=BaseKeeper)
 
 
 def check(trainer: Any) -> None:
@@ -47,6 +53,14 @@ def why_no_replica(trainer: Any) -> str | None:
     return "the model is sharded" if is_sharded(trainer.lightning_module) else None
 
 
+def suits_snapshots(trainer: Any) -> bool:
+    """Whether its shards are DTensors. Raises as `check` does."""
+    if not any(kind.__name__ == "ModelParallelStrategy" for kind in type(trainer.strategy).__mro__):
+        return False
+    expect(trainer._checkpoint_connector.resume_start, "checkpoint_path")
+    return bool(trainer.strategy.restore_checkpoint_after_setup)
+
+
 def how_often_saved(trainer: Any) -> str | None:
     for saver in trainer.checkpoint_callbacks:
         if not getattr(saver, "save_weights_only", True) and (saver.save_top_k or saver.save_last):
@@ -66,7 +80,7 @@ def keep_checkpoint_folders(trainer: Any, found: Found) -> None:
 
 
 class AfterUpdate:
-    """It has to be the first callback. Like the next class, it is mixed into either package's."""
+    """It has to be the first callback. Like those below, it is mixed into either package's."""
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
@@ -75,10 +89,8 @@ class AfterUpdate:
         self._keeper.after_update(trainer.global_step)
 
 
-class KeepProgress:
-    """It has to come after every callback that makes a collective before the update."""
-
-    def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime) -> None:
+class _KeepProgress(Generic[_K]):
+    def __init__(self, trainer: Any, keeper: _K, runtime: Runtime) -> None:
         self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
         if keeper.found and trainer.ckpt_path != str(keeper.found.path / FILE):
             keeper.found = None
@@ -97,12 +109,8 @@ class KeepProgress:
             stack.enter_context(following(self._choose))
             stack.enter_context(overridden(loop, "advance", self._advance))
             stack.enter_context(overridden(loop, "on_advance_end", self._end_step))
-            stack.enter_context(self._sparing_this_process())
             stack.enter_context(self._keeper.guarding(trainer.lightning_module, self))
             yield
-
-    def on_before_optimizer_step(self, *_: Any) -> None:
-        self._keeper.before_update()
 
     def _advance(self, advance: Callable[[Any], None], data_fetcher: Any) -> None:
         is_first, self._has_begun = not self._has_begun, True
@@ -114,8 +122,11 @@ class KeepProgress:
             advance(data_fetcher)
 
     def _end_step(self, on_advance_end: Callable[[Any], None], data_fetcher: Any) -> None:
-        self._keeper.after_step(self._trainer.global_step)
+        self._after_batch()
         on_advance_end(data_fetcher)
+
+    def _after_batch(self) -> None:
+        self._keeper.after_step(self._trainer.global_step)
 
     def _go_on(self, found: Found) -> None:
         """In place of the batch that is done already. From here on, this is no resumed run."""
@@ -140,37 +151,10 @@ class KeepProgress:
         ahead = len(getattr(self._trainer.fit_loop._data_fetcher, "batches", ()))
         return [(n, each.position(each.fetched - ahead)) for n, each in self._followed.items()]
 
-    def note(self) -> Callable[[Path], None]:
-        trainer, plugin = self._trainer, self._trainer.precision_plugin
-        fit_loop, optimizers = (
-            trainer.fit_loop.state_dict(),
-            list(map(note_optimizer, trainer.optimizers)),
-        )
-        schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
-        as_it_was = {
-            "epoch": trainer.current_epoch,
-            "global_step": trainer.global_step,
-            "lr_schedulers": copy.deepcopy(schedulers),
-            **({type(plugin).__qualname__: scaler} if (scaler := plugin.state_dict()) else {}),
-        }
-        # A ModelCheckpoint's state is of the files that there are, so its latest is the right one.
-        others = (each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks)
-        callbacks = {each.state_key: dict(state) for each in others if (state := each.state_dict())}
-
-        def write(folder: Path) -> None:
-            # If the fault came among the callbacks, the batch has yet to be counted as complete.
-            for counts in map(fit_loop["epoch_loop.batch_progress"].get, ("total", "current")):
-                counts["completed"] = counts["processed"]
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | as_it_was
-            checkpoint["optimizer_states"] = [state_dict() for state_dict in optimizers]
-            checkpoint["loops"]["fit_loop"] = fit_loop
-            checkpoint["callbacks"] |= callbacks
-            torch.save(checkpoint, folder / FILE)
-            folders = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
-            torch.save([each and str(each) for each in folders], folder / _FOLDERS)
-            torch.save(self._metrics(), folder / _METRICS)
-
-        return write
+    def _own_files(self) -> dict[str, bytes]:
+        folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
+        names = [each and str(each) for each in folders]
+        return {_FOLDERS: _saved(names), _METRICS: _saved(self._metrics())}
 
     def _metrics(self) -> list[dict[str, torch.Tensor]]:
         """The latest, and this epoch's means: with no batch left, it would log none to monitor."""
@@ -220,6 +204,48 @@ class KeepProgress:
                     type(loader).__name__,
                 )
 
+
+class KeepReplica(_KeepProgress[Keeper]):
+    """It has to come after every callback that makes a collective before the update."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._sparing_this_process(), super().installed():
+            yield
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._keeper.before_update()
+
+    def note(self) -> Callable[[Path], None]:
+        trainer, plugin = self._trainer, self._trainer.precision_plugin
+        fit_loop, optimizers = (
+            trainer.fit_loop.state_dict(),
+            list(map(note_optimizer, trainer.optimizers)),
+        )
+        schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        as_it_was = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "lr_schedulers": copy.deepcopy(schedulers),
+            **({type(plugin).__qualname__: scaler} if (scaler := plugin.state_dict()) else {}),
+        }
+        # A ModelCheckpoint's state is of the files that there are, so its latest is the right one.
+        others = (each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks)
+        callbacks = {each.state_key: dict(state) for each in others if (state := each.state_dict())}
+
+        def write(folder: Path) -> None:
+            # If the fault came among the callbacks, the batch has yet to be counted as complete.
+            for counts in map(fit_loop["epoch_loop.batch_progress"].get, ("total", "current")):
+                counts["completed"] = counts["processed"]
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | as_it_was
+            checkpoint["optimizer_states"] = [state_dict() for state_dict in optimizers]
+            checkpoint["loops"]["fit_loop"] = fit_loop
+            checkpoint["callbacks"] |= callbacks
+            torch.save(checkpoint, folder / FILE)
+            _write_files(self._own_files(), folder)
+
+        return write
+
     @contextmanager
     def _sparing_this_process(self) -> Iterator[None]:
         """Lightning's launcher kills all ranks within 5 s of a death, so keep the state first."""
@@ -237,3 +263,97 @@ class KeepProgress:
 
         with patched(observer, "_terminate_all", keep_and_kill_all):
             yield
+
+
+class KeepShards(_KeepProgress[SnapshotKeeper]):
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        self._waits: list[Callable[[], None]] = []
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self._trainer.strategy, "save_checkpoint", self._save))
+            for each in self._trainer.callbacks:
+                if isinstance(each, LightningHooks):
+                    stack.enter_context(overridden(each, "_await_restart", self._wait_later))
+            stack.enter_context(super().installed())
+            yield
+
+    def _save(self, save: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        if "optimizer_states" in checkpoint:
+            self._keeper.note_save(self._trainer.global_step)
+        save(checkpoint, *args, **kwargs)
+
+    def _wait_later(self, _: object, wait: Callable[[], None]) -> None:
+        self._waits.append(wait)
+
+    def _after_batch(self) -> None:
+        super()._after_batch()
+        while self._waits:
+            self._keeper.await_snapshot()
+            self._waits.pop()()
+
+    def optimizers(self) -> list[Any]:
+        return list(self._trainer.optimizers)
+
+    def note_small_state(self) -> Callable[[Path], None]:
+        trainer, strategy = self._trainer, self._trainer.strategy
+        # Our own callback would take this for a save, and the strategy would gather the shards.
+        theirs = [each for each in trainer.callbacks if not isinstance(each, LightningHooks)]
+        with (
+            patched(trainer, "callbacks", theirs),
+            overridden(
+                strategy, "lightning_module_state_dict", lambda _: strategy.model.state_dict()
+            ),
+            overridden(strategy, "optimizer_state", lambda _, optimizer: optimizer.state_dict()),
+        ):
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        for name in ("state_dict", "optimizer_states"):
+            checkpoint.pop(name, None)
+        return partial(_write_files, self._own_files() | {FILE: _saved(checkpoint)})
+
+
+def offer_snapshot(trainer: Any, keeper: SnapshotKeeper) -> None:
+    """Has this `fit` load the newest snapshot, unless the checkpoint that it would load is later.
+
+    Its strategy loads only once the model is sharded and the optimizers exist.
+    """
+    connector, strategy = trainer._checkpoint_connector, trainer.strategy
+    original = connector.resume_start
+
+    def resume_start(theirs: Any = None, *args: Any, **kwargs: Any) -> None:
+        vars(connector).pop("resume_start", None)
+        step = _step_of(theirs, kwargs.get("weights_only")) if trainer.is_global_zero else 0
+        keeper.compare_with(strategy.broadcast(step))
+        while keeper.found:
+            with suppress(SnapshotLost):
+                keeper.load(trainer.lightning_module, trainer.optimizers)
+                break
+        keeper.report_start()
+        if keeper.found:
+            with overridden(strategy, "load_checkpoint", _load_small_state):
+                original(str(keeper.found.path / FILE))
+        else:
+            original(theirs, *args, **kwargs)
+
+    connector.resume_start = resume_start
+
+
+def _step_of(checkpoint: Any, weights_only: bool | None) -> int:
+    """0 if there is none. What can't be read is left for Lightning to complain of."""
+    with suppress(Exception):
+        file = path / "meta.pt" if (path := Path(checkpoint)).is_dir() else path
+        return int(torch.load(file, "cpu", mmap=True, weights_only=weights_only)["global_step"])
+    return 0
+
+
+def _load_small_state(_: object, path: str, **__: Any) -> Any:
+    return torch.load(path, "cpu", weights_only=False)
+
+
+def _saved(contents: object) -> bytes:
+    torch.save(contents, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, data in files.items():
+        (folder / name).write_bytes(data)

@@ -9,9 +9,9 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import transformers.trainer
@@ -21,13 +21,16 @@ from transformers.trainer_callback import ExportableState
 
 from nvres.log import log
 from nvres.rank.runtime import Runtime
-from nvres.torch_private.fallback import expect, expect_attributes, patched
+from nvres.torch_private.fallback import expect, expect_attributes, nothing, overridden, patched
 from nvres.training.keeping.batches import FollowedLoader, following
-from nvres.training.keeping.keeper import Found, Keeper, is_sharded
+from nvres.training.keeping.keeper import BaseKeeper, Found, Keeper, is_sharded
+from nvres.training.keeping.sharded import SnapshotKeeper
 from nvres.training.keeping.small_state import note_optimizer
 from nvres.training.position.loaders import is_stock
+from nvres.training.snapshots.reader import SnapshotLost
 
-_OURS = "nvres-trainer-state.pt"
+_OURS, _SCHEDULER = "nvres-trainer-state.pt", "scheduler.pt"
+_K = TypeVar("_K", bound=BaseKeeper)
 
 
 def check() -> None:
@@ -44,6 +47,17 @@ def why_no_replica(trainer: Any) -> str | None:
     if trainer.is_fsdp_enabled:
         return "FSDP"
     return "the model is sharded" if is_sharded(trainer.model) else None
+
+
+def suits_snapshots(trainer: Any) -> bool:
+    """Whether its shards are DTensors. Raises as `check` does."""
+    if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
+        return False  # The second may begin again from an earlier step, with other batches.
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
+        return False
+    expect(Trainer._inner_training_loop, "self", "batch_size", "args", "resume_from_checkpoint")
+    expect(Trainer._load_optimizer_and_scheduler, "self", "checkpoint")
+    return True
 
 
 def how_often_saved(args: Any) -> str | None:
@@ -69,10 +83,10 @@ class AfterUpdate(TrainerCallback):
         self._keeper.after_update(state.global_step)
 
 
-class KeepProgress(TrainerCallback):
+class _KeepProgress(TrainerCallback, Generic[_K]):
     """It has to be the last callback, so that a step has ended when its turn comes."""
 
-    def __init__(self, trainer: Any, keeper: Keeper, runtime: Runtime, ignore_keys: Any) -> None:
+    def __init__(self, trainer: Any, keeper: _K, runtime: Runtime, ignore_keys: Any) -> None:
         self._trainer, self._keeper, self._runtime = trainer, keeper, runtime
         self._ignore_keys = ignore_keys
         self._found = keeper.found
@@ -86,8 +100,8 @@ class KeepProgress(TrainerCallback):
         self._goes_on_in_epoch = self._has_begun = False
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Around `train`, which is given the path of what the keeper has found."""
+    def _following(self) -> Iterator[None]:
+        """Around the trainer's loop, which is given the path of what the keeper has found."""
         found, trainer, module = self._found, self._trainer, transformers.trainer
         with self._stack as stack:
             skip = functools.partial(self._skip, module.skip_first_batches)
@@ -97,9 +111,6 @@ class KeepProgress(TrainerCallback):
                 once = stack.enter_context(self._until_first_epoch)
                 once.enter_context(patched(trainer.args, "eval_on_start", False))
                 once.enter_context(patched(trainer.args, "ignore_data_skip", False))
-                # A subclass may load a layout of its own, which is not what was written.
-                trainer._load_from_checkpoint = Trainer._load_from_checkpoint.__get__(trainer)
-                once.callback(delattr, trainer, "_load_from_checkpoint")
             yield
 
     # The trainer's events.
@@ -133,9 +144,6 @@ class KeepProgress(TrainerCallback):
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._taken += 1  # A further batch of this step is next.
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._keeper.before_update()
-
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keeper.after_step(state.global_step)
 
@@ -148,28 +156,20 @@ class KeepProgress(TrainerCallback):
         position = self._followed.position(self._taken * self._fetches_for_each)
         return [] if self._loader is None else [position, self._skipped, self._taken]
 
-    def note(self) -> Callable[[Path], None]:
+    def note_small_state(self) -> Callable[[Path], None]:
         trainer = self._trainer
         state, logged = copy.copy(trainer.state), len(trainer.state.log_history)
         state.total_flos += trainer.current_flos * trainer.args.world_size
-        optimizer, scaler = note_optimizer(trainer.optimizer), trainer.accelerator.scaler
+        scaler = trainer.accelerator.scaler
         files = {
-            "scheduler.pt": copy.deepcopy(trainer.lr_scheduler.state_dict()),
+            _SCHEDULER: copy.deepcopy(trainer.lr_scheduler.state_dict()),
             **({"scaler.pt": scaler.state_dict()} if scaler else {}),
             _OURS: {
                 "control": dataclasses.asdict(trainer.control),
                 "callbacks": [copy.deepcopy(each.state()) for each in self._stateful_callbacks()],
             },
         }
-
-        def write(folder: Path) -> None:
-            _write_model(trainer.accelerator.unwrap_model(trainer.model), folder)
-            for name, contents in (files | {"optimizer.pt": optimizer()}).items():
-                torch.save(contents, folder / name)
-            state.log_history = state.log_history[:logged]
-            state.save_to_json(str(folder / "trainer_state.json"))
-
-        return write
+        return functools.partial(_write_small_state, state, logged, files)
 
     # Going on.
 
@@ -248,6 +248,83 @@ class KeepProgress(TrainerCallback):
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [each for each in callbacks if isinstance(each, ExportableState)]
+
+
+class KeepReplica(_KeepProgress[Keeper]):
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Around `train`, which is given the path of what the keeper has found."""
+        trainer = self._trainer
+        with self._following():
+            if self._found:
+                # A subclass may load a layout of its own, which is not what was written.
+                trainer._load_from_checkpoint = Trainer._load_from_checkpoint.__get__(trainer)
+                self._until_first_epoch.callback(delattr, trainer, "_load_from_checkpoint")
+            yield
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._keeper.before_update()
+
+    def note(self) -> Callable[[Path], None]:
+        trainer = self._trainer
+        write_small_state, optimizer = self.note_small_state(), note_optimizer(trainer.optimizer)
+
+        def write(folder: Path) -> None:
+            _write_model(trainer.accelerator.unwrap_model(trainer.model), folder)
+            torch.save(optimizer(), folder / "optimizer.pt")
+            write_small_state(folder)
+
+        return write
+
+
+class KeepShards(_KeepProgress[SnapshotKeeper]):
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Around `train`, which keeps the checkpoint that it would load without a snapshot."""
+        with overridden(self._trainer, "_inner_training_loop", self._train):
+            yield
+
+    def _train(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The trainer reads its step before it shards the model, and only then can a snapshot load.
+
+        If that fails the loop begins again, as it does for `auto_find_batch_size`.
+        """
+        trainer, once = self._trainer, self._until_first_epoch
+        while found := self._keeper.found:
+            self._found = found
+            with suppress(SnapshotLost), self._following():
+                once.enter_context(overridden(trainer, "_load_from_checkpoint", nothing))
+                once.enter_context(overridden(trainer, "_load_optimizer_and_scheduler", self._load))
+                return loop(*args, **kwargs | {"resume_from_checkpoint": str(found.path)})
+        self._found = None
+        self._keeper.report_start()
+        with self._following():
+            return loop(*args, **kwargs)
+
+    def _load(self, _: object, checkpoint: str) -> None:
+        self._keeper.load(self._trainer.model, self.optimizers())
+        scheduler = torch.load(Path(checkpoint, _SCHEDULER), weights_only=False)
+        self._trainer.lr_scheduler.load_state_dict(scheduler)
+        self._keeper.report_start()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_save:
+            self.on_save(args, state, control)
+        super().on_step_end(args, state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not args.save_only_model:
+            self._keeper.note_save(state.global_step)
+
+    def optimizers(self) -> list[Any]:
+        return [self._trainer.optimizer]
+
+
+def _write_small_state(state: Any, logged: int, files: dict[str, Any], folder: Path) -> None:
+    for name, contents in files.items():
+        torch.save(contents, folder / name)
+    state.log_history = state.log_history[:logged]
+    state.save_to_json(str(folder / "trainer_state.json"))
 
 
 def _has_unsaved_state(args: Any) -> bool:

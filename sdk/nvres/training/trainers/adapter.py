@@ -54,7 +54,8 @@ class TrainerAdapter:
         if origin is Origin.SCRIPT:
             api.watch()
         runtime.reports.declare(saves_on_request=self._poll is not None, reports_resume=True)
-        if self._peers.rank == 0:
+        # --keep-progress may have told already, and it knows more.
+        if self._peers.rank == 0 and not runtime.reports.has_resumed(runtime.generation, step):
             source = "checkpoint" if step else "fresh"
             reason = "the trainer loaded no later checkpoint" if step else why_not_loaded
             if not (step or runtime.reports.progress_folder):

@@ -1,7 +1,9 @@
 """The hooks of nvres's callback for Lightning. That comes as two packages, so neither is named."""
 
 import os
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -80,7 +82,11 @@ class LightningHooks:
         if wanted:
             if self._adapter.may_save(trainer.lightning_module, self._step):
                 self._save(trainer)
-            self._adapter.saved(lambda: trainer.received_sigterm)
+            self._await_restart(partial(self._adapter.saved, lambda: trainer.received_sigterm))
+
+    def _await_restart(self, wait: Callable[[], None]) -> None:
+        """--keep-progress puts this off until the step's snapshot is taken."""
+        wait()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         report_sigterm(trainer, exception)

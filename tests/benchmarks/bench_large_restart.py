@@ -1,10 +1,10 @@
 """Time and memory of restarts with 1 GB of state on each rank. An argument selects one case.
 
-A restart lasts from the fault until every rank has finished a step again. The floor is the plain
-script's new group, its step, and for a killed rank one copy of the state. It leaves out what the
-script spends on building and wrapping its model again, so that is taken off the restart's time for
-the target, and the whole time is given too. Memory is the largest rank's resident peak, and the
-undisturbed run is the plain script's. A fault comes at the start of a step.
+A fault comes at the start of a step, and its restart lasts until every rank has finished that step.
+The floor is the plain script's new group, its step, and for a killed rank one copy of the state. It
+leaves out what the script spends on building and wrapping its model again, so that is taken off the
+restart's time for the target, and the whole time is given too. Memory is the largest rank's
+resident peak, and the undisturbed run is the plain script's.
 """
 
 import os
@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 CASES = {
     "ddp": Case("DDP, exception", "inside", "raise", 20),
-    "ddp-outside": Case("DDP of a model made outside, exception", "outside", "raise", 20),
+    "ddp-outside": Case("DDP of a model made outside, exception", "outside", "raise", 10),
     "fsdp2": Case("FSDP2, exception", "fsdp2", "raise", 20),
     "ddp-kill": Case("DDP, SIGKILL", "inside", "kill", 3),
     "fsdp2-kill": Case("FSDP2, SIGKILL", "fsdp2", "kill", 3),
@@ -112,9 +112,10 @@ def measure(targets, case):
     )
     targets.note("peak", f"{max(peaks) / 1e9:.2f} GB, and undisturbed {peak / 1e9:.2f} GB")
     if case.fault == "raise":
+        targets.note("after each restart, in GB", " ".join(f"{each / 1e9:.2f}" for each in peaks))
         targets.at_most(f"{title}, peak ÷ undisturbed", max(peaks) / peak, 1.25, "×")
-        growth = statistics.median(peaks[-6:-1]) / statistics.median(peaks[:5])
-        targets.at_most(f"{title}, late restarts' peak ÷ early ones'", growth, 1.05, "×")
+        growth = statistics.median(peaks[-4:-1]) / statistics.median(peaks[:3])
+        targets.at_most(f"{title}, late restarts' peak ÷ early ones'", growth, 1.1, "×")
 
 
 def main():

@@ -6,11 +6,9 @@ monotonic clock, and a round is one run of the function.
 
 import gc
 import os
-import re
 import signal
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,13 +18,14 @@ from torch.distributed.fsdp import fully_shard
 
 import nvres
 from nvres.inprocess import CallWrapper, Wrapper
-from tests.support.jobs import say
+from tests.support.jobs import say, take_peak
 
 layout, fault, rounds = sys.argv[1], sys.argv[2], int(sys.argv[3])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WIDTH, LAYERS = 2048, 20  # With AdamW's two moments, 1.0 GB.
-BATCH = 8 if layout == "fsdp2" else 224
-WARM_STEPS = 3
+BATCH = 8 if layout == "fsdp2" else 192
+WARM_STEPS = 2
+"""DDP rebuilds its buckets in the second step, so the first and last runs take that many."""
 
 
 def make(layers):
@@ -66,13 +65,6 @@ def timed(what, function, *arguments):
     return result
 
 
-def take_peak():
-    """The most bytes that were resident since the last call."""
-    status = Path("/proc/self/status").read_text()
-    Path("/proc/self/clear_refs").write_text("5")
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
-
 def copy_state():
     """As cheap as it can be: over gloo to a peer, or for shards within the host."""
     source = torch.ones(WIDTH, WIDTH)
@@ -95,7 +87,7 @@ def floor():
 
     create_group("first")
     objects = build()
-    for _ in range(WARM_STEPS - 1):
+    for _ in range(WARM_STEPS):
         take_step(*objects)
     for _ in range(rounds):
         timed("step", take_step, *objects)
@@ -119,14 +111,12 @@ def train(call: CallWrapper):
     model, optimizer = build()
     say(built=time.monotonic() - began, round=round)
     resume = nvres.Resume(None, model=model, optimizer=optimizer)
-    source, first = resume.restore(), resume.step
-    say(restored=time.monotonic(), round=round, source=source, first=first)
-    # DDP rebuilds its buckets in a run's second step, so the last run goes past that too.
-    last = first + (WARM_STEPS if round in (0, rounds) else 1)
+    source = resume.restore()
+    say(restored=time.monotonic(), round=round, source=source)
     for step in resume.steps(1000):
-        if step == first + 1:
+        if step == WARM_STEPS + round:  # The step that the fault came in is now complete.
             say(stepped=time.monotonic(), round=round)
-        if step == last:
+        if step == WARM_STEPS + round + (WARM_STEPS - 1) * (round == rounds):
             say(peak=take_peak(), round=round)
             dist.barrier()
             if round == rounds:

@@ -61,6 +61,37 @@ def test_the_last_run_s_model_is_freed_before_the_next_begins(start_job):
     assert [said["alive"] for said in job.said("alive")] == [[], [False]] * 2
 
 
+@pytest.mark.parametrize("again", [False, True], ids=["one fault", "a second while building"])
+def test_the_state_leaves_the_device_only_if_the_next_run_fails_to_take_it_up(
+    start_job, undisturbed, again
+):
+    watch = f"""
+        from nvres.training.resume import _kept
+        create_group = dist.init_process_group
+
+        def look_and_create_group(*arguments):
+            for kept in _kept.values():
+                say(on_host=kept.state.objects["model"].tensors["0.weight"].is_cpu)
+            create_group(*arguments)
+            if {again} and _kept and not (mark := Path(f"failed {{os.getpid()}}")).exists():
+                mark.touch()
+                raise torch.OutOfMemoryError
+
+        dist.init_process_group = look_and_create_group
+    """
+    fault = """
+        if at.step == 5 and at.place == "start" and not at.call.iteration:
+            gpu.synchronize()
+            raise ValueError("a fault")
+    """
+    expected = undisturbed(1, fused=True)
+    job = start_job(script(fault, before=watch, **FUSED), 1)
+    assert job.wait() == [0]
+    assert [said["on_host"] for said in job.said("on_host")] == [False, True][: 1 + again]
+    assert [start["source"] for start in job.said("source")] == ["fresh", "memory"]
+    assert weights(job, "finished") == {11: expected[11]}
+
+
 IDIOMS = {
     "a weight is changed by hand": """
     if at.place == "end":
@@ -170,8 +201,10 @@ def test_a_copy_of_the_state_that_outlasts_hard_timeout_is_no_hang(nvres_run):
             return to(tensor, *args, **kwargs)
 
         torch.Tensor.to = slowly
+        outliving = []
     """
     fault = """
+        outliving.append(at.optimizer)  # Or there would be nothing to copy.
         if at(1, 5):
             raise ValueError("a fault")
     """

@@ -25,6 +25,13 @@ def idle():
         time.sleep(0.05)
 
 
+def take_peak():
+    """For a rank's script: the most bytes that it has had resident since the last call."""
+    status = Path("/proc/self/status").read_text()
+    Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def processes_of(home):
     """Every living process that a test started, known by the test's own NVRES_HOME."""
     found = []

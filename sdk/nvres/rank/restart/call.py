@@ -284,6 +284,7 @@ class Call:
         process.collect_garbage()
         self._after_freeing()
         group_restart.forget_shardings()  # Keeping the state has cached some of the old meshes.
+        process.trim_heap()
         if self._is_active and not groups.IN_PLACE.is_on:
             # This torch may still remember the last run's groups.
             runtime.reports.declare(needs_new_process=True)

@@ -1,7 +1,9 @@
 """What a Wrapper changes about its process for a call, and clears and checks between two runs."""
 
+import ctypes
 import gc
 import os
+import resource
 import sys
 import time
 import traceback
@@ -30,6 +32,8 @@ from nvres.torch_private.startup import import_what_optimizers_will
 from nvres.wire.address import Address
 from nvres.wire.restarts import Placement, Timeouts
 from nvres.wire.telemetry import Health
+
+_SMALL_PROCESS_KIB = 512 << 10
 
 _left_by_last_call: "weakref.WeakSet[object]" = weakref.WeakSet()
 """Default process groups that a finished call left in torch, and that the next may replace."""
@@ -194,6 +198,17 @@ def collect_garbage() -> None:
     if gpu := device.initialized():
         with suppress(RuntimeError):  # A sticky error is for the health check to report.
             gpu.empty_cache()  # NCCL allocates outside torch's cache.
+
+
+def trim_heap() -> None:
+    """Gives free pages back to the system, in a process that is large enough for that to matter.
+
+    glibc keeps tensors of up to 32 MiB in its heap. What survives a run is scattered all over that,
+    and the next run's tensors do not fit all the gaps, so each restart would add some pages.
+    """
+    if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _SMALL_PROCESS_KIB:
+        with suppress(AttributeError):  # Other C libraries lack it.
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def drop_frames(error: BaseException | None) -> None:

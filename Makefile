@@ -65,8 +65,11 @@ gpu-kit: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
+# The last needs root, for network namespaces.
 soak: $(READY)
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak ddp
+	$(BIN)/python -m tests.soak fsdp
+	$(BIN)/python -m tests.soak hosts
 
 simulate: $(READY)
 	$(BIN)/python -m tests.simulation.schedules 0 100000

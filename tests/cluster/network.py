@@ -30,10 +30,10 @@ class Host:
         )
         assert self._holder.stdout.readline(), "could not make a namespace"
         self.pid = self._holder.pid
+        self.enter = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", "--wd=."]
 
     def run(self, *command, text=None):
-        inside = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount"]
-        words = [*inside, *map(str, command)]
+        words = [*self.enter, *map(str, command)]
         done = subprocess.run(words, input=text, capture_output=True, text=True)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout

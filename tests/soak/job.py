@@ -1,4 +1,7 @@
-"""`job.py NAME [STEPS]` trains until a file `stop` appears, and fails as the soak's files say."""
+"""`job.py ddp|fsdp NAME [STEPS]` trains until a file `stop` appears, and fails as files say.
+
+Under FSDP2 it has no checkpoint folder.
+"""
 
 import ctypes
 import os
@@ -9,11 +12,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import nvres
 from nvres import inprocess
+from nvres.torch_private.training_state import local
 
-name, total = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None
+layout, name, total = *sys.argv[1:3], int(sys.argv[3]) if sys.argv[3:] else None
 
 
 def is_told_to(what):
@@ -43,9 +48,14 @@ def train():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Dropout(0.1), nn.Linear(64, 1))
-    model = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+    if layout == "fsdp":
+        fully_shard(module[0])
+        model, folder = fully_shard(module), None
+    else:
+        model = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+        folder = name
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    resume = nvres.Resume(name, every=100, model=model, optimizer=optimizer)
+    resume = nvres.Resume(folder, every=100, model=model, optimizer=optimizer)
     for step in resume.steps(total or 10**9):
         if total is None and is_over():
             break
@@ -55,7 +65,8 @@ def train():
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    torch.save((resume.step, module.state_dict()), f"{name}-{dist.get_rank()}.pt")
+    weights = {key: local(each) for key, each in module.state_dict().items()}
+    torch.save((resume.step, weights), f"{name}-{dist.get_rank()}.pt")
 
 
 def is_over():

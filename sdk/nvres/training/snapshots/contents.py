@@ -10,6 +10,7 @@ import math
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Set
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +67,8 @@ class Placement(NamedTuple):
     """Where each piece that is stored begins in the buffer, by its number."""
     unique_end: int
     end: int
+    runs: list[tuple[torch.dtype, int, int]]
+    """The start and the end of each stretch of pieces that have one dtype."""
 
 
 class Manifest(NamedTuple):
@@ -156,13 +159,17 @@ class Table:
             unique, common = list(self.numbers[PARTS]), list[int]()
             for part, share in enumerate(shares):
                 (common if share.is_elsewhere else unique).extend(self._share_of(part, share))
-            starts, ends = {}, [HEADER_BYTES]
+            starts, ends, runs = {}, [], []
+            end = HEADER_BYTES
             for numbers in (unique, common):
-                ends.append(ends[-1])
-                for number in numbers:
-                    starts[number] = ends[-1]
-                    ends[-1] += _aligned(self.pieces[number].size)
-            self._placements[shares] = Placement(starts, *ends[1:])
+                numbers.sort(key=lambda number: str(self.pieces[number].dtype))
+                for dtype, run in groupby(numbers, lambda number: self.pieces[number].dtype):
+                    first = end
+                    for number in run:
+                        starts[number], end = end, end + _aligned(self.pieces[number].size)
+                    runs.append((dtype, first, end))
+                ends.append(end)
+            self._placements[shares] = Placement(starts, ends[0], end, runs)
         return self._placements[shares]
 
     def _share_of(self, part: int, share: Share) -> list[int]:

@@ -27,6 +27,7 @@ from nvres.training.snapshots.buffers import Buffer
 from nvres.training.snapshots.contents import Outline, Placement
 from nvres.training.snapshots.schedule import PARTS
 from nvres.training.state.fingerprint import Fingerprint
+from nvres.training.state.values import non_finite_in
 from nvres.wire import snapshots as wire
 from nvres.wire.background import BackgroundCall
 from nvres.wire.snapshots import HEADER_BYTES, Header, Label, Writer
@@ -175,7 +176,10 @@ class Snapshot:
         placement, pieces = self._placement, self._outline.table.pieces
         self._outline.tensors.clear()
         self.header = replace(self.header, digests=digests)
-        if not self._outline.is_finite(dict(zip(placement.starts, self._views(), strict=True))):
+        # Whole runs are quicker to look at. What is found in one may be a mask, or mere padding.
+        runs = (self.buffer.memory[start:end].view(dtype) for dtype, start, end in placement.runs)
+        values = zip(placement.starts, self._views(), strict=True)
+        if any(map(non_finite_in, runs)) and not self._outline.is_finite(dict(values)):
             self.is_non_finite = True
             return
         memory = self.buffer.memory.numpy().data

@@ -23,9 +23,11 @@ def make():
 
 def train(call: CallWrapper):
     def reach(place):
+        Path(place).touch()
         if faults[call.iteration:][:1] == [place]:
             say(peak=take_peak() - at_first)
             if dist.get_rank() == 1:
+                until(Path(place.replace("backward 3", "start 4")).exists)
                 raise ValueError(place)
 
     dist.init_process_group("gloo")
@@ -34,7 +36,7 @@ def train(call: CallWrapper):
     reach("building")
     resume = start(nvres.Resume(None, model=model, optimizer=optimizer))
     for epoch in resume.epochs(1):
-        for step, batch in resume.batches(range(4)):
+        for step, batch in resume.batches(range(5)):
             reach(f"start {step}")
             model(torch.full((1, 1024), batch + dist.get_rank() / 2)).sum().backward()
             reach(f"backward {step}")
@@ -58,7 +60,7 @@ def test_restarts_are_exact_within_the_memory_of_an_undisturbed_run(start_job, l
     assert calm.wait() == [0, 0]
     job = start_job(PRELUDE + SCRIPT, 2, [layout, *faults], NO_SNAPSHOTS)
     assert job.wait() == [0, 0]
-    assert [step for step, _ in starts(job)] == [0, 2, 3]
+    assert starts(job)[1:] == [(2, "memory"), (3, "memory" if layout == "sharded" else "peer")]
     ours, theirs = ([said["weights"] for said in each.said("weights")] for each in (job, calm))
     assert ours == theirs
     peak, usual = (max(said["peak"] for said in each.said("peak")) for each in (job, calm))

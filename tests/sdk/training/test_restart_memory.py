@@ -38,10 +38,10 @@ def train(call: CallWrapper):
     for epoch in resume.epochs(1):
         for step, batch in resume.batches(range(5)):
             reach(f"start {step}")
+            optimizer.zero_grad()  # Here, it leaves gradients to be restored too.
             model(torch.full((1, 1024), batch + dist.get_rank() / 2)).sum().backward()
             reach(f"backward {step}")
             optimizer.step()
-            optimizer.zero_grad()
     say(peak=take_peak() - at_first, weights=[digest_of(each) for each in model.parameters()])
     dist.barrier()
 

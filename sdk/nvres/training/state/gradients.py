@@ -17,7 +17,7 @@ from torch.utils.weak import TensorWeakRef
 from nvres import device
 from nvres.torch_private.training_state import local, version_of
 from nvres.training.state.fingerprint import Fingerprint
-from nvres.training.state.values import parameters_of
+from nvres.training.state.values import fill, parameters_of
 
 _WATCHED_STEPS = 8
 """For this many steps, a hook on every parameter checks what its gradient is added to."""
@@ -122,9 +122,11 @@ class Gradients:
             return  # Only some of the checkpoint's objects are being loaded.
         for number, sparse_dimensions in state["left"].items():
             parameter, value = self._parameters[number], state["values"].get(number)
-            gradient = torch.zeros_like(parameter)
+            gradient = torch.empty_like(parameter)
             if value is not None and value.shape == local(gradient).shape:
-                local(gradient).copy_(value)
+                fill(local(gradient), value)
+            else:
+                gradient.zero_()
             parameter.grad = (
                 gradient.to_sparse(sparse_dimensions) if sparse_dimensions else gradient
             )

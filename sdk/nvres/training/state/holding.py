@@ -1,8 +1,8 @@
 """Holds the objects' state while the script's code runs, and copies only what that could change.
 
 - Memory that no other tensor uses stays where it is, since nothing can reach it.
-- An optimizer that lives on shares its state with the holder, and torch copies a tensor of it only
-  when something writes there.
+- Optimizer state and gradients that live on are shared with the holder, and torch copies such a
+  tensor only when something writes to it.
 - The rest is copied to the host. That goes for parameters that live on, since `DDP(model)` writes
   to all of them, and a copy on write would move them away from under a CUDA graph.
 """
@@ -20,7 +20,7 @@ from nvres.torch_private.training_state import (
     local,
 )
 from nvres.training.state.objects import Objects
-from nvres.training.state.values import ObjectState, is_dense, size_in_bytes
+from nvres.training.state.values import GRADIENTS, ObjectState, is_dense, size_in_bytes
 
 _Place = tuple[str, dict[str, Tensor], str]
 """An object's name, its tensors, and the path of one of them."""
@@ -31,7 +31,9 @@ class HeldState:
 
     def __init__(self, states: dict[str, ObjectState], objects: Objects) -> None:
         self._states, self._to_host = states, objects.to_host
-        self._optimizers = {n for n, obj in objects.all.items() if isinstance(obj, Optimizer)}
+        optimizers = (name for name, obj in objects.all.items() if isinstance(obj, Optimizer))
+        self._movable = {GRADIENTS, *optimizers}
+        """The objects whose tensors a load replaces, so that nothing counts on their addresses."""
         self._originals: list[tuple[Tensor, Tensor]] = []
         """Each copy on write, with the tensor that it was made of."""
         self._replace_by_aliases()
@@ -61,7 +63,7 @@ class HeldState:
             tensor = local(tensors[path])
             if tensor.untyped_storage() not in shared:
                 continue
-            if name in self._optimizers and (copy := copy_on_write(tensor)) is not None:
+            if name in self._movable and (copy := copy_on_write(tensor)) is not None:
                 self._originals.append((tensor, tensor.detach()))
                 tensor.data = copy
             else:

@@ -104,11 +104,7 @@ class ObjectState:
         for path, old in self.tensors.items():
             if is_dtensor(old):
                 tensors[path] = blank(path, old.shape, old.dtype)
-                shard, kept = local(tensors[path]), local(old)
-                if (shard.device, shard.shape) == (kept.device, kept.shape):
-                    shard.data = kept
-                else:
-                    shard.copy_(kept)
+                fill(local(tensors[path]), local(old))
         return replace(self, tensors=tensors)
 
     def state_dict(self) -> Any:
@@ -189,6 +185,18 @@ def to_host(progress: Progress, tensor: Tensor) -> Tensor:
     copied = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
     progress.copied += copied.numel() * copied.element_size()
     return copied
+
+
+def fill(blank: Tensor, value: Tensor) -> None:
+    """Gives a new tensor the value's own memory if that is of the same form, and else a copy."""
+    if is_dense(blank) and is_dense(value) and _form(blank) == _form(value):
+        blank.data = value
+    else:
+        blank.copy_(value)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:

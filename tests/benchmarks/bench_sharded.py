@@ -167,17 +167,20 @@ def outcome(targets, name, tool, plain, every=0):
     steps, every = under_kills(tool, every)
     gained, seconds = (steps[-1][key] - steps[0][key] for key in ("step", "time"))
     # A process's first steps are slow in any case, which must count as lost.
-    warm = [
-        late for early, late in zip(steps, steps[3:], strict=False) if early["pid"] == late["pid"]
-    ]
-    drift = statistics.mean(each["cpu"] for each in warm) / plain.cpu
-    unscaled = 100 * gained * plain.seconds / seconds
-    lost, repeated = zip(*losses(steps, plain.seconds * drift), strict=True)
-    targets.note(f"{name}, saving every {every} steps", f"goodput {unscaled * drift:.1f}%")
-    targets.note("    without scaling the plain step", f"{unscaled:.1f}%")
+    spans = zip(steps, steps[2:], steps[3:], strict=False)
+    warm = [(before, after) for first, before, after in spans if first["pid"] == after["pid"]]
+    scaled = plain.seconds * statistics.mean(after["cpu"] for _, after in warm) / plain.cpu
+    # No tool makes a step faster. If it seems to, other work has slowed the plain run.
+    step = min(scaled, statistics.mean(after["time"] - before["time"] for before, after in warm))
+    goodput = 100 * gained * step / seconds
+    lost, repeated = zip(*losses(steps, step), strict=True)
+    targets.note(f"{name}, saving every {every} steps", f"goodput {goodput:.1f}%")
+    targets.note("    by the unscaled plain step", f"{goodput * plain.seconds / step:.1f}%")
+    if step < scaled:
+        targets.note("    its own step is used, being shorter by", f"{1 - step / scaled:.1%}")
     targets.note("    lost to a kill", with_worst(lost, " s"))
     targets.note("    steps repeated", " and ".join(map(str, repeated)))
-    return Outcome(unscaled * drift, statistics.mean(lost), every)
+    return Outcome(goodput, statistics.mean(lost), every)
 
 
 def rival(targets, name, tool, plain, blocks):

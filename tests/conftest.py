@@ -32,6 +32,12 @@ def home(tmp_path, monkeypatch):
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
 
 
+@pytest.fixture
+def no_snapshots(monkeypatch):
+    """For tests of what serves in their absence. When they are taken depends on the clock."""
+    monkeypatch.setenv("NVRES_SNAPSHOT_EVERY", "0")
+
+
 @pytest.fixture(autouse=True)
 def reserved_ports():
     with reservations:

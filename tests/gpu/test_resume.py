@@ -30,6 +30,7 @@ def leads(job):
     [(FUSED, 2), ({"resume": {"undo": True}}, 2), ({"resume": {}}, 0)],
     ids=["fused", "undo", "neither"],
 )
+@pytest.mark.usefixtures("no_snapshots")
 def test_the_cpu_s_lead_and_the_weights_with_no_fault(start_job, undisturbed, settings, lead):
     expected = undisturbed(2, fused=settings.get("fused", False))
     job = start_job(script(LEAD, **settings), 2)
@@ -151,6 +152,7 @@ def test_a_change_through_data_before_the_update_makes_the_cpu_wait(start_job):
         "at.optimizer.state[at.model[0].bias]['exp_avg'].zero_()",
     ],
 )
+@pytest.mark.usefixtures("no_snapshots")
 def test_a_change_by_hand_that_comes_as_a_surprise_costs_the_state_and_says_so(start_job, change):
     surprise = f"""
     if at.place == "end" and at.step == 5:

@@ -31,7 +31,7 @@ from nvres.training.recovery_plans import (
     ranks_without_own_state,
     recovery_plans,
 )
-from nvres.training.snapshots.reader import SnapshotLost, SnapshotReader
+from nvres.training.snapshots.reader import LAST_SNAPSHOT, SnapshotLost, SnapshotReader
 from nvres.training.state.objects import AsBuilt, Objects
 from nvres.training.state.values import (
     BUFFERS,
@@ -230,16 +230,16 @@ class StateRecovery:
             with suppress(NvresError):
                 if found := self._from_disk(after=label.step):
                     return found
-        states = snapshots.load(
-            label, {} if own else objects.all, set(objects.per_rank), self._flaw
-        )
+        states = snapshots.load(label, objects, () if own else objects.all)
         if own:
             states = {
                 name: each.on_mesh_of(objects.all[name]) for name, each in own.objects.items()
             }
         state = TrainingState(notes.position, states, notes.loop_state)
         source = "memory" if own or snapshots.is_local(label) else "peer"
-        self._why_lost = "that was the last step of which all ranks had a snapshot"
+        # Of sharded state, a survivor's memory would have been of no use anyway.
+        why_not_memory = "" if self.is_sharded else self._why_lost
+        self._why_lost = "; ".join(filter(None, (LAST_SNAPSHOT, why_not_memory)))
         newest = max(
             (each for each in (*saved, peers.broadcast(notes.saved)) if each), default=None
         )
@@ -247,13 +247,6 @@ class StateRecovery:
             state = self._borrowed(state, peers.rank % header.world_size)
             return Recovered(state, source, newest, is_resized=True)
         return Recovered(_in_own_place(state), source, newest)
-
-    def _flaw(self, states: dict[str, ObjectState]) -> str | None:
-        for name, state in states.items():
-            now = self._objects.layout(name, ObjectState.of(self._objects.all[name]))
-            if differs := layout_difference(state.layout, now):
-                return f"{name} is not what it was before the restart: {differs}"
-        return self._objects.as_built.non_finite(states)
 
     def _from_disk(self, after: int = -1) -> Recovered | None:
         peers = self._peers

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,7 +29,6 @@ from nvres.training.snapshots.schedule import Start
 from nvres.training.snapshots.writer import SnapshotWriter
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.objects import Objects
-from nvres.training.state.values import is_replicated
 from nvres.wire.errors import NvresError
 
 _Batch = TypeVar("_Batch")
@@ -330,14 +329,9 @@ class _Attempt:
         return self._saver.writer.saved if self._saver else self._saved
 
     def _contents(self) -> Contents:
-        objects, version = self._objects, self._keeper.version if self._keeper else None
-        notes = SnapshotNotes(
-            self.loops.position, self.loops.loop_state(), version, self._last_saved
-        )
-        states = {name: objects.weights(name) for name in objects.all}
-        states = {n: replace(each, layout=objects.layout(n, each)) for n, each in states.items()}
-        weights = {name for name, obj in objects.all.items() if is_replicated(obj)}
-        return Contents(states, weights, set(objects.per_rank), notes, objects.as_built.non_finite)
+        loops, version = self.loops, self._keeper.version if self._keeper else None
+        notes = SnapshotNotes(loops.position, loops.loop_state(), version, self._last_saved)
+        return Contents(self._objects, self._objects.all, notes)
 
     def _stage(self) -> Staged:
         return stage(self.loops.position, self.loops.loop_state(), self._objects, self.peers)

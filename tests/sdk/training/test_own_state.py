@@ -1,5 +1,7 @@
 """What differs between ranks comes back to the rank whose it was."""
 
+import pytest
+
 from tests.sdk.training.helpers import PRELUDE, starts
 
 
@@ -44,6 +46,7 @@ for step in nvres.Resume(sys.argv[1], **objects).steps(dist.get_world_size()):
     assert ours[0] == theirs[0] and ours[1] != theirs[1]
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_a_rank_that_is_lost_with_both_of_its_copies_is_not_guessed_at(nvres_run):
     script = """
 @Wrapper()
@@ -66,6 +69,7 @@ train()
     assert "lost 1 step: the random state of rank 1 was lost, and so were its copies" in run.output
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_an_average_that_rank_0_alone_keeps_and_a_large_queue_stay_their_rank_s(nvres_run):
     script = """
 @Wrapper()

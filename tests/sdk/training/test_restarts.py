@@ -15,6 +15,7 @@ def starts(job, process):
     return [(s["start"], s["source"]) for s in job.said("source") if s["process"] == process]
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_undo_takes_back_an_update_and_without_it_the_checkpoint_or_an_error_remains(start_job):
     script = """
 def attempt(name, objects, fail_at, **settings):
@@ -145,6 +146,7 @@ say(values=[counter.value.item(), stage.bias.item(), *sharded.bias.to_local().to
     assert "holds stage, sharded for each of 2 ranks" in job.output
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_sharded_state_loses_no_step_to_a_fault_an_operator_or_sigterm(nvres_run, tmp_path):
     """Then it loads at another world size, and ends as an unsharded run does."""
 

@@ -36,6 +36,7 @@ train()
     assert names(tmp_path / "saved") == [f"step-00000000{n}" for n in (2, 4, 6)]
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(nvres_run):
     script = """
 @Wrapper(max_repeated_faults=1)
@@ -66,6 +67,7 @@ Wrapper(max_repeated_faults=1)(lambda: start(nvres.Resume("best", **build())))()
     assert starts(job) == [] and "is a checkpoint, and not a folder" in job.output
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_a_script_that_raises_on_nan_gets_the_last_good_checkpoint(nvres_run):
     script = """
 @Wrapper()
@@ -127,6 +129,7 @@ train()
     assert names(tmp_path / "saved") == ["step-000000004"]
 
 
+@pytest.mark.usefixtures("no_snapshots")
 def test_objects_that_outlive_a_lost_state_are_built_anew_by_new_processes(nvres_run):
     script = """
 objects = small_training()

@@ -7,8 +7,6 @@ from which each rank makes the trainer a checkpoint of its own, in a temporary f
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,11 +20,11 @@ from nvres.training.peers import Peers
 from nvres.training.position.loaders import OtherLoaders
 from nvres.training.snapshots.agents import Agents, Training
 from nvres.training.snapshots.contents import Contents
-from nvres.training.snapshots.reader import SnapshotLost, SnapshotReader
+from nvres.training.snapshots.reader import LAST_SNAPSHOT, SnapshotLost, SnapshotReader
 from nvres.training.snapshots.schedule import Start
 from nvres.training.snapshots.writer import SnapshotWriter
 from nvres.training.state.objects import AsBuilt, Objects
-from nvres.training.state.values import GRADIENTS, ObjectState, is_replicated, layout_difference
+from nvres.training.state.values import GRADIENTS, ObjectState
 from nvres.wire.errors import NvresError
 
 
@@ -110,9 +108,8 @@ class SnapshotKeeper(BaseKeeper):
     def load(self, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
         """Loads `found`. If it raises SnapshotLost, it has changed only `found`, to the next."""
         objects = self._objects_of(model, optimizers)
-        label, flaw = self._reader.labels[0], partial(_flaw, objects)
         try:
-            objects.load(self._reader.load(label, _kept(objects), set(), flaw))
+            objects.load(self._reader.load(self._reader.labels[0], objects, _kept(objects)))
         except SnapshotLost:
             self._take_newest()
             raise
@@ -122,7 +119,7 @@ class SnapshotKeeper(BaseKeeper):
         runtime, why = self._runtime, self._reader.why_lost
         if self.found:
             self._step, source = self.found.step, "memory"
-            why = why or "that was the last step of which all ranks had a snapshot"
+            why = why or LAST_SNAPSHOT
         else:
             self._step, source = self._saved or 0, "checkpoint" if self._saved else "fresh"
             why = why or self._why_none
@@ -183,21 +180,9 @@ class SnapshotKeeper(BaseKeeper):
         objects, loaders = self._objects, self._trainer.positions()
         random, seeds = self._generators.states(), self._other_loaders.seeds()
         own = RankState(self._step, self._peers.size, random, b"", loaders, seeds)
-        notes = _Notes(own, self._trainer.note_small_state())
-        states = {name: objects.weights(name) for name in _kept(objects)}
-        weights = {name for name, obj in objects.all.items() if is_replicated(obj)}
-        states = {n: replace(each, layout=objects.layout(n, each)) for n, each in states.items()}
-        return Contents(states, weights, set(), notes, objects.as_built.non_finite)
+        return Contents(objects, _kept(objects), _Notes(own, self._trainer.note_small_state()))
 
 
 def _kept(objects: Objects) -> dict[str, Any]:
     """The trainers drop a step's gradients before the next."""
     return {name: obj for name, obj in objects.all.items() if name != GRADIENTS}
-
-
-def _flaw(objects: Objects, states: dict[str, ObjectState]) -> str | None:
-    for name, state in states.items():
-        now = objects.layout(name, ObjectState.of(objects.all[name]))
-        if differs := layout_difference(state.layout, now):
-            return f"{name} is not what it was before the restart: {differs}"
-    return None

@@ -9,7 +9,7 @@ ranks stores a share. Digests of the values show which ranks are alike, so nothi
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from xxhash import xxh3_64_intdigest
 from nvres.torch_private.shards import offsets_of
 from nvres.torch_private.training_state import local
 from nvres.training.snapshots.schedule import PARTS, Share
-from nvres.training.state.values import Layout, ObjectState, is_dtensor
+from nvres.training.state.objects import Objects
+from nvres.training.state.values import Layout, ObjectState, is_dtensor, is_replicated
 from nvres.wire.snapshots import HEADER_BYTES
 
 _ALIGNMENT = 64
@@ -29,17 +30,13 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 class Contents(NamedTuple):
-    """A rank's state at the end of a step. The tensors are the live ones."""
+    """A rank's state at the end of a step."""
 
-    objects: dict[str, ObjectState]
-    weights: Set[str]
-    """The objects that seldom change before the next update: modules and optimizers."""
-    per_rank: Set[str]
-    """The objects for which another rank's of the same name is no substitute."""
+    objects: Objects
+    names: Collection[str]
+    """Those of the objects that are to be kept."""
     notes: Any
     """All else, to be pickled."""
-    non_finite: Callable[[dict[str, ObjectState]], str | None]
-    """Describes a NaN or an infinity that should not be there."""
 
 
 class Piece(NamedTuple):
@@ -94,21 +91,25 @@ class Outline:
         """What follows from the tensors' shapes is taken from `last`, if they are the same."""
         self.tensors: list[Tensor] = []
         self.is_weight: list[bool] = []
-        self._non_finite = contents.non_finite
+        """Whether each is of a module or an optimizer, which seldom change before the update."""
+        objects = contents.objects
+        self._as_built = objects.as_built
+        states = {name: objects.weights(name) for name in contents.names}
+        weights = {name for name in states if is_replicated(objects.all[name])}
         found, pickled = [], {}
-        for name, state in contents.objects.items():
+        for name, state in states.items():
             for path, tensor in state.tensors.items():
                 if type(shard := local(tensor)) in _PLAIN and shard.layout is torch.strided:
                     found.append((name, path, tensor))
                     self.tensors.append(shard)
-                    self.is_weight.append(name in contents.weights)
+                    self.is_weight.append(name in weights)
                 else:
                     pickled[name, path] = shard.cpu()
-        skeletons = {name: (each.skeleton, each.layout) for name, each in contents.objects.items()}
+        skeletons = {n: (each.skeleton, objects.layout(n, each)) for n, each in states.items()}
         self._small = pickle.dumps((contents.notes, skeletons, pickled), 5)
         forms = [(*key, t.shape, t.dtype) for (*key, _), t in zip(found, self.tensors, strict=True)]
-        is_same = last is not None and last.table.forms == forms
-        self.table: Table = last.table if last and is_same else Table(forms, found, contents)
+        known = last.table if last and last.table.forms == forms else None
+        self.table: Table = known or Table(forms, found, weights.difference(objects.per_rank))
 
     def manifest(self, placement: Placement, checksums: dict[int, int]) -> bytes:
         return pickle.dumps((self._small, self.table.pickled, placement.starts, checksums), 5)
@@ -119,7 +120,7 @@ class Outline:
         for number, tensor in values.items():
             name, path = self.table.pieces[number][:2]
             states[name].tensors[path] = tensor
-        return self._non_finite(states) is None
+        return self._as_built.non_finite(states) is None
 
     def of_part(self, part: int) -> list[Tensor]:
         return [self.tensors[number] for number in self.table.numbers[part]]
@@ -134,10 +135,10 @@ class Table:
     """The pieces, which stay the same from step to step."""
 
     def __init__(
-        self, forms: object, tensors: list[tuple[str, str, Tensor]], contents: Contents
+        self, forms: object, tensors: list[tuple[str, str, Tensor]], shared: set[str]
     ) -> None:
+        """Other ranks may hold the objects in `shared` alike."""
         self.forms = forms
-        shared = contents.weights - contents.per_rank
         self.pieces = pieces = [_piece(*each, may_share=each[0] in shared) for each in tensors]
         self.pickled = pickle.dumps(pieces, 5)
         self.numbers = [

@@ -5,7 +5,7 @@ there is none, all ranks pass over that step.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,13 +20,21 @@ from nvres.training.snapshots.agents import Agents
 from nvres.training.snapshots.contents import Manifest, Piece
 from nvres.training.snapshots.schedule import Start
 from nvres.training.snapshots.sources import Read, Source
-from nvres.training.state.values import ObjectState, blanks_for, is_dtensor, parameters_of
+from nvres.training.state.objects import Objects
+from nvres.training.state.values import (
+    ObjectState,
+    blanks_for,
+    is_dtensor,
+    layout_difference,
+    parameters_of,
+)
 from nvres.training.state.zero import ZeroShard
 from nvres.wire import snapshots as wire
 from nvres.wire.background import BackgroundCall
 from nvres.wire.snapshots import Label
 from nvres.wire.text import name_ranks
 
+LAST_SNAPSHOT = "that was the last step of which all ranks had a snapshot"
 _READS_AT_ONCE = 4
 _T = TypeVar("_T")
 _Block = tuple[tuple[int, ...], tuple[int, ...]]
@@ -92,29 +100,18 @@ class SnapshotReader:
         """What this rank had given as such. Raises SnapshotLost on all ranks or none."""
         return self._on_all(label, lambda: self._manifest(label, self._peers.rank).notes)
 
-    def load(
-        self,
-        label: Label,
-        objects: Mapping[str, Any],
-        per_rank: Set[str],
-        check: Callable[[dict[str, ObjectState]], str | None],
-    ) -> dict[str, ObjectState]:
-        """Reads the state of these objects, and changes none. Raises as `notes` does.
-
-        `check` says what is wrong with the result, if anything.
-        """
+    def load(self, label: Label, objects: Objects, names: Iterable[str]) -> dict[str, ObjectState]:
+        """Reads the state of the objects with these names, and changes none. Raises as `notes`."""
 
         def read() -> dict[str, ObjectState]:
             states, wanted = {}, []
-            for name, obj in objects.items():
-                states[name], pieces = self._blank(label, name, obj, name in per_rank)
+            for name in names:
+                states[name], pieces = self._blank(label, name, objects)
                 wanted += [
                     (rank, piece, states[name].tensors[piece.path]) for rank, piece in pieces
                 ]
             while wanted and not self._fill(label, wanted):
                 pass  # One more source is known to be bad.
-            if problem := check(states):
-                raise SnapshotLost(problem)
             return states
 
         return self._on_all(label, read)
@@ -143,7 +140,7 @@ class SnapshotReader:
         raise SnapshotLost(f"rank {source.header.rank}'s can't be read: {source.problem}")
 
     def _blank(
-        self, label: Label, name: str, obj: Any, is_per_rank: bool
+        self, label: Label, name: str, objects: Objects
     ) -> tuple[ObjectState, list[tuple[int, Piece]]]:
         """The object's state with empty tensors, and whose piece each of them was."""
         rank, size = self._peers.rank, self.header(label).world_size
@@ -151,21 +148,24 @@ class SnapshotReader:
         if name not in own.skeletons:
             raise SnapshotLost(f"it has nothing called {name}")
         (skeleton, layout), paths = own.skeletons[name], None
+        now = ObjectState.of(obj := objects.all[name])
         if size != self._peers.size and isinstance(obj, ZeroShard):
             manifests = {each: self._manifest(label, each) for each in range(size)}
             skeleton = obj.own_part([each.skeletons[name][0] for each in manifests.values()])
             paths = tuple(f"state.{number}." for number in skeleton["state"])
-        elif size != self._peers.size and is_per_rank:
+        elif size != self._peers.size and name in objects.per_rank:
             raise SnapshotLost(
                 f"{name} is of one of {size} ranks, and can't be spread over {self._peers.size}"
             )
+        if differs := layout_difference(layout, objects.layout(name, now)):
+            raise SnapshotLost(f"{name} is not what it was before the restart: {differs}")
         pieces = [
             (owner, piece)
             for owner, manifest in manifests.items()
             for piece in manifest.pieces
             if piece.name == name and (paths is None or piece.path.startswith(paths))
         ]
-        blank = blanks_for(obj, ObjectState.of(obj))
+        blank = blanks_for(obj, now)
         tensors = {piece.path: _blank_for(piece, obj, blank) for _, piece in pieces}
         for manifest in manifests.values():
             for path, value in ((p, t) for (n, p), t in manifest.pickled.items() if n == name):

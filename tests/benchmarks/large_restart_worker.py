@@ -23,7 +23,7 @@ from tests.support.jobs import say, take_peak
 layout, fault, rounds = sys.argv[1], sys.argv[2], int(sys.argv[3])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WIDTH, LAYERS = 2048, 20  # With AdamW's two moments, 1.0 GB.
-BATCH = 8 if layout == "fsdp2" else 192
+BATCH = 8 if layout == "fsdp2" else 256
 WARM_STEPS = 2
 """DDP rebuilds its buckets in the second step, so the first and last runs take that many."""
 

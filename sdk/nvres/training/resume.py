@@ -234,6 +234,7 @@ class _Attempt:
             writer = CheckpointWriter(folder, settings.keep, found.saved, runtime)
             self._saver = Saver(writer, settings.every, settings.grace, objects, peers)
         self._keeper: StateKeeper | None = None
+        self._snapshots: SnapshotWriter | None = None
         if runtime.interrupt.armed:  # Only a Wrapper restarts in place, and so can use memory.
             rollback = Rollback(objects, settings.undo, kept.changed_early if kept else set())
             self._keeper = keeper = StateKeeper(
@@ -245,7 +246,6 @@ class _Attempt:
             _kept.pop(key, None)
             if not recovery.is_sharded and peers.size > 1:
                 keeper.guard.connect(peers)
-        self._snapshots: SnapshotWriter | None = None
         if agents and snapshots:
             step, is_continued = loops.position.step, found.source in ("memory", "peer")
             start = snapshots.start_from(step) if is_continued else Start()

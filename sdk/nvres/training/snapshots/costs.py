@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from nvres.log import log
 from nvres.rank.runtime import Runtime
@@ -19,7 +19,6 @@ from nvres.wire.text import clip
 
 _SAMPLES = 5
 _SECONDS_BETWEEN_REPORTS = 1.0
-_SECONDS_BETWEEN_LINES = 60.0
 _OFF = "NVRES_SNAPSHOT_EVERY=0 has turned snapshots off"
 _SLOW_COPIES = "copying a snapshot to another host takes longer than a step, or over 1% of the time"
 
@@ -73,8 +72,8 @@ class CostClock:
 class CostReporter:
     """In rank 0. Tells the collector what a fault would cost, and the job's output too."""
 
-    _said: tuple[float, float] | None = None
-    """The last line's worst figure and its time, which a restart in place should not repeat."""
+    _said: ClassVar[float] = 0
+    """The last line's worst figure, which a restart in place should not repeat."""
 
     def __init__(self, schedule: Schedule, runtime: Runtime, *, has_replicas: bool) -> None:
         """With `has_replicas`, survivors stand in for ranks that are lost."""
@@ -115,22 +114,22 @@ class CostReporter:
         return FaultCost(self._runtime.generation, rank, all_ranks, host, every, why)
 
     def _say(self, cost: FaultCost, *, has_checkpoint: bool) -> None:
-        """Once the figures are known, and again when they have doubled."""
+        """Once the figures are known, and again when they have doubled or snapshots are back."""
         schedule = self._schedule
         is_uncopied = bool(cost.host and not schedule.host_cost)
         if is_uncopied and cost.snapshot_every and not schedule.why_for_host:
             return  # The first copies are under way.
         is_bounded = cost.snapshot_every and not is_uncopied
         worst = max(cost.all_ranks, cost.host or 0) if is_bounded else math.inf
-        said, said_at = CostReporter._said or (0.5, -math.inf)
-        is_soon = time.monotonic() - said_at < _SECONDS_BETWEEN_LINES and worst < math.inf
-        if worst <= max(1, 2 * said) or is_soon or schedule.fixed_every == 0:
+        said = CostReporter._said
+        is_news = worst > max(1, 2 * said) or (said == math.inf and is_bounded)
+        if not is_news or schedule.fixed_every == 0:
             return
-        CostReporter._said = worst, time.monotonic()
+        CostReporter._said = worst
         words = in_words(cost.rank, cost.all_ranks, cost.host)
         if not is_bounded:
             fault = "a fault" if not cost.snapshot_every else "a lost host"
             fault = "a restart of all processes" if self._has_replicas else fault
             since = "the last checkpoint" if has_checkpoint else "the start"
             words = f"{fault} costs all steps since {since}"
-        log.warning("%s: %s", words, cost.why)
+        log.warning("at present %s", ": ".join(filter(None, (words, cost.why))))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nvres.rank.progress import Progress
-from nvres.torch_private.shards import empty_on_mesh_of, offsets_of
+from nvres.torch_private.shards import offsets_of
 from nvres.torch_private.training_state import local
 from nvres.training.peers import Peers
 from nvres.training.snapshots.agents import Agents
@@ -26,7 +26,6 @@ from nvres.training.state.values import (
     blanks_for,
     is_dtensor,
     layout_difference,
-    parameters_of,
 )
 from nvres.training.state.zero import ZeroShard
 from nvres.wire import snapshots as wire
@@ -166,7 +165,7 @@ class SnapshotReader:
             if piece.name == name and (paths is None or piece.path.startswith(paths))
         ]
         blank = blanks_for(obj, now)
-        tensors = {piece.path: _blank_for(piece, obj, blank) for _, piece in pieces}
+        tensors = {piece.path: _blank_for(piece, blank) for _, piece in pieces}
         for manifest in manifests.values():
             for path, value in ((p, t) for (n, p), t in manifest.pickled.items() if n == name):
                 tensors[path] = value
@@ -235,15 +234,13 @@ class SnapshotReader:
             source.read(reads, self._progress)
 
 
-def _blank_for(piece: Piece, obj: Any, blank: Callable[..., Tensor]) -> Tensor:
+def _blank_for(piece: Piece, blank: Callable[..., Tensor]) -> Tensor:
     if piece.whole is None:
         return torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
-    if is_dtensor(tensor := blank(piece.path, torch.Size(piece.whole), piece.dtype)):
-        return tensor
-    # An optimizer's state may have another shape than its parameter, as Adafactor's has.
-    for number, parameter in enumerate(parameters_of(obj)):
-        if piece.path.startswith(f"state.{number}.") and is_dtensor(parameter):
-            return empty_on_mesh_of(parameter, piece.whole, piece.dtype, piece.placements)
+    if is_dtensor(
+        made := blank(piece.path, torch.Size(piece.whole), piece.dtype, piece.placements)
+    ):
+        return made
     raise SnapshotLost(f"{piece.name}.{piece.path} was a DTensor, and is none now")
 
 

@@ -87,10 +87,6 @@ class Objects:
         layout = {path: shape for path, shape in state.layout.items() if not is_buffer[path]}
         return layout | {path: shape for path, shape in built.items() if is_buffer[path]}
 
-    def copy(self) -> dict[str, ObjectState]:
-        """Copies the state of all objects to host memory."""
-        return {name: self.weights(name).mapped(self.to_host) for name in self.all}
-
     def load(self, states: dict[str, ObjectState]) -> None:
         self.gradients.drop()
         names = [name for name in self.all if name in states]

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from nvres import device
 from nvres.rank.progress import Progress
+from nvres.torch_private.shards import empty_on_mesh_of
 from nvres.torch_private.training_state import forget_unfinished_step, local, plain_tensors
 from nvres.training.state.fingerprint import Fingerprint
 
@@ -101,9 +102,10 @@ class ObjectState:
         if not self.is_sharded:
             return self
         blank, tensors = blanks_for(obj, ObjectState.of(obj)), dict(self.tensors)
+        old: Any
         for path, old in self.tensors.items():
             if is_dtensor(old):
-                tensors[path] = blank(path, old.shape, old.dtype)
+                tensors[path] = blank(path, old.shape, old.dtype, old.placements)
                 fill(local(tensors[path]), local(old))
         return replace(self, tensors=tensors)
 
@@ -231,16 +233,21 @@ def digest_of_weights(obj: Any) -> int:
     return Fingerprint([values]).digest([0])
 
 
-def blanks_for(obj: Any, now: ObjectState) -> Callable[[str, torch.Size, torch.dtype], Tensor]:
-    """Makes empty tensors to load into, sharded the way the object now is."""
+def blanks_for(obj: Any, now: ObjectState) -> Callable[..., Tensor]:
+    """Makes empty tensors to load into, sharded the way the object now is.
+
+    `placements` are for an optimizer's DTensor that has another shape than its parameter.
+    """
     parameters = parameters_of(obj) if isinstance(obj, Optimizer) else []
     # A new optimizer has no state yet. What it will have is sharded like its parameters.
     by_prefix = {f"state.{index}": parameter for index, parameter in enumerate(parameters)}
 
-    def blank(path: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    def blank(path: str, shape: torch.Size, dtype: torch.dtype, placements: Any = ()) -> Tensor:
         like = now.tensors.get(path, by_prefix.get(path.rpartition(".")[0]))
         if like is not None and is_dtensor(like) and like.shape == shape:
             return torch.empty_like(like, dtype=dtype)
+        if like is not None and is_dtensor(like) and placements:
+            return empty_on_mesh_of(like, shape, dtype, placements)
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     return blank
@@ -272,7 +279,8 @@ def _split(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         while path in tensors:
             path += "'"
-        tensors[path] = value.detach()
+        # Detaching a DTensor takes as long as all else that a snapshot does with it.
+        tensors[path] = value if is_dtensor(value) and not value.requires_grad else value.detach()
         return (_TENSOR, path, value.device.type)
     prefix = f"{path}." if path else ""
     if isinstance(value, dict):

@@ -62,10 +62,15 @@ class SnapshotStore:
     def forget(self, request: wire.Forget) -> None:
         if not request.but:
             self._forgotten_before[request.training] = request.generation
-        before = request.generation + request.is_over
         for (writer, _), inodes in self._inodes.items():
-            if writer.training == request.training and writer.generation < before:
+            if writer.training == request.training and writer.generation < request.generation:
                 inodes[:] = [inode for inode in inodes if self._label(inode) in request.but]
+        self._close_unlisted()
+
+    def drop(self, request: wire.Drop) -> None:
+        for (writer, is_copy), inodes in self._inodes.items():
+            if writer.training == request.training and (is_copy or not request.only_copies):
+                inodes.clear()
         self._close_unlisted()
 
     def begin_copy(self, request: wire.BeginCopy) -> Answer:
@@ -188,6 +193,8 @@ class SnapshotServer:
                 self.store.write(request)
             case wire.Forget():
                 self.store.forget(request)
+            case wire.Drop():
+                self.store.drop(request)
             case wire.Listen() if not self._port:
                 listener = Address(request.host, 0).listen()
                 self._port = listener.getsockname()[1]

@@ -285,8 +285,12 @@ class _Attempt:
             self._at_boundary(ends_step=True)
             self._runtime.recorder.number_step(self.loops.position.step)
             if self._snapshots:
-                contents = None if self._objects.gradients.are_accumulating else self._contents
-                self._snapshots.after_step(self.loops.position.step, contents, self._last_saved)
+                self._snapshots.after_step(
+                    self.loops.position.step,
+                    self._contents,
+                    self._last_saved,
+                    is_accumulating=self._objects.gradients.are_accumulating,
+                )
             if self._saver:
                 self._saver.after_step(self.loops.position.step, self._stage)
 

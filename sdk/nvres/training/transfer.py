@@ -20,7 +20,7 @@ from nvres.training.memory.rollback import StateLost
 from nvres.training.peers import Peers
 from nvres.training.recovery_plans import RecoveryPlan, Route, striped_routes
 from nvres.training.state.objects import Buffers
-from nvres.training.state.values import GRADIENTS, StateVersion, TrainingState
+from nvres.training.state.values import GRADIENTS, StateVersion, TrainingState, about_to_fill
 
 
 class Transfer:
@@ -100,7 +100,7 @@ class Transfer:
                 self._progress.copied += stripe.nbytes
 
     def _receive(self, outline: Tensor, routes: list[dict[int, Route]]) -> Tensor:
-        tensor, peers = torch.empty_like(outline, device="cpu"), self._peers
+        tensor, peers = about_to_fill(torch.empty_like(outline, device="cpu")), self._peers
         mine = [of_stripe[peers.rank] for of_stripe in routes]
         stripes = list(zip(mine, _stripes(tensor, len(mine)), strict=True))
         peers.receive({r.source: stripe for r, stripe in stripes if r.source is not None})

@@ -141,8 +141,13 @@ class Forget(Message, frozen=True):
     training: Name
     generation: Count
     but: tuple[Label, ...] = ()
-    is_over: bool = False
-    """This generation's go too."""
+
+
+class Drop(Message, frozen=True):
+    """Drops a training's buffers of every generation."""
+
+    training: Name
+    only_copies: bool = False
 
 
 # Any host may ask these.
@@ -168,7 +173,7 @@ class Read(Message, frozen=True):
     size: Count
 
 
-Request = Hold | List | Listen | Forget | BeginCopy | Write | Read
+Request = Hold | List | Listen | Forget | Drop | BeginCopy | Write | Read
 
 
 class Envelope(Record, frozen=True):

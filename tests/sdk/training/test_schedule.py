@@ -120,8 +120,26 @@ def test_a_rank_that_has_given_its_memory_up_leaves_no_snapshot_to_count_on():
     schedule = schedule_for(["a", "a"])
     schedule.decide(rows(2, 2, taken=1))
     assert schedule.complete == Label(0, 1)
-    schedule.decide([*rows(1, 3, taken=2), *rows(1, 3, trouble=Trouble.MEMORY)])
+    schedule.decide([*rows(1, 3, taken=2), *rows(1, 3, trouble=Trouble.EMPTIED)])
     assert schedule.complete is None
+
+
+@pytest.mark.parametrize("trouble", [Trouble.ERROR, Trouble.NO_MEMORY, Trouble.NO_AGENT])
+def test_a_failure_keeps_the_last_snapshot_and_promises_no_interval_until_the_next(trouble):
+    schedule = schedule_for(["a", "a"])
+    schedule.decide(rows(2, 2, taken=1))
+    plan = schedule.decide([*rows(1, 3, taken=2), *rows(1, 3, trouble=trouble)])
+    assert (plan.keep, plan.takes, plan.drops) == ({Label(0, 1)}, False, None)
+    assert schedule.decide(rows(2, 4)).takes
+    assert not schedule.is_keeping_up and "rank 1" in schedule.why
+    schedule.decide(rows(2, 5, taken=4))
+    assert schedule.is_keeping_up
+
+
+def test_copies_that_no_longer_fit_are_dropped():
+    schedule = schedule_for(["a", "b"])
+    assert schedule.decide(rows(2)).sends
+    assert schedule.decide(rows(2, 2, taken=1, sent=1, room=4 * GIB)).drops == "copies"
 
 
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12))

@@ -244,3 +244,33 @@ for step in start(nvres.Resume(None, **objects)).steps(6):
 """
     run = run_script(nvres_run, script)
     assert [said["start"] for said in run.said("start")] == [[0, "fresh"], [3, "memory"]]
+
+
+def test_a_snapshot_changes_none_of_fsdp_s_collectives(nvres_run):
+    """After a forward pass with no backward one, `state_dict` would reshard the root."""
+    script = """
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(4, 4))
+optimizer, sharded = torch.optim.SGD(model.parameters()), []
+for step in nvres.Resume(None, model=model, optimizer=optimizer).steps(5):
+    sharded.append(hasattr(model.weight, "placements"))
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    step and model(torch.ones(4))
+say(sharded=sharded)
+"""
+    [first, second] = run_script(nvres_run, script).said("sharded")
+    assert first == second == {"sharded": [True, True, False, False, False]}
+
+
+def test_updates_that_are_never_seen_still_get_a_snapshot_now_and_then(nvres_run):
+    script = """
+objects = build()
+for step in start(nvres.Resume(None, **objects)).steps(70):
+    objects["model"](torch.randn(6, 4)).sum().backward()
+    if step == 68 and dist.get_rank() == 0 and first_time("raise"):
+        raise ValueError("once")
+"""
+    run = run_script(nvres_run, script)
+    assert [said["start"] for said in run.said("start")] == [[0, "fresh"], [65, "memory"]]

@@ -129,6 +129,7 @@ class BufferPool:
         with self._changing:
             before = set(self._buffers)
             if any(each.is_discarded for each in before):
+                self.empty()
                 raise OSError(errno.ENOMEM, "the agent has found memory short")
             kept = [each for each in self._buffers if each.is_busy or each.label in keep]
             free = [e for e in self._buffers if not (e in kept or 0 < len(e.memory) < size)]
@@ -150,12 +151,13 @@ class BufferPool:
             buffer.discard()
             self.was_emptied = True
 
-    def forget(self) -> None:
+    def forget(self, *, only_copies: bool = False) -> None:
         """Has the agent drop all that it holds of this training, other hosts' copies too."""
-        self.empty()
+        if not only_copies:
+            self.empty()
         if self.answer:
             with suppress(OSError):
-                self.ask(wire.Forget(self.writer.training, self.writer.generation, is_over=True))
+                self.ask(wire.Drop(self.writer.training, only_copies))
 
     def close(self) -> None:
         with self._asking:

@@ -14,19 +14,18 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from nvres.torch_private.shards import offsets_of
 from nvres.torch_private.training_state import local
 from nvres.training.snapshots.schedule import PARTS, Share
 from nvres.training.state.objects import Objects
-from nvres.training.state.values import Layout, ObjectState, is_dtensor, is_replicated
+from nvres.training.state.values import Layout, ObjectState, is_dense, is_dtensor, is_replicated
 from nvres.wire.snapshots import HEADER_BYTES
 
 _ALIGNMENT = 64
 _REPLICATED, _SHARDED = range(PARTS)
-_PLAIN = (Tensor, nn.Parameter)
 
 
 class Contents(NamedTuple):
@@ -46,6 +45,7 @@ class Piece(NamedTuple):
     path: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+    is_on_gpu: bool
     part: int | None
     """Which part of the weights it is in, if other ranks may hold it alike."""
     whole: tuple[int, ...] | None = None
@@ -94,17 +94,17 @@ class Outline:
         """Whether each is of a module or an optimizer, which seldom change before the update."""
         objects = contents.objects
         self._as_built = objects.as_built
-        states = {name: objects.weights(name) for name in contents.names}
+        states = objects.live_states(contents.names)
         weights = {name for name in states if is_replicated(objects.all[name])}
         found, pickled = [], {}
         for name, state in states.items():
             for path, tensor in state.tensors.items():
-                if type(shard := local(tensor)) in _PLAIN and shard.layout is torch.strided:
+                if is_dense(shard := local(tensor)):
                     found.append((name, path, tensor))
                     self.tensors.append(shard)
                     self.is_weight.append(name in weights)
                 else:
-                    pickled[name, path] = shard.cpu()
+                    pickled[name, path] = shard if shard.is_meta else shard.cpu()
         skeletons = {n: (each.skeleton, objects.layout(n, each)) for n, each in states.items()}
         self._small = pickle.dumps((contents.notes, skeletons, pickled), 5)
         forms = [(*key, t.shape, t.dtype) for (*key, _), t in zip(found, self.tensors, strict=True)]
@@ -183,13 +183,13 @@ class Table:
 
 
 def _piece(name: str, path: str, tensor: Any, *, may_share: bool) -> Piece:
-    shape = tuple(local(tensor).shape)
+    form = name, path, tensor.dtype, tuple(local(tensor).shape), not local(tensor).is_cpu
     if not is_dtensor(tensor):
-        return Piece(name, path, tensor.dtype, shape, _REPLICATED if may_share else None)
+        return Piece(*form, _REPLICATED if may_share else None)
     offsets = offsets_of(tensor)
     part = _SHARDED if may_share and offsets is not None else None
     whole, placements = tuple(tensor.shape), tuple(tensor.placements)
-    return Piece(name, path, tensor.dtype, shape, part, whole, placements, offsets)
+    return Piece(*form, part, whole, placements, offsets)
 
 
 def _aligned(size: int) -> int:

@@ -64,12 +64,17 @@ class Snapshot:
     def begin(self, shared: list[bool], gpu: int | None) -> None:
         """`shared` says which parts other ranks hold alike, and so need a digest."""
         outline = self._outline
-        on_host, small, weights = (list[tuple[Tensor, Tensor]]() for _ in range(3))
+        at_once, small, weights = (list[tuple[Tensor, Tensor]]() for _ in range(3))
         for number, view in zip(self._placement.starts, self._views(), strict=True):
             tensor = outline.tensors[number]
             later = weights if outline.is_weight[number] else small
-            (on_host if tensor.is_cpu else later).append((view, tensor))
-        copy_all([view for view, _ in on_host], [tensor for _, tensor in on_host])
+            (at_once if tensor.is_cpu or tensor.device.index != gpu else later).append(
+                (view, tensor)
+            )
+        # State that is offloaded may still be on its way, or stem from an aborted collective.
+        if device.initialized() and (gpu is None or any(t.is_pinned() for _, t in at_once)):
+            self._gate.wait()
+        copy_all([view for view, _ in at_once], [tensor for _, tensor in at_once])
         if gpu is None:
             self._finish(Digests(outline, shared).read())
             return

@@ -62,11 +62,16 @@ class CostClock:
         self._cost, self.has_taken = 0.0, False
         self._rounds.append((step, time.monotonic() - self._ours))
 
-    def microseconds(self) -> list[int]:
-        """In the order of a `Row`."""
+    def microseconds(self) -> dict[str, int]:
+        """By the names of a `Row`'s fields."""
         steps = [(t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in pairwise(self._rounds) if s1 > s0]
-        samples = (steps, self._costs, list(self.copy_costs), self._backgrounds)
-        return [max(0, int(1e6 * statistics.median_low(each or [0]))) for each in samples]
+        samples = {
+            "step_time": steps,
+            "cost": list(self._costs),
+            "copy_cost": list(self.copy_costs),
+            "background_time": list(self._backgrounds),
+        }
+        return {name: int(1e6 * statistics.median_low(s or [0])) for name, s in samples.items()}
 
 
 class CostReporter:
@@ -78,20 +83,19 @@ class CostReporter:
     def __init__(self, schedule: Schedule, runtime: Runtime, *, has_replicas: bool) -> None:
         """With `has_replicas`, survivors stand in for ranks that are lost."""
         self._schedule, self._runtime, self._has_replicas = schedule, runtime, has_replicas
-        self._sent: tuple[FaultCost | None, float] = None, 0.0
+        self._sent: tuple[int | None, float] = None, 0.0
+        """The interval that was last reported, and when."""
 
     def after_step(self, step: int, saved: int | None) -> None:
         """`saved` is the step of the newest checkpoint."""
-        schedule, (last, sent_at) = self._schedule, self._sent
-        every = schedule.every if schedule.is_on else None
-        is_recent = time.monotonic() - sent_at < _SECONDS_BETWEEN_REPORTS
-        if is_recent and last and last.snapshot_every == every:
+        schedule, (last_every, sent_at) = self._schedule, self._sent
+        every = schedule.every if schedule.is_on and schedule.is_keeping_up else None
+        if every == last_every and time.monotonic() - sent_at < _SECONDS_BETWEEN_REPORTS:
             return
-        if schedule.is_measured or not schedule.is_on:
-            cost = self._cost(step, saved or 0, every)
-            self._sent = cost, time.monotonic()
-            self._runtime.offer(cost)
-            self._say(cost, has_checkpoint=saved is not None)
+        cost, self._sent = self._cost(step, saved or 0, every), (every, time.monotonic())
+        self._runtime.offer(cost)
+        if schedule.fixed_every != 0 and (schedule.is_measured or not every):
+            self._say(cost, saved or 0)
 
     def _cost(self, step: int, saved: int, every: int | None) -> FaultCost:
         schedule = self._schedule
@@ -99,37 +103,39 @@ class CostReporter:
         def since(label: Label | None, bound: int | None) -> int:
             """It is known only a round later that a snapshot or a copy is complete."""
             behind = step - max(saved, label.step if label else 0)
-            return bound if bound and behind <= 2 * bound + 1 else behind
+            return bound if every and bound and behind <= 2 * bound + 1 else behind
 
-        all_ranks = since(schedule.complete, schedule.longest_gap if every else None)
-        rank, host = 0 if self._has_replicas else all_ranks, None
+        rank = all_ranks = since(schedule.complete, schedule.longest_gap)
+        host, reasons = None, []
+        if all_ranks > 1 or not every:
+            reasons.append(schedule.why if schedule.fixed_every != 0 else _OFF)
         if len(set(schedule.hosts)) > 1:
-            lost_host = since(schedule.copied, schedule.host_cost)
-            host = 0 if self._has_replicas else max(all_ranks, lost_host)
-        reasons = [schedule.why if schedule.fixed_every != 0 else _OFF] * (
-            all_ranks > 1 or not every
-        )
-        reasons += [schedule.why_for_host or _SLOW_COPIES] * ((host or 0) > max(1, all_ranks))
+            host = max(all_ranks, since(schedule.copied, schedule.host_cost))
+        if self._has_replicas:
+            rank, host = 0, host and 0
+        if host and host > max(1, all_ranks):
+            reasons.append(schedule.why_for_host or _SLOW_COPIES)
         why = clip("; ".join(filter(None, reasons)), limits.LINE_CHARS)
         return FaultCost(self._runtime.generation, rank, all_ranks, host, every, why)
 
-    def _say(self, cost: FaultCost, *, has_checkpoint: bool) -> None:
+    def _say(self, cost: FaultCost, saved: int) -> None:
         """Once the figures are known, and again when they have doubled or snapshots are back."""
-        schedule = self._schedule
+        schedule, said = self._schedule, CostReporter._said
         is_uncopied = bool(cost.host and not schedule.host_cost)
         if is_uncopied and cost.snapshot_every and not schedule.why_for_host:
             return  # The first copies are under way.
         is_bounded = cost.snapshot_every and not is_uncopied
         worst = max(cost.all_ranks, cost.host or 0) if is_bounded else math.inf
-        said = CostReporter._said
-        is_news = worst > max(1, 2 * said) or (said == math.inf and is_bounded)
-        if not is_news or schedule.fixed_every == 0:
+        if not (worst > max(1, 2 * said) or (said == math.inf and is_bounded)):
             return
         CostReporter._said = worst
         words = in_words(cost.rank, cost.all_ranks, cost.host)
         if not is_bounded:
-            fault = "a fault" if not cost.snapshot_every else "a lost host"
+            fault, label = ("a fault", schedule.complete)
+            if cost.snapshot_every:
+                fault, label = "a lost host", schedule.copied
             fault = "a restart of all processes" if self._has_replicas else fault
-            since = "the last checkpoint" if has_checkpoint else "the start"
+            since = "the last checkpoint" if saved else "the start"
+            since = f"step {label.step}" if label and label.step > saved else since
             words = f"{fault} costs all steps since {since}"
         log.warning("at present %s", ": ".join(filter(None, (words, cost.why))))

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from nvres import device
+from nvres.rank.faults import summarize
 from nvres.rank.progress import Progress
 from nvres.torch_private.shards import offsets_of
 from nvres.torch_private.training_state import local
@@ -23,6 +25,7 @@ from nvres.training.snapshots.sources import Read, Source
 from nvres.training.state.objects import Objects
 from nvres.training.state.values import (
     ObjectState,
+    about_to_fill,
     blanks_for,
     is_dtensor,
     layout_difference,
@@ -109,6 +112,7 @@ class SnapshotReader:
                 wanted += [
                     (rank, piece, states[name].tensors[piece.path]) for rank, piece in pieces
                 ]
+            device.wait()  # Other threads fill the tensors, and so on other streams.
             while wanted and not self._fill(label, wanted):
                 pass  # One more source is known to be bad.
             return states
@@ -119,8 +123,9 @@ class SnapshotReader:
         problem = ""
         try:
             result = work()
-        except SnapshotLost as error:
-            problem = f"the snapshot of step {label.step} could not be used, since {error}"
+        except Exception as error:  # Any other would come again at each restart.
+            why = error if isinstance(error, SnapshotLost) else f"of {summarize(error)}"
+            problem = f"the snapshot of step {label.step} could not be used, since {why}"
         if problem := self._peers.first(problem) or "":
             self.why_lost = self.why_lost or problem
             del self._sources[label]
@@ -164,8 +169,8 @@ class SnapshotReader:
             for piece in manifest.pieces
             if piece.name == name and (paths is None or piece.path.startswith(paths))
         ]
-        blank = blanks_for(obj, now)
-        tensors = {piece.path: _blank_for(piece, blank) for _, piece in pieces}
+        blank, gpu = blanks_for(obj, now), device.index_for(objects.parameters)
+        tensors = {piece.path: about_to_fill(_blank_for(piece, blank, gpu)) for _, piece in pieces}
         for manifest in manifests.values():
             for path, value in ((p, t) for (n, p), t in manifest.pickled.items() if n == name):
                 tensors[path] = value
@@ -234,9 +239,13 @@ class SnapshotReader:
             source.read(reads, self._progress)
 
 
-def _blank_for(piece: Piece, blank: Callable[..., Tensor]) -> Tensor:
+def _blank_for(piece: Piece, blank: Callable[..., Tensor], gpu: int | None) -> Tensor:
+    """On the device that it came from, since a host may have no room for all of its replicas."""
     if piece.whole is None:
-        return torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+        home = (
+            f"{device.accelerator_type()}:{gpu}" if piece.is_on_gpu and gpu is not None else "cpu"
+        )
+        return torch.empty(piece.shape, dtype=piece.dtype, device=home)
     if is_dtensor(
         made := blank(piece.path, torch.Size(piece.whole), piece.dtype, piece.placements)
     ):

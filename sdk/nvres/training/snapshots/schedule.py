@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nvres.wire.snapshots import Label
 from nvres.wire.text import name_ranks
@@ -25,16 +25,26 @@ _COPIES_KEPT = 2
 _BUFFERS = (4, 3)
 """With copies. Besides two that take turns, one is being sent and one goes with the last copy."""
 _BUFFERS_WITHOUT_COPIES = 2
-_MICROSECONDS_WHILE_OFF, _MICROSECONDS_WITHOUT_AGENT = 10e6, 1e6
+_MICROSECONDS_WHILE_OFF, _MICROSECONDS_AFTER_FAILURE = 10e6, 1e6
 """Until the ranks look again."""
 
 
 class Trouble(IntEnum):
     NONE = 0
-    MEMORY = 1
-    AGENT = 2
-    STATE = 3
-    NON_FINITE = 4
+    EMPTIED = 1
+    """The rank has given its buffers up."""
+    NO_MEMORY = 2
+    NO_AGENT = 3
+    ERROR = 4
+    NON_FINITE = 5
+
+
+_FAILURES = {
+    Trouble.NO_MEMORY: "{} could get no memory for a snapshot",
+    Trouble.NO_AGENT: "no agent holds the snapshots of {}",
+    Trouble.ERROR: "the state of {} can't be put in a snapshot",
+    Trouble.NON_FINITE: "the state of {} holds NaN or infinity, so no snapshot of it is taken",
+}
 
 
 class Row(NamedTuple):
@@ -85,14 +95,16 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    buffers: int
-    """How many a rank may have. 0 if snapshots don't fit."""
-    keep: frozenset[Label] = frozenset()
+    keep: frozenset[Label]
     takes: bool = False
+    sends: bool = False
+    buffers: int = 0
+    """How many a rank may have, if it takes a snapshot."""
     shares: tuple[Share, ...] = ()
     growth: float = 1
     """By what factor the state may have grown since the rows, and still fit."""
-    sends: bool = False
+    drops: Literal["copies", "all"] | None = None
+    """What no longer fits."""
 
 
 class Start(NamedTuple):
@@ -128,6 +140,8 @@ class Schedule:
     def __post_init__(self) -> None:
         self.targets = copy_targets(self.hosts)
         self.is_on = self.fixed_every != 0
+        self.is_keeping_up = True
+        """False once a snapshot has failed on some rank, and until one is complete on all."""
         self.is_measured = self.fixed_every is not None
         self.why = self.why_for_host = ""
         """Why a fault costs more than a step, and why a lost host costs more than that."""
@@ -135,8 +149,7 @@ class Schedule:
         """The most steps that a lost host could have cost between the last two copies."""
         self._alike: list[list[int]] = []
         self._sending: Label | None = None
-        self._sends_last = False
-        """The last plan was to send its snapshot, which is not yet known to be complete."""
+        self._last = Plan(frozenset())
         self._copy_due = 0
         self._wanted_at: int | None = None
 
@@ -144,43 +157,49 @@ class Schedule:
         self.complete, self.copied = start.complete, start.copied
         """The newest snapshot that all ranks have, and the newest that all have copied."""
         self.every = self.longest_gap = self.fixed_every or start.every
-        self.due = start.complete.step + self.every if start.complete and start.is_intact else step
+        intact = start.complete if start.is_intact else None
+        self.due = max(step + 1, intact.step + self.every if intact else 0)
 
     def decide(self, rows: Sequence[Row]) -> Plan:
-        step = max(row.step for row in rows)
         self._note_taken(rows)
         self._note_sent(rows)
         self._alike = [_alike([row.digests[part] for row in rows]) for part in range(PARTS)]
-        if ranks := _ranks_with(Trouble.AGENT, rows):
-            self.is_on, self.why = False, f"no agent holds the snapshots of {ranks}"
-            self.due = step + _steps(_MICROSECONDS_WITHOUT_AGENT, rows)
-            return Plan(max(_BUFFERS), self._needed())
+        self._last = self._plan(max(row.step for row in rows), rows)
+        return self._last
+
+    def _plan(self, step: int, rows: Sequence[Row]) -> Plan:
+        for trouble, words in _FAILURES.items():
+            if ranks := [rank for rank, row in enumerate(rows) if row.trouble == trouble]:
+                self.is_keeping_up, self.why = False, words.format(name_ranks(ranks))
+                self.due = step + _steps(_MICROSECONDS_AFTER_FAILURE, rows)
+                return Plan(self._needed())
         shares = [self._shares(alike) for alike in self._alike]
         buffers, growth = self._fit(rows, shares)
         can_copy, self.is_on = buffers in _BUFFERS, buffers > 0
+        drops: Literal["copies"] | None = None
         if not can_copy:
+            drops = "copies" if self.copied or self._sending else None
             self.copied = self._sending = self.host_cost = None
         if not buffers:
             self.complete, self.due = None, step + _steps(_MICROSECONDS_WHILE_OFF, rows)
-            return Plan(0)
+            return Plan(frozenset(), drops="all")
         takes, copy_every = len(keep := self._needed()) < buffers, self._pace(rows, can_copy)
-        if _ranks_with(Trouble.NON_FINITE, rows):
-            self.why = "the state holds NaN or infinity, so the last snapshot without any is kept"
-        # A snapshot may have to wait for a buffer that is being sent.
-        self._wanted_at = self._wanted_at or step
+        # A snapshot may have to wait for an update, or for a buffer that is being sent.
+        self._wanted_at = self._wanted_at or min(self.due, step)
         if takes:
             self.longest_gap, self._wanted_at = self.every + step - self._wanted_at, None
         may_send = takes and can_copy and not any(row.is_sending for row in rows)
         if sends := may_send and step >= self._copy_due:
             self._copy_due = step + copy_every
-        self.due, self._sends_last = step + self.every, sends
-        return Plan(buffers, keep, takes, tuple(each[self.rank] for each in shares), growth, sends)
+        self.due = step + self.every
+        own = tuple(each[self.rank] for each in shares)
+        return Plan(keep, takes, sends, buffers, own, growth, drops)
 
     def _needed(self) -> frozenset[Label]:
         return frozenset(filter(None, (self.complete, self.copied, self._sending)))
 
     def _note_taken(self, rows: Sequence[Row]) -> None:
-        if _ranks_with(Trouble.MEMORY, rows):
+        if any(row.trouble == Trouble.EMPTIED for row in rows):
             self.complete = self.copied = self._sending = None
         # A rank that has ceased to be like the others can't do with what they stored for it.
         is_alike = all(
@@ -190,8 +209,11 @@ class Schedule:
         )
         if is_alike and {row.taken for row in rows} == {rows[0].taken} - {NONE}:
             self.complete = Label(self.generation, rows[0].taken)
-            self._sending = self.complete if self._sends_last else self._sending
-        self._sends_last = False
+            self._sending = self.complete if self._last.sends else self._sending
+            self.is_keeping_up = True
+        elif self._last.takes:
+            self.is_keeping_up = False
+            self.why = "the ranks did not all take a snapshot at the same step"
 
     def _note_sent(self, rows: Sequence[Row]) -> None:
         if (label := self._sending) and not any(row.is_sending for row in rows):
@@ -216,9 +238,6 @@ class Schedule:
 
     def _fit(self, rows: Sequence[Row], shares: list[list[Share]]) -> tuple[int, float]:
         """How many buffers each rank can have, and by what factor those could be larger."""
-        if ranks := _ranks_with(Trouble.STATE, rows):
-            self.why = f"the state of {ranks} can't be put in a snapshot"
-            return 0, 1
         own, copies = defaultdict[str, float](float), defaultdict[str, float](float)
         budget: dict[str, float] = {}
         for rank, (row, host) in enumerate(zip(rows, self.hosts, strict=True)):
@@ -248,24 +267,19 @@ class Schedule:
         """Sets the steps between snapshots, and returns the fewest between copies."""
         cost, copy_cost = max(row.cost for row in rows), max(row.copy_cost for row in rows)
         share = _TIME_SHARE / (2 if can_copy and copy_cost else 1)
+        background, why = max(row.background_time for row in rows), ""
         if self.fixed_every:
-            self.why = f"NVRES_SNAPSHOT_EVERY is {self.fixed_every}"
-            return 1
-        if cost:
-            background = max(row.background_time for row in rows)
+            why, copy_cost = f"NVRES_SNAPSHOT_EVERY is {self.fixed_every}", 0
+        elif cost:
             self.every, self.is_measured = _steps(max(cost / share, background), rows), True
-            self.why = (
-                f"a snapshot takes {cost / 1000:.3g} ms from training, and they may take 2% of "
+            why = (
+                f"a snapshot takes {cost / 1000:,.1f} ms from training, and they may take 2% of "
                 "the time; NVRES_SNAPSHOT_EVERY=1 would take one in each step"
                 if cost / share >= background
                 else f"a snapshot takes {background / 1e6:.3g} s, which is longer than a step"
             )
+        self.why = why if self.is_keeping_up else self.why
         return _steps(copy_cost / share, rows)
-
-
-def _ranks_with(trouble: Trouble, rows: Sequence[Row]) -> str:
-    ranks = [rank for rank, row in enumerate(rows) if row.trouble == trouble]
-    return name_ranks(ranks) if ranks else ""
 
 
 def _alike(digests: list[int]) -> list[int]:

@@ -26,7 +26,9 @@ from nvres.wire.background import BackgroundCall
 from nvres.wire.flight_recorder import OWN_GROUP
 from nvres.wire.snapshots import Header, Label
 
-_PEER_SECONDS = 2.0
+_PEER_SECONDS, _MOST_PEER_SECONDS = 2.0, 30.0
+_MOST_STEPS_PUT_OFF = 64
+"""For accumulating gradients. An update that a CUDA graph replays is never seen."""
 _POLL = timedelta(milliseconds=50)
 
 
@@ -59,6 +61,7 @@ class SnapshotWriter:
             self._group = dist.new_group(backend="gloo", group_desc=OWN_GROUP)
             groups.never_waited_in.add(self._group)
         self._step, self._clock = step, CostClock()
+        self._step_began = time.monotonic()
         self._hook: Any = None
         self._exchange: _Exchange | None = None
         self._outline: Outline | None = None
@@ -114,20 +117,26 @@ class SnapshotWriter:
         self._pool.forget()
 
     def after_step(
-        self, step: int, contents: Callable[[], Contents] | None, saved: int | None
+        self,
+        step: int,
+        contents: Callable[[], Contents],
+        saved: int | None,
+        *,
+        is_accumulating: bool = False,
     ) -> None:
-        """Every rank calls it. `contents` is None while gradients accumulate.
-
-        `saved` is the step of the newest checkpoint.
-        """
+        """Every rank calls it. `saved` is the step of the newest checkpoint."""
+        now = time.monotonic()
+        # A pipeline's last stage ends its step long before the first has begun its update.
+        patience, self._step_began = _PEER_SECONDS + 2 * (now - self._step_began), now
         self._step, is_behind = step, True
-        while self._is_on and contents and is_behind and step >= self.schedule.due:
+        put_off = _MOST_STEPS_PUT_OFF * is_accumulating
+        while self._is_on and is_behind and step >= self.schedule.due + put_off:
             with api.section("checkpoint", kind="wait"):
-                is_behind = self._begin_round(step, contents)
+                is_behind = self._begin_round(step, contents, min(patience, _MOST_PEER_SECONDS))
         if self._agents.writer.rank == 0:
             self._reporter.after_step(step, saved)
 
-    def _begin_round(self, step: int, contents: Callable[[], Contents]) -> bool:
+    def _begin_round(self, step: int, contents: Callable[[], Contents], patience: float) -> bool:
         """Returns True if it has only caught up with an earlier one."""
         if self._exchange is None:
             if self._last:
@@ -136,21 +145,26 @@ class SnapshotWriter:
                 self._guarded(partial(self._measure, contents))
             self._exchange = _Exchange(self._row(step), self._group)
         was_late = self._exchange.is_late
-        if (rows := self._exchange.rows()) is None:
+        if (rows := self._exchange.rows(patience)) is None:
             return False
         self._exchange, self._last = None, None
         with self._clock.costing():
             plan = self.schedule.decide(rows)
             self._forget_all_but(plan.keep)
-            if not plan.buffers:
-                self._pool.empty()
-            elif plan.takes and not was_late:
+            if plan.drops == "all":
+                self._pool.forget()
+                self._outline = None  # The state may shrink, as when gradients prove not to count.
+            elif plan.drops:
+                self._pool.forget(only_copies=True)
+            if plan.takes and not was_late:
                 self._guarded(partial(self._take, step, contents, plan, rows))
         return was_late
 
     def _before_update(self, *_: object) -> None:
         """The rows are sent now, so that no rank has to wait for them at the step's end."""
-        last = self._last
+        last, gpu = self._last, device.initialized()
+        if gpu and gpu.is_current_stream_capturing():
+            return
         if last and last.is_copying:
             self._wait_for_copy(last)
         is_due = self._step + 1 >= self.schedule.due and self._exchange is None
@@ -162,17 +176,17 @@ class SnapshotWriter:
         """The GPU has work queued, so the wait costs only the time for which that idles."""
         gpu = device.initialized()
         with gpu.device(self._gpu):
-            if not gpu.is_current_stream_capturing():
-                events = [gpu.Event(enable_timing=True) for _ in range(2)]
-                events[0].record()
-                with api.section("checkpoint", kind="wait"):
-                    snapshot.wait_for_copy()
-                events[1].record()
-                self._clock.idles.append(events)
+            events = [gpu.Event(enable_timing=True) for _ in range(2)]
+            events[0].record()
+            with api.section("checkpoint", kind="wait"):
+                snapshot.wait_for_copy()
+            events[1].record()
+            self._clock.idles.append(events)
 
     def _measure(self, contents: Callable[[], Contents]) -> None:
         outline = Outline(contents(), None)
-        self._digests = Digests(outline, [self._group is not None] * PARTS).read()
+        if self._group and not any(self._digests):
+            self._digests = Digests(outline, [True] * PARTS).read()
         outline.tensors.clear()
         self._outline = outline
 
@@ -222,26 +236,37 @@ class SnapshotWriter:
             self._sending = None
         trouble, self._trouble = self._trouble, Trouble.NONE
         if pool.was_emptied:
-            trouble, pool.was_emptied = trouble or Trouble.MEMORY, False
-        trouble = trouble or (Trouble.NONE if pool.answer else Trouble.AGENT)
+            trouble, pool.was_emptied = Trouble.EMPTIED, False
+        trouble = trouble or (Trouble.NONE if pool.answer else Trouble.NO_AGENT)
         trouble = trouble or (Trouble.NON_FINITE if last and last.is_non_finite else Trouble.NONE)
         answer = pool.answer or wire.Answer()
         clock.end_round(step, last.background_seconds if last else 0)
-        taken = last.header.label.step if last and last.is_complete and not trouble else NONE
-        sizes = self._outline.sizes if self._outline else (0,) * (PARTS + 1)
-        copies = answer.room, answer.port, self._sending is not None, *self._sent
-        return Row._make(
-            (step, taken, trouble, *self._digests, *sizes, *copies, *clock.microseconds())
+        sizes = self._outline.sizes if self._outline else (0, 0, 0)
+        return Row(
+            step=step,
+            taken=last.header.label.step if last and last.is_complete and not trouble else NONE,
+            trouble=trouble,
+            replicated_digest=self._digests[0],
+            sharded_digest=self._digests[1],
+            replicated_bytes=sizes[0],
+            sharded_bytes=sizes[1],
+            other_bytes=sizes[2],
+            room=answer.room,
+            port=answer.port,
+            is_sending=self._sending is not None,
+            sent=self._sent[0],
+            sent_during=self._sent[1],
+            **clock.microseconds(),
         )
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
             work()
         except OSError as error:
-            self._trouble = Trouble.MEMORY
+            self._trouble = Trouble.NO_MEMORY
             log.info("a snapshot was not taken: %s", error)
         except Exception as error:
-            self._trouble, rank = Trouble.STATE, self._agents.writer.rank
+            self._trouble, rank = Trouble.ERROR, self._agents.writer.rank
             log.debug("a snapshot failed", exc_info=True)
             warn_once("snapshot", f"rank {rank} can't take a snapshot: {summarize(error)}")
 
@@ -265,9 +290,9 @@ class _Exchange:
         self._table.numpy()[rank] = row
         self._work = group and group.allreduce([self._table])
 
-    def rows(self) -> list[Row] | None:
+    def rows(self, patience: float) -> list[Row] | None:
         """None if some rank has not sent its own, or is gone."""
-        deadline = time.monotonic() + (0 if self.is_late else _PEER_SECONDS)
+        deadline = time.monotonic() + (0 if self.is_late else patience)
         while self._work:
             has_ended = self._work.is_completed()
             with suppress(RuntimeError):  # Raised when the time is up, and for a lost peer.

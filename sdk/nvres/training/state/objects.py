@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from nvres.generators import States, is_generator, set_state, state_of
 from nvres.rank.progress import Progress
-from nvres.torch_private.training_state import buffer_table, unwrapped
+from nvres.torch_private.training_state import buffer_table, local, unwrapped
 from nvres.training.state.fingerprint import digest_of
 from nvres.training.state.gradients import Gradients
 from nvres.training.state.values import (
@@ -23,6 +23,7 @@ from nvres.training.state.values import (
     MAX_COPY_BYTES,
     Layout,
     ObjectState,
+    is_dense,
     is_replicated,
     non_finite_in,
     parameters_of,
@@ -45,7 +46,7 @@ class Objects:
     """The script's objects, sorted by kind, and the three that `Resume` adds to them in `all`."""
 
     as_built: "AsBuilt"
-    """Set by `Recovery`, since objects that outlive a restart are no longer as built."""
+    """Set by `StateRecovery`, since objects that outlive a restart are no longer as built."""
 
     def __init__(
         self, given: dict[str, Any], per_rank: tuple[str, ...], progress: Progress
@@ -71,12 +72,39 @@ class Objects:
         self.gradients = Gradients(self.parameters, self.stepping, self.modules.values())
         ours = {BUFFERS: self.buffers, GRADIENTS: self.gradients}
         self.all = {GROUPS: self.groups} | self.stateful | ours
+        self._known_modules: dict[str, tuple[list[int], ObjectState]] = {}
 
     def weights(self, name: str) -> ObjectState:
         """An object's state, without the tensors that `buffers` covers."""
         state = ObjectState.of(self.all[name])
         tensors = {p: t for p, t in state.tensors.items() if f"{name}.{p}" not in self.buffers}
         return replace(state, tensors=tensors)
+
+    def live_states(self, names: Iterable[str]) -> dict[str, ObjectState]:
+        """Like `weights`, but a module whose state is just its parameters is asked only once.
+
+        Under FSDP2 asking is slow, and it reshards, which changes the next step's collectives.
+        """
+        self.buffers.rescan_if_grown()
+        addresses = [local(each).data_ptr() for each in self.parameters if is_dense(local(each))]
+        key, states = [len(self.buffers), *addresses], {}
+        for name in names:
+            known_for, state = self._known_modules.get(name, (None, None))
+            if state is None or known_for != key:
+                state = self.weights(name)
+                if name in self.modules and self._is_only_parameters(name, state, set(addresses)):
+                    self._known_modules[name] = key, state
+            states[name] = state
+        return states
+
+    def _is_only_parameters(self, name: str, state: ObjectState, addresses: set[int]) -> bool:
+        """Buffers and extra state aside, which `buffers` covers."""
+        shards = list(map(local, state.tensors.values()))
+        is_live = all(is_dense(each) and each.data_ptr() in addresses for each in shards)
+        others = state.skeleton.keys() - state.tensors.keys()
+        return is_live and all(
+            f"{name}.{path}" in self.buffers or path.endswith("_extra_state") for path in others
+        )
 
     def layout(self, name: str, state: ObjectState) -> Layout:
         """The layout to compare. Buffers and optimizer groups may grow, so they count as built."""
@@ -236,19 +264,23 @@ class Buffers:
     def __contains__(self, path: str) -> bool:
         return path in self._slots
 
-    def rescan(self) -> None:
-        """Finds buffers that a forward pass has registered.
+    def __len__(self) -> int:
+        return len(self._slots)
 
-        `state_dict` calls this only when their number changes, which is cheap but misses a swap.
-        """
+    def rescan_if_grown(self) -> None:
+        """This is cheap, but misses a swap."""
+        if sum(map(len, self._tables)) != self._count:
+            self.rescan()
+
+    def rescan(self) -> None:
+        """Finds buffers that a forward pass has registered."""
         self._tables = list(map(buffer_table, self._modules.values()))
         for (path, module), table in zip(self._modules.items(), self._tables, strict=True):
             self._slots |= {f"{path}.{name}": (module, name) for name in table}
         self._count = sum(map(len, self._tables))
 
     def state_dict(self) -> dict[str, Any]:
-        if sum(map(len, self._tables)) != self._count:
-            self.rescan()
+        self.rescan_if_grown()
         state = {path: getattr(owner, name, None) for path, (owner, name) in self._slots.items()}
         extra = self._with_extra_state.items()
         return state | {f"{path}.": module.get_extra_state() for path, module in extra}

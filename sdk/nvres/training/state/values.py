@@ -1,9 +1,11 @@
 """The values that make up a training state, in a form that can be copied, sent and saved."""
 
 import copy
+import ctypes
 import functools
 import hashlib
 import math
+import mmap
 import pickle
 import sys
 from collections.abc import Callable, Iterable
@@ -36,6 +38,7 @@ GENERATOR = "generator/"
 _TENSOR = "nvres.tensor"
 _IMMUTABLE = (int, float, bool, str, bytes, type(None))
 
+_HUGE_PAGES_FROM_BYTES = 4 << 20
 MAX_COPY_BYTES = 32 << 20
 """The most that counts as cheap to copy."""
 
@@ -187,6 +190,16 @@ def to_host(progress: Progress, tensor: Tensor) -> Tensor:
     copied = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
     progress.copied += copied.numel() * copied.element_size()
     return copied
+
+
+def about_to_fill(tensor: Tensor) -> Tensor:
+    """Asks for huge pages for a new tensor. Faults on small ones take longer than the filling."""
+    shard = local(tensor)
+    if shard.is_cpu and is_dense(shard) and shard.nbytes >= _HUGE_PAGES_FROM_BYTES:
+        skipped = -shard.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(shard.data_ptr() + skipped), shard.nbytes - skipped
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def fill(blank: Tensor, value: Tensor) -> None:

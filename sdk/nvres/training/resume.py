@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nvres.generators import is_generator
+from nvres.log import warn_once
 from nvres.rank.runtime import Runtime, get_runtime
 from nvres.torch_private.groups import default_group
 from nvres.training.checkpoints.contents import Staged, stage
@@ -222,6 +223,9 @@ class _Attempt:
         recovery = StateRecovery(objects, folder, peers, kept, snapshots, runtime)
         found = recovery.run()
         self.source, self._saved = found.source, found.saved
+        is_inherited = kept is None and found.source != "fresh"
+        self._inherited_step = found.state.position.step if is_inherited else None
+        """Set in a new process, whose script may have skipped what earlier ones had finished."""
         self.loops = loops = LoopTracker(
             objects, found.state, peers, key, runtime, is_fresh=found.source == "fresh"
         )
@@ -275,9 +279,23 @@ class _Attempt:
                 self._runtime.gate.wait()  # What follows the loop may count on all of its updates.
             if is_outermost and self._saver and has_work:
                 self._saver.at_end(self.loops.position.step, self._stage)
+            elif is_outermost and self._snapshots and not self._saver:
+                self._end_without_folder(self._snapshots)
         finally:
             if is_outermost:
                 self._remove_hooks()
+
+    def _end_without_folder(self, snapshots: SnapshotWriter) -> None:
+        """A fault after the loop should cost no step either."""
+        step = self.loops.position.step
+        if not self._objects.gradients.are_unreduced:
+            snapshots.take_last(self._contents)
+        if step == self._inherited_step and self.peers.rank == 0:
+            warn_once(
+                "ended",
+                f"this loop had ended at step {step} before the restart, and does not run again; "
+                "if it is meant to train another model, give each Resume its own folder",
+            )
 
     def end_step(self) -> None:
         """Ends the step under way, if any. One left by `break` ends as the next loop begins."""
@@ -285,11 +303,9 @@ class _Attempt:
             self._at_boundary(ends_step=True)
             self._runtime.recorder.number_step(self.loops.position.step)
             if self._snapshots:
+                step, gradients = self.loops.position.step, self._objects.gradients
                 self._snapshots.after_step(
-                    self.loops.position.step,
-                    self._contents,
-                    self._last_saved,
-                    is_accumulating=self._objects.gradients.are_accumulating,
+                    step, self._contents, self._last_saved, gradients=gradients
                 )
             if self._saver:
                 self._saver.after_step(self.loops.position.step, self._stage)
@@ -375,7 +391,7 @@ def _forget_states() -> None:
     while _running:
         _running.popitem()[1].end()
     _kept.clear()
-    _trainings.end_call(has_failed=sys.exc_info()[1] is not None)
+    _trainings.end_call(get_runtime(), has_failed=sys.exc_info()[1] is not None)
 
 
 get_runtime().before_rerun.append(_keep_states)

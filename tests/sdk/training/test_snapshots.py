@@ -151,7 +151,7 @@ def test_short_steps_get_fewer_snapshots_and_the_job_says_what_a_fault_costs(lau
     line = run.while_running(
         lambda: re.search(r"a fault costs up to ([\d,]+) steps: .*", run.output)
     )
-    assert "they may take 2% of the time" in line[0]
+    assert "snapshots may take 2% of the time" in line[0]
     cost = until(lambda: status().get("fault_cost"), "the cost in the status")
     assert cost["rank"] == cost["all_ranks"] > 1 and cost["host"] is None
     os.kill(run.said("source")[0]["pid"], signal.SIGKILL)
@@ -177,9 +177,9 @@ def test_a_setting_that_makes_no_sense_is_refused(launch, name):
     assert run.wait() == 1 and re.search(f"{name} takes .*, not '50%'", run.output)
 
 
-def run_script(nvres_run, script):
+def run_script(nvres_run, script, every=1):
     flags = ("--standalone", "--nproc-per-node=2", "--max-restarts=1")
-    run = nvres_run(PRELUDE + script, *flags, env=EACH_STEP)
+    run = nvres_run(PRELUDE + script, *flags, env={"NVRES_SNAPSHOT_EVERY": str(every)})
     assert run.wait() == 0
     return run
 
@@ -274,3 +274,53 @@ for step in start(nvres.Resume(None, **objects)).steps(70):
 """
     run = run_script(nvres_run, script)
     assert [said["start"] for said in run.said("start")] == [[0, "fresh"], [65, "memory"]]
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), 9)", "1 / 0"], ids=["kill", "exception"])
+def test_gradients_that_fsdp_has_yet_to_reduce_are_not_dropped(nvres_run, fault):
+    script = f"""
+from torch.distributed.fsdp import fully_shard
+
+def train(steps):
+    torch.manual_seed(0)
+    model = fully_shard(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in steps(model, optimizer):
+        if step == 6 and dist.get_rank() == 1 and first_time("fault"):
+            {fault}
+        model.set_requires_gradient_sync(step % 4 == 3)
+        model(torch.randn(4) + dist.get_rank()).square().sum().backward()
+        if step % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.weight.full_tensor()
+
+@Wrapper()
+def compare():
+    dist.init_process_group("gloo")
+    ours = train(lambda m, o: start(nvres.Resume("saved", 1, model=m, optimizer=o)).steps(12))
+    assert_same(ours, train(lambda *_: range(12)))
+
+compare()
+"""
+    run = run_script(nvres_run, script)
+    assert [said["start"] for said in run.said("start")] == [[0, "fresh"], [4, "memory"]]
+    assert all(int(path.name[5:]) % 4 == 0 for path in run.log.with_name("saved").glob("step-*"))
+
+
+def test_a_fault_after_the_function_has_returned_costs_no_step(nvres_run):
+    script = """
+@Wrapper()
+def train():
+    objects = build()
+    for step in start(nvres.Resume(None, **objects)).steps(10):
+        take_step(**objects)
+
+train()
+dist.barrier()
+dist.get_rank() == 0 and first_time("export") and os.kill(os.getpid(), 9)
+dist.barrier()
+"""
+    run = run_script(nvres_run, script, every=4)
+    assert [said["start"] for said in run.said("start")] == [[0, "fresh"], [10, "memory"]]
+    assert "had ended at step 10 before the restart" in run.output

@@ -171,6 +171,8 @@ class Saver:
             self._sigterm = None
 
     def after_step(self, step: int, stage: _Stage) -> None:
+        if self._gradients.are_unreduced:
+            return
         every, failure = self._every, None
         # A save stays due until it has begun, so one that a restart abandoned is made up for.
         due = every is not None and step // every > (self._begun or 0) // every
@@ -198,6 +200,10 @@ class Saver:
 
     def at_end(self, step: int, stage: _Stage) -> None:
         """Saves once more. If the weights are NaN it only warns, and the script ends as usual."""
+        if self._gradients.are_unreduced and self._peers.rank == 0:
+            log.warning(
+                "the checkpoint of step %d lacks the gradients that FSDP2 has not reduced", step
+            )
         failure = self._save_and_wait(step, stage)
         if failure and failure.lost_peer:
             raise failure.lost_peer  # The fault is then known to be the peer's.

@@ -57,22 +57,31 @@ class TrainingNames:
     """A training is known across restarts by its command line, folder and objects' names."""
 
     def __init__(self) -> None:
-        self._calls = 0
+        self._calls, self._has_call_ended = 0, False
         self._begun: dict[object, tuple[int, int]] = {}
         """The Wrapper's call in which each was first begun, and the last generation."""
 
     def name_of_next(self, folder: object, objects: object, generation: int) -> Training:
+        if self._has_call_ended:
+            self._has_call_ended = False
+            close_pools()
         call, last = self._begun.get(objects, (self._calls, None))
         if folder is None:
             self._begun[objects] = call, generation
         is_repeat = folder is None and (call != self._calls or last == generation)
         return Training(identity.digest(sys.argv, folder, objects), is_repeat)
 
-    def end_call(self, *, has_failed: bool) -> None:
-        """A Wrapper's call has ended. If it has failed, another process may take over."""
+    def end_call(self, runtime: Runtime, *, has_failed: bool) -> None:
+        """A Wrapper's call has ended. Its snapshots stay while another process may come."""
         self._calls += 1
-        if not has_failed:
+        self._has_call_ended = True
+        if not (has_failed or _has_launcher(runtime)):
             close_pools()
+
+
+def _has_launcher(runtime: Runtime) -> bool:
+    """Whether something can start all ranks again, as the next generation of this run."""
+    return bool(identity.Ticket.find() or (runtime.identity and runtime.identity.starter))
 
 
 class _Member(NamedTuple):
@@ -101,8 +110,7 @@ class Agents:
     def find(cls, training: Training, peers: Peers, runtime: Runtime) -> "Agents | None":
         """Every rank calls it. None if no restart could use a snapshot."""
         ticket, link = identity.Ticket.find(), runtime.link
-        who = runtime.identity
-        can_restart = ticket or runtime.interrupt.armed or (who and who.starter)
+        can_restart = runtime.interrupt.armed or _has_launcher(runtime)
         node, mine = ticket.node if ticket else identity.node_id(), None
         if link and can_restart and (ticket or link.welcome):
             mine = _Member(training, identity.host_name(), node, Settings.from_environment())

@@ -21,6 +21,7 @@ PARTS = 2
 NONE = -1
 _TIME_SHARE = 0.015
 """Of the 2% that is promised, the rest is for what a rank's clock can't see."""
+_WITHIN_BUDGET = "snapshots may take 2% of the time; NVRES_SNAPSHOT_EVERY=1 takes one in each step"
 _COPIES_KEPT = 2
 _BUFFERS = (4, 3)
 """With copies. Besides two that take turns, one is being sent and one goes with the last copy."""
@@ -143,7 +144,7 @@ class Schedule:
         self.is_keeping_up = True
         """False once a snapshot has failed on some rank, and until one is complete on all."""
         self.is_measured = self.fixed_every is not None
-        self.why = self.why_for_host = ""
+        self.why, self.why_for_host = _WITHIN_BUDGET, ""
         """Why a fault costs more than a step, and why a lost host costs more than that."""
         self.host_cost: int | None = None
         """The most steps that a lost host could have cost between the last two copies."""
@@ -188,6 +189,8 @@ class Schedule:
         self._wanted_at = self._wanted_at or min(self.due, step)
         if takes:
             self.longest_gap, self._wanted_at = self.every + step - self._wanted_at, None
+            if self.longest_gap > 2 * self.every - 1 and self.is_keeping_up:
+                self.why = "a snapshot waits while gradients accumulate or the last is being sent"
         may_send = takes and can_copy and not any(row.is_sending for row in rows)
         if sends := may_send and step >= self._copy_due:
             self._copy_due = step + copy_every
@@ -267,14 +270,13 @@ class Schedule:
         """Sets the steps between snapshots, and returns the fewest between copies."""
         cost, copy_cost = max(row.cost for row in rows), max(row.copy_cost for row in rows)
         share = _TIME_SHARE / (2 if can_copy and copy_cost else 1)
-        background, why = max(row.background_time for row in rows), ""
+        background, why = max(row.background_time for row in rows), _WITHIN_BUDGET
         if self.fixed_every:
             why, copy_cost = f"NVRES_SNAPSHOT_EVERY is {self.fixed_every}", 0
         elif cost:
             self.every, self.is_measured = _steps(max(cost / share, background), rows), True
             why = (
-                f"a snapshot takes {cost / 1000:,.1f} ms from training, and they may take 2% of "
-                "the time; NVRES_SNAPSHOT_EVERY=1 would take one in each step"
+                f"a snapshot takes {cost / 1000:,.1f} ms, and {_WITHIN_BUDGET}"
                 if cost / share >= background
                 else f"a snapshot takes {background / 1e6:.3g} s, which is longer than a step"
             )

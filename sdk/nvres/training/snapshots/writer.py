@@ -1,5 +1,6 @@
 """Carries out the schedule in one rank. Trouble with snapshots never reaches the script."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -21,6 +22,7 @@ from nvres.training.snapshots.contents import Contents, Outline
 from nvres.training.snapshots.copying import Digests, Snapshot
 from nvres.training.snapshots.costs import CostClock, CostReporter
 from nvres.training.snapshots.schedule import NONE, PARTS, Plan, Row, Schedule, Start, Trouble
+from nvres.training.state.gradients import Gradients
 from nvres.wire import snapshots as wire
 from nvres.wire.background import BackgroundCall
 from nvres.wire.flight_recorder import OWN_GROUP
@@ -61,7 +63,7 @@ class SnapshotWriter:
             self._group = dist.new_group(backend="gloo", group_desc=OWN_GROUP)
             groups.never_waited_in.add(self._group)
         self._step, self._clock = step, CostClock()
-        self._step_began = time.monotonic()
+        self._round_at, self._step_began = step, time.monotonic()
         self._hook: Any = None
         self._exchange: _Exchange | None = None
         self._outline: Outline | None = None
@@ -107,6 +109,11 @@ class SnapshotWriter:
         """Every rank calls it at the same point. The next `after_step` then takes a snapshot."""
         self.schedule.due = min(self.schedule.due, self._step + 1)
 
+    def take_last(self, contents: Callable[[], Contents]) -> None:
+        """Every rank calls it when the loop has run out. Its last step then has a snapshot."""
+        if self._is_on and self._round_at != self._step:
+            self._begin_round(self._step, contents, _PEER_SECONDS)
+
     def wait(self) -> None:
         """Returns once this rank's last snapshot is complete, or has failed."""
         if self._last:
@@ -122,14 +129,15 @@ class SnapshotWriter:
         contents: Callable[[], Contents],
         saved: int | None,
         *,
-        is_accumulating: bool = False,
+        gradients: Gradients | None = None,
     ) -> None:
         """Every rank calls it. `saved` is the step of the newest checkpoint."""
         now = time.monotonic()
         # A pipeline's last stage ends its step long before the first has begun its update.
         patience, self._step_began = _PEER_SECONDS + 2 * (now - self._step_began), now
         self._step, is_behind = step, True
-        put_off = _MOST_STEPS_PUT_OFF * is_accumulating
+        put_off = _MOST_STEPS_PUT_OFF if gradients and gradients.are_accumulating else 0.0
+        put_off = math.inf if gradients and gradients.are_unreduced else put_off
         while self._is_on and is_behind and step >= self.schedule.due + put_off:
             with api.section("checkpoint", kind="wait"):
                 is_behind = self._begin_round(step, contents, min(patience, _MOST_PEER_SECONDS))
@@ -144,7 +152,7 @@ class SnapshotWriter:
             if self._outline is None:
                 self._guarded(partial(self._measure, contents))
             self._exchange = _Exchange(self._row(step), self._group)
-        was_late = self._exchange.is_late
+        was_late, self._round_at = self._exchange.is_late, step
         if (rows := self._exchange.rows(patience)) is None:
             return False
         self._exchange, self._last = None, None

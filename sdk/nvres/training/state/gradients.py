@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import TensorWeakRef
 
 from nvres import device
+from nvres.torch_private.shards import fsdp_modules, has_unreduced_gradients
 from nvres.torch_private.training_state import local, version_of
 from nvres.training.state.fingerprint import Fingerprint
 from nvres.training.state.values import fill, parameters_of
@@ -43,9 +44,12 @@ class Gradients:
         self.leftover = Leftover()
         self.are_accumulating = False
         """Whether the last step left gradients and made no update."""
+        self.are_unreduced = False
+        """Whether they accumulate inside FSDP2, from where they can't be saved."""
         self.sees_updates = bool(optimizers)
         self._parameters, self._optimizers = parameters, optimizers
         self._modules = list(modules)
+        self._sharded = [each for module in self._modules for each in fsdp_modules(module)]
         self._group_counts: list[int] = []
         self._find_owners()
         self._left: list[int] = []
@@ -89,6 +93,8 @@ class Gradients:
         self.leftover.unsettled.clear()
         if ends_step or self._has_updated or not left:
             self.are_accumulating = bool(left) and self.sees_updates and not self._has_updated
+            self.are_unreduced = any(map(has_unreduced_gradients, self._sharded))
+            self.are_accumulating |= self.are_unreduced
         self._left, self._has_updated = left, False
         self._watch(left)
 

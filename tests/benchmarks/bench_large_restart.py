@@ -101,7 +101,8 @@ def measure(targets, case):
     for what, times in {
         "restart": whole,
         "until the state is restored": restored,
-        "the script's own rebuilding": built,
+        "of which the script's own rebuilding": built,
+        "the first step": [total - part for total, part in zip(whole, restored, strict=True)],
     }.items():
         median = statistics.median(times)
         targets.note(what, f"median {median:.2f} s, worst of {len(times)} {max(times):.2f} s")

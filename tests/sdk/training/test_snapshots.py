@@ -21,12 +21,18 @@ EACH_STEP = {"NVRES_SNAPSHOT_EVERY": "1"}
 
 @pytest.fixture
 def launch(nvres_run):
+    runs = []
+
     def start(ranks=2, env=EACH_STEP, restarts=9, **settings):
         flags = ("--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}")
         arguments = [json.dumps({"layout": "fsdp", "steps": 10} | settings)]
-        return nvres_run(SCRIPTS / "layouts.py", *flags, args=arguments, env=env)
+        runs.append(nvres_run(SCRIPTS / "layouts.py", *flags, args=arguments, env=env))
+        return runs[-1]
 
-    return start
+    yield start
+    for run in runs:
+        run.signal(signal.SIGTERM)
+        run.wait()
 
 
 def finals(run):

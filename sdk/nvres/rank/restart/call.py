@@ -87,6 +87,7 @@ class Call:
         self._error: BaseException | None = None
         """What the last run raised. Its frames hold that run's model."""
         self._abort_seconds = 0.0
+        self._heap = process.HeapTrimmer()
 
     def run(self) -> Any:
         runtime = self._runtime
@@ -284,7 +285,7 @@ class Call:
         process.collect_garbage()
         self._after_freeing()
         group_restart.forget_shardings()  # Keeping the state has cached some of the old meshes.
-        process.trim_heap()
+        self._heap.after_run()
         if self._is_active and not groups.IN_PLACE.is_on:
             # This torch may still remember the last run's groups.
             runtime.reports.declare(needs_new_process=True)

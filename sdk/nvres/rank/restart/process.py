@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import resource
 import sys
 import time
 import traceback
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
+import psutil
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -33,7 +33,8 @@ from nvres.wire.address import Address
 from nvres.wire.restarts import Placement, Timeouts
 from nvres.wire.telemetry import Health
 
-_SMALL_PROCESS_KIB = 512 << 10
+_SMALL_PROCESS_BYTES = 512 << 20
+_MOST_GROWTH = 1.05
 
 _left_by_last_call: "weakref.WeakSet[object]" = weakref.WeakSet()
 """Default process groups that a finished call left in torch, and that the next may replace."""
@@ -200,15 +201,21 @@ def collect_garbage() -> None:
             gpu.empty_cache()  # NCCL allocates outside torch's cache.
 
 
-def trim_heap() -> None:
-    """Gives free pages back to the system, in a process that is large enough for that to matter.
-
-    glibc keeps tensors of up to 32 MiB in its heap. What survives a run is scattered all over that,
-    and the next run's tensors do not fit all the gaps, so each restart would add some pages.
+class HeapTrimmer:
+    """glibc keeps tensors of up to 32 MiB in its heap. What survives a run is scattered all over
+    that, and the next run's tensors do not fit all the gaps, so each restart adds some pages.
     """
-    if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _SMALL_PROCESS_KIB:
-        with suppress(AttributeError):  # Other C libraries lack it.
-            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+    def __init__(self) -> None:
+        self._first: int | None = None
+
+    def after_run(self) -> None:
+        """Gives free pages back once the process has grown. The next step pays to get them again."""
+        resident = psutil.Process().memory_info().rss
+        self._first = self._first or resident
+        if resident > max(_MOST_GROWTH * self._first, _SMALL_PROCESS_BYTES):
+            with suppress(AttributeError):  # Other C libraries lack it.
+                ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def drop_frames(error: BaseException | None) -> None:

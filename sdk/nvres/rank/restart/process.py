@@ -210,7 +210,7 @@ class HeapTrimmer:
         self._first: int | None = None
 
     def after_run(self) -> None:
-        """Gives free pages back once the process has grown. The next step pays to get them again."""
+        """Gives free pages back once the process has grown. The next step pays for that."""
         resident = psutil.Process().memory_info().rss
         self._first = self._first or resident
         if resident > max(_MOST_GROWTH * self._first, _SMALL_PROCESS_BYTES):

@@ -98,21 +98,21 @@ assert_same(objects["model"].state_dict(), expected["model"].state_dict())
     assert [said["source"] for said in job.said("source")] == ["fresh", "memory"]
 
 
-def test_the_gaps_that_a_run_leaves_in_the_heap_are_given_back(start_job):
+def test_the_gaps_by_which_a_run_has_grown_the_heap_are_given_back(start_job):
     script = """
 import psutil
 survivors = []
 
 @Wrapper()
 def train(call: CallWrapper):
-    tensors = [] if call.iteration else [torch.ones(1 << 14) for _ in range(1 << 13)]
+    tensors = [torch.ones(1 << 14) for _ in range(1 << 13 if call.iteration == 1 else 0)]
     survivors.extend(tensors[::64])
     say(resident=psutil.Process().memory_info().rss)
-    assert call.iteration
+    assert call.iteration == 2
 
 train()
 """
     job = start_job(PRELUDE + script, 1)
     assert job.wait() == [0]
-    before, after = (said["resident"] for said in job.said("resident"))
+    _, before, after = (said["resident"] for said in job.said("resident"))
     assert before - after > 400 << 20

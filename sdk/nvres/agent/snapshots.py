@@ -122,7 +122,7 @@ class SnapshotStore:
         return header.label if (header := wire.read_header(self._buffers[inode])) else None
 
     def _allocated(self, inode: int) -> int:
-        return 512 * os.fstat(self._buffers[inode]).st_blocks
+        return wire.allocated_bytes(self._buffers[inode])
 
 
 class SnapshotServer:

@@ -65,6 +65,10 @@ def erase_header(buffer: int) -> None:
     os.pwrite(buffer, bytes(_PREFIX.size), 0)
 
 
+def allocated_bytes(buffer: int) -> int:
+    return 512 * os.fstat(buffer).st_blocks
+
+
 def discard(buffer: int) -> None:
     """Frees its memory at once, whoever else has it open or mapped. It then reads as zeros.
 

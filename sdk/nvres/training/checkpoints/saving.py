@@ -19,13 +19,13 @@ from nvres.training.checkpoints.contents import Staged, cause_of
 from nvres.training.checkpoints.folder import FORMAT, Folder, Manifest
 from nvres.training.checkpoints.requests import DeferredSigterm, SavePoll, await_restart, not_a_hang
 from nvres.training.peers import Peers
+from nvres.training.state.gradients import MAX_STEPS_PUT_OFF
 from nvres.training.state.objects import Objects
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 
 _ASK_AGAIN_SECONDS = 30
 _STUCK_SECONDS = 600
-_MAX_STEPS_PUT_OFF = 64
 _Stage = Callable[[], Staged]
 _EXIT_WAIT_SECONDS = 30
 _SLOWEST_BYTES_A_SECOND = 10e6
@@ -225,7 +225,7 @@ class Saver:
                 f"other is saved until it is done; check {self._folder.path}",
             )
         self._steps_put_off += 1
-        may_put_off = self._steps_put_off <= _MAX_STEPS_PUT_OFF
+        may_put_off = self._steps_put_off <= MAX_STEPS_PUT_OFF
         return self.writer.busy or (self._gradients.are_accumulating and may_put_off)
 
     def _log_saved(self, step: int) -> None:

@@ -45,7 +45,7 @@ class Buffer:
 
     def map(self, size: int, gpu: int | None) -> None:
         """Takes the memory bit by bit, so that other ranks' doing the same can't exhaust it."""
-        for start in range(512 * os.fstat(self.descriptor).st_blocks, size, _ALLOCATED_AT_ONCE):
+        for start in range(wire.allocated_bytes(self.descriptor), size, _ALLOCATED_AT_ONCE):
             more = min(size - start, _ALLOCATED_AT_ONCE)
             if cgroups.spare_memory() < more or self.is_discarded:
                 raise OSError(errno.ENOMEM, "memory is short")

@@ -22,15 +22,13 @@ from nvres.training.snapshots.contents import Contents, Outline
 from nvres.training.snapshots.copying import Digests, Snapshot
 from nvres.training.snapshots.costs import CostClock, CostReporter
 from nvres.training.snapshots.schedule import NONE, PARTS, Plan, Row, Schedule, Start, Trouble
-from nvres.training.state.gradients import Gradients
+from nvres.training.state.gradients import MAX_STEPS_PUT_OFF, Gradients
 from nvres.wire import snapshots as wire
 from nvres.wire.background import BackgroundCall
 from nvres.wire.flight_recorder import OWN_GROUP
 from nvres.wire.snapshots import Header, Label
 
 _PEER_SECONDS, _MOST_PEER_SECONDS = 2.0, 30.0
-_MOST_STEPS_PUT_OFF = 64
-"""For accumulating gradients. An update that a CUDA graph replays is never seen."""
 _POLL = timedelta(milliseconds=50)
 
 
@@ -136,7 +134,7 @@ class SnapshotWriter:
         # A pipeline's last stage ends its step long before the first has begun its update.
         patience, self._step_began = _PEER_SECONDS + 2 * (now - self._step_began), now
         self._step, is_behind = step, True
-        put_off = _MOST_STEPS_PUT_OFF if gradients and gradients.are_accumulating else 0.0
+        put_off = MAX_STEPS_PUT_OFF if gradients and gradients.are_accumulating else 0.0
         put_off = math.inf if gradients and gradients.are_unreduced else put_off
         while self._is_on and is_behind and step >= self.schedule.due + put_off:
             with api.section("checkpoint", kind="wait"):

@@ -20,6 +20,8 @@ from nvres.torch_private.training_state import local, version_of
 from nvres.training.state.fingerprint import Fingerprint
 from nvres.training.state.values import fill, parameters_of
 
+MAX_STEPS_PUT_OFF = 64
+"""How long a save waits for an update, since one that a CUDA graph replays is never seen."""
 _WATCHED_STEPS = 8
 """For this many steps, a hook on every parameter checks what its gradient is added to."""
 

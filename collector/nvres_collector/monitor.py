@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import msgpack
 
+from nvres.wire.packed_timings import unpack
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingIds
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
@@ -12,6 +13,7 @@ from nvres_collector.control.state import SaveSnapshot, Send
 from nvres_collector.control.status import (
     Conclusions,
     DetectorRequest,
+    HostTimings,
     JobStatus,
     NewGeneration,
     RankTimings,
@@ -44,6 +46,11 @@ class Monitor:
             match action:
                 case RankTimings():
                     self._of(action.run).add_timings(action)
+                case HostTimings():
+                    for rank, timings in zip(action.ranks, unpack(action.timings), strict=True):
+                        if rank >= 0:
+                            batch = RankTimings(action.run, action.generation, rank, timings)
+                            self._of(action.run).add_timings(batch)
                 case JobStatus():
                     results += self._of(action.run).analyse(action)
                 case NewGeneration():

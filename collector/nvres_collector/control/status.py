@@ -1,11 +1,13 @@
 """All that control and analysis exchange. Each value is immutable, so any thread may read it."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from nvres.wire.base import Symptom
 from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
+from nvres.wire.packed_timings import PackedTimings
 from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
 from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
@@ -97,6 +99,18 @@ class RankTimings(Struct, frozen=True, gc=False):
     timings: Timings
 
 
+class HostTimings(Struct, frozen=True, gc=False):
+    """The timings that an agent has merged from its ranks' pulses."""
+
+    run: str
+    generation: int
+    ranks: Sequence[int]
+    """The active rank that sent each batch, or -1 for a batch that is to be ignored."""
+    timings: PackedTimings
+    heard_at: float
+    """The `pulse_at` of those ranks."""
+
+
 class NewGeneration(Struct, frozen=True):
     """The timings that follow count their steps from 0, and ranks may have new numbers."""
 
@@ -127,7 +141,15 @@ class RunForgotten(Struct, frozen=True):
     run: str
 
 
-Observation = JobStatus | RankTimings | NewGeneration | DetectorRequest | ViewRequest | RunForgotten
+Observation = (
+    JobStatus
+    | RankTimings
+    | HostTimings
+    | NewGeneration
+    | DetectorRequest
+    | ViewRequest
+    | RunForgotten
+)
 """What control gives out among its actions. A bare `JobStatus` asks for an analysis."""
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from nvres.wire import limits, operator
 from nvres.wire.codec import FromCollector, FromOperator, Packet
+from nvres.wire.failover import StoreSpec
 from nvres.wire.nodes import NodeHello
 from nvres.wire.restarts import Hello
 from nvres.wire.session import HelloWanted, Refused
@@ -48,6 +49,8 @@ class Collector:
         self.guard: Callable[[], AbstractContextManager[object]] = nullcontext
         """The shell's way to keep an error in one job from reaching the others."""
         self.most_connections = limits.PROCESSES
+        self.store: StoreSpec | None = None
+        """Operators are told of it, so that they can find a successor."""
         self._name = name
         """Makes this collector's run ids differ from any other's."""
         self._standalone, self._only, self._epoch = standalone, only, epoch
@@ -64,13 +67,18 @@ class Collector:
     def connections(self) -> int:
         return len(self._senders)
 
-    def recover(self, state: JobState, events: Sequence[Event] = ()) -> None:
+    def recover(self, state: JobState, events: Sequence[Event] = (), moved_to: str = "") -> None:
         """Carries on with a run from the journal. An abandoned one waits until it is heard."""
         if state.lifecycle.before_silence:
             self._set_aside(state, events)
         elif not state.has_ended:
             news = "the collector was started again, and carries on from its journal"
-            self._take_over(state, state.serials.term, events, news, state.serials.newest)
+            if moved_to:
+                news = f"the collector was lost or cut off, and has moved to {moved_to}"
+            job = self._take_over(state, state.serials.term, events, news, state.serials.newest)
+            if moved_to:
+                with job.decision:
+                    job.state.timeline.say(news, job.now)
 
     def lacks(self, hello: Hello | NodeHello) -> bool:
         """Whether the hello is of a run that is unknown here, and that a journal might bring."""
@@ -146,7 +154,7 @@ class Collector:
     def _answer(self, peer: bytes, request: FromOperator, may_control: bool) -> int:
         if isinstance(request, operator.ListJobs):
             jobs = tuple(reporting.summary(run.job) for run in self.runs.values())
-            self._send(peer, operator.Jobs(jobs, may_control))
+            self._send(peer, operator.Jobs(jobs, may_control, self.store))
             return 1 + len(jobs) // 10
         if (run := self.runs.get(request.run)) is None:
             self.refuse(peer, "unknown_run", "the collector has no such job; see `nvres jobs`")
@@ -283,12 +291,13 @@ class Collector:
         events: Sequence[Event],
         news: str,
         journalled: tuple[int, int] | None = None,
-    ) -> None:
+    ) -> Job:
         job = self._add(state, self._skew(state, events), journalled).job
         job.events.extend(events)
         with job.decision:
             job.state.serials.outrank(last_term)
             job.record("job", news)
+        return job
 
     def _skew(self, state: JobState, events: Sequence[Event]) -> float:
         """What to add to this collector's time, so that the run's goes on without a jump."""

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nvres.wire import codec, limits
+from nvres.wire.failover import PinSeen
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import namespace
 from nvres.wire.restarts import Hello
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import Action, Epoch, SaveSnapshot, Send
 from nvres_collector.control.status import Conclusions
+from nvres_collector.failover.leadership import Leadership
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.monitor_thread import MonitorThread
@@ -55,9 +57,10 @@ class Loop:
         archive: Archive,
         backup: Backup | None,
         metrics: "Metrics | None",
+        leadership: Leadership | None = None,
     ) -> None:
         self._socket, self._core, self._archive, self._metrics = peer_socket, core, archive, metrics
-        self._backup, self._monitor = backup, monitor
+        self._backup, self._monitor, self._leadership = backup, monitor, leadership
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were looked for already, so that a dropped run is not read again."""
         self._spent: dict[bytes, int] = defaultdict(int)
@@ -77,8 +80,10 @@ class Loop:
             if (now := clock()) >= self._tick_at:
                 self._tick_at = now + _TICK_SECONDS
                 self._update_rates(now)
-                self._core.tick(now)
-                self._act(self._core.flush())
+                pins = self._leadership.tick(now) if self._leadership else []
+                if not (self._leadership and self._leadership.is_holding):
+                    self._core.tick(now)
+                self._act(self._core.flush() + pins)
 
     def finish(self) -> None:
         """Journal what the monitor has yet to conclude."""
@@ -136,6 +141,8 @@ class Loop:
             return 10
         if may_control and isinstance(packet.body, _HELLOS):
             self._fetch_run(packet.body)
+        elif may_control and type(packet.body) is PinSeen and self._leadership:
+            self._leadership.on_pin_seen(packet.body)
         return len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
@@ -153,6 +160,8 @@ class Loop:
 
     def _act(self, actions: list[Action]) -> None:
         self._monitor.give_way_to(actions)
+        if self._leadership:
+            actions = self._leadership.release(actions)
         if self._backup:
             with self._guard():
                 self._backup.apply(actions)

@@ -76,6 +76,7 @@ class Link:
         """Waiting will not solve `problem`."""
         self.while_alone: Callable[[], None] | None = None
         """Called about once a second while there is no collector."""
+        self.quiet_seconds = _QUIET_SECONDS
         self.outbox = Outbox()
         self._owner, self._relay = owner, relay
         self._id = batches.new_link_id()
@@ -92,6 +93,7 @@ class Link:
         """Since when the collector has owed an answer."""
         self._alone_since = time.monotonic()
         self._close_by: float | None = None
+        self._has_moved = False
         self._thread = threading.Thread(target=self._run, name="nvres-link", daemon=True)
 
     def __del__(self, close: object = os.close) -> None:
@@ -126,6 +128,15 @@ class Link:
 
     def seconds_alone(self) -> float:
         return 0.0 if self.connected else time.monotonic() - self._alone_since
+
+    def seconds_unanswered(self) -> float:
+        asked_at = self._asked_at
+        return time.monotonic() - asked_at if self.connected and asked_at else self.seconds_alone()
+
+    def follow_locator(self) -> None:
+        """The collector has moved, and the locator has its new address."""
+        self._has_moved = True
+        os.eventfd_write(self._wakeup, 1)
 
     def close(self, seconds: float = 1.0) -> None:
         """Spend at most this long on delivering what was posted."""
@@ -168,6 +179,10 @@ class Link:
     def _serve(self) -> None:
         while not self._done():
             now = time.monotonic()
+            if self._has_moved:
+                self._has_moved = self.connected = self.hopeless = False
+                self._alone_since = self._search_at = now
+                self._replace_dial(None)
             self._choose_route(now)
             if not self.connected:
                 self._seek(now)
@@ -214,7 +229,7 @@ class Link:
             return
         agent.check(now, may_start=self.connected and self._close_by is None)
         if agent.collector:
-            self.collector = agent.collector
+            self.collector, self._locator.first_host = agent.collector, agent.collector.first_host
             if not self._via_agent:
                 self._via_agent, self._hang_up_at = True, now + _OVERLAP_SECONDS
                 self._start_over()
@@ -295,7 +310,7 @@ class Link:
     def _replace_dial(self, dial: Dial | None) -> None:
         old, self._dial, self._asked_at = self._dial, dial, None
         if dial:
-            self.collector = Endpoint(dial.address, dial.numeric)
+            self.collector = Endpoint(dial.address, dial.numeric, self._locator.first_host)
         if old:
             old.close()
 
@@ -331,7 +346,7 @@ class Link:
         self._pulse_at = self._routine_pulse_at = (now // interval + 1) * interval
         if (pulse := self._owner.pulse()) is None:
             return
-        if now - self._heard_at < _QUIET_SECONDS:
+        if now - self._heard_at < self.quiet_seconds:
             self._send(self.outbox.wrap(pulse), can_wait=is_routine)
         else:
             self._send(self.outbox.wrap_as_question(pulse), can_wait=is_routine)

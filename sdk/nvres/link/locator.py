@@ -11,11 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from nvres.log import warn_once
 from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.discovery import home, memory_file
 from nvres.wire.errors import NvresError
+from nvres.wire.failover import StoreSpec
 from nvres.wire.keys import job_keys
 from nvres.wire.processes import ProcessHandle
 from nvres.wire.session import Welcome
@@ -69,6 +72,10 @@ class Locator:
     single_node: bool = False
     revives: bool = True
     """Start the job's own collector again if it dies on this host."""
+    store: StoreSpec | None = None
+    """Given if the collector can move. The next two are then for the one at `fixed`."""
+    claim: int = 1
+    first_host: str = ""
     _collector: ProcessHandle | None = field(default=None, init=False)
     _started_at: float = field(default=-_LEAST_SECONDS_BETWEEN_STARTS, init=False)
 
@@ -98,6 +105,10 @@ class Locator:
         """Start a collector on a free port."""
         return self._start_at(Address("127.0.0.1" if self.single_node else self.host or "", 0))
 
+    @property
+    def has_started_one(self) -> bool:
+        return self._collector is not None
+
     def why_not_found(self) -> str:
         return (
             f"rank 0 has announced no collector under {home()}; where hosts share no home, "
@@ -118,7 +129,7 @@ class Locator:
         if running or time.monotonic() - self._started_at < _LEAST_SECONDS_BETWEEN_STARTS:
             return None
         try:
-            listener = self._listen(address)
+            listener = self.listen(address)
         except OSError as error:
             if address.port:
                 return None  # It is another host's address, or somebody listens already.
@@ -126,32 +137,35 @@ class Locator:
                 f"cannot start a collector on {address.host} ({error.strerror}); "
                 "set NVRES_COLLECTOR to an address of rank 0's host"
             ) from None
-        with listener:
-            address = Address(address.host, listener.getsockname()[1])
-            self._started_at = time.monotonic()
-            self._collector = self._start_on(listener, address)
+        address = Address(address.host, listener.getsockname()[1])
+        collector = self.start_on(listener, address)
         try:
             with suppress(OSError):  # Without a writable home, ranks still meet at a fixed address.
-                discovery.announce(self.job_key, address, self._collector.pid)
+                discovery.announce(self.job_key, address, collector.pid, self.claim)
         except NvresError as error:
             warn_once("home", f"{error}. Training goes on, without a journal.")
         return address
 
-    def _start_on(self, listener: socket.socket, address: Address) -> ProcessHandle:
-        if self.job_key not in backups:
-            backups[self.job_key] = memory_file()
-        backup = backups[self.job_key]
-        return start_detached_helper(
-            "nvres_collector",
-            f"--descriptor={listener.fileno()}",
-            f"--backup={backup}",
-            f"--address={address}",
-            f"--job={self.job_key}",
-            *([] if self.fixed else ["--only"]),
-            keep=[listener.fileno(), backup],
-        )
+    def start_on(self, listener: socket.socket, address: Address) -> ProcessHandle:
+        """Closes the listener in this process."""
+        with listener:
+            self._started_at = time.monotonic()
+            if self.job_key not in backups:
+                backups[self.job_key] = memory_file()
+            backup, store = backups[self.job_key], msgspec.json.encode(self.store).decode()
+            self._collector = start_detached_helper(
+                "nvres_collector",
+                f"--descriptor={listener.fileno()}",
+                f"--backup={backup}",
+                f"--address={address}",
+                f"--job={self.job_key}",
+                *([f"--store={store}", f"--claim={self.claim}"] if self.store else []),
+                *([] if self.fixed else ["--only"]),
+                keep=[listener.fileno(), backup],
+            )
+        return self._collector
 
-    def _listen(self, address: Address) -> socket.socket:
+    def listen(self, address: Address) -> socket.socket:
         if address.is_numeric or self.single_node or address.is_loopback:
             return address.listen()
         # A host's own name often resolves to loopback there, so listen on all its addresses.

@@ -22,6 +22,7 @@ from nvres.link.locator import start_detached_helper
 from nvres.log import warn_once
 from nvres.wire import batches
 from nvres.wire.address import Address
+from nvres.wire.failover import StoreSpec
 from nvres.wire.keys import Keys
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import ProcessHandle
@@ -55,6 +56,9 @@ class AgentSettings:
     collector_backup: int | None = None
     rendezvous_store: Address | None = None
     """Given on a node that came late. If this store is gone, so is the job."""
+    store: StoreSpec | None = None
+    """Given if the collector can move."""
+    successor_port: int = 0
 
 
 def start_agent(settings: AgentSettings, start: Callable[..., _Process]) -> _Process:
@@ -200,8 +204,9 @@ class AgentClient:
             self._process, self._asked_at, self._has_answered = status.process, None, True
             self._wait_to_start, self._start_at = 1.0, 0.0
             # A rank that was given another address for the collector keeps to that one.
-            is_ours = status.collector and status.collector.address == self._address
-            self.collector = status.collector if is_ours else None
+            found = status.collector
+            is_ours = found and (found.address == self._address or found.first_host)
+            self.collector = found if is_ours else None
 
     def follow_news(self, now: float) -> None:
         for news in self.channel.news():

@@ -9,6 +9,7 @@ import msgpack
 import msgspec
 
 from nvres.wire import (
+    failover,
     fault_cost,
     memory,
     nodes,
@@ -54,6 +55,7 @@ FromNode = (
     | nodes.Exited
     | nodes.Leaving
     | nodes.OutsideStack
+    | failover.PinSeen
 )
 FromOperator = (
     operator.ListJobs
@@ -74,6 +76,7 @@ FromCollector = (
     | restarts.Order
     | nodes.NodeOrder
     | nodes.OutsideStacksWanted
+    | failover.Pin
     | telemetry.StackWanted
     | straggler.DetectorScores
     | operator.Jobs

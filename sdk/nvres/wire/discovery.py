@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError, UsageError
@@ -19,6 +20,7 @@ from nvres.wire.processes import birth_of, namespace
 
 _FOLDER = "collectors"
 _CONNECT_SECONDS = 1.0
+_MOST_EARLIER = 100
 _ABANDONED_SECONDS = 7 * 86_400
 """A collector renews its file far more often, unless it is paused."""
 
@@ -76,6 +78,10 @@ class ConnectionFile(msgspec.Struct, frozen=True):
     processes: str = ""
     """The namespaces in which `pid` and `born` hold. Empty if they are unknown."""
     network: str = ""
+    claim: int = 1
+    """Which of its job's collectors this is, if they can move."""
+    earlier: tuple[str, ...] = ()
+    """The addresses of those before it."""
 
     @property
     def address(self) -> Address:
@@ -109,29 +115,50 @@ def chosen() -> Address | None:
     return Address.parse(text, "NVRES_COLLECTOR") if text else None
 
 
-def announce(name: str, address: Address, pid: int) -> None:
+def announce(name: str, address: Address, pid: int, claim: int = 1) -> None:
     """Write a collector's file. For a collector that serves one job, `name` is the job's key."""
-    descriptor, draft = tempfile.mkstemp(dir=private_folder(_FOLDER))
+    new = _describe(address, pid)
+    if (old := look_up(name)) and old.claim > claim:
+        return
+    if old and claim > 1:
+        earlier = dict.fromkeys([*old.earlier, str(old.address)])
+        new = replace(new, earlier=tuple(earlier)[-_MOST_EARLIER:])
+    write_whole(
+        private_folder(_FOLDER) / _path(name).name, msgspec.json.encode(replace(new, claim=claim))
+    )
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """No reader sees a part of it."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(msgspec.json.encode(_describe(address, pid)))
-        Path(draft).replace(_path(name))
+            file.write(content)
+        Path(draft).replace(path)
     except OSError:
         Path(draft).unlink(missing_ok=True)
         raise
 
 
-def renew(name: str, address: Address) -> None:
-    """Rewrite this collector's file, to show that it is alive or to replace a deleted one."""
+def renew(name: str, address: Address, claim: int = 1) -> None:
+    """Rewrite this process's file, to show that it lives or to replace a deleted or older one."""
     with suppress(OSError, NvresError):
-        if _path(name).parent.exists() and look_up(name) in (None, _describe(address, os.getpid())):
-            announce(name, address, os.getpid())
+        found = look_up(name)
+        is_due = found is None or found.claim < claim or _is_own(found, address)
+        if is_due and _path(name).parent.exists():
+            announce(name, address, os.getpid(), claim)
 
 
 def withdraw(name: str, address: Address) -> None:
     """Remove this process's file, unless a newer collector has taken it over."""
     with suppress(NvresError):
-        _remove(_path(name), _describe(address, os.getpid()))
+        if (found := _read(_path(name))) and _is_own(found, address):
+            _remove(_path(name), found)
+
+
+def moved_from(address: Address) -> Address | None:
+    """Where the collector that was at this address is now."""
+    return next((found.address for found in announced() if str(address) in found.earlier), None)
 
 
 def look_up(name: str) -> ConnectionFile | None:
@@ -178,6 +205,10 @@ def _describe(address: Address, pid: int) -> ConnectionFile:
     return ConnectionFile(
         1, address.host, address.port, machine, pid, born, _process_namespaces(), namespace("net")
     )
+
+
+def _is_own(found: ConnectionFile, address: Address) -> bool:
+    return replace(found, claim=1, earlier=()) == _describe(address, os.getpid())
 
 
 def _files() -> Iterator[tuple[Path, ConnectionFile]]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from nvres.wire import limits
 from nvres.wire.base import Count, Line, Message, Name, Rank, Record
+from nvres.wire.failover import StoreSpec
 from nvres.wire.views import Event, JobSummary, RankView, Restart, Snapshot, StackGroup, View
 
 SortKey = Literal[
@@ -131,14 +132,19 @@ class Jobs(Message, frozen=True):
     jobs: tuple[JobSummary, ...]
     may_restart: bool
     """False for a view-only key."""
+    store: StoreSpec | None = None
+    """Where to look for the next collector, if this one can move."""
 
 
 class GetSnapshot(Message, frozen=True):
     run: Name
+    worst: Count | None = None
+    """How many of the worst ranks will do. All of a large job's take seconds."""
 
 
 class SnapshotAnswer(Message, frozen=True):
     snapshot: Snapshot
+    ranks_left_out: int = 0
 
 
 class GetFrame(Message, frozen=True):

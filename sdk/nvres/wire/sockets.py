@@ -38,6 +38,8 @@ class Endpoint:
     address: Address
     numeric: Address
     """What `address` resolved to."""
+    first_host: str = ""
+    """That of the job's first collector, if this is a later one."""
 
 
 class ClientSocket:

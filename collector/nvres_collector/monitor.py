@@ -1,10 +1,9 @@
 """Runs analysis and views on what control observes. The server calls it on a thread of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import msgpack
 
-from nvres.wire.packed_timings import unpack
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingIds
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
@@ -41,28 +40,27 @@ class Monitor:
 
     def apply(self, actions: Iterable[object], now: float) -> list[Result]:
         """Takes control's actions in their order, and ignores those that are no observations."""
-        results: list[Result] = []
+        return list(self.results(actions, now))
+
+    def results(self, actions: Iterable[object], now: float) -> Iterator[Result]:
+        """Gives each before the next pause, so that no frame shows a finding's id before that."""
         for action in actions:
             match action:
+                case HostTimings():
+                    self._of(action.run).add_host_timings(action)
                 case RankTimings():
                     self._of(action.run).add_timings(action)
-                case HostTimings():
-                    for rank, timings in zip(action.ranks, unpack(action.timings), strict=True):
-                        if rank >= 0:
-                            batch = RankTimings(action.run, action.generation, rank, timings)
-                            self._of(action.run).add_timings(batch)
                 case JobStatus():
-                    results += self._of(action.run).analyse(action)
+                    yield from self._of(action.run).analyse(action)
                 case NewGeneration():
                     self._of(action.run).scorer.begin_generation()
                 case DetectorRequest():
-                    results += self._of(action.run).gather(action, now)
+                    yield from self._of(action.run).gather(action, now)
                 case ViewRequest():
                     view = self._of(action.status.run).view
-                    results.append(Send([action.peer], view.answer(action)))
+                    yield Send([action.peer], view.answer(action))
                 case RunForgotten():
                     self._runs.pop(action.run, None)
-        return results
 
     def tick(self, now: float) -> list[Result]:
         """Answers the `straggler.Detector` reports that have waited long enough for late ranks."""
@@ -77,7 +75,7 @@ class Monitor:
 class _RunMonitor:
     def __init__(self, ledger: Ledger, hooks: AnalysisHooks) -> None:
         self.scorer, self._pause = Scorer(hooks), hooks.pause
-        self.view = JobView(ledger, self.scorer.breakdown)
+        self.view = JobView(ledger, self.scorer.breakdown, hooks.pause)
         self._ledger = ledger
         self._ids: FindingIds | None = None
         self._save_at = 0.0
@@ -90,18 +88,24 @@ class _RunMonitor:
         if not self._ledger.repeats.step_seconds:
             self._ledger.repeats.note_step_length(batch.timings)
 
-    def analyse(self, status: JobStatus) -> list[Result]:
+    def add_host_timings(self, report: HostTimings) -> None:
+        self.scorer.add_packed(report.ranks, report.timings)
+        self.view.last_timings.add(report)
+
+    def analyse(self, status: JobStatus) -> Iterator[Result]:
+        if not self._ledger.repeats.step_seconds:
+            for timings in self.view.last_timings.newest():
+                self._ledger.repeats.note_step_length(timings)
         scores = self.scorer.evaluate_live(status)
         self._ids = self._ids or FindingIds(status.open_findings, status.time)
         findings = self._ids.assign(scores.findings, status.time, self.scorer.samples)
         self._pause()
         self.view.update(status, scores, findings)
-        results: list[Result] = [Conclusions(status.run, scores.step_seconds, self._ids.open)]
+        yield Conclusions(status.run, scores.step_seconds, self._ids.open)
         if status.is_final or status.time >= self._save_at:
             self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND
             self._pause()
-            results.append(SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger)))
-        return results
+            yield SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger))
 
     def gather(self, request: DetectorRequest, now: float) -> list[Send]:
         if (generation := request.summary.generation) != self._reports_generation:

@@ -20,7 +20,7 @@ import msgspec
 from nvres.wire.numerics import BadNumbers, Checksums
 from nvres_collector.analysis.detectors import bad_numbers, diverged
 from nvres_collector.analysis.evidence import Evidence
-from nvres_collector.analysis.intake import JobLayout
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.measurements import Measurements
 from nvres_collector.control.status import ProcessStatus
 from tests.support.jobs import say

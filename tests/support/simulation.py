@@ -4,9 +4,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from nvres.wire.telemetry import Step, Timings
+from nvres_collector.analysis.alignment import StepBlock
 from nvres_collector.analysis.evidence import Evidence
 from nvres_collector.analysis.findings import detect
-from nvres_collector.analysis.intake import JobLayout, StepBlock
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.measurements import Measurements
 from nvres_collector.analysis.scorer import Scorer
 

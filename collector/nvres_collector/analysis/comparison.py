@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nvres.wire.telemetry import SectionKind
-from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
+from nvres_collector.analysis.alignment import StepBlock
+from nvres_collector.analysis.intake import UNMEASURED
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.shared_losses import losses_by_step
 from nvres_collector.analysis.statistics import (
     MAD_TO_SD,

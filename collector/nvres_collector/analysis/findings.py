@@ -24,7 +24,7 @@ class AnalysisHooks:
     guard: Callable[[], AbstractContextManager[object]] = nullcontext
     """Logs an error in one detector, so that the others still run."""
     pause: Callable[[], None] = lambda: None
-    """Called between the stages of an analysis. It blocks while a restart needs the CPU."""
+    """Called between the stages of an analysis. It serves viewers, and waits out a restart."""
 
 
 NO_HOOKS = AnalysisHooks()

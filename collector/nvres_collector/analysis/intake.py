@@ -1,19 +1,17 @@
-"""Takes in the ranks' timings, and lines their steps up.
+"""Takes in the ranks' timings, checks them, and holds them until they are scored.
 
-Steps arrive at different moments, with gaps, or not at all. `StepBuffer` checks and holds them,
-and `Aligner` releases them as arrays with one column for each rank of the `JobLayout`.
+Python looks up each rank's column and follows its changes. All else is done on arrays.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
 
-from nvres.wire import limits
-from nvres.wire.telemetry import SectionKind, Step, Timings
-from nvres_collector.analysis.statistics import Flags, Floats, Ints, unknown
+from nvres.wire.packed_timings import ABSENT, Sections
+from nvres_collector.analysis.job_layout import JobLayout
+from nvres_collector.analysis.statistics import Flags, Floats, Ints, places_among, unknown
+from nvres_collector.analysis.unpacking import Report, Unpacked, unpack_all
 
-MOST_GROUPS = 256
 UNMEASURED = 0.0
 """The wall time of a step that is known only by its sections."""
 SHORTEST, LONGEST = 1e-9, 1e7
@@ -21,108 +19,23 @@ SHORTEST, LONGEST = 1e-9, 1e7
 WHOLE_STEPS = -1
 """The series of marked steps. Without them, the runs of each section are a series."""
 
-_STEPS_IN_ALL, _FEWEST_PER_RANK, _MOST_PER_RANK = 1 << 18, 8, 512
+_STEPS_IN_ALL, _FEWEST_PER_RANK, _MOST_PER_RANK = 1 << 18, 32, 512
 """How many steps may wait for a scoring pass."""
-_RAW_VALUES, _RAW_KEYS = 1 << 19, 256
-"""Beyond these, the lists of raw values are packed into arrays, which take less memory."""
+_WAITING_BYTES, _WAITING_LABELS = 1 << 20, 256
+"""Beyond these, the reports that wait are read, which takes milliseconds."""
 _STEPS_TO_LEAVE_GPU = 16
-_HEAD = 7
-"""Values in a raw row before its sections' times: see `_queue`."""
-
-_Sections = tuple[tuple[str, SectionKind], ...]
-
-_PATIENCE = 3
-"""A step waits for its peers until its own rank has sent this many more batches."""
-_MOST_VALUES = 1 << 22
-_SERIES_SHIFT = 54
-_RANKS_ASKED = 32
-
-
-@dataclass(slots=True)
-class ScoredRank:
-    """An active rank of this generation."""
-
-    rank: int
-    initial_rank: int
-    host: str
-    column: int
-    group: str | None = None
-    group_refused: bool = False
-    layers: int | None = None
-    """Equal for pipeline stages that are made of the same layers."""
-    prefetches: bool = False
-    """Its loader has workers."""
-    on_gpu: bool = False
-    cpu_wait_share: float | None = None
-    steps_without_gpu: int = 0
-    batches: int = 0
-    queued: int = 0
-
-
-def typical_cpu_wait(ranks: list[ScoredRank]) -> float:
-    """The share of the time for which a rank is runnable but has no CPU, or 0 if none says."""
-    asked = ranks[:: len(ranks) // _RANKS_ASKED + 1]
-    return float(np.median([scored.cpu_wait_share or 0 for scored in asked] or [0]))
-
-
-class JobLayout:
-    """The ranks, section names and peer groups of a job, and their places in the arrays."""
-
-    def __init__(self) -> None:
-        self.ranks: list[ScoredRank] = []
-        self.by_rank: dict[int, ScoredRank] = {}
-        self.sections: dict[str, int] = {}
-        """The index of each name, in the order in which they were first seen."""
-        self.kinds: list[SectionKind] = []
-        self.too_many_sections = False
-        self.marks_steps = False
-        """A step has ended. Until then, the runs of each section stand in for steps."""
-        self.mostly_on_gpu = False
-        self.changed = False
-        """Ranks, groups or clocks have changed since the last `take_origins`."""
-        self._groups: set[str | None] = {None}
-        self._columns_before: dict[tuple[int, str], int] = {}
-
-    def forget_ranks(self) -> None:
-        self.ranks, self.by_rank, self._groups = [], {}, {None}
-
-    def enroll(self, rank: int, initial_rank: int, host: str) -> ScoredRank:
-        scored = self.by_rank.get(rank)
-        if scored is None:
-            scored = self.by_rank[rank] = ScoredRank(rank, initial_rank, host, len(self.ranks))
-            # After a restart too, a GPU rank's first step has only the CPU's times.
-            scored.on_gpu = self.mostly_on_gpu
-            self.ranks.append(scored)
-        scored.initial_rank, scored.host = initial_rank, host
-        self.changed = True
-        return scored
-
-    def join(self, scored: ScoredRank, group: str | None) -> None:
-        if len(self._groups) <= MOST_GROUPS:
-            self._groups.add(group)
-        scored.group, scored.group_refused = group, group not in self._groups
-        self.changed = True
-
-    def section(self, name: str, kind: SectionKind) -> int | None:
-        """The section's index, or None beyond the cap. A name keeps the kind that it first had."""
-        if name not in self.sections:
-            if len(self.sections) == limits.SECTIONS:
-                self.too_many_sections = True
-                return None
-            self.sections[name] = len(self.kinds)
-            self.kinds.append(kind)
-        return self.sections[name]
-
-    def places(self, kind: SectionKind) -> list[int]:
-        return [place for place, its_kind in enumerate(self.kinds) if its_kind == kind]
-
-    def take_origins(self) -> Ints:
-        """The column that each rank had at the last call, or -1, so that its past can follow it."""
-        before, identities = self._columns_before, [(s.initial_rank, s.host) for s in self.ranks]
-        self._columns_before = {identity: column for column, identity in enumerate(identities)}
-        self.mostly_on_gpu = 2 * sum(scored.on_gpu for scored in self.ranks) >= len(self.ranks)
-        self.changed = False
-        return np.array([before.get(identity, -1) for identity in identities], np.intp)
+_MOST_WORK = 1e18
+_RANK = np.dtype(
+    [
+        ("batches", np.intp),
+        ("queued", np.intp),
+        ("traits", object),
+        ("cpu_wait_share", float),
+        ("on_gpu", bool),
+        ("steps_without_gpu", np.intp),
+        ("on_clock_from", np.intp),  # The step at which it changed its clock, since the last pass.
+    ]
+)
 
 
 @dataclass
@@ -157,280 +70,229 @@ class StepRows:
 
 
 class StepBuffer:
-    """Takes batches as cheaply as Python can, and turns them into checked rows."""
+    """Turns reports into checked rows, many at a time. It enrolls ranks that are new."""
 
     def __init__(self, layout: JobLayout) -> None:
         self.bad_samples = 0
         self.dropped_steps = 0
         self.passes = 0
         self._layout = layout
+        self._waiting: list[Report] = []
+        self._waiting_labels: set[bytes] = set()
+        self._waiting_bytes = 0
         self.clear()
 
     def clear(self) -> None:
-        self._raw: dict[_Sections, list[float | None]] = {}
-        self._raw_values = 0
         self._tables: list[StepRows] = []
         self._losses: list[float] = []
-        self._clock_changes: dict[int, int] = {}
-        """By column: the step at which a rank changed its clock, since the last `take`."""
+        self._ranks = np.zeros(0, _RANK)
+        """By column."""
 
-    def add(self, scored: ScoredRank, timings: Timings) -> None:
-        scored.batches += 1
-        self.dropped_steps += timings.dropped
-        if timings.group != scored.group:
-            self._layout.join(scored, timings.group)
-        scored.layers, scored.prefetches = timings.layers, timings.prefetches
-        if (share := timings.cpu_wait_share) is not None and share <= 1:
-            before = scored.cpu_wait_share
-            scored.cpu_wait_share = share if before is None else before + (share - before) / 4
+    @property
+    def batches(self) -> Ints:
+        """How many each column has sent."""
+        return self._ranks["batches"]
 
-        raw = self._raw.get(timings.sections)
-        if raw is None:
-            raw = self._raw[timings.sections] = []
-        width, size = len(timings.sections), len(raw)
-        room = _STEPS_IN_ALL // len(self._layout.ranks)
-        room = min(max(room, _FEWEST_PER_RANK), _MOST_PER_RANK)
-        loss = None
-        for step in timings.steps:
-            seconds, wall = step.seconds, step.wall
-            if len(seconds) != width:
-                self.bad_samples += 1
-                continue
-            if step.gpu_seconds is not None or scored.on_gpu:
-                seconds = self._on_one_clock(scored, step)
-                wall = _wall_on_gpu(step) if scored.on_gpu else wall
-            if step.loss is not None:
-                loss = step.loss
-            if wall is not None:
-                self._layout.marks_steps = True
-                self._queue(scored, raw, step, wall, seconds, WHOLE_STEPS, room)
-            elif not self._layout.marks_steps:
-                self._queue_runs(scored, raw, step, seconds, room)
-        if loss is not None and len(self._losses) < _MOST_PER_RANK:
-            self._losses.append(loss)
-        self._raw_values += len(raw) - size
-        if self._raw_values > _RAW_VALUES or len(self._raw) > _RAW_KEYS:
-            self._pack()
+    def add(self, report: Report) -> None:
+        packed = report[1]
+        self._waiting.append(report)
+        self._waiting_labels.add(packed.labels)
+        self._waiting_bytes += packed.size
+        if self._waiting_bytes > _WAITING_BYTES or len(self._waiting_labels) > _WAITING_LABELS:
+            self.read_waiting()
+
+    def read_waiting(self) -> None:
+        reports, self._waiting = self._waiting, []
+        self._waiting_labels, self._waiting_bytes = set(), 0
+        if not reports:
+            return
+        with np.errstate(all="ignore"):
+            new = unpack_all(reports)
+            self.bad_samples += new.damaged
+            self.dropped_steps += int(new.batches["dropped"].sum(dtype=float))
+            columns = self._columns(new.ranks)
+            self._note_traits(new, columns)
+            numbers = self._count_batches(new, columns)
+            widths = np.array([len(each) for each in new.all_sections], np.intp)
+            fits = new.steps["seconds"] == widths[new.sections][new.batch_of]
+            self.bad_samples += int((~fits).sum())
+            new.keep_steps(fits)
+            self._note_losses(new)
+            if len(new.steps):
+                self._queue(new, columns[new.batch_of], numbers[new.batch_of])
 
     def take(self) -> StepRows | None:
         """All rows that are waiting. The caller must `put_back` those that it cannot use yet."""
-        self._pack()
+        self.read_waiting()
+        self._follow_layout()
         self.passes += 1
+        shares = self._ranks["cpu_wait_share"]
+        known = np.flatnonzero(shares == shares)
+        for column, share in zip(known.tolist(), shares[known].tolist(), strict=True):
+            self._layout.ranks[column].cpu_wait_share = share
         tables, self._tables = self._tables, []
         if not tables:
             return None
         table = StepRows.join(tables, len(self._layout.kinds))
-        on_clock_from = np.zeros(len(self._layout.ranks), np.intp)
-        on_clock_from[list(self._clock_changes)] = list(self._clock_changes.values())
-        self._clock_changes = {}
-        usable = table.step >= on_clock_from[table.column]
+        usable = table.step >= self._ranks["on_clock_from"][table.column]
+        self._ranks["on_clock_from"] = 0
         if self._layout.marks_steps:
             # A first step's sections may have been sent as runs, before it ended.
             usable &= table.series == WHOLE_STEPS
-        return table.rows(np.flatnonzero(usable))
+        return table if usable.all() else table.rows(np.flatnonzero(usable))
 
     def put_back(self, table: StepRows) -> None:
         self._tables = [table] if len(table) else []
-        ranks = self._layout.ranks
-        queued = np.bincount(table.column, minlength=len(ranks)).tolist()
-        for scored, count in zip(ranks, queued, strict=True):
-            scored.queued = count
+        self._ranks["queued"] = np.bincount(table.column, minlength=len(self._ranks))
 
     def take_loss(self) -> float | None:
         """The mean of the losses since the last call, which is NaN if one of them is."""
         losses, self._losses = self._losses, []
         return sum(losses) / len(losses) if losses else None
 
-    def _queue(
-        self,
-        scored: ScoredRank,
-        raw: list[float | None],
-        step: Step,
-        wall: float | None,
-        seconds: tuple[float | None, ...],
-        series: int,
-        room: int,
-    ) -> None:
-        if scored.queued >= room:
-            self.dropped_steps += 1
+    def _columns(self, ranks: Ints) -> Ints:
+        known, enroll = self._layout.by_rank.get, self._layout.enroll
+        columns = [(known(rank) or enroll(rank, rank, "")).column for rank in ranks.tolist()]
+        self._follow_layout()
+        return np.array(columns, np.intp)
+
+    def _follow_layout(self) -> None:
+        if enrolled := self._layout.ranks[len(self._ranks) :]:
+            more = np.zeros(len(enrolled), _RANK)
+            more["cpu_wait_share"] = np.nan
+            more["on_gpu"] = [scored.on_gpu for scored in enrolled]
+            self._ranks = np.concatenate([self._ranks, more])
+
+    def _note_traits(self, new: Unpacked, columns: Ints) -> None:
+        known = self._ranks["traits"]
+        chosen = self._all_of(columns, new.traits != known[columns])
+        for column, traits in zip(columns[chosen].tolist(), new.traits[chosen], strict=True):
+            scored, known[column] = self._layout.ranks[column], traits
+            group, scored.layers, scored.prefetches = traits
+            scored.has_reported = True
+            if group != scored.group:
+                self._layout.join(scored, group)
+
+    def _count_batches(self, new: Unpacked, columns: Ints) -> Ints:
+        """Gives each batch's number among its rank's, and averages their waits for a CPU."""
+        place, count = places_among(columns)
+        before = self.batches[columns]
+        self.batches[columns] = before + count
+        shares, average = new.batches["cpu_wait_share"], self._ranks["cpu_wait_share"]
+        is_given = (shares >= 0) & (shares <= 1)
+        for turn in range(place[is_given].max(initial=-1) + 1):
+            now = is_given & (place == turn)
+            old, share = average[columns[now]], shares[now]
+            average[columns[now]] = np.where(old == old, old + (share - old) / 4, share)
+        return before + place + 1
+
+    def _note_losses(self, new: Unpacked) -> None:
+        """The last of each batch."""
+        if room := _MOST_PER_RANK - len(self._losses):
+            given = np.flatnonzero(new.steps["loss"] != ABSENT)
+            is_last = np.diff(new.batch_of[given], append=-1) != 0
+            self._losses += new.steps["loss"][given[is_last][:room]].tolist()
+
+    def _queue(self, new: Unpacked, column: Ints, batch: Ints) -> None:
+        """`column` and `batch` are by step."""
+        steps, layout = new.steps, self._layout
+        has_gpu_times = steps["gpu_seconds"] == steps["seconds"]
+        on_gpu = self._follow_clocks(column, steps["index"], has_gpu_times)
+        seconds = new.seconds(has_gpu_times)
+        # A GPU rank's step that lacks its times is left out, not mixed in. Nor is the CPU's time
+        # for the whole step a substitute: it may have been steps ahead, or waiting.
+        seconds[on_gpu & ~has_gpu_times] = ABSENT
+        is_marked = steps["wall"] != ABSENT
+        gpu_wall = np.where(steps["gpu_wall"] == ABSENT, UNMEASURED, steps["gpu_wall"])
+        wall = np.where(on_gpu & is_marked, gpu_wall, steps["wall"])
+
+        row, series = _series(seconds, is_marked, layout.marks_steps)
+        layout.marks_steps |= bool(is_marked.any())
+        has_room = self._make_room(column[row])
+        row, series = row[has_room], series[has_room]
+        if not len(row):
             return
-        scored.queued += 1
-        raw += scored.column, scored.batches, series, step.index, wall, step.work, step.gc_seconds
-        raw += seconds
-
-    def _queue_runs(
-        self,
-        scored: ScoredRank,
-        raw: list[float | None],
-        step: Step,
-        seconds: tuple[float | None, ...],
-        room: int,
-    ) -> None:
-        blank = (None,) * len(seconds)
-        for place, value in enumerate(seconds):
-            if value is not None:
-                alone = (*blank[:place], value, *blank[place + 1 :])
-                self._queue(scored, raw, step, None, alone, place, room)
-
-    def _on_one_clock(self, scored: ScoredRank, step: Step) -> tuple[float | None, ...]:
-        """The step's GPU times. A GPU rank's step that lacks them is left out, not mixed in."""
-        gpu = step.gpu_seconds
-        if gpu is None or len(gpu) != len(step.seconds):
-            scored.steps_without_gpu += 1
-            if scored.on_gpu and scored.steps_without_gpu < _STEPS_TO_LEAVE_GPU:
-                return (None,) * len(step.seconds)
-            if scored.on_gpu:
-                self._change_clock(scored, step)
-            return step.seconds
-        if not scored.on_gpu:
-            self._change_clock(scored, step)
-        scored.steps_without_gpu = 0
-        if None in gpu:
-            return tuple(c if g is None else g for g, c in zip(gpu, step.seconds, strict=True))
-        return gpu
-
-    def _change_clock(self, scored: ScoredRank, step: Step) -> None:
-        scored.on_gpu, self._layout.changed = not scored.on_gpu, True
-        self._clock_changes[scored.column] = step.index
-
-    def _pack(self) -> None:
-        raw, self._raw, self._raw_values = self._raw, {}, 0
-        tables = [self._table(sections, values) for sections, values in raw.items() if values]
-        if tables:
-            self._tables.append(StepRows.join(tables, len(self._layout.kinds)))
-
-    def _table(self, sections: _Sections, values: list[float | None]) -> StepRows:
-        numbers = np.array(values, np.float64).reshape(-1, _HEAD + len(sections))
-        column, batch, series, step = numbers[:, :4].T.astype(np.intp)
-        places = [self._layout.section(name, kind) for name, kind in sections]
-        given = numbers[:, 4:]
-        # Waiting may take no time, but work can't.
-        least = np.array([0, SHORTEST, 0, *(SHORTEST * (kind == "work") for _, kind in sections)])
-        most = np.array([LONGEST, 1e18, LONGEST, *(LONGEST for _ in sections)])
-        good = (given >= least) & (given <= most)
-        self.bad_samples += int((~good).sum()) - values.count(None)
-        given = np.where(good, given, np.nan).astype(np.float32)
-
-        seconds = unknown(len(numbers), len(self._layout.kinds))
-        for own_place, place in enumerate(places):
-            if place is not None:
-                seconds[:, place] = given[:, 3 + own_place]
-        all_series = np.array([*(len(self._layout.kinds) if p is None else p for p in places), -1])
-        arrived = np.full(len(numbers), self.passes + 1, np.intp)
-        wall, work, gc = given[:, :3].T
-        return StepRows(column, batch, all_series[series], step, arrived, wall, work, gc, seconds)
-
-
-def _wall_on_gpu(step: Step) -> float | None:
-    """The CPU's time for the step is no substitute: it may have been steps ahead, or waiting."""
-    if step.wall is None:
-        return None
-    return UNMEASURED if step.gpu_wall is None else step.gpu_wall
-
-
-@dataclass
-class StepBlock:
-    """Consecutive steps of all ranks."""
-
-    seconds: Floats
-    """By step, section and rank. The rest are by step and rank."""
-    wall: Floats
-    work: Floats
-    gc: Floats
-    stride: float = 1
-    """How many of the job's steps each one stands for."""
-
-
-class Aligner:
-    """Matches each step with the same step of the other ranks."""
-
-    def __init__(self) -> None:
-        self._matched_at = np.zeros(0, np.intp)
-        """The last pass in which each rank had a step in common with most others."""
-
-    def release(
-        self, buffer: StepBuffer, layout: JobLayout, final: bool, pause: Callable[[], None]
-    ) -> StepBlock | None:
-        """The steps that are ready. `final` waits for nobody."""
-        table = buffer.take()
-        if table is None:
-            return None
-        pause()
-        ranks = len(layout.ranks)
-        self._matched_at = np.pad(self._matched_at, (0, ranks - len(self._matched_at)))
-        keys, key_of = np.unique(
-            (table.series + 1) << _SERIES_SHIFT | table.step, return_inverse=True
+        seconds, is_run = seconds[row], series != WHOLE_STEPS
+        if is_run.any():
+            seconds[is_run[:, None] & (np.arange(seconds.shape[1]) != series[:, None])] = ABSENT
+        sections = new.sections[new.batch_of[row]]
+        places, least = self._place_sections(new.all_sections, sections, seconds.shape[1])
+        seconds, places = self._checked(seconds, least[sections], LONGEST), places[sections]
+        # One more place takes what belongs to no section of the job.
+        in_place, rows = unknown(len(row), len(layout.kinds) + 1), np.arange(len(row))
+        for its_places, values in zip(places.T, seconds.T, strict=True):
+            in_place[rows, its_places] = values
+        series[is_run] = places[is_run, series[is_run]]
+        table = StepRows(
+            column[row],
+            batch[row],
+            series,
+            steps["index"][row],
+            np.full(len(row), self.passes + 1, np.intp),
+            self._checked(wall[row], 0, LONGEST),
+            self._checked(steps["work"][row], SHORTEST, _MOST_WORK),
+            self._checked(steps["gc_seconds"][row], 0, LONGEST),
+            in_place[:, :-1],
         )
-        distinct = np.unique(key_of * ranks + table.column, return_index=True)[1]
-        table, key_of = table.rows(distinct), key_of[distinct]
+        self._tables.append(table)
 
-        sent = np.array([each.batches for each in layout.ranks])[table.column] - table.batch
-        overdue = final | (sent >= _PATIENCE) & (table.arrived < buffer.passes)
-        count = np.bincount(key_of)
-        closed = _passed_by_all(keys, count == ranks)
-        closed[key_of[overdue]] = True
-        matched = (closed & (count * 2 > ranks))[key_of]
-        self._matched_at[table.column[matched]] = buffer.passes
+    def _follow_clocks(self, columns: Ints, indices: Ints, has_gpu_times: Flags) -> Flags:
+        """Whether each step's rank is on its GPU's clock at that step."""
+        clocks, without = self._ranks["on_gpu"], self._ranks["steps_without_gpu"]
+        on_gpu: Flags = clocks[columns]
+        may_change = (on_gpu != has_gpu_times) | (without[columns] > 0)
+        for step in self._all_of(columns, may_change).tolist():
+            column = columns[step]
+            lacking = 0 if has_gpu_times[step] else without[column] + 1
+            on_gpu[step] = is_on = not lacking or (clocks[column] and lacking < _STEPS_TO_LEAVE_GPU)
+            without[column] = lacking if is_on else 0
+            if is_on != clocks[column]:
+                clocks[column] = self._layout.ranks[column].on_gpu = bool(is_on)
+                self._ranks["on_clock_from"][column] = indices[step]
+                self._layout.changed = True
+        return on_gpu
 
-        # Ranks that never wait for each other drift apart, and are compared by time instead.
-        drifted = np.zeros(ranks, bool)
-        drifted[table.column[overdue & (self._matched_at[table.column] < table.arrived)]] = True
-        if drifted.any() and not matched.any():
-            drifted[:] = True
-        unmatched = drifted[table.column]
-        buffer.put_back(table.rows(np.flatnonzero(~closed[key_of] & ~unmatched)))
-        if not (matched.any() or unmatched.any()):
-            return None
-        pause()
-        return _block(table, key_of, matched, unmatched, ranks)
+    def _all_of(self, columns: Ints, marked: Flags) -> Ints:
+        """The places of all items of each column that has a marked one."""
+        has_mark = np.zeros(len(self._ranks), bool)
+        has_mark[columns[marked]] = True
+        return np.flatnonzero(has_mark[columns])
 
+    def _make_room(self, columns: Ints) -> Flags:
+        """Says which rows fit, and counts the others."""
+        room = min(max(_STEPS_IN_ALL // len(self._ranks), _FEWEST_PER_RANK), _MOST_PER_RANK)
+        place, count = places_among(columns)
+        queued = self._ranks["queued"][columns]
+        self._ranks["queued"][columns] = np.minimum(queued + count, room)
+        fits: Flags = queued + place < room
+        self.dropped_steps += int((~fits).sum())
+        return fits
 
-def _passed_by_all(keys: Ints, complete: Flags) -> Flags:
-    """Ranks send in order, so nothing more will come for what precedes a complete step."""
-    all_series = keys >> _SERIES_SHIFT
-    latest = np.full(all_series.max(initial=0) + 1, -1)
-    np.maximum.at(latest, all_series[complete], keys[complete])
-    passed: Flags = keys <= latest[all_series]
-    return passed
+    def _place_sections(
+        self, all_sections: list[Sections], used: Ints, width: int
+    ) -> tuple[Ints, Floats]:
+        """By list of sections and place in it: its place in the job, and its least time."""
+        places = np.full((len(all_sections), width), -1)
+        least = np.zeros(places.shape, np.float32)
+        numbers, first_use = np.unique(used, return_index=True)
+        for number in numbers[first_use.argsort()].tolist():
+            for own_place, (name, kind) in enumerate(all_sections[number]):
+                if (place := self._layout.section(name, kind)) is not None:
+                    places[number, own_place] = place
+                # Waiting may take no time, but work can't.
+                least[number, own_place] = SHORTEST * (kind == "work")
+        places[places < 0] = len(self._layout.kinds)
+        return places, least
 
-
-def _block(
-    table: StepRows, key_of: Ints, matched: Flags, unmatched: Flags, ranks: int
-) -> StepBlock:
-    """Spreads each series, and each drifted rank's part of it, evenly over the block's steps."""
-    place, count = np.zeros((2, len(table)), np.intp)
-    if matched.any():
-        _, first, inverse = np.unique(key_of[matched], return_index=True, return_inverse=True)
-        places, counts = _places(table.series[matched][first])
-        place[matched], count[matched] = places[inverse], counts[inverse]
-    if unmatched.any():
-        place[unmatched], count[unmatched] = _places(
-            (table.series * ranks + table.column)[unmatched]
-        )
-    steps = int(count[matched].max() if matched.any() else np.median(count[unmatched]))
-    sections = table.seconds.shape[1]
-    steps = min(steps, max(1, _MOST_VALUES // (ranks * (sections + 3))))
-
-    chosen = np.flatnonzero(matched | unmatched)
-    table, row = table.rows(chosen), place[chosen] * steps // count[chosen]
-    block = StepBlock(unknown(steps, sections, ranks), *unknown(3, steps, ranks))
-    for section, seconds in enumerate(table.seconds.T):
-        ran = seconds == seconds
-        block.seconds[row[ran], section, table.column[ran]] = seconds[ran]
-    block.wall[row, table.column] = table.wall
-    block.work[row, table.column] = table.work
-    block.gc[row, table.column] = table.gc
-    if steps > 1:
-        marked = table.step[(table.series == WHOLE_STEPS) & (table.column == table.column[0])]
-        block.stride = float(np.median(np.diff(marked))) if len(marked) > 1 else 1
-    return block
+    def _checked(self, values: Floats, least: Floats | float, most: float) -> Floats:
+        good = (values >= least) & (values <= most)
+        self.bad_samples += int(np.count_nonzero(~good & (values != ABSENT)))
+        return np.where(good, values, np.nan).astype(np.float32, copy=False)
 
 
-def _places(owners: Ints) -> tuple[Ints, Ints]:
-    """For each item, how many of its owner's come before it, and how many its owner has."""
-    order = np.argsort(owners, kind="stable")
-    _, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
-    place, count = np.empty((2, len(owners)), np.intp)
-    place[order] = np.arange(len(owners)) - np.repeat(starts, counts)
-    count[order] = np.repeat(counts, counts)
-    return place, count
+def _series(seconds: Floats, is_marked: Flags, marks_steps: bool) -> tuple[Ints, Ints]:
+    """Each row's step and series. Until a step is marked, each run of a section is a row."""
+    marked = np.flatnonzero(is_marked)
+    early = 0 if marks_steps else marked[0] if len(marked) else len(seconds)
+    steps, places = np.nonzero(seconds[:early] != ABSENT)
+    return np.append(steps, marked), np.append(places, np.full(len(marked), WHOLE_STEPS))

@@ -4,17 +4,18 @@ It is totalled as the run goes, so that thinning the journal loses none of it. T
 format: a field may be added, with a default, and never renamed or removed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nvres.wire.stalls import Stalls
 from nvres.wire.telemetry import Pulse, Step, Timings
 from nvres.wire.views import BLAMELESS_CAUSES, ENDED_STATES, Finding, Restart, Snapshot
 from nvres_collector.analysis.stalls import costly_cases
-from nvres_collector.control.status import JobStatus
+from nvres_collector.control.status import JobStatus, ProcessStatus
 from nvres_collector.diagnosis.hangs import blames_host
 
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
@@ -239,17 +240,23 @@ class Ledger(Struct, omit_defaults=True):
         lost = self._standstills() + self.stalls.seconds + pauses + self.repeats.whole_seconds
         return max(1 - lost / self.accounted, 0)
 
-    def follow_steps(self, status: JobStatus, step_seconds: float | None) -> None:
-        """Call after `add`, which books all else."""
+    def follow_steps(
+        self,
+        status: JobStatus,
+        step_seconds: float | None,
+        timings_of: Callable[[ProcessStatus], Timings | None] = lambda _: None,
+    ) -> None:
+        """Call after `add`, which books all else. `timings_of` finds those that a pulse lacks."""
         if self.clock is None:
             # Generations that no collector has followed count as training, less what was lost.
             since = status.restarts[-1].time if status.restarts else status.started
             self.clock = StepClock(max(since - status.started - self._standstills(), 0), since)
-        pulses = ((rank.pulse, rank.pulse_at) for rank in status.ranks if rank.pulse)
-        pulse, heard_at = max(pulses, key=lambda each: each[0].step or 0, default=(None, 0.0))
-        if pulse and pulse.step is not None and step_seconds is not None:
+        steps = [rank.pulse.step or 0 if rank.pulse else -1 for rank in status.ranks]
+        ahead = status.ranks[steps.index(max(steps))] if steps else None
+        if ahead and (pulse := ahead.pulse) and pulse.step is not None and step_seconds is not None:
             is_first = self.clock.generation is None
-            self.clock.follow(pulse, heard_at, step_seconds)
+            pulse = replace(pulse, timings=pulse.timings or timings_of(ahead))
+            self.clock.follow(pulse, ahead.pulse_at, step_seconds)
             if is_first and self.clock.generation == 0:
                 self._end_startup(self.clock, status.started, step_seconds)
         self._book_stalls(status, self.clock)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nvres_collector.analysis.alignment import StepBlock
 from nvres_collector.analysis.comparison import (
     INPUT,
     LIKE_STAGES,
@@ -20,7 +21,8 @@ from nvres_collector.analysis.comparison import (
     Window,
     compare,
 )
-from nvres_collector.analysis.intake import UNMEASURED, JobLayout, StepBlock
+from nvres_collector.analysis.intake import UNMEASURED
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.shared_losses import SharedLosses
 from nvres_collector.analysis.stages import slower_than_like_stages
 from nvres_collector.analysis.statistics import (

@@ -1,6 +1,6 @@
 """Scores a job's ranks and runs the detectors, as the job goes or over a recorded run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,13 +8,16 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from nvres.wire import limits
+from nvres.wire.packed_timings import PackedTimings, pack
 from nvres.wire.telemetry import GpuReading, Timings
 from nvres.wire.text import duration, name_ranks
 from nvres.wire.views import Finding
+from nvres_collector.analysis.alignment import Aligner
 from nvres_collector.analysis.comparison import INPUT, OUTSIDE, OWN_PAST, RECENT, WORK, StepProfile
 from nvres_collector.analysis.evidence import Evidence, listing, name, percent, shortage_of_cpu
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, detect
-from nvres_collector.analysis.intake import MOST_GROUPS, Aligner, JobLayout, ScoredRank, StepBuffer
+from nvres_collector.analysis.intake import StepBuffer
+from nvres_collector.analysis.job_layout import MOST_GROUPS, JobLayout, ScoredRank
 from nvres_collector.analysis.measurements import WARM_UP, Measurements
 from nvres_collector.analysis.statistics import (
     FEWEST,
@@ -96,6 +99,7 @@ class Scorer:
 
     def begin_generation(self) -> None:
         """Step indices start again, and every rank is enrolled anew."""
+        self._buffer.read_waiting()
         self._layout.forget_ranks()
         self._buffer.clear()
         self._aligner = Aligner()
@@ -106,12 +110,16 @@ class Scorer:
         self._layout.enroll(rank, initial_rank, host)
 
     def add(self, rank: int, timings: Timings) -> None:
-        """Take a batch, whatever its numbers. This is the collector's hottest path."""
-        scored = self._layout.by_rank.get(rank) or self._layout.enroll(rank, rank, "")
-        self._buffer.add(scored, timings)
+        """Take a batch, whatever its numbers."""
+        self.add_packed((rank,), pack([timings]))
+
+    def add_packed(self, ranks: Sequence[int], timings: PackedTimings) -> None:
+        """Take a batch of each rank but -1. Damaged ones count as a bad sample."""
+        self._buffer.add((ranks, timings))
 
     def evaluate_live(self, job: JobStatus) -> Scores:
         """Evaluate with all that control knows of the ranks."""
+        self._buffer.read_waiting()
         gpus = {}
         for each in job.ranks:
             if each.rank is None:
@@ -131,6 +139,7 @@ class Scorer:
         """`gpus` is by active rank. A `final` pass does not wait for ranks that are behind."""
         layout, buffer, measured = self._layout, self._buffer, self._measurements
         pause = self._hooks.pause
+        buffer.read_waiting()
         if not layout.ranks:
             return self._scores
         with np.errstate(all="ignore"):  # Unknown is NaN throughout.
@@ -278,7 +287,7 @@ def _why_unscored(scored: ScoredRank, profile: StepProfile) -> str:
     if not profile.names:
         if profile.window.samples:
             return _NO_SECTIONS
-        return _TOO_EARLY if scored.batches else _NOTHING_YET
+        return _TOO_EARLY if scored.has_reported else _NOTHING_YET
     if "work" not in profile.kinds and "input" not in profile.kinds:
         return _ONLY_WAITS
     if np.isnan(profile.own[: len(profile.names), scored.column]).all():

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nvres.wire.sections import TRANSFERS
-from nvres_collector.analysis.intake import JobLayout, StepBlock, typical_cpu_wait
+from nvres_collector.analysis.alignment import StepBlock
+from nvres_collector.analysis.job_layout import JobLayout, typical_cpu_wait
 from nvres_collector.analysis.statistics import (
     FEWEST,
     Floats,

@@ -8,7 +8,7 @@ import numpy as np
 
 from nvres.wire.sections import TRANSFERS
 from nvres_collector.analysis.comparison import OUTSIDE, StepProfile
-from nvres_collector.analysis.intake import typical_cpu_wait
+from nvres_collector.analysis.job_layout import typical_cpu_wait
 from nvres_collector.analysis.statistics import FEWEST, Floats, median, zeroed
 
 _SLOWER = {False: log(1.5), True: log(1.25)}

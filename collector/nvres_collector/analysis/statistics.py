@@ -108,6 +108,16 @@ def moved(values: NDArray[Any], origins: Ints, fill: float = np.nan) -> NDArray[
     return np.concatenate([values, blank], -1).take(origins, -1)
 
 
+def places_among(owners: Ints) -> tuple[Ints, Ints]:
+    """For each item, how many of its owner's come before it, and how many its owner has."""
+    order = np.argsort(owners, kind="stable")
+    _, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
+    place, count = np.empty((2, len(owners)), np.intp)
+    place[order] = np.arange(len(owners)) - np.repeat(starts, counts)
+    count[order] = np.repeat(counts, counts)
+    return place, count
+
+
 def known(value: Any) -> float | None:
     return float(value) if np.isfinite(value) else None
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -22,7 +23,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.views import ENDED_STATES, Event
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnapshot, SaveState
-from nvres_collector.control.status import RankTimings
+from nvres_collector.control.status import HostTimings, RankTimings
 from nvres_collector.journal import layout
 from nvres_collector.journal.reader import Journal, NothingRecorded, journal_paths, recorded_runs
 from nvres_collector.journal.writer import RunRecorder
@@ -35,8 +36,9 @@ _FLUSH_SECONDS = 1.0
 _SWEEP_SECONDS = 3600.0
 _MOST_ENDED_RUNS_WAITING = 16
 _RECOVERED_EVENTS = 500
-_MOST_LEDGERS = 4 * limits.JOBS
+_MOST_RECENT_RUNS = 4 * limits.JOBS
 _FILE_TROUBLE = (OSError, NvresError, sqlite3.DatabaseError, msgspec.DecodeError)
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _MOST_RUNS = 200
 _CAPS_IN_ALL = 8
@@ -57,6 +59,8 @@ class Archive:
         """Their last write failed. They are tried again each second, and not waited for."""
         self._ledgers: dict[str, bytes] = {}
         """The newest of each recent run, for when the run is taken over or wakes up."""
+        self._terms: dict[str, int] = {}
+        """This collector's, for a late word about a run that it has let go."""
         self._begun_blank: set[str] = set()
         """Runs that were given a blank ledger, until their first snapshot."""
         self._warned = self._has_shown_bug = False
@@ -77,10 +81,14 @@ class Archive:
         with self._registering:
             for action in actions:
                 try:
-                    if isinstance(action, RankTimings):
+                    if isinstance(action, HostTimings):
+                        merged = layout.HostBatches(action.generation, action.ranks, action.timings)
+                        self._recorder(action.run).batches.append(merged)
+                    elif isinstance(action, RankTimings):
                         batch = (action.generation, action.rank, action.timings)
                         self._recorder(action.run).batches.append(batch)
                     elif isinstance(action, SaveState):
+                        _note(self._terms, action.state.run, action.state.serials.term)
                         decided.add(recorder := self._recorder(action.state.run))
                         recorder.add_state(action)
                     elif isinstance(action, SaveEvent):
@@ -135,6 +143,7 @@ class Archive:
         recorder = self._recorders.get(run)
         if recorder is None:
             recorder = self._recorders[run] = RunRecorder(run, self._port, self._retention.cap)
+            recorder.writer.term = self._terms.get(run)
         return recorder
 
     def _add_snapshot(self, save: SaveSnapshot) -> None:
@@ -144,10 +153,7 @@ class Archive:
             self._begun_blank.remove(run)
             recorder.may_replace_ledger = None
         recorder.add_snapshot(save.snapshot, save.ledger)
-        self._ledgers.pop(run, None)
-        self._ledgers[run] = save.ledger
-        if len(self._ledgers) > _MOST_LEDGERS:
-            del self._ledgers[next(iter(self._ledgers))]
+        _note(self._ledgers, run, save.ledger)
 
     def _wait_for(self, task: Callable[[], None], patience: float) -> None:
         if self._is_closing or (self._last_task and not self._last_task.is_set()):
@@ -247,6 +253,14 @@ class Archive:
         if not self._warned:
             self._warned = True
             _log.warning("%s", message)
+
+
+def _note(by_run: dict[str, _T], run: str, value: _T) -> None:
+    """Only the most recent runs are remembered."""
+    by_run.pop(run, None)
+    by_run[run] = value
+    if len(by_run) > _MOST_RECENT_RUNS:
+        del by_run[next(iter(by_run))]
 
 
 def _cannot_write(cause: str) -> str:

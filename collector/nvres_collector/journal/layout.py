@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,6 +12,7 @@ import msgspec
 from nvres.wire.discovery import home
 from nvres.wire.errors import UsageError
 from nvres.wire.nodes import Outcome
+from nvres.wire.packed_timings import PackedTimings
 from nvres.wire.telemetry import Timings
 from nvres.wire.views import Restart, RunState
 from nvres_collector.control.changes import replay
@@ -32,6 +33,7 @@ CREATE TABLE run (
 );
 CREATE TABLE documents (name TEXT PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE decisions (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, body BLOB NOT NULL);
+CREATE INDEX decisions_by_term ON decisions (term);
 CREATE TABLE events (number INTEGER PRIMARY KEY, time REAL NOT NULL, body BLOB NOT NULL);
 CREATE TABLE snapshots (
     id INTEGER PRIMARY KEY, block INTEGER NOT NULL, time REAL NOT NULL, body BLOB NOT NULL
@@ -74,6 +76,14 @@ class RunRecord(msgspec.Struct, frozen=True):
     machine: str
     port: int
     """With `machine`, where it was last served."""
+
+
+class HostBatches(msgspec.Struct, frozen=True, gc=False):
+    """What an agent merged, as it came. It is stored as a map, and a `Batch` as an array."""
+
+    generation: int
+    ranks: Sequence[int]
+    timings: PackedTimings
 
 
 class LastFault(msgspec.Struct, frozen=True):

@@ -20,11 +20,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from nvres.wire.packed_timings import by_rank
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import JobState
 from nvres_collector.journal import layout
-from nvres_collector.journal.layout import Batch, Decisions, JournalError, RunRecord
+from nvres_collector.journal.layout import Batch, Decisions, HostBatches, JournalError, RunRecord
 
 Purpose = Literal["read", "list", "recover"]
 """To list a run, the start of its file will do. Only the file's own writer may recover it."""
@@ -290,7 +291,12 @@ class Journal:
         with self._reading():
             while rows := self._rows(tuple[int, bytes], query, last, _BLOBS_AT_ONCE):
                 for _, body in rows:
-                    yield from layout.unpack(body, list[Batch])
+                    for entry in layout.unpack(body, list[Batch | HostBatches]):
+                        if isinstance(entry, HostBatches):
+                            for rank, timings in by_rank(entry.ranks, entry.timings):
+                                yield entry.generation, rank, timings
+                        else:
+                            yield entry
                 last = rows[-1][0]
 
     def timings_are_thinned(self) -> bool:

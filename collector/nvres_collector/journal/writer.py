@@ -24,7 +24,7 @@ from nvres.wire.discovery import private_folder
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.state import SaveState, StateEncoder
 from nvres_collector.journal import layout
-from nvres_collector.journal.layout import Batch, Entry, RunRecord, Series
+from nvres_collector.journal.layout import Batch, Entry, HostBatches, RunRecord, Series
 
 _LOCAL_FILE_SYSTEMS = frozenset(
     "apfs bcachefs btrfs ext2 ext3 ext4 f2fs hfs overlay ramfs tmpfs xfs zfs".split()  # noqa: SIM905
@@ -60,9 +60,14 @@ def is_local(path: Path) -> bool:
 
 
 class Writer:
-    """It opens the file on first use, and again after `close`."""
+    """It opens the file on first use, and again after `close`.
+
+    A collector that has been succeeded may wake up. It then adds only its decisions, which readers
+    tell apart by their term.
+    """
 
     def __init__(self, run: str) -> None:
+        self.term: int | None = None
         self._run = run
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
@@ -83,11 +88,12 @@ class Writer:
     ) -> None:
         rows = [(event.number, event.time, layout.encode(event)) for event in events]
         with self.transaction() as connection:
-            if record:
-                row = msgspec.structs.astuple(record)
-                connection.execute("REPLACE INTO run VALUES (?,?,?,?,?,?,?,?,?,?)", row)
-            connection.executemany("REPLACE INTO documents VALUES (?,?)", documents.items())
-            connection.executemany("REPLACE INTO events VALUES (?,?,?)", rows)
+            if self._begin_as_owner(connection):
+                if record:
+                    row = msgspec.structs.astuple(record)
+                    connection.execute("REPLACE INTO run VALUES (?,?,?,?,?,?,?,?,?,?)", row)
+                connection.executemany("REPLACE INTO documents VALUES (?,?)", documents.items())
+                connection.executemany("REPLACE INTO events VALUES (?,?,?)", rows)
             for term, body, is_whole in entries:
                 if is_whole:
                     connection.execute("DELETE FROM decisions WHERE term <= ?", [term])
@@ -95,7 +101,8 @@ class Writer:
 
     def append(self, series: Series, block: int, time: float, body: bytes) -> None:
         with self.transaction() as connection:
-            connection.execute(f"INSERT INTO {series} VALUES (NULL,?,?,?)", (block, time, body))
+            if self._begin_as_owner(connection):
+                connection.execute(f"INSERT INTO {series} VALUES (NULL,?,?,?)", (block, time, body))
 
     def last_block(self, series: Series) -> int:
         with self.transaction() as connection:
@@ -124,6 +131,12 @@ class Writer:
                     connection.execute("PRAGMA journal_mode = DELETE")
                 connection.close()
 
+    def _begin_as_owner(self, connection: sqlite3.Connection) -> bool:
+        """Takes the file's lock first, so that no successor comes in after the look."""
+        connection.execute("BEGIN IMMEDIATE")
+        query = "SELECT 1 FROM decisions WHERE term > ? LIMIT 1"
+        return connection.execute(query, [self.term]).fetchone() is None
+
     def _open(self) -> sqlite3.Connection:
         path = layout.path_of(self._run)
         private_folder(layout.FOLDER)
@@ -150,7 +163,7 @@ class RunRecorder:
 
     def __init__(self, run: str, port: int, cap: int) -> None:
         self.writer = Writer(run)
-        self.batches: deque[Batch] = deque(maxlen=_WAITING_BATCHES)
+        self.batches: deque[Batch | HostBatches] = deque(maxlen=_WAITING_BATCHES)
         self.may_replace_ledger: bool | None = True
         """None if the ledger began blank, and the file has yet to be searched for an older one."""
         self._port, self._cap = port, cap
@@ -197,7 +210,7 @@ class RunRecorder:
         )
         body, is_whole = self._encoder.encode(save)
         with self._adding:
-            self._record = record
+            self._record, self.writer.term = record, state.serials.term
             if is_whole:
                 self._entries = []
             self._entries.append((state.serials.term, body, is_whole))
@@ -263,7 +276,7 @@ class RunRecorder:
             record = None if self._entries else self._record
             self.writer.save(record, {"ledger": ledger} if self.may_replace_ledger else {})
 
-    def _write_batches(self, batches: list[Batch]) -> None:
+    def _write_batches(self, batches: list[Batch | HostBatches]) -> None:
         if not self._has_room:
             return
         now = time.time()

@@ -4,12 +4,14 @@ import logging
 import socket
 import threading
 import time
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import cast
 
+from nvres.wire.operator import GetFrame
 from nvres.wire.restarts import Order
 from nvres.wire.session import Refused
 from nvres_collector.analysis.findings import AnalysisHooks
@@ -18,6 +20,7 @@ from nvres_collector.control.collector import REQUEST_FAILED
 from nvres_collector.control.state import Action, Send
 from nvres_collector.control.status import (
     DetectorRequest,
+    HostTimings,
     JobStatus,
     Observation,
     RankTimings,
@@ -25,12 +28,16 @@ from nvres_collector.control.status import (
 )
 from nvres_collector.monitor import Monitor, Result
 
-BACKLOG = 1 << 17
-"""How much may wait. A status counts once for each of its ranks, and all else counts once."""
+BACKLOG = 1 << 18
+"""How much may wait. A status counts once for each of its ranks, a host's timings once for each
+`_BYTES_PER_COUNT` begun, and all else once."""
+_BYTES_PER_COUNT = 2048
 _ORDERS_PER_SECOND = 16_000
 """About how fast the deciding thread sends orders and takes in the answers."""
+_LONGEST_PAUSE = 2.0
 _TICK_SECONDS = 0.1
 _CLOSING_SECONDS = 5.0
+_MOST_FRAMES = 1024
 _MOST_ERRORS_LOGGED = 20
 _BEHIND = Refused("the collector's analysis has fallen behind; try again", retry=True)
 _log = logging.getLogger("nvres")
@@ -51,6 +58,8 @@ class MonitorThread:
         self._clock = clock
         self._paused_until = 0.0
         self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
+        self._frames: deque[ViewRequest] = deque()
+        """Someone has pressed a key, so these go first, and between the stages of an analysis."""
         self._results: deque[Result] = deque()
         self._finals: dict[str, JobStatus] = {}
         """By run, the newest final status that waits. Older ones need no analysis."""
@@ -69,21 +78,20 @@ class MonitorThread:
         """Pause while these orders go out and are answered, since the threads share the GIL."""
         sends = (action for action in actions if isinstance(action, Send))
         if orders := sum(len(send.peers) for send in sends if isinstance(send.message, Order)):
-            until = time.monotonic() + orders / _ORDERS_PER_SECOND
+            until = time.monotonic() + min(orders / _ORDERS_PER_SECOND, _LONGEST_PAUSE)
             self._paused_until = max(self._paused_until, until)
 
     def submit(self, actions: Iterable[Action]) -> None:
         """Timings are queued together, since they are many, and can wait for the next tick."""
         for kind, group in groupby(actions, type):
-            if kind is RankTimings:
-                timings = cast(list[RankTimings], list(group))
-                kept = timings[: max(BACKLOG - self.backlog, 0)]
-                self._queue(kept, len(kept))
-                self._count_dropped(len(timings) - len(kept))
+            if kind is RankTimings or kind is HostTimings:
+                self._queue_timings(cast(list[RankTimings | HostTimings], list(group)))
             elif issubclass(kind, Observation):
                 for observation in cast(Iterator[Observation], group):
                     size, limit = _size_and_limit(observation)
-                    if self.backlog < limit:
+                    if isinstance(observation, ViewRequest) and _goes_first(observation):
+                        self._queue_frame(observation)
+                    elif self.backlog < limit:
                         if isinstance(observation, JobStatus) and observation.is_final:
                             self._finals[observation.run] = observation
                         self._queue([observation], size)
@@ -115,16 +123,37 @@ class MonitorThread:
             self._submitted += size
             self._inbox.append((observations, size))
 
+    def _queue_timings(self, timings: list[RankTimings | HostTimings]) -> None:
+        sizes = (
+            1 if isinstance(each, RankTimings) else 1 + each.timings.size // _BYTES_PER_COUNT
+            for each in timings
+        )
+        totals = [0, *accumulate(sizes)]
+        kept = bisect_right(totals, max(BACKLOG - self.backlog, 0)) - 1
+        self._queue(timings[:kept], totals[kept])
+        self._count_dropped(len(timings) - kept)
+
+    def _queue_frame(self, request: ViewRequest) -> None:
+        if len(self._frames) < min(
+            _MOST_FRAMES, 1 + 2 * BACKLOG // (1 + len(request.status.ranks))
+        ):
+            self._frames.append(request)
+        else:
+            self._count_dropped(1)
+            self._refuse(request, _BEHIND)
+
     def _count_dropped(self, count: int) -> None:
         if count and not self.problems["analysis_behind"]:
             _log.warning("analysis has fallen behind: scores and views may have gaps")
         self.problems["analysis_behind"] += count
 
     def _run(self) -> None:
-        while self._inbox or not self._closing.is_set():
-            if not self._inbox:
+        while self._inbox or self._frames or not self._closing.is_set():
+            if not (self._inbox or self._frames):
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
+            if self._frames:
+                self._pause()
             for _ in range(len(self._inbox)):
                 observations, size = self._inbox.popleft()
                 with self._guard():
@@ -142,10 +171,14 @@ class MonitorThread:
                 return
             self._finals.pop(first.run, None)
         self._pause()
+        self._hand_over(observations)
+
+    def _hand_over(self, observations: Sequence[Observation]) -> None:
         try:
-            self._give(self._monitor.apply(observations, self._clock()))
+            for result in self._monitor.results(observations, self._clock()):
+                self._give([result])
         except Exception:
-            self._refuse(first, REQUEST_FAILED)
+            self._refuse(observations[0], REQUEST_FAILED)
             raise
 
     def _refuse(self, observation: Observation, refusal: Refused) -> None:
@@ -153,8 +186,12 @@ class MonitorThread:
             self._give([Send([observation.peer], refusal)])
 
     def _pause(self) -> None:
+        """Lets a restart go first, and then the frames that wait."""
         if (seconds := self._paused_until - time.monotonic()) > 0:
             self._closing.wait(seconds)
+        for _ in range(len(self._frames)):
+            with self._guard():
+                self._hand_over([self._frames.popleft()])
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -170,6 +207,12 @@ class MonitorThread:
             self._results.extend(results)
             with suppress(OSError):  # A full socket is readable already.
                 self._signal.send(b"!")
+
+
+def _goes_first(asked: ViewRequest) -> bool:
+    """One of a job that hangs or has ended waits its turn, for the finding that says why."""
+    status = asked.status
+    return isinstance(asked.request, GetFrame) and not (status.hang or status.is_final)
 
 
 def _size_and_limit(observation: Observation) -> tuple[int, int]:

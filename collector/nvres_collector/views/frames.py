@@ -1,9 +1,10 @@
 """One screen's worth of a snapshot. Live view and replay both go through here."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from nvres.wire.operator import (
     Cell,
@@ -15,9 +16,11 @@ from nvres.wire.operator import (
     Runs,
     Wanted,
 )
-from nvres.wire.views import Event, RankView, Snapshot
-from nvres_collector.views.history import History, percent
-from nvres_collector.views.selection import is_unhealthy, select
+from nvres.wire.views import Event, Finding, Snapshot
+from nvres_collector.analysis.statistics import Ints
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.history import History, percents
+from nvres_collector.views.selection import Selector
 
 _MOST_FINDINGS = 100
 _MOST_EVENTS = 500
@@ -32,43 +35,71 @@ _STATES = {
 }
 
 
-def compose(snapshot: Snapshot, history: History, events: Sequence[Event], wanted: Wanted) -> Frame:
-    """`history` and `events` are those up to the snapshot's time."""
-    ranks, findings = snapshot.ranks, snapshot.findings[:_MOST_FINDINGS]
-    blamed = {view.rank: view.initial_rank for view in ranks if view.finding}
-    return Frame(
-        job=replace(
-            snapshot,
-            ranks=(),
-            stacks=(),
-            findings=findings,
-            restarts=tuple(replace(last, traceback="") for last in snapshot.restarts[-1:]),
-        ),
-        culprits=tuple(blamed.get(each.ranks[0]) if each.ranks else None for each in findings),
-        has_gpus=any(view.gpu for view in ranks),
-        clocks=tuple(sorted({view.clock for view in ranks if view.clock})),
-        step_seconds=tuple(history.step_seconds),
-        loss=tuple(history.loss),
-        table=select(ranks, wanted.table, history.trend) if wanted.table else None,
-        heat=_heat_map(ranks, wanted.heat) if wanted.heat else None,
-        rank=None if wanted.rank is None else _rank_detail(snapshot, history, wanted.rank),
-        stacks=snapshot.stacks if wanted.stacks else None,
-        events=_headlines(events) if wanted.events else None,
-        event=None if wanted.event is None else _event_detail(snapshot, events, wanted.event),
-    )
+class Composer:
+    """Makes any number of frames of one moment. It reads `ranks`, and not the snapshot's."""
 
+    def __init__(self, snapshot: Snapshot, ranks: RankColumns) -> None:
+        self._snapshot, self._ranks, self._selector = snapshot, ranks, Selector(ranks)
+        self._heat_maps: dict[Grouping, HeatMap] = {}
 
-def _rank_detail(snapshot: Snapshot, history: History, initial_rank: int) -> RankDetail | None:
-    view = next((view for view in snapshot.ranks if view.initial_rank == initial_rank), None)
-    if view is None:
-        return None
-    neighbours = (other.rank for other in snapshot.ranks if other.host == view.host)
-    return RankDetail(
-        rank=view,
-        host_ranks=tuple(rank for rank in neighbours if rank is not None),
-        history=history.of_rank(initial_rank),
-        stack=next((group.text for group in snapshot.stacks if view.rank in group.ranks), None),
-    )
+    def frame(self, history: History, events: Sequence[Event], wanted: Wanted) -> Frame:
+        """`history` and `events` are those up to the snapshot's time."""
+        snapshot, ranks = self._snapshot, self._ranks
+        findings = snapshot.findings[:_MOST_FINDINGS]
+        return Frame(
+            job=replace(
+                snapshot,
+                ranks=(),
+                stacks=(),
+                findings=findings,
+                restarts=tuple(replace(last, traceback="") for last in snapshot.restarts[-1:]),
+            ),
+            culprits=tuple(map(self._culprit, findings)),
+            has_gpus=ranks.has_gpus,
+            clocks=ranks.clocks,
+            step_seconds=tuple(history.step_seconds),
+            loss=tuple(history.loss),
+            table=self._selector.select(wanted.table, history.trend) if wanted.table else None,
+            heat=self._heat_map(wanted.heat) if wanted.heat else None,
+            rank=None if wanted.rank is None else self._rank_detail(history, wanted.rank),
+            stacks=snapshot.stacks if wanted.stacks else None,
+            events=_headlines(events) if wanted.events else None,
+            event=None if wanted.event is None else _event_detail(snapshot, events, wanted.event),
+        )
+
+    def _culprit(self, finding: Finding) -> int | None:
+        ranks = self._ranks
+        places = np.flatnonzero(ranks.ranks == finding.ranks[0]).tolist() if finding.ranks else []
+        blamed = (view.initial_rank for view in map(ranks.view, places) if view.finding)
+        return next(blamed, None)
+
+    def _rank_detail(self, history: History, initial_rank: int) -> RankDetail | None:
+        ranks, stacks = self._ranks, self._snapshot.stacks
+        if (place := ranks.place_of(initial_rank)) is None:
+            return None
+        view, hosts = ranks.view(place), ranks.hosts.codes
+        return RankDetail(
+            rank=view,
+            host_ranks=tuple(ranks.ranks[(hosts == hosts[place]) & (ranks.ranks >= 0)].tolist()),
+            history=history.of_rank(initial_rank),
+            stack=next((group.text for group in stacks if view.rank in group.ranks), None),
+        )
+
+    def _heat_map(self, grouping: Grouping) -> HeatMap:
+        """All ranks, in one byte each."""
+        if grouping not in self._heat_maps:
+            ranks = self._ranks
+            groups = ranks.hosts if grouping == "host" else ranks.groups
+            order = np.argsort(groups.codes, kind="stable")
+            self._heat_maps[grouping] = HeatMap(
+                grouping=grouping,
+                names=tuple(groups.distinct),
+                sizes=tuple(np.bincount(groups.codes).tolist()),
+                cells=_cells(ranks)[order].tobytes(),
+                initial_ranks=_pack(ranks.initial_ranks[order]),
+                ranks=_pack(ranks.ranks[order]),
+            )
+        return self._heat_maps[grouping]
 
 
 def _headlines(events: Sequence[Event]) -> tuple[Event, ...]:
@@ -84,37 +115,16 @@ def _event_detail(snapshot: Snapshot, events: Sequence[Event], number: int) -> E
     return EventDetail(event=event, restart=next(restarts, None))
 
 
-def _heat_map(ranks: Sequence[RankView], grouping: Grouping) -> HeatMap:
-    """All ranks, in one byte each."""
-    groups: dict[str, list[RankView]] = defaultdict(list)
-    for view in ranks:
-        groups[view.host if grouping == "host" else view.group or ""].append(view)
-    ordered = [view for group in groups.values() for view in group]
-    return HeatMap(
-        grouping=grouping,
-        names=tuple(groups),
-        sizes=tuple(map(len, groups.values())),
-        cells=bytes(map(_cell, ordered)),
-        initial_ranks=_pack(view.initial_rank for view in ordered),
-        ranks=_pack(-1 if view.rank is None else view.rank for view in ordered),
-    )
+def _pack(numbers: Ints) -> Runs:
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1]) != 1)
+    counts = np.diff(starts, append=len(numbers))
+    return tuple(zip(numbers[starts].tolist(), counts.tolist(), strict=True))
 
 
-def _pack(numbers: Iterable[int]) -> Runs:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][0] + runs[-1][1] == number:
-            runs[-1][1] += 1
-        else:
-            runs.append([number, 1])
-    return tuple((first, count) for first, count in runs)
-
-
-def _cell(view: RankView) -> int:
-    if view.state not in ("hung", "lost") and view.health and is_unhealthy(view):
-        return Cell.UNHEALTHY
-    if view.state in _STATES:
-        return _STATES[view.state]
-    if view.score is None:
-        return Cell.DONE if view.state == "done" else Cell.UNSCORED
-    return percent(view.score)
+def _cells(ranks: RankColumns) -> NDArray[np.uint8]:
+    cells, states = percents(ranks.scores), ranks.states
+    cells[states.among("done") & np.isnan(ranks.scores)] = Cell.DONE
+    for state in _STATES.keys() & states.distinct:
+        cells[states.among(state)] = _STATES[state]
+    cells[ranks.is_unhealthy & ~states.among("hung", "lost")] = Cell.UNHEALTHY
+    return cells

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import astuple, replace
 
 from nvres.wire import operator
@@ -19,54 +21,67 @@ from nvres.wire.views import (
     Snapshot,
     StackGroup,
 )
+from nvres_collector.analysis.last_timings import LastTimings
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
 from nvres_collector.control.status import JobStatus, ProcessStatus, ViewRequest
-from nvres_collector.views.frames import compose
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.frames import Composer
 from nvres_collector.views.history import History, finite
-from nvres_collector.views.selection import worst_first
+from nvres_collector.views.selection import worst_places
 
 Answer = operator.SnapshotAnswer | operator.FrameAnswer | operator.Stacks
 
 _DETAILED_RANKS = 32
 _MOST_STACKS = 32
+_RANKS_AT_ONCE = 4096
 _LEAST_SECONDS_BETWEEN_SAMPLES = 0.5
 _UNSCORED = RankScore()
+
+
+class _Moment(NamedTuple):
+    """Control gives all viewers the same status for a while, so they share this work."""
+
+    status: JobStatus
+    job: Snapshot
+    """It has no ranks."""
+    ranks: RankColumns
+    composer: Composer
 
 
 class JobView:
     """`breakdown` says where an active rank's typical step goes."""
 
-    def __init__(self, ledger: Ledger, breakdown: Callable[[int], tuple[SectionTime, ...]]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        breakdown: Callable[[int], tuple[SectionTime, ...]],
+        pause: Callable[[], None] = lambda: None,
+    ) -> None:
         self.findings: tuple[Finding, ...] = ()
-        self._ledger, self._breakdown = ledger, breakdown
+        self.last_timings = LastTimings()
+        self._ledger, self._breakdown, self._pause = ledger, breakdown, pause
         self._scores = Scores()
         self._history = History()
         self._sampled_at = float("-inf")
         self._last_step: int | None = None
         """Shown while no rank has a step, as during a restart."""
-        self._cached: tuple[JobStatus, Snapshot] | None = None
-        """Control gives all viewers the same status for a while, so they share this work."""
+        self._moment: _Moment | None = None
 
     def update(self, status: JobStatus, scores: Scores, findings: tuple[Finding, ...]) -> None:
         """Take an analysis of `status`, and book the time since the last one."""
-        self._scores, self.findings, self._cached = scores, findings, None
-        active = [rank for rank in status.ranks if rank.rank is not None]
-        scored = list(map(self._score_of, active))
-        headline = self._without_ranks(status, scored)
-        self._last_step = headline.step
-        self._ledger.add(headline, {rank.rank: rank.host for rank in active} if findings else {})
-        self._ledger.follow_steps(status, headline.step_seconds)
+        self._scores, self.findings, self._moment = scores, findings, None
+        _, job, ranks, _ = self._at(status)
+        self._last_step = job.step
+        blamed = np.flatnonzero(ranks.findings.where(bool)).tolist()
+        self._ledger.add(job, {status.ranks[n].rank: status.ranks[n].host for n in blamed})
+        self._ledger.follow_steps(status, job.step_seconds, self.last_timings.of)
+        job = self._with_goodput(job)
+        self._moment = _Moment(status, job, ranks, Composer(job, ranks))
         is_due = status.time - self._sampled_at >= _LEAST_SECONDS_BETWEEN_SAMPLES
         if is_due and status.state not in ENDED_STATES:
             self._sampled_at = status.time
-            self._history.sample(
-                headline,
-                [rank.initial_rank for rank in active],
-                [each.score for each in scored],
-                [each.wait_share for each in scored],
-                [rank.gpu for rank in active],
-            )
+            self._history.add(job, ranks)
 
     def answer(self, asked: ViewRequest) -> Answer:
         request, status = asked.request, asked.status
@@ -75,20 +90,33 @@ class JobView:
             return operator.FrameAnswer(replace(frame, refusals=asked.refusals))
         if isinstance(request, operator.GetStacks):
             return operator.Stacks(_group_stacks(status, request.initial_rank))
-        return operator.SnapshotAnswer(self.snapshot(status))
+        snapshot = self.snapshot(status, request.worst)
+        return operator.SnapshotAnswer(snapshot, len(status.ranks) - len(snapshot.ranks))
 
-    def snapshot(self, status: JobStatus) -> Snapshot:
-        snapshot = self._without_sections(status)
-        worst = {view.initial_rank for view in worst_first(snapshot.ranks)[:_DETAILED_RANKS]}
-        ranks = (self._with_sections(v) if v.initial_rank in worst else v for v in snapshot.ranks)
-        return replace(snapshot, ranks=tuple(ranks))
+    def snapshot(self, status: JobStatus, worst: int | None = None) -> Snapshot:
+        """With all ranks, or so many of the worst."""
+        _, job, ranks, _ = self._at(status)
+        places = worst_places(ranks)[:worst].tolist()
+        detailed = {n: self._with_sections(ranks.view(n)) for n in places[:_DETAILED_RANKS]}
+        views: list[RankView] = []
+        places.sort()
+        for start in range(0, len(places), _RANKS_AT_ONCE):
+            if start:
+                self._pause()
+            views += [
+                detailed.get(n) or ranks.view(n) for n in places[start : start + _RANKS_AT_ONCE]
+            ]
+        return replace(job, ranks=tuple(views))
 
     def _frame(self, status: JobStatus, wanted: Wanted) -> Frame:
-        frame = compose(self._without_sections(status), self._history, status.events, wanted)
+        moment = self._at(status)
+        frame = moment.composer.frame(self._history, status.events, wanted)
         if detail := frame.rank:
-            stack = next(rank.stack for rank in status.ranks if rank.initial_rank == wanted.rank)
+            stack = status.ranks[moment.ranks.place_of(detail.rank.initial_rank) or 0].stack
             detail = replace(detail, rank=self._with_sections(detail.rank), stack=stack)
-        stacks = _group_stacks(status)[:_MOST_STACKS] if wanted.stacks else None
+        stacks = frame.stacks
+        if wanted.stacks and not status.hang:
+            stacks = _group_stacks(status)[:_MOST_STACKS]
         return replace(frame, rank=detail, stacks=stacks)
 
     def _with_sections(self, view: RankView) -> RankView:
@@ -103,32 +131,49 @@ class JobView:
         )
         return replace(view, sections=sections)
 
-    def _without_sections(self, status: JobStatus) -> Snapshot:
-        if self._cached and self._cached[0] is status:
-            return self._cached[1]
-        blamed = {rank: each.kind for each in reversed(self.findings) for rank in each.ranks}
-        states, scored = _rank_states(status), list(map(self._score_of, status.ranks))
-        ranks = tuple(
-            _rank_view(rank, state, score, blamed, status.time)
-            for rank, state, score in zip(status.ranks, states, scored, strict=True)
-        )
-        silences = [view.silent_seconds for view in ranks if view.silent_seconds is not None]
-        snapshot = replace(
-            self._without_ranks(status, scored),
-            ranks=ranks,
-            alive=sum(state in ("active", "waiting", "hung") for state in states),
-            spares=states.count("spare"),
-            starting=states.count("starting"),
-            silent_seconds=min(silences, default=None),
+    def _at(self, status: JobStatus) -> _Moment:
+        if self._moment and self._moment.status is status:
+            return self._moment
+        ranks = self._columns(status)
+        states = ranks.states.counts()
+        heard = [rank.heard_at for rank in status.ranks if not rank.out]
+        job = replace(
+            self._with_goodput(self._headline(status)),
+            scored=int(np.isfinite(ranks.scores).sum()),
+            alive=states["active"] + states["waiting"] + states["hung"],
+            spares=states["spare"],
+            starting=states["starting"],
+            silent_seconds=_tenths(status.time - max(heard)) if heard else None,
             stacks=_group_stacks(status)[:_MOST_STACKS] if status.hang else (),
             fault_cost=_fault_cost(status),
         )
-        self._cached = status, snapshot
-        return snapshot
+        self._moment = _Moment(status, job, ranks, Composer(job, ranks))
+        return self._moment
 
-    def _without_ranks(self, status: JobStatus, scored: list[RankScore]) -> Snapshot:
-        scores, goodput = self._scores, self._ledger.goodput()
-        steps = (rank.pulse.step for rank in status.ranks if rank.pulse)
+    def _columns(self, status: JobStatus) -> RankColumns:
+        processes, states, score_of = status.ranks, _rank_states(status), self._scores.ranks.get
+        blamed: dict[int | None, str] = {
+            rank: each.kind for each in reversed(self.findings) for rank in each.ranks
+        }
+        numbers = [process.rank for process in processes]
+        scores = [_UNSCORED if rank is None else score_of(rank, _UNSCORED) for rank in numbers]
+        findings = list(map(blamed.get, numbers))
+
+        def view(place: int) -> RankView:
+            return _rank_view(
+                processes[place], states[place], scores[place], findings[place], status.time
+            )
+
+        return RankColumns(processes, scores, states, findings, view)
+
+    def _with_goodput(self, job: Snapshot) -> Snapshot:
+        goodput = self._ledger.goodput()
+        is_bound = bool(goodput) and not self._ledger.knows_repeats
+        return replace(job, goodput=goodput, goodput_is_upper_bound=is_bound)
+
+    def _headline(self, status: JobStatus) -> Snapshot:
+        scores = self._scores
+        steps = {rank.pulse.step for rank in status.ranks if rank.pulse}
         return Snapshot(
             job=status.job,
             run=status.run,
@@ -141,12 +186,9 @@ class JobView:
             findings=self.findings,
             restarts=status.restarts,
             restart_count=status.restart_count,
-            scored=sum(finite(each.score) is not None for each in scored),
             step=max((step for step in steps if step is not None), default=self._last_step),
             step_seconds=finite(scores.step_seconds),
             loss=finite(scores.loss),
-            goodput=goodput,
-            goodput_is_upper_bound=bool(goodput) and not self._ledger.knows_repeats,
             notes=scores.notes,
             cannot_restart=status.cannot_restart,
             pending_restart=status.pending_restart,
@@ -154,9 +196,6 @@ class JobView:
             steps_lost=status.steps_lost,
             steps_lost_is_pending=status.steps_lost_is_pending,
         )
-
-    def _score_of(self, rank: ProcessStatus) -> RankScore:
-        return _UNSCORED if rank.rank is None else self._scores.ranks.get(rank.rank, _UNSCORED)
 
 
 def _fault_cost(status: JobStatus) -> FaultCostView | None:
@@ -175,11 +214,12 @@ def _fault_cost(status: JobStatus) -> FaultCostView | None:
 def _rank_states(status: JobStatus) -> list[RankState]:
     hung = frozenset(status.hang.culprits if status.hang else ())
     waiting = status.hang.waiting if status.hang else frozenset()
+    has_ended = status.state in ENDED_STATES
 
     def state_of(rank: ProcessStatus) -> RankState:
         if rank.out:
             return rank.out
-        if status.state in ENDED_STATES:
+        if has_ended:
             return "done"
         if rank.initial_rank in hung:
             return "hung"
@@ -193,7 +233,7 @@ def _rank_states(status: JobStatus) -> list[RankState]:
 
 
 def _rank_view(
-    rank: ProcessStatus, state: RankState, scored: RankScore, blamed: dict[int, str], now: float
+    rank: ProcessStatus, state: RankState, scored: RankScore, finding: str | None, now: float
 ) -> RankView:
     return RankView(
         rank=rank.rank,
@@ -205,15 +245,19 @@ def _rank_view(
         score=finite(scored.score),
         gpu=rank.gpu and GpuReading(*astuple(rank.gpu)),  # In JSON its fields have names.
         health=rank.health,
-        finding=None if rank.rank is None else blamed.get(rank.rank),
+        finding=finding,
         why=(rank.why_out if rank.rank is None else None) or scored.why_unscored,
         clock=scored.clock,
         group=scored.group,
         slowest_section=scored.slowest_section,
         wait_share=finite(scored.wait_share),
         section=rank.pulse.section if rank.pulse else None,
-        silent_seconds=None if rank.out else int((now - rank.heard_at) * 10) / 10,
+        silent_seconds=None if rank.out else _tenths(now - rank.heard_at),
     )
+
+
+def _tenths(seconds: float) -> float:
+    return int(seconds * 10) / 10
 
 
 def _group_stacks(status: JobStatus, initial_rank: int | None = None) -> tuple[StackGroup, ...]:

@@ -1,101 +1,111 @@
 """Sorting, filtering and windowing ranks."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from nvres.wire.operator import Row, Selection, SortKey, Table
 from nvres.wire.views import RankView
+from nvres_collector.analysis.statistics import Flags, Floats, Ints
+from nvres_collector.views.columns import RankColumns
 
 _AS_GOOD_AS_PEERS = 0.95
 _RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
-_URGENCY = {"unreachable": 3, "lost": 4, "done": 6, "spare": 7, "excluded": 8}
-_ORDINARY = 5
+_URGENCY = {"hung": 0, "unreachable": 3, "lost": 4, "done": 6, "spare": 7, "excluded": 8}
+_UNHEALTHY, _BLAMED, _ORDINARY = 1, 2, 5
 
-_MEASURES: dict[SortKey, Callable[[RankView], float | None]] = {
-    "rank": lambda view: view.rank,
-    "score": lambda view: view.score,
-    "wait": lambda view: view.wait_share,
-    "temperature": lambda view: view.gpu.temperature_c if view.gpu else None,
-    "clock": lambda view: view.gpu.sm_clock_mhz if view.gpu else None,
-    "power": lambda view: view.gpu.power_w if view.gpu else None,
-    "memory": lambda view: view.gpu.memory_used if view.gpu else None,
+_MEASURES: dict[SortKey, Callable[[RankColumns], Floats]] = {
+    "rank": lambda ranks: np.where(ranks.ranks < 0, np.nan, ranks.ranks),
+    "score": lambda ranks: ranks.scores,
+    "wait": lambda ranks: ranks.wait_shares,
+    "temperature": lambda ranks: -ranks.reading("temperature_c"),
+    "clock": lambda ranks: ranks.reading("sm_clock_mhz"),
+    "power": lambda ranks: -ranks.reading("power_w"),
+    "memory": lambda ranks: -ranks.reading("memory_used"),
 }
-_HIGHEST_FIRST = {"temperature", "power", "memory"}
+"""The lowest is the most suspicious."""
 
 
-def is_unhealthy(view: RankView) -> bool:
-    return any(result.status == "fail" for result in view.health)
+def worst_first(ranks: Sequence[RankView]) -> list[RankView]:
+    return [ranks[place] for place in worst_places(RankColumns.of(ranks)).tolist()]
 
 
-def is_problem(view: RankView) -> bool:
-    return _urgency(view) < _ORDINARY
-
-
-def worst_first(ranks: Iterable[RankView]) -> list[RankView]:
+def worst_places(ranks: RankColumns) -> Ints:
     """Ranks that keep up with their peers stay in order, so that noise does not shuffle them."""
-
-    def badness(view: RankView) -> tuple[int, float, int]:
-        score = _AS_GOOD_AS_PEERS if view.score is None else min(view.score, _AS_GOOD_AS_PEERS)
-        return _urgency(view), score, view.initial_rank
-
-    return sorted(ranks, key=badness)
+    scores = np.fmin(ranks.scores, _AS_GOOD_AS_PEERS)
+    return np.lexsort((ranks.initial_ranks, scores, _urgency(ranks)))
 
 
-def select(
-    ranks: Sequence[RankView], selection: Selection, trend: Callable[[int], bytes] = lambda _: b""
-) -> Table:
-    """`trend` gives the recent scores of an initial rank."""
-    chosen = list(filter(is_problem, ranks)) if selection.problems_only else ranks
-    for word in dict.fromkeys(selection.filter.lower().split()):
-        chosen = list(filter(_matcher(word), chosen))
-    chosen = _sorted(chosen, selection.sort, selection.reverse)
+class Selector:
+    """It keeps each order, since a viewer that scrolls asks for the same one again."""
 
-    first = selection.first
-    if selection.follow is not None:
-        places = (n for n, view in enumerate(chosen) if view.initial_rank == selection.follow)
-        if (place := next(places, None)) is not None:
-            first = place - selection.count // 2
-    first = max(0, min(first, len(chosen) - selection.count))
-    rows = tuple(
-        Row(rank=replace(view, sections=None), trend=trend(view.initial_rank))
-        for view in chosen[first : first + selection.count]
+    def __init__(self, ranks: RankColumns) -> None:
+        self._ranks = ranks
+        self._orders: dict[tuple[SortKey, bool], Ints] = {}
+
+    def select(self, selection: Selection, trend: Callable[[int], bytes] = lambda _: b"") -> Table:
+        """`trend` gives the recent scores of an initial rank."""
+        ranks, chosen = self._ranks, self._order(selection.sort, selection.reverse)
+        if selection.problems_only:
+            chosen = chosen[_urgency(ranks)[chosen] < _ORDINARY]
+        for word in dict.fromkeys(selection.filter.lower().split()):
+            chosen = chosen[_matches(ranks, word)[chosen]]
+
+        first = selection.first
+        if selection.follow is not None:
+            for place in np.flatnonzero(ranks.initial_ranks[chosen] == selection.follow)[:1]:
+                first = int(place) - selection.count // 2
+        first = max(0, min(first, len(chosen) - selection.count))
+        rows = tuple(
+            Row(rank=replace(view, sections=None), trend=trend(view.initial_rank))
+            for view in map(ranks.view, chosen[first : first + selection.count].tolist())
+        )
+        return Table(rows=rows, first=first, matching=len(chosen), total=len(ranks))
+
+    def _order(self, sort: SortKey, reverse: bool) -> Ints:
+        if (sort, reverse) not in self._orders:
+            self._orders[sort, reverse] = _sorted(self._ranks, sort, reverse)
+        return self._orders[sort, reverse]
+
+
+def _urgency(ranks: RankColumns) -> Ints:
+    of_state = np.array(
+        [_URGENCY.get(state, _ORDINARY) for state in ranks.states.distinct], np.intp
     )
-    return Table(rows=rows, first=first, matching=len(chosen), total=len(ranks))
+    urgency: Ints = of_state[ranks.states.codes]
+    is_ordinary = urgency == _ORDINARY
+    urgency[is_ordinary & ranks.findings.where(bool)] = _BLAMED
+    urgency[is_ordinary & ranks.is_unhealthy] = _UNHEALTHY
+    return urgency
 
 
-def _urgency(view: RankView) -> int:
-    if view.state == "hung":
-        return 0
-    if view.state in _URGENCY:
-        return _URGENCY[view.state]
-    if view.health and is_unhealthy(view):
-        return 1
-    return 2 if view.finding else _ORDINARY
-
-
-def _matcher(word: str) -> Callable[[RankView], bool]:
+def _matches(ranks: RankColumns, word: str) -> Flags:
     """A number or a range selects ranks. Any other word is looked for in what a row says."""
     if span := _RANGE.fullmatch(word):
-        low, high = int(span[1]), int(span[2] or span[1])
-        return lambda view: low <= (view.initial_rank if view.rank is None else view.rank) <= high
+        labels = np.where(ranks.ranks < 0, ranks.initial_ranks, ranks.ranks)
+        return (int(span[1]) <= labels) & (labels <= int(span[2] or span[1]))
+    found = np.zeros(len(ranks), bool)
+    for words in (
+        ranks.hosts,
+        ranks.states,
+        ranks.findings,
+        ranks.groups,
+        ranks.slowest_sections,
+        ranks.gpu_names,
+    ):
+        found |= words.where(lambda text: word in text.lower())
+    return found
 
-    def mentions(view: RankView) -> bool:
-        gpu = view.gpu.name if view.gpu else None
-        texts = (view.host, view.state, view.finding, view.group, view.slowest_section, gpu)
-        return word in " ".join(filter(None, texts)).lower()
 
-    return mentions
-
-
-def _sorted(ranks: Sequence[RankView], sort: SortKey, reverse: bool) -> list[RankView]:
+def _sorted(ranks: RankColumns, sort: SortKey, reverse: bool) -> Ints:
     """The suspicious end comes first, and the unknown last in either direction."""
+    sign = -1 if reverse else 1
     if sort == "worst":
-        return worst_first(ranks)[:: -1 if reverse else 1]
+        return worst_places(ranks)[::sign]
     if sort == "host":
-        return sorted(ranks, key=lambda view: (len(view.host), view.host), reverse=reverse)
-    measure = _MEASURES[sort]
-    known = [view for view in ranks if measure(view) is not None]
-    known.sort(key=lambda view: measure(view) or 0, reverse=reverse != (sort in _HIGHEST_FIRST))
-    return known + [view for view in ranks if measure(view) is None]
+        hosts = ranks.hosts.distinct
+        order = sorted(range(len(hosts)), key=lambda code: (len(hosts[code]), hosts[code]))
+        return np.argsort(sign * np.argsort(order)[ranks.hosts.codes], kind="stable")
+    return np.argsort(sign * _MEASURES[sort](ranks), kind="stable")

@@ -5,6 +5,7 @@ Nothing is lost but the digits of the sections' times beyond a 32-bit float, as 
 
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated
 
@@ -57,6 +58,10 @@ class PackedTimings(Record, frozen=True, array_like=True):
     """Rows of `BATCH_FIELDS`, and of `STEP_FIELDS`."""
     seconds: bytes
     """Each step's `seconds` and then its `gpu_seconds`, as 32-bit floats."""
+
+    @property
+    def size(self) -> int:
+        return len(self.labels) + len(self.batches) + len(self.steps) + len(self.seconds)
 
 
 def pack(batches: Sequence[Timings]) -> PackedTimings:
@@ -117,6 +122,13 @@ def unpack(packed: PackedTimings) -> list[Timings]:
         return msgspec.convert(msgspec.to_builtins(batches), list[Timings])
     except (struct.error, IndexError, msgspec.ValidationError) as error:
         raise ValueError(f"damaged timings: {error}") from None
+
+
+def by_rank(ranks: Sequence[int], packed: PackedTimings) -> list[tuple[int, Timings]]:
+    """The batch of each rank but -1, or nothing if they are damaged."""
+    with suppress(ValueError):
+        return [pair for pair in zip(ranks, unpack(packed), strict=True) if pair[0] >= 0]
+    return []
 
 
 def parse_labels(labels: bytes) -> Labels:

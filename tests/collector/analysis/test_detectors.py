@@ -4,7 +4,7 @@ from nvres.wire.telemetry import Health
 from nvres.wire.views import Finding
 from nvres_collector.analysis.evidence import Evidence
 from nvres_collector.analysis.findings import detect
-from nvres_collector.analysis.intake import JobLayout
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.measurements import Measurements
 from tests.support.scenes import Scene
 

@@ -4,7 +4,7 @@ from nvres.wire.locations import Location
 from nvres.wire.memory import MemoryGrowth
 from nvres_collector.analysis.detectors import memory_growth
 from nvres_collector.analysis.evidence import Evidence
-from nvres_collector.analysis.intake import JobLayout
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.measurements import Measurements
 from tests.support.scenes import Scene, force
 

@@ -9,7 +9,7 @@ from nvres.wire.stalls import Pause, Stall, Stalls
 from nvres.wire.views import Finding
 from nvres_collector.analysis.detectors import stall
 from nvres_collector.analysis.evidence import Evidence
-from nvres_collector.analysis.intake import JobLayout
+from nvres_collector.analysis.job_layout import JobLayout
 from nvres_collector.analysis.measurements import Measurements
 from nvres_collector.analysis.stalls import without_echoes
 from nvres_collector.control.status import Hang

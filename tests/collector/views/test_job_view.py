@@ -18,7 +18,8 @@ from nvres.wire.operator import (
 )
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.scorer import RankScore, SectionTime
-from nvres_collector.views.frames import compose
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.frames import Composer
 from nvres_collector.views.history import History
 from tests.simulation.job import Job
 from tests.simulation.world import World
@@ -121,10 +122,11 @@ def test_replay_composes_the_same_frame_from_snapshots():
     scene, history = Scene(8, gpus=True), History()
     for happen in (scene.run, lambda: scene.slow(5), lambda: scene.crash(1, 4), scene.run):
         happen()
-        history.add(snapshot := scene.snapshot())
+        snapshot = scene.snapshot()
+        history.add(snapshot, ranks := RankColumns.of(snapshot.ranks))
     wanted = {"table": Selection(), "heat": "group", "rank": 5, "events": True, "event": 4}
     live = frame(scene, **wanted)
-    assert compose(snapshot, history, scene.job.events, Wanted(**wanted)) == live
+    assert Composer(snapshot, ranks).frame(history, scene.job.events, Wanted(**wanted)) == live
     assert live.table.rows[0].trend == bytes([100, 62, 62, 62])
     assert live.rank.history["temperature_c"] == (65, 89, 89, 89)
     assert "ValueError" in live.event.restart.traceback

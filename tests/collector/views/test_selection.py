@@ -1,7 +1,8 @@
 import pytest
 
 from nvres.wire.operator import Selection
-from nvres_collector.views.selection import select
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.selection import Selector
 from tests.support.scenes import Scene, force
 
 
@@ -11,7 +12,7 @@ def ranks():
     scene.scores |= {0: 0.97, 1: 0.96, 2: None, 3: 0.9}
     scene.slow(7, 0.8).slow(9, 0.5).fail_check(10)
     force(scene.members[5], out="lost")
-    return scene.snapshot().ranks
+    return Selector(RankColumns.of(scene.snapshot().ranks))
 
 
 @pytest.mark.parametrize(
@@ -35,9 +36,9 @@ def ranks():
     ],
 )
 def test_what_is_selected(ranks, selection, expected):
-    assert [row.rank.initial_rank for row in select(ranks, selection).rows] == expected
+    assert [row.rank.initial_rank for row in ranks.select(selection).rows] == expected
 
 
 def test_a_window_knows_its_place(ranks):
-    table = select(ranks, Selection(sort="rank", filter="6-11", count=2, follow=9))
+    table = ranks.select(Selection(sort="rank", filter="6-11", count=2, follow=9))
     assert (table.first, table.matching, table.total) == (2, 6, 12)

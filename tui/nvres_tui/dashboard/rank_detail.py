@@ -8,7 +8,7 @@ from textual.content import Content
 from nvres.wire.operator import Frame, RankDetail, Wanted
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.views import RankView, SectionView
-from nvres_collector.views.selection import is_unhealthy
+from nvres_collector.views.columns import is_unhealthy
 from nvres_tui.dashboard import text
 from nvres_tui.dashboard.stacks import stack_lines
 from nvres_tui.dashboard.text import (

@@ -18,7 +18,8 @@ from nvres.wire import limits
 from nvres.wire.operator import Frame, Row, Selection, SortKey, Table, Wanted
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import counted
-from nvres_collector.views.selection import select
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.selection import Selector
 from nvres_tui.dashboard import text
 from nvres_tui.dashboard.feed import ScreenState
 from nvres_tui.dashboard.text import BLANK, DIM, UNKNOWN, Styled, line, number, pad
@@ -171,12 +172,23 @@ class Cursor:
             self.unpin()
 
 
+class HeldTable:
+    """All rows as they were when the table was held still."""
+
+    def __init__(self, table: Table) -> None:
+        self._trends = {row.rank.initial_rank: row.trend for row in table.rows}
+        ranks = sorted((row.rank for row in table.rows), key=lambda view: view.initial_rank)
+        self._selector = Selector(RankColumns.of(ranks))
+
+    def select(self, selection: Selection) -> Table:
+        return self._selector.select(selection, self._trends.__getitem__)
+
+
 class RankTable(DrawnPanel):
     def __init__(self, state: ScreenState) -> None:
         super().__init__(state)
         self.selection = Selection()
-        self.held: Table | None = None
-        """While the table is held still, all rows as they were."""
+        self.held: HeldTable | None = None
         self._cursor = Cursor()
         self._columns: Layout = ()
 
@@ -206,7 +218,7 @@ class RankTable(DrawnPanel):
         self._select_held_rows()
 
     def hold(self, table: Table | None) -> None:
-        self.held = table
+        self.held = HeldTable(table) if table else None
         self._select_held_rows()
 
     def action_move(self, lines: int) -> None:
@@ -280,9 +292,7 @@ class RankTable(DrawnPanel):
     def _select_held_rows(self) -> None:
         """Does the collector's sorting and filtering, while the table is held still."""
         if self.held:
-            trends = {row.rank.initial_rank: row.trend for row in self.held.rows}
-            ranks = sorted((row.rank for row in self.held.rows), key=lambda v: v.initial_rank)
-            self._take(select(ranks, self._window(), trends.__getitem__))
+            self._take(self.held.select(self._window()))
 
     def _take(self, table: Table) -> None:
         before, top = self._cursor.index, self.scroll_offset.y

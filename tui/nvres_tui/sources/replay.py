@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from nvres.wire.operator import Frame, Wanted
 from nvres_collector.journal import Journal
-from nvres_collector.views.frames import compose
+from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.frames import Composer
 from nvres_collector.views.history import SAMPLES, History
 from nvres_tui.sources import Playback, Source
 
@@ -36,12 +37,13 @@ class Replay(Source):
         self._moved: float | None = None
         """The clock starts with the first frame."""
         self._index, self._snapshot, self._history = -1, self._last, History()
+        self._composer = Composer(self._last, RankColumns.of(()))
 
     def frame(self, wanted: Wanted) -> Frame:
         position = self._advance()
         self._show(max(bisect_right(self._times, position) - 1, 0))
         events = self._events[: bisect_right(self._event_times, position)]
-        return compose(self._snapshot, self._history, events, wanted)
+        return self._composer.frame(self._history, events, wanted)
 
     def playback(self) -> Playback:
         return self._playback
@@ -75,5 +77,7 @@ class Replay(Source):
             at = self._times[self._index + 1]
             recorded = self._last if at == self._last.time else self._journal.snapshot(at)
             self._snapshot = recorded or self._snapshot
-            self._history.add(self._snapshot)
+            ranks = RankColumns.of(self._snapshot.ranks)
+            self._composer = Composer(self._snapshot, ranks)
+            self._history.add(self._snapshot, ranks)
             self._index += 1

@@ -8,7 +8,7 @@ from nvres.wire.text import duration
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import GC, RECENT, StepProfile
 from nvres_collector.analysis.evidence import NO_RANK_AT_FAULT, Evidence, percent, shortage_of_cpu
-from nvres_collector.analysis.intake import typical_cpu_wait
+from nvres_collector.analysis.job_layout import typical_cpu_wait
 from nvres_collector.analysis.statistics import MAD_TO_SD, mean, median, spread_out, usual
 
 _VARIATION = {False: 0.045, True: 0.035}

@@ -17,7 +17,9 @@ class ProcessGroup:
         self._votes.update((number, vote) for vote in votes)
 
     def is_complete(self, number):
-        return self._joined[number] == self.size
+        if self._joined[number] < self.size:
+            return False
+        return len({rank.node.side for rank in self.ranks.values()}) == 1
 
     def has_vote(self, number, vote):
         """Whether any rank gave that vote with a collective, so that all act at the same step."""

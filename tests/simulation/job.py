@@ -26,7 +26,7 @@ class Job:
         self.ranks, self.nodes, self.returned = [], [], set()
         self.groups, self.runners = {}, {}
         """By generation: its process group, and the process of each active rank."""
-        self._stores, self._served, self._banned = [], {}, {}
+        self._stores, self._served, self._banned, self._late_joins = [], {}, {}, {}
         self.has_journal = True
         for host in range(hosts):
             self._add_node(host, each, hosts, launcher)
@@ -42,7 +42,7 @@ class Job:
             asked = Launcher(
                 each, address="here", node_timeout=8, hang_timeout=6, **launcher, **place
             )
-            self.nodes.append(Node(self, f"host{host}", asked))
+            self.nodes.append((self.world.node_type or Node)(self, f"host{host}", asked))
 
     def new_store(self, rank):
         self._stores.append(rank)
@@ -75,6 +75,18 @@ class Job:
                 "a store served two generations"
             )
         return group
+
+    def join(self, process, votes):
+        """A collective that all ranks begin after a later generation has is a second copy's."""
+        group, number = process.group, process.collectives
+        if process.generation < max(self.groups):
+            late = self._late_joins[group, number] = self._late_joins.get((group, number), 0) + 1
+            is_replaced = not set(group.ranks.values()) & set(
+                self.runners[max(self.groups)].values()
+            )
+            is_second = late == group.size and is_replaced and self.world.node_type
+            assert not is_second, "two halves of the job both train"
+        group.join(number, votes)
 
     def ban(self, request, generation):
         if not self.has_journal:
@@ -109,7 +121,8 @@ class Job:
             rank.alarms.clear()
 
     def check_journal(self):
-        self.world.replay()
+        states = self.world.replay()
+        assert len(states) == 1 or not self.world.node_type, "the run did not stay one run"
         told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}
         for rank in self.ranks:
             acked = rank.outbox.wrap(rank.status).acked
@@ -131,7 +144,7 @@ class Operator:
     def _ask(self):
         self._tries += 1
         if self.verdict is None and self._tries < 5:
-            if self._peer is None and self.world.collector:
+            if self._peer is None and self.world.is_listening():
                 self._peer = self.world.connect(self)
             self.world.to_collector(self._peer, Packet(self.request))
             self.world.after(1, self._ask)

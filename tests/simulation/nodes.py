@@ -11,6 +11,9 @@ from tests.simulation.world import Client
 
 
 class Node(Client):
+    side = 0
+    """Nodes on different sides of a partition share no collective."""
+
     def __init__(self, job, name, launcher=None):
         super().__init__(job.world, NodeHello(job=job.ref, host=name, node=name, launcher=launcher))
         self.job, self.leaving, self.ranks = job, False, {}
@@ -57,12 +60,14 @@ class Node(Client):
             return
         for incarnation in self._codes.keys() & self.supervisor.processes.keys():
             self._tell(Exited(incarnation, self._codes[incarnation]))
-        now = self.world.now
-        outage = None if self.connected else supervisor.Outage(now - self.alone_since, "it is away")
-        for action in self.supervisor.advance(now, outage):
+        for action in self.supervisor.advance(self.world.now, self.outage()):
             self._perform(action)
         if self.hello.launcher and self.supervisor.is_done:
             self.world.after(2, self.die)
+
+    def outage(self):
+        seconds = self.world.now - self.alone_since
+        return None if self.connected else supervisor.Outage(seconds, "it is away")
 
     def _perform(self, action):
         match action:

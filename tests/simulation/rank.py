@@ -249,7 +249,7 @@ class Rank(Client):
             votes = ["stop"] if self.job.is_done else []
             if self.protocol.is_save_wanted(self.generation):
                 votes.append("save")
-            self.group.join(self.collectives, votes)
+            self.job.join(self, votes)
 
     def _end_step(self):
         self.steps, self.moved_at = self.steps + 1, self.world.now

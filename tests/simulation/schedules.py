@@ -7,8 +7,10 @@ from functools import partial
 
 from nvres.inprocess import Compose
 from nvres.inprocess import rank_assignment as policies
+from tests.simulation import moving_schedules
 from tests.simulation.gpu_job import GpuJob
 from tests.simulation.job import Job
+from tests.simulation.moving import MovingWorld
 from tests.simulation.world import World
 
 _STORM_SECONDS = 10
@@ -46,11 +48,21 @@ def is_on_gpus(seed):
     return seed % 20 == 10 or seed % 10 in (1, 4, 6, 9)
 
 
+def is_moving(seed):
+    return seed % 10 in (3, 7) or seed % 20 == 9
+
+
 def _job(world, on_gpus):
     chance, kind = world.random, Job
     if on_gpus:
         shares, calls = chance.choice([0, 0.05, 0.2]), chance.choice([1, 1, 2])
         kind = partial(GpuJob, save_share=shares, calls=calls)
+    if isinstance(world, MovingWorld):
+        world.lost_answers = chance.choice([0, 0, 0.3])
+        wrapped = on_gpus or chance.random() < 0.7
+        return moving_schedules.new_job(
+            world, kind, assignment=_assignment(chance), wrapped=wrapped
+        )
     hosts, each = chance.choice([(2, 1), (1, 3), (2, 2), (3, 1)])
     if chance.random() < 0.6:
         return kind(world, hosts, each, _assignment(chance))
@@ -93,6 +105,9 @@ def _order(job):
 def _strike(job):
     world, chance = job.world, job.world.random
     if not (living := job.living()):
+        return
+    if isinstance(world, MovingWorld) and chance.random() < 0.6:
+        chance.choice(moving_schedules.strikes(job))()
         return
     rank = chance.choice(living)
     host = [rank.node, *rank.node.ranks.values()]
@@ -166,12 +181,14 @@ def _play_harmless(world, job):
 
 def play(seed, world=None):
     """Raises if a check fails. Returns how the job ended."""
-    world = world or World(seed)
+    world = world or (MovingWorld if is_moving(seed) else World)(seed)
     chance = world.random
     world.loss, world.repeats = chance.choice([0, 0.02, 0.15]), chance.choice([0, 0.2])
     world.delay = chance.choice([0.01, 0.3, 1])
     if seed % 10 == 0:
         return _play_harmless(world, GpuJob(world) if is_on_gpus(seed) else Job(world))
+    if seed % 50 == 3:
+        return moving_schedules.play_loss_of_first_node(world, wrapped=world.flip())
     job = _job(world, is_on_gpus(seed))
     moment = 0
     for _ in range(chance.randint(1, 7)):
@@ -191,6 +208,8 @@ def play(seed, world=None):
             break
         if not state and not job.living() and not any(node.alive for node in job.nodes):
             return "never heard of"
+        if why := isinstance(world, MovingWorld) and moving_schedules.why_it_cannot_go_on(job):
+            return why
         world.run(1)
     else:
         assert not state and not job.living(), "it neither runs nor ends"

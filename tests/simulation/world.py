@@ -25,6 +25,9 @@ class PlantedError(Exception):
 
 
 class World:
+    node_type = None
+    """That of nodes with a launcher, if it is not the usual one."""
+
     def __init__(self, seed, monitored=False):
         """`monitored` runs analysis and views too, in step with the core."""
         self.monitored = monitored
@@ -71,7 +74,7 @@ class World:
             action(*arguments)
             if until():
                 return True
-        self.now = end
+        self.now = max(self.now, end)
         return False
 
     @property
@@ -94,11 +97,25 @@ class World:
     def longest_silence(self, client):
         """The longest that one collector has gone without a word from it."""
         last = max(self._heard.get(client, client.born), self._listens_since)
-        return max(self._longest_silences.get(client, 0), self.now - last if self.collector else 0)
+        return max(
+            self._longest_silences.get(client, 0), self.now - last if self.is_listening() else 0
+        )
+
+    def is_listening(self):
+        return self.collector is not None
+
+    def note_heard(self, client):
+        if isinstance(client, Client):
+            self._longest_silences[client] = self.longest_silence(client)
+            self._heard[client] = self.now
+
+    def note_new_collector(self):
+        self._longest_silences = {client: self.longest_silence(client) for client in self.clients}
+        self._listens_since = self.now
 
     def start_collector(self):
         if self.collector is None:
-            self._listens_since = self.now
+            self.note_new_collector()
             self.collector = Collector(f"c{next(self._numbers)}", self.now, standalone=True)
             self.collector.guard, self.monitor = lambda: self, Monitor()
             self._encoders = defaultdict(StateEncoder)
@@ -133,9 +150,7 @@ class World:
 
     def _arrive(self, peer, packet):
         if self.collector and peer in self.peers:
-            if isinstance(client := self.peers[peer], Client):
-                self._longest_silences[client] = self.longest_silence(client)
-                self._heard[client] = self.now
+            self.note_heard(self.peers[peer])
             with self:
                 self.collector.receive(peer, packet, self.now, may_control=True)
             self._act()
@@ -199,13 +214,16 @@ class Client:
 
     def beat(self):
         if self.acts and not self.cut:
-            if self.peer is None and self.world.collector:
+            if self.peer is None and self.world.is_listening():
                 self.peer = self.world.connect(self)
             self.flush()
-            self.send(self.outbox.wrap(self.pulse() if self.connected else self.hello))
+            self.send(self.wrap_pulse() if self.connected else self.outbox.wrap(self.hello))
         if self.acts:
             self.think()
         return self.alive
+
+    def wrap_pulse(self):
+        return self.outbox.wrap(self.pulse())
 
     def post(self, event):
         self.outbox.add(event)

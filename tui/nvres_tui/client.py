@@ -1,20 +1,25 @@
 """The client with which commands and the dashboard ask a collector."""
 
 import time
+from contextlib import suppress
 from typing import TypeVar
 
 import zmq
 
 from nvres.wire import codec
 from nvres.wire.address import Address, until_resolved
+from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
+from nvres.wire.failover import Claim, StoreSpec
 from nvres.wire.keys import Keys, load_keys
 from nvres.wire.session import Refused
+from nvres.wire.shared_stores import open_store
 from nvres.wire.sockets import Dial
 
 ANSWER_SECONDS = 10.0
 _BACK_OFF_SECONDS = 1.0
 """The collector limits the requests in each second."""
+_STORE_SECONDS = 2.0
 _A = TypeVar("_A")
 
 
@@ -35,10 +40,15 @@ class Refusal(NvresError):
 
 
 class Client:
-    """Makes one request at a time, for one thread at a time. It reconnects by itself."""
+    """Makes one request at a time, for one thread at a time. It reconnects by itself.
 
-    def __init__(self, address: Address, keys: Keys | None = None) -> None:
-        self.address = address
+    Given the job's `store`, it also follows a collector that has moved to another host.
+    """
+
+    def __init__(
+        self, address: Address, keys: Keys | None = None, store: StoreSpec | None = None
+    ) -> None:
+        self.address, self._store = address, store
         self._keys = keys or load_keys()
         self._dial: Dial | None = None
 
@@ -59,6 +69,11 @@ class Client:
         while True:
             try:
                 answer = codec.decode_answer(self._exchange(frame, timeout, connect_timeout))
+            except (Unreachable, WrongKey):
+                self.close()
+                if not self._follow():
+                    raise
+                continue
             except BaseException:
                 self.close()  # Or the late answer would pass for the next one.
                 raise
@@ -78,6 +93,16 @@ class Client:
         if self._dial:
             self._dial.close()
             self._dial = None
+
+    def _follow(self) -> bool:
+        """Whether the store names a collector at another address."""
+        if spec := self._store:
+            look = BackgroundCall(lambda: Claim.newest(open_store(spec, self._keys)), "store")
+            with suppress(NvresError, TimeoutError):
+                if look.result(_STORE_SECONDS).collector not in ("", str(self.address)):
+                    self.address = Address.parse(look.result().collector)
+                    return True
+        return False
 
     def _connect(self, patience: float) -> Dial:
         """Any failure ends a connection, so a collector that has moved is looked up again."""

@@ -9,6 +9,7 @@ from nvres.wire import discovery
 from nvres.wire.address import Address
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError, UsageError
+from nvres.wire.failover import StoreSpec
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.views import ENDED_STATES, JobSummary
@@ -30,6 +31,10 @@ class LiveJob:
     address: Address
     summary: JobSummary
     may_restart: bool
+    store: StoreSpec | None = None
+
+    def client(self) -> Client:
+        return Client(self.address, store=self.store)
 
     @property
     def is_over(self) -> bool:
@@ -60,6 +65,8 @@ def survey(job: str | None = None) -> Survey:
     address = address or discovery.chosen()
     if address is None:
         discovery.prune()
+    else:
+        address = discovery.moved_from(address) or address
     addresses = {address} if address else {file.address for file in discovery.announced()}
     found = Survey(address=address)
     if addresses:
@@ -81,7 +88,9 @@ def _ask_all(addresses: set[Address], found: Survey) -> None:
         try:
             with Client(address, keys) as client:
                 answer = client.ask(ListJobs(), Jobs, *patience)
-            found.jobs.extend([LiveJob(address, job, answer.may_restart) for job in answer.jobs])
+            found.jobs.extend(
+                [LiveJob(address, job, answer.may_restart, answer.store) for job in answer.jobs]
+            )
         except NvresError as error:
             if named or not isinstance(error, Absent):
                 found.problems.append(error)

@@ -10,6 +10,7 @@ Until all have, it sends no order and its deadlines stand still.
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from nvres.wire.failover import (
     HEARTBEAT_SECONDS,
@@ -109,7 +110,8 @@ class Leadership:
     def finish(self) -> None:
         """Once the run has ended, its log is of no more use."""
         if self._published.has_ended and not self.is_superseded:
-            self._start(self._log.remove_all, "store").result(5 * _STORE_SECONDS)
+            with suppress(StoreError, TimeoutError):
+                self._start(self._log.remove_all, "store").result(5 * _STORE_SECONDS)
 
     @property
     def _job(self) -> Job | None:

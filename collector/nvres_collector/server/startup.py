@@ -12,17 +12,26 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from msgspec import msgpack
+
 from nvres.wire import discovery
 from nvres.wire.address import Address, until_resolved
+from nvres.wire.background import BackgroundCall
 from nvres.wire.discovery import home
 from nvres.wire.errors import NvresError
+from nvres.wire.failover import StoreSpec
 from nvres.wire.keys import load_keys
+from nvres.wire.shared_stores import open_store
+from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
+from nvres_collector.failover.leadership import Leadership
+from nvres_collector.failover.log import Handover
 from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.loop import EPOCH, Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
 from nvres_collector.server.peer_socket import PeerSocket
+from nvres_collector.server.takeover import Claimed, Superseded, recover
 
 _LINGER_SECONDS = 2.0
 _UNUSED_SECONDS = 30.0
@@ -59,9 +68,16 @@ def serve(bind: Address, metrics: Address | None = None) -> None:
 
 
 def serve_job(
-    listener: socket.socket, address: Address, key: str, backup: int | None, *, only: bool
+    listener: socket.socket,
+    address: Address,
+    key: str,
+    backup: int | None,
+    *,
+    only: bool,
+    store: StoreSpec | None = None,
+    claim: int = 1,
 ) -> None:
-    """Serve until the jobs are gone."""
+    """Serve until the jobs are gone, or until a collector with a later claim has taken over."""
     began = clock()
     name, only_key = secrets.token_hex(3), key if only else None
     core = Collector(name, began, standalone=False, only=only_key, epoch=EPOCH)
@@ -76,7 +92,12 @@ def serve_job(
         )
 
     kept = None if backup is None else Backup(backup)
-    _run(listener, address, key, core, backup=kept, is_done=is_done, greet=False)
+    core.store = store
+    claimed = Claimed(key, claim, open_store(store, load_keys()), str(address)) if store else None
+    with suppress(Superseded):
+        _run(
+            listener, address, key, core, backup=kept, claimed=claimed, is_done=is_done, greet=False
+        )
 
 
 def _run(
@@ -87,6 +108,7 @@ def _run(
     *,
     metrics_address: Address | None = None,
     backup: Backup | None = None,
+    claimed: Claimed | None = None,
     is_done: Callable[[], bool],
     greet: bool,
 ) -> None:
@@ -100,34 +122,39 @@ def _run(
 
             metrics = until_resolved(lambda: Metrics(metrics_address), _RESOLVE_SECONDS)
             stack.callback(metrics.close)
-        _recover(core, archive, backup)
-        stack.enter_context(_announced(name, address))
+        handover = recover(core, archive, backup, claimed, socket.gethostname())
+        stack.enter_context(_announced(name, address, claimed.number if claimed else 1))
         if greet:
             print(f"Listening on {address}. Give jobs NVRES_COLLECTOR={address}", flush=True)
         if metrics:
             print(f"Metrics are at http://{metrics.address}/metrics", flush=True)
         tune_interpreter()
-        monitor = stack.enter_context(closing(MonitorThread(archive.ledger, clock)))
-        loop = Loop(peer_socket, core, monitor, archive, backup, metrics)
+        monitor = stack.enter_context(closing(MonitorThread(_ledgers(archive, handover), clock)))
+        leadership = None
+        if claimed:
+            leadership = Leadership(core, name, claimed.number, claimed.store, BackgroundCall)
+        loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership)
         while not is_done():
             loop.turn()
+            if leadership and leadership.is_superseded:
+                raise Superseded
         loop.finish()
+        if leadership:
+            leadership.finish()
 
 
-def _recover(core: Collector, archive: Archive, backup: Backup | None) -> None:
-    found = {state.run: (state, events) for state, events in archive.recover()}
-    for state in backup.read() if backup else ():
-        journalled, events = found.get(state.run) or archive.look_up(state.run) or (state, [])
-        is_newest = state.serials.newest >= journalled.serials.newest
-        found[state.run] = state if is_newest else journalled, events
-    for state, events in found.values():
-        core.recover(state, events)
+def _ledgers(archive: Archive, handover: Handover | None) -> Callable[[str], Ledger]:
+    """The ledger from the store serves once. After that the archive has a newer one."""
+    stored = {handover.state.run: handover.ledger} if handover and handover.ledger else {}
+    return lambda run: (
+        msgpack.decode(stored.pop(run), type=Ledger) if run in stored else archive.ledger(run)
+    )
 
 
 @contextmanager
-def _announced(name: str, address: Address) -> Iterator[None]:
+def _announced(name: str, address: Address, claim: int) -> Iterator[None]:
     try:
-        discovery.announce(name, address, os.getpid())
+        discovery.announce(name, address, os.getpid(), claim)
     except (OSError, NvresError) as error:
         _log.warning("no connection file (%s); give commands the address %s", error, address)
     ended = threading.Event()
@@ -136,7 +163,7 @@ def _announced(name: str, address: Address) -> Iterator[None]:
         with suppress(NvresError):
             discovery.prune()
         while not ended.wait(_RENEW_SECONDS):
-            discovery.renew(name, address)
+            discovery.renew(name, address, claim)
 
     # On a thread, since the home's file system may hang.
     threading.Thread(target=keep_up, name="connection-file", daemon=True).start()

@@ -15,7 +15,9 @@ from signal import SIGKILL, SIGTERM
 from msgspec.structs import replace
 
 from nvres.agent import signals
+from nvres.agent.collector_host import CollectorHost
 from nvres.agent.snapshots import SnapshotServer
+from nvres.agent.succession import Following, Succession
 from nvres.agent.supervisor import (
     Action,
     AgentUpdate,
@@ -27,6 +29,7 @@ from nvres.agent.supervisor import (
     SchedulerSignalled,
     SendSignal,
     StartWorker,
+    StoreNews,
     Supervisor,
     Warn,
     WorkerSupervisor,
@@ -41,6 +44,7 @@ from nvres.wire import cgroups, limits, stacks
 from nvres.wire.address import Address, reserved_port
 from nvres.wire.background import BackgroundCall
 from nvres.wire.codec import FromCollector
+from nvres.wire.failover import Pin, PinSeen, seconds_between_questions
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import (
     Exited,
@@ -55,11 +59,12 @@ from nvres.wire.nodes import (
 )
 from nvres.wire.processes import ProcessHandle, is_running
 from nvres.wire.session import Notice
+from nvres.wire.shared_stores import open_store
 from nvres.wire.telemetry import Stack
 from nvres.wire.text import clip, plain_lines
 
 _TICK_SECONDS = 0.2
-_TICK_SECONDS_WHILE_ENDING = 0.05
+_URGENT_TICK_SECONDS = 0.05
 _FAREWELL_SECONDS = 2.0
 _LAUNCHER_SILENCE_SECONDS = 5.0
 _OOM_SAMPLES = 30
@@ -75,7 +80,7 @@ class Agent:
         self._signals = signals.SignalQueue([*signals.STOPPING, *signals.FORWARDED])
         self._link = Link(self, Relay(socket.socket(fileno=settings.listener), job_keys()))
         self._locator = Locator(settings.hello.job.key, settings.collector, revives=False)
-        self._received: deque[NodeOrder | Notice] = deque()
+        self._received: deque[NodeOrder | Notice | Pin] = deque()
         self._exits = ExitWatcher()
         self._port = MasterPort()
         name = snapshot_socket_name(settings.hello.node, settings.hello.run)
@@ -84,6 +89,9 @@ class Agent:
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
         self._launcher: Connection | None = None
         self._launcher_heard_at = time.monotonic()
+        self._host = CollectorHost(settings, self._link, self._locator)
+        self._succession: Succession | None = None
+        self._pins_seen: list[PinSeen] = []
         if settings.launcher_pipe is not None:
             self._join_launcher(Connection(settings.launcher_pipe))
 
@@ -95,6 +103,12 @@ class Agent:
         self._locator.revives = True
         if (backup := self._settings.collector_backup) is not None:
             locator.backups[self._locator.job_key] = backup
+        if (spec := self._settings.store) and (hello := self._settings.hello).launcher:
+            store = open_store(spec, job_keys())
+            self._succession = Succession(hello, saved.following, store, BackgroundCall, self._host)
+            self._locator.store = spec
+            self._link.quiet_seconds = seconds_between_questions(hello.launcher)
+            self._host.follow(saved.following.claim)
 
     def run(self) -> None:
         self._link.outbox.take_over(time.monotonic(), self._supervisor.order)
@@ -106,9 +120,12 @@ class Agent:
                 break
             sources = [self._signals.fileno(), *self._exits.descriptors()]
             sources += [self._launcher.fileno()] if self._launcher else []
-            is_ending = bool(self._supervisor.terminations)
-            wait(sources, _TICK_SECONDS_WHILE_ENDING if is_ending else _TICK_SECONDS)
+            is_seeking = self._succession and self._link.seconds_unanswered() > _TICK_SECONDS
+            is_urgent = self._supervisor.terminations or is_seeking
+            wait(sources, _URGENT_TICK_SECONDS if is_urgent else _TICK_SECONDS)
         self._link.close(max(0.0, _FAREWELL_SECONDS - self._link.seconds_alone()))
+        if self._succession:
+            self._host.close()
 
     def _turn(self) -> None:
         supervisor, now = self._supervisor, time.monotonic()
@@ -121,8 +138,12 @@ class Agent:
         while self._received:
             if isinstance(message := self._received.popleft(), Notice):
                 self._perform(Warn(message.text))
+            elif isinstance(message, Pin):
+                self._pin(message)
             else:
                 supervisor.handle(message, now)
+        if self._succession:
+            self._seek_successor(self._succession, now)
         # A launcher knows more of an exit than we can see, but it may be suspended.
         watched = supervisor.overdue(now) if self._launcher else supervisor.processes
         for exited in self._exits.find(watched):
@@ -131,8 +152,22 @@ class Agent:
         actions = supervisor.advance(now, self._outage())
         for action in actions:
             self._perform(action)
-        if actions or from_launcher is not None or supervisor.is_done:
+        if actions or self._pins_seen or from_launcher is not None or supervisor.is_done:
             self._update_launcher(len(from_launcher or ()), actions)
+        while self._pins_seen:  # Only now would the next agent keep the promise.
+            self._link.offer(self._pins_seen.pop(0))
+
+    def _pin(self, pin: Pin) -> None:
+        if self._succession and self._succession.accept(pin):
+            self._pins_seen.append(PinSeen(self._settings.hello.node, pin))
+
+    def _seek_successor(self, succession: Succession, now: float) -> None:
+        link, supervisor = self._link, self._supervisor
+        assert isinstance(supervisor, WorkerSupervisor)
+        may_claim = bool(link.welcome) and not (link.hopeless or supervisor.outcome)
+        succession.advance(now, link.seconds_unanswered(), may_claim=may_claim)
+        if link.welcome and (heartbeat := succession.heartbeat):
+            supervisor.handle(StoreNews(succession.is_given_up, heartbeat.final_outcome), now)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -162,20 +197,31 @@ class Agent:
     def _update_launcher(self, events_handled: int, actions: list[Action]) -> None:
         if self._launcher and isinstance(self._supervisor, WorkerSupervisor):
             start = tuple(action.worker for action in actions if isinstance(action, StartWorker))
-            update = AgentUpdate(self._supervisor, self._link.welcome, events_handled, start)
+            following = self._succession.following if self._succession else Following()
+            update = AgentUpdate(
+                self._supervisor, self._link.welcome, events_handled, start, following
+            )
             with suppress(OSError):  # The next turn notices that it is gone.
                 self._launcher.send(update)
 
     def _outage(self) -> Outage | None:
         link, launcher = self._link, self._settings.hello.launcher
-        if link.connected:
+        is_cut_off = self._succession and self._succession.job_goes_on and not link.hopeless
+        if link.connected or (is_cut_off and link.welcome):
             return None
         problem, has_ended = link.problem, False
         if launcher and launcher.first_rank is None and not link.welcome:
             problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
-            store = self._settings.rendezvous_store
-            has_ended = store is not None and link.seconds_alone() > 0.5 and _is_gone(store)
-        return Outage(float("inf") if link.hopeless else link.seconds_alone(), problem, has_ended)
+            has_ended = link.seconds_alone() > 0.5 and self._has_job_ended()
+        seconds = float("inf") if link.hopeless else link.seconds_alone()
+        return Outage(seconds, problem, has_ended, may_move=self._succession is not None)
+
+    def _has_job_ended(self) -> bool:
+        """For a node that came late. etcd outlives a job, so there it may be a new one's node."""
+        if self._succession and self._settings.store and self._settings.store.kind == "home":
+            return bool(self._succession.heartbeat and self._succession.heartbeat.has_ended)
+        store = self._settings.rendezvous_store
+        return store is not None and _is_gone(store)
 
     # What the link asks of its owner, on the link's thread.
 
@@ -189,7 +235,7 @@ class Agent:
         return None if self._launcher and is_silent else NodePulse()
 
     def receive(self, message: FromCollector) -> None:
-        if isinstance(message, NodeOrder | Notice):
+        if isinstance(message, NodeOrder | Notice | Pin):
             self._received.append(message)
             self._signals.wake()
         elif isinstance(message, OutsideStacksWanted):

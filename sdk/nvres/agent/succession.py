@@ -64,6 +64,10 @@ class Succession:
         self._won_at: list[float] = []
 
     @property
+    def is_claiming(self) -> bool:
+        return self._attempt is not None
+
+    @property
     def is_given_up(self) -> bool:
         return self.heartbeat is not None and self._node in self.heartbeat.given_up
 
@@ -75,8 +79,9 @@ class Succession:
     def accept(self, pin: Pin) -> bool:
         """Whether to confirm it. The launcher must be told first."""
         last = self.following.pin
-        if self._attempt or pin.claim != self.following.claim.number:
+        if self.is_claiming or pin.claim != self.following.claim.number:
             return False
+        self._starting_until = 0  # Each collector begins by sending one.
         if last is None or pin.version > last.version:
             self.following = replace(self.following, pin=pin)
         return self.following.pin == pin
@@ -99,9 +104,6 @@ class Succession:
                 self.heartbeat, self._missed, self._doubts = None, 0, 0
             if may_claim and self._is_time_to_claim(now):
                 self._begin_attempt()
-
-    def note_welcome(self) -> None:
-        self._starting_until = 0
 
     def _read(self, now: float, is_starting: bool) -> tuple[Claim, Heartbeat | None]:
         claim = Claim.newest(self._store)

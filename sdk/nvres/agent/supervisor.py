@@ -1,11 +1,13 @@
 """The agent's decisions. Orders, exits, signals and the time go in, and actions come out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from signal import Signals
 
 from msgspec.structs import replace
 
+from nvres.agent.succession import Following
 from nvres.wire import limits
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
 from nvres.wire.session import Welcome
@@ -21,6 +23,7 @@ _IDLE_SECONDS = 10.0
 _HOLDING_SECONDS = 1800.0
 _SECONDS_TO_REPORT_SUCCESS = 3.0
 _LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
+_CUT_OFF = "this node is cut off, and the job has gone on without it; it waits to become a spare"
 
 
 # Events. Besides these, there are the collector's `NodeOrder` and a process's `Exited`.
@@ -63,6 +66,14 @@ class SchedulerSignalled:
 
 
 @dataclass(frozen=True)
+class StoreNews:
+    """What the job's store shows to a node that has no answer from the collector."""
+
+    is_given_up: bool
+    outcome: Outcome | None
+
+
+@dataclass(frozen=True)
 class Outage:
     """The agent has no collector."""
 
@@ -70,6 +81,8 @@ class Outage:
     problem: str
     job_has_ended: bool = False
     """This node came late, and the others have left."""
+    may_move: bool = False
+    """Another node may be about to start a collector."""
 
 
 # Actions. Besides these, `Exited` and `Leaving` are to be sent to the collector.
@@ -105,7 +118,7 @@ LauncherEvent = (
     | LauncherFailed
     | SchedulerSignalled
 )
-Event = NodeOrder | LauncherEvent | LauncherKilled
+Event = NodeOrder | LauncherEvent | LauncherKilled | StoreNews
 Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
 
 
@@ -219,6 +232,9 @@ class WorkerSupervisor(Supervisor):
                 self.order = event
                 listed = {*event.ending, *(worker.incarnation for worker in event.workers)}
                 self._exits = {n: exited for n, exited in self._exits.items() if n in listed}
+                self._kill(self._running.keys() - listed, now)
+            case StoreNews():
+                self._follow_store(event, now)
             case ForkServerReady():
                 self._can_start = True
             case WorkerStarted(incarnation, pid, born):
@@ -272,6 +288,18 @@ class WorkerSupervisor(Supervisor):
             if worker.local_rank not in taken and worker.incarnation not in self._gone:
                 self._running[worker.incarnation] = worker
                 self._actions.append(StartWorker(worker))
+
+    def _follow_store(self, news: StoreNews, now: float) -> None:
+        if news.is_given_up:
+            self.order = replace(self.order, workers=(), ending=(), notice=_CUT_OFF)
+            self._kill(self._running, now)
+        if news.outcome and not self.order.outcome:
+            self.order = replace(self.order, outcome=news.outcome)
+
+    def _kill(self, given_up: Iterable[int], now: float) -> None:
+        """Others have their ranks by now, so they get no time to save over those ranks' work."""
+        for incarnation in given_up:
+            self.terminations.setdefault(incarnation, Termination(now, begun=True)).kill_at = now
 
     def _end_all_but(self, wanted: tuple[Worker, ...], kill_at: float) -> None:
         for incarnation in self._running.keys() - {worker.incarnation for worker in wanted}:
@@ -333,7 +361,7 @@ class WorkerSupervisor(Supervisor):
         if not failed:
             waited = outage.seconds >= min(patience, _SECONDS_TO_REPORT_SUCCESS)
             return Outcome(True) if waited and len(ended) == len(ranks) else None
-        if outage.seconds < patience:
+        if outage.seconds < max(patience, outage.may_move * _LEAST_SECONDS_TO_FIND_COLLECTOR):
             return None
         first = min(failed, key=lambda exited: exited.secondary)
         alike = [ranks[e.incarnation] for e in failed if e.in_words() == first.in_words()]
@@ -358,3 +386,4 @@ class AgentUpdate:
     """With it, a new agent rejoins the same run, and can start a dead collector again."""
     events_handled: int = 0
     start: tuple[Worker, ...] = ()
+    following: Following = Following()  # noqa: RUF009

@@ -50,6 +50,8 @@ class AgentProcess:
             self._listener.fileno(),
             collector_backup=locator.backups.get(hello.job.key),
             rendezvous_store=rendezvous.store_if_late,
+            store=rendezvous.job_store,
+            successor_port=options.collector.port if options.collector else 0,
         )
         self._saved = AgentUpdate(WorkerSupervisor(hello.host, hello.launcher, options.stopping))
         self._unhandled: list[LauncherEvent] = []

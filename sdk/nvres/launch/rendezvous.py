@@ -1,13 +1,15 @@
 """The one rendezvous, at which every node learns where the collector is.
 
 The first node closes it afterwards. That turns away late and spare nodes, which then read the
-same address from the back end's store.
+same address from the back end's store, or from the shared home once that store's host is lost.
 """
 
 import secrets
 import socket
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 from torch.distributed.elastic.rendezvous import (
@@ -20,17 +22,25 @@ from torch.distributed.elastic.utils.store import barrier
 from torch.distributed.launcher.api import LaunchConfig
 
 from nvres import descriptors
+from nvres.launch import job_store
 from nvres.launch.options import Options
 from nvres.link.locator import Locator
 from nvres.log import log
+from nvres.rank import identity
 from nvres.rank.faults import summarize
 from nvres.torch_private.elastic import ElasticAgent, Round
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
+from nvres.wire.failover import StoreSpec
 
 _JOB_ADDRESS = "nvres/job-address"
-_HOSTED = "nvres/hosted"
+_HOSTED, _JOB_KEY, _NO_STORE = "nvres/hosted", "nvres/job-key", "nvres/no-store"
+_SINGLE_POINT = (
+    "this node is a single point of failure, since the nodes have no store in common (%s). To let "
+    "the job outlive it, set NVRES_HOME to a folder that all nodes share, or use --rdzv-backend "
+    "etcd-v2, or run `nvres collector` on another machine and set NVRES_COLLECTOR to it"
+)
 
 
 class JobAddress(msgspec.Struct, frozen=True):
@@ -40,6 +50,7 @@ class JobAddress(msgspec.Struct, frozen=True):
     collector: str
     at_endpoint: bool = False
     """The first node knows no name by which others reach it, but each has one in its endpoint."""
+    can_move: bool = False
 
     def collector_for(self, config: LaunchConfig) -> Address:
         address, host = Address.parse(self.collector), endpoint_host(config)
@@ -53,6 +64,8 @@ class Rendezvous:
     elastic_agent: ElasticAgent
     job_key: str
     collector: Address
+    job_store: StoreSpec | None
+    """Given if the collector can move."""
     address: str
     """The name by which other nodes reach this one."""
     round: Round | None
@@ -90,40 +103,95 @@ def join_rendezvous(options: Options) -> Rendezvous:
 
 def _join(options: Options) -> Rendezvous:
     config = options.elastic
-    agent = ElasticAgent(config, options.program.target)
-    lasting_key = f"{_JOB_ADDRESS}/{config.run_id}"
-    try:
-        joined: Round | None = agent.join_round()
-    except (RendezvousClosedError, RendezvousGracefulExitError):
-        if agent.lasting_store is None or not agent.lasting_store.check([lasting_key]):
-            raise NvresError(
-                f"the rendezvous {config.run_id!r} is closed; choose another --rdzv-id"
-            ) from None
-        joined, text, first = None, agent.lasting_store.get(lasting_key), False
+    joined, first = None, False
+    if job := _running_job(config):
+        # Its rendezvous may be gone, and a static one connects to nothing until it is asked to.
+        idle = replace(config, rdzv_backend="static", rdzv_configs={"rank": 0})
+        idle.rdzv_endpoint = "localhost:1"
+        agent = ElasticAgent(idle, options.program.target)
     else:
-        assert joined is not None
-        returning = joined.store.check([_JOB_ADDRESS])  # A static rendezvous never closes.
-        hosts_store = _hosts(agent.lasting_store)
-        first = not returning and _is_first(joined, hosts_store)
-        if first:
-            text = msgspec.json.encode(_start_collector(options, hosts_store))
-            if agent.lasting_store is not None:
-                agent.lasting_store.set(lasting_key, text)
-            joined.store.set(_JOB_ADDRESS, text)
-        text = joined.store.get(_JOB_ADDRESS)
-        agent.handler.shutdown()
-        joined = None if returning else joined
-    job = msgspec.json.decode(text, type=JobAddress)
+        agent = ElasticAgent(config, options.program.target)
+        job, joined, first = _meet(agent, options)
+    spec = job_store.spec_for(config, job.job_key) if job.can_move else None
+    if spec and not joined and (problem := job_store.why_unusable(spec)):
+        log.warning(
+            "this node will be lost if the collector moves, as it has no store: %s", problem
+        )
+        spec = None
+    if spec and spec.kind == "home":
+        pointer = partial(job_store.leave_pointer, _meeting(config), msgspec.json.encode(job))
+        BackgroundCall(pointer, "home")
     static_master = config.rdzv_backend == "static" and config.rdzv_configs["rank"] == 0
     return Rendezvous(
         elastic_agent=agent,
         job_key=job.job_key,
         collector=options.collector or job.collector_for(config),
+        job_store=spec,
         address=endpoint_host(config) if static_master else _own_address(config),
         round=joined,
         is_first=first,
         ended_at=time.monotonic(),
     )
+
+
+def _running_job(config: LaunchConfig) -> JobAddress | None:
+    """The job that has met at this endpoint, if it goes on. Its first node may be this one."""
+    if config.max_nodes == 1 or not (pointer := job_store.find_pointer(_meeting(config))):
+        return None
+    with suppress(msgspec.DecodeError):
+        job = msgspec.json.decode(pointer, type=JobAddress)
+        return job if job_store.is_running(job_store.spec_for(config, job.job_key)) else None
+    return None
+
+
+def _meeting(config: LaunchConfig) -> str:
+    host, port = parse_rendezvous_endpoint(config.rdzv_endpoint, default_port=0)
+    host = socket.gethostname() if is_local_name(host) else host
+    return identity.digest(config.rdzv_backend, host, port, config.run_id)
+
+
+def _meet(agent: ElasticAgent, options: Options) -> tuple[JobAddress, Round | None, bool]:
+    """Returns this node's round unless it came late, and whether it has started the collector."""
+    config = options.elastic
+    lasting_key = f"{_JOB_ADDRESS}/{config.run_id}"
+    try:
+        joined = agent.join_round()
+    except (RendezvousClosedError, RendezvousGracefulExitError):
+        if agent.lasting_store is None or not agent.lasting_store.check([lasting_key]):
+            raise NvresError(
+                f"the rendezvous {config.run_id!r} is closed; choose another --rdzv-id"
+            ) from None
+        return (
+            msgspec.json.decode(agent.lasting_store.get(lasting_key), type=JobAddress),
+            None,
+            False,
+        )
+    returning = joined.store.check([_JOB_ADDRESS])  # A static rendezvous never closes.
+    hosts_store = _hosts(agent.lasting_store)
+    first = not returning and _is_first(joined, hosts_store)
+    job_key, spec = secrets.token_hex(10), None
+    if not returning and config.max_nodes > 1:
+        spec = _agree_on_store(config, joined, job_key if first else None)
+    if first:
+        text = msgspec.json.encode(_start_collector(options, hosts_store, job_key, spec))
+        if agent.lasting_store is not None:
+            agent.lasting_store.set(lasting_key, text)
+        joined.store.set(_JOB_ADDRESS, text)
+    job = msgspec.json.decode(joined.store.get(_JOB_ADDRESS), type=JobAddress)
+    agent.handler.shutdown()
+    return job, None if returning else joined, first
+
+
+def _agree_on_store(config: LaunchConfig, joined: Round, new_key: str | None) -> StoreSpec | str:
+    """The first node has the key and sets the store up. It gets that, or why some node lacks it."""
+    job_key = new_key or joined.store.get(_JOB_KEY).decode()
+    spec = job_store.spec_for(config, job_key)
+    if problem := job_store.why_unusable(spec, set_up=bool(new_key)):
+        joined.store.set(_NO_STORE, f"on {identity.host_name()}, {problem}")
+    if new_key:
+        joined.store.set(_JOB_KEY, job_key)
+    barrier(joined.store, joined.size, "nvres/looked")
+    return joined.store.get(_NO_STORE).decode() if joined.store.check([_NO_STORE]) else spec
 
 
 def _is_first(joined: Round, hosts_store: bool) -> bool:
@@ -139,19 +207,24 @@ def _hosts(store: object) -> bool:
     return port is not None and descriptors.listens_on(port)
 
 
-def _start_collector(options: Options, hosts_store: bool) -> JobAddress:
-    config, job_key = options.elastic, secrets.token_hex(10)
+def _start_collector(
+    options: Options, hosts_store: bool, job_key: str, store: StoreSpec | str | None
+) -> JobAddress:
+    config, spec = options.elastic, store if isinstance(store, StoreSpec) else None
     host = endpoint_host(config) if hosts_store else _own_address(config)
     is_nameless = hosts_store and is_local_name(host) and config.max_nodes > 1
     if is_nameless:
         host = config.local_addr or _all_addresses()
     static_and_alone = config.rdzv_backend == "static" and config.max_nodes == 1
     single_node = static_and_alone or Address(host, 0).is_loopback
-    locator = Locator(job_key, options.collector, host, single_node)
-    if options.collector:
-        return JobAddress(job_key, str(until_resolved(locator.find, options.node_timeout)))
-    address = until_resolved(locator.start, options.node_timeout)
-    return JobAddress(job_key, str(address), is_nameless and not config.local_addr)
+    locator = Locator(job_key, options.collector, host, single_node, store=spec)
+    address = until_resolved(
+        locator.find if options.collector else locator.start, options.node_timeout
+    )
+    if locator.has_started_one and isinstance(store, str):
+        log.warning(_SINGLE_POINT, store)
+    at_endpoint = is_nameless and not (config.local_addr or options.collector)
+    return JobAddress(job_key, str(address), at_endpoint, bool(spec) and locator.has_started_one)
 
 
 def endpoint_host(config: LaunchConfig) -> str:

@@ -144,7 +144,9 @@ def renew(name: str, address: Address, claim: int = 1) -> None:
     """Rewrite this process's file, to show that it lives or to replace a deleted or older one."""
     with suppress(OSError, NvresError):
         found = look_up(name)
-        is_due = found is None or found.claim < claim or _is_own(found, address)
+        is_due = (
+            not found or found.claim < claim or found.is_alive is False or _is_own(found, address)
+        )
         if is_due and _path(name).parent.exists():
             announce(name, address, os.getpid(), claim)
 

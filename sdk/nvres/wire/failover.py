@@ -103,6 +103,10 @@ class Heartbeat(Record, frozen=True):
     outcome: Outcome | None = None
     has_ended: bool = False
 
+    @property
+    def final_outcome(self) -> Outcome | None:
+        return self.outcome if self.has_ended else None
+
     def write(self, store: Store, claim: int) -> None:
         store.put(f"heartbeat-{claim}", msgspec.json.encode(self))
 

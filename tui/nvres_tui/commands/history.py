@@ -14,7 +14,7 @@ from nvres.wire.operator import Events, GetEvents
 from nvres.wire.text import counted, fold_stack
 from nvres.wire.views import ENDED_STATES, Event, JobSummary, RunState
 from nvres_collector.journal import RunRecord, recorded_runs
-from nvres_tui.client import Client, Refusal, Unreachable
+from nvres_tui.client import Refusal, Unreachable
 from nvres_tui.commands import job_argument, json_option
 from nvres_tui.commands.runs import RunReader, find_run
 from nvres_tui.live_jobs import survey
@@ -116,7 +116,7 @@ def _timeline(run: RunReader, follow: bool) -> Iterator[Event]:
     if run.live is None:
         return
     answered_at = time.monotonic()
-    with Client(run.live.address) as client:
+    with run.live.client() as client:
         while True:
             try:
                 latest = client.ask(GetEvents(run.live.summary.run, last), Events).events

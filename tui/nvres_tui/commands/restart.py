@@ -90,7 +90,7 @@ def restart(
         exclude_hosts=tuple(clip(host, limits.NAME_CHARS) for host in hosts),
         reason=clip(reason, limits.LINE_CHARS),
     )
-    with Client(live.address) as client:
+    with live.client() as client:
         if not yes:
             request = _confirmed(request, _current_snapshot(client, live), live)
         verdict = client.ask(request, Verdict)

@@ -11,7 +11,6 @@ from nvres.wire.operator import GetSnapshot, SnapshotAnswer
 from nvres.wire.views import Snapshot
 from nvres_collector.journal import Journal, JournalError, RunRecord, layout, recorded_runs
 from nvres_tui import client, live_jobs
-from nvres_tui.client import Client
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.output import local_time, print_note
 
@@ -42,7 +41,7 @@ class RunReader:
     def snapshot(self) -> Snapshot:
         if self.live:
             try:
-                with Client(self.live.address) as connection:
+                with self.live.client() as connection:
                     request = GetSnapshot(self.live.summary.run)
                     return connection.ask(request, SnapshotAnswer).snapshot
             except (client.Unreachable, client.Refusal):

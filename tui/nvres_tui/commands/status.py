@@ -12,7 +12,6 @@ from nvres.wire.operator import GetSnapshot, GetStacks, SnapshotAnswer, Stacks
 from nvres.wire.text import fold_stack, name_ranks
 from nvres.wire.views import ENDED_STATES, Finding, StackGroup
 from nvres_collector.journal import layout, recorded_runs
-from nvres_tui.client import Client
 from nvres_tui.commands import job_argument, json_option, positive_seconds
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob, pick_job
@@ -94,7 +93,7 @@ def stacks(job: str | None, as_json: bool, wait: float) -> None:
     if live.is_over:
         raise NvresError(f"{name} has ended; `nvres events {run} --details` has its tracebacks")
     deadline = time.monotonic() + wait
-    with Client(live.address) as client:
+    with live.client() as client:
         groups = client.ask(GetStacks(run, refresh=True), Stacks).groups
         while any(group.text is None for group in groups) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

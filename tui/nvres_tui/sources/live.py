@@ -6,7 +6,6 @@ import socket
 from nvres.wire import limits, operator
 from nvres.wire.operator import Frame, Wanted
 from nvres.wire.text import clip
-from nvres_tui.client import Client
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.sources import Source
 
@@ -16,7 +15,7 @@ _FRAME_SECONDS = 5.0
 class LiveSource(Source):
     def __init__(self, job: LiveJob, *, readonly: bool = False) -> None:
         self._run = job.summary.run
-        self._client = Client(job.address)
+        self._client = job.client()
         if readonly:
             self.read_only = "the dashboard was started with --readonly"
         elif not job.may_restart:

@@ -37,13 +37,13 @@ class Replay(Source):
         self._moved: float | None = None
         """The clock starts with the first frame."""
         self._index, self._snapshot, self._history = -1, self._last, History()
-        self._composer = Composer(self._last, RankColumns.of(()))
+        self._composer = Composer(RankColumns.of(()))
 
     def frame(self, wanted: Wanted) -> Frame:
         position = self._advance()
         self._show(max(bisect_right(self._times, position) - 1, 0))
         events = self._events[: bisect_right(self._event_times, position)]
-        return self._composer.frame(self._history, events, wanted)
+        return self._composer.frame(self._snapshot, self._history, events, wanted)
 
     def playback(self) -> Playback:
         return self._playback
@@ -78,6 +78,6 @@ class Replay(Source):
             recorded = self._last if at == self._last.time else self._journal.snapshot(at)
             self._snapshot = recorded or self._snapshot
             ranks = RankColumns.of(self._snapshot.ranks)
-            self._composer = Composer(self._snapshot, ranks)
+            self._composer = Composer(ranks)
             self._history.add(self._snapshot, ranks)
             self._index += 1

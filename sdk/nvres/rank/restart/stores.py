@@ -37,8 +37,11 @@ def hosts_for_port(collector: Endpoint) -> tuple[str, str]:
     """The address to listen on, and the host to give other ranks in a `StoreAddress`."""
     own = _own_address(collector)
     anywhere = "::" if ":" in own else "0.0.0.0"
-    beside_collector = own == collector.numeric.host or Address(own, 0).is_loopback
-    return own if collector.address.is_loopback else anywhere, "" if beside_collector else own
+    told = own
+    if own == collector.numeric.host or Address(own, 0).is_loopback:
+        # Only the first collector's host may be known to each node by another name.
+        told = collector.address.host if collector.first_host else ""
+    return own if collector.address.is_loopback else anywhere, told
 
 
 def _own_address(collector: Endpoint) -> str:
@@ -49,4 +52,4 @@ def _own_address(collector: Endpoint) -> str:
 
 
 def locate_store(store: StoreAddress, collector: Endpoint) -> Address:
-    return Address(store.host or collector.numeric.host, store.port)
+    return Address(store.host or collector.first_host or collector.numeric.host, store.port)

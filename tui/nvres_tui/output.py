@@ -19,7 +19,7 @@ from nvres_collector.views.selection import worst_first
 
 UNKNOWN = "-"
 
-_MOST_RANKS = 32
+MOST_RANKS = 32
 _MOST_RESTARTS = 5
 _STACK_LINES = 8
 _RANK_COLUMNS = "RANK HOST PID STATE STEP SCORE SLOWEST WAIT GPU NOTE"
@@ -72,14 +72,14 @@ def local_time(seconds: float) -> str:
         return UNKNOWN
 
 
-def snapshot_lines(snapshot: Snapshot, is_live: bool) -> list[str]:
+def snapshot_lines(snapshot: Snapshot, is_live: bool, ranks_left_out: int = 0) -> list[str]:
     lines = _snapshot_header(snapshot, is_live)
     found = [line for finding in snapshot.findings for line in finding_lines(finding)]
     lines += ["", *findings_section(found, snapshot.scored, snapshot.notes)]
     if snapshot.ranks:
-        rows = [_rank_row(view) for view in worst_first(snapshot.ranks)[:_MOST_RANKS]]
+        rows = [_rank_row(view) for view in worst_first(snapshot.ranks)[:MOST_RANKS]]
         lines += ["", *table(_RANK_COLUMNS.split(), rows)]
-    if (count := len(snapshot.ranks)) > _MOST_RANKS:
+    if (count := len(snapshot.ranks) + ranks_left_out) > MOST_RANKS:
         lines.append(f"These are the worst of {count} ranks; `nvres status --json` has all.")
     if snapshot.restarts:
         lines += ["", *restart_lines(snapshot.restarts[-_MOST_RESTARTS:], snapshot.restart_count)]

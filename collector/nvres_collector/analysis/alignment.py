@@ -11,7 +11,7 @@ from nvres_collector.analysis.statistics import Flags, Floats, Ints, places_amon
 
 _PATIENCE = 3
 """A step waits for its peers until its own rank has sent this many more batches."""
-_MOST_VALUES = 1 << 22
+_MOST_VALUES = 1 << 23
 _SERIES_SHIFT = 54
 
 
@@ -49,7 +49,9 @@ class Aligner:
             (table.series + 1) << _SERIES_SHIFT | table.step, return_inverse=True
         )
         distinct = np.unique(key_of * ranks + table.column, return_index=True)[1]
+        pause()
         table, key_of = table.rows(distinct), key_of[distinct]
+        pause()
 
         sent = buffer.batches[table.column] - table.batch
         overdue = final | (sent >= _PATIENCE) & (table.arrived < buffer.passes)
@@ -69,7 +71,7 @@ class Aligner:
         if not (matched.any() or unmatched.any()):
             return None
         pause()
-        return _block(table, key_of, matched, unmatched, ranks)
+        return _block(table, key_of, matched, unmatched, ranks, pause)
 
 
 def _passed_by_all(keys: Ints, complete: Flags) -> Flags:
@@ -82,7 +84,12 @@ def _passed_by_all(keys: Ints, complete: Flags) -> Flags:
 
 
 def _block(
-    table: StepRows, key_of: Ints, matched: Flags, unmatched: Flags, ranks: int
+    table: StepRows,
+    key_of: Ints,
+    matched: Flags,
+    unmatched: Flags,
+    ranks: int,
+    pause: Callable[[], None],
 ) -> StepBlock:
     """Spreads each series, and each drifted rank's part of it, evenly over the block's steps."""
     place, count = np.zeros((2, len(table)), np.intp)
@@ -98,12 +105,15 @@ def _block(
     sections = table.seconds.shape[1]
     steps = min(steps, max(1, _MOST_VALUES // (ranks * (sections + 3))))
 
+    pause()
     chosen = np.flatnonzero(matched | unmatched)
     table, row = table.rows(chosen), place[chosen] * steps // count[chosen]
     block = StepBlock(unknown(steps, sections, ranks), *unknown(3, steps, ranks))
     for section, seconds in enumerate(table.seconds.T):
+        pause()
         ran = seconds == seconds
         block.seconds[row[ran], section, table.column[ran]] = seconds[ran]
+    pause()
     block.wall[row, table.column] = table.wall
     block.work[row, table.column] = table.work
     block.gc[row, table.column] = table.gc

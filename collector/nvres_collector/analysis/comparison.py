@@ -1,5 +1,6 @@
 """Compares each rank with its peers and with its own past, and the job with its own past."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, exp, log
@@ -96,7 +97,9 @@ class SampleBlock:
     has_units: bool
 
 
-def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlock:
+def compare(
+    block: StepBlock, layout: JobLayout, peers: PeerGroups, pause: Callable[[], None]
+) -> SampleBlock:
     """Compares each rank with its peers, step by step."""
     seconds = block.seconds
     work_places, input_places = layout.places("work"), layout.places("input")
@@ -114,6 +117,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
     peer_data = peers.others(data) if input_places else data
     peer_busy = zeroed(peer_work) + zeroed(peer_data)
 
+    pause()
     timed = _total(seconds)
     wall = np.where(block.wall > 0, block.wall, np.nan)
     working = _total(seconds[:, work_places])
@@ -134,6 +138,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
     straggling = zeroed(slowest - np.fmax.reduce(typical_busy, -1))
     job_units = np.nan_to_num(mean(units, -1), nan=1) if isinstance(units, np.ndarray) else 1.0
 
+    pause()
     fold = _Fold(block, step, layout.mostly_on_gpu)
     gaps = {WORK: fold.gap(work, peer_work, peer_work)}
     if input_places:
@@ -147,6 +152,7 @@ def compare(block: StepBlock, layout: JobLayout, peers: PeerGroups) -> SampleBlo
         peer_untimed = peers.others(untimed / share)
         gaps[UNTIMED] = fold.gap(untimed / share, peer_untimed, peer_busy + peer_untimed)
 
+    pause()
     last = fold.starts
     return SampleBlock(
         gaps=gaps,

@@ -34,6 +34,7 @@ def detect(evidence: Evidence, hooks: AnalysisHooks = NO_HOOKS) -> tuple[Finding
     """The urgent kinds come first, and then the costliest."""
     found: list[Finding] = []
     for detector in DETECTORS.values():
+        hooks.pause()
         with hooks.guard():
             found += detector(evidence)
     found = without_echoes(found)

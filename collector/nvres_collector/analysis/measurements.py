@@ -107,7 +107,8 @@ class Measurements:
         self._name_culprits()
 
     def observe(self, block: StepBlock, pause: Callable[[], None] = lambda: None) -> None:
-        samples = compare(block, self._layout, self._peers)
+        samples = compare(block, self._layout, self._peers, pause)
+        pause()
         self._notice_circumstances(samples)
         self.knows_steps = not np.isnan(block.wall).all()
         self.knows_clock = not (block.wall == UNMEASURED).any() or any(
@@ -121,6 +122,7 @@ class Measurements:
             pause()
             gaps = samples.gaps.get(aspect, unknown(len(samples.step), ranks))
             self._tracker(aspect).update(gaps, self._peers, has_peers)
+        pause()
         own = self.baseline.update(samples.per_unit, self.is_culprit)
         if not has_peers.all() or OWN_PAST in self.outliers:
             gaps = np.minimum(own, own - self._everyone.others(own))

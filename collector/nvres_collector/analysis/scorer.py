@@ -1,6 +1,6 @@
 """Scores a job's ranks and runs the detectors, as the job goes or over a recorded run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -35,6 +35,7 @@ Batch = tuple[int, int, Timings]
 """A generation, an active rank, and what that rank sent."""
 
 _MOST_FINDINGS = 100
+_RANKS_AT_ONCE = 16_384
 _VERSIONS_KEPT = 64
 _ROUNDS_SINGLY = 128
 """A recording's first rounds are scored one by one, and later ones together, to save time."""
@@ -121,7 +122,9 @@ class Scorer:
         """Evaluate with all that control knows of the ranks."""
         self._buffer.read_waiting()
         gpus = {}
-        for each in job.ranks:
+        for place, each in enumerate(job.ranks, 1):
+            if not place % _RANKS_AT_ONCE:
+                self._hooks.pause()
             if each.rank is None:
                 continue
             scored = self._layout.by_rank.get(each.rank)
@@ -152,7 +155,8 @@ class Scorer:
                 measured.observe(block, pause)
             if block or has_moved:
                 pause()
-                ranks = _score_ranks(measured)
+                ranks = _score_ranks(measured, pause)
+                pause()
                 notes = tuple(_notes(measured, layout, ranks))
                 self._scores = replace(self._scores, ranks=ranks, notes=notes)
             pause()
@@ -183,9 +187,11 @@ class Scorer:
         return tuple(part for part in parts if (part.seconds, part.peer_seconds) != (None, None))
 
 
-def _score_ranks(measured: Measurements) -> dict[int, RankScore]:
+def _score_ranks(measured: Measurements, pause: Callable[[], None]) -> dict[int, RankScore]:
     profile = measured.profile
-    ranks, scores = profile.ranks, _scores(measured)
+    ranks, own = profile.ranks, profile.own
+    pause()
+    scores = _scores(measured)
     reasons: list[str | None] = [None] * len(ranks)
     if _hides_waits(measured):
         reasons = [None if np.isnan(score) else _HIDDEN for score in scores]
@@ -196,7 +202,7 @@ def _score_ranks(measured: Measurements) -> dict[int, RankScore]:
     for column in np.flatnonzero(np.isnan(scores)).tolist():
         reasons[column] = reasons[column] or _why_unscored(ranks[column], profile)
 
-    own = profile.own
+    pause()
     places = profile.places("work", "input")
     least = _NEGLIGIBLE * zeroed(profile.working)
     losses = np.vstack([least, zeroed(own - profile.theirs)[places]])
@@ -205,6 +211,7 @@ def _score_ranks(measured: Measurements) -> dict[int, RankScore]:
     waiting = profile.total("wait", own) / usual(profile.window.step)
     waiting[~has_timings | (not profile.has_waits)] = np.nan
     clocks = np.where([scored.on_gpu for scored in ranks], "gpu", "cpu").astype(object)
+    pause()
     scores_by_rank = map(
         RankScore,
         _listed(scores),

@@ -135,6 +135,8 @@ class ViewRequest(Struct, frozen=True):
     status: JobStatus
     refusals: dict[Choice, str] | None = None
     """Why each kind of restart would be refused, if the request asks for that."""
+    lacks_ranks: bool = False
+    """A large job's ranks take long to list, so the last that were given out are to be shown."""
 
 
 class RunForgotten(Struct, frozen=True):

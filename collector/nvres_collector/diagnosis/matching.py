@@ -3,10 +3,11 @@
 Each operation and each group's member is looked at a few times, so the cost is linear.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from nvres.wire import limits
 from nvres.wire.hangs import Group, Operation, Recording, unpack_ranks
 
 _SAME_SIZE = frozenset({"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"})
@@ -15,6 +16,8 @@ _ROOTED = frozenset({"broadcast", "broadcast_oop", "reduce", "reduce_oop", "gath
 """Some ranks can finish these before others have begun."""
 _FURTHEST_AHEAD = 1000
 """A group's count that is further from its peers' is one of sends and receives."""
+_MOST_ROLL_CALLS = 2 * limits.OPERATIONS
+"""Who is missing is asked only of a group's earliest open collectives, which hold up the rest."""
 _OTHER_END = {"send": "recv", "recv": "send"}
 
 _GroupKey = tuple[str, Hashable]
@@ -46,6 +49,7 @@ class Matching:
         self._calls: dict[tuple[_GroupKey, int], dict[int, Operation]] = defaultdict(dict)
         self._current: dict[int, list[Operation]] = {}
         self._members: dict[_GroupKey, list[int]] = {}
+        self._roll_calls: Counter[_GroupKey] = Counter()
         self._index()
         for (key, number), calls in sorted(self._calls.items(), key=lambda item: item[0][1]):
             self._match(key, number, calls)
@@ -92,7 +96,9 @@ class Matching:
         first = calls[unfinished[0]]
         if not (inside or first.on_gpu):
             return
-        others = [m for m in self._members.get(key, ()) if m not in calls]
+        self._roll_calls[key] += 1
+        members = self._members.get(key, ()) if self._roll_calls[key] <= _MOST_ROLL_CALLS else ()
+        others = [m for m in members if m not in calls]
         unknown = [member for member in others if member not in self._recordings]
         known = [member for member in others if member in self._recordings]
         absent = [member for member in known if not self._has_passed(member, key, number)]
@@ -100,7 +106,8 @@ class Matching:
         missing = [*absent, *(rank for rank in unfinished if rank not in inside)]
         # Several ranks may well be left in it by one that died, and so left no recording.
         are_few = len(unfinished) <= (1 if unknown else finished)
-        if first.on_gpu and first.name not in _ROOTED and finished and are_few and not absent:
+        has_all = not absent and self._roll_calls[key] <= _MOST_ROLL_CALLS
+        if first.on_gpu and first.name not in _ROOTED and finished and are_few and has_all:
             for rank in unfinished:
                 if rank in inside or rank not in self.overtaken:
                     self.overtaken[rank] = Wait(calls[rank], label, [rank])

@@ -12,6 +12,8 @@ from nvres.wire.telemetry import GpuReading, Health
 from nvres.wire.views import RankState, RankView
 from nvres_collector.analysis.statistics import Flags, Floats, Ints
 
+GPU_FIGURES = ("temperature_c", "sm_clock_mhz", "power_w")
+
 
 class Process(Protocol):
     @property
@@ -88,6 +90,23 @@ class RankColumns:
 
     def __len__(self) -> int:
         return len(self._processes)
+
+    def prepare(self, pause: Callable[[], None]) -> None:
+        """Makes the columns that every viewer needs, so that none has to wait for them."""
+        for name in (
+            "initial_ranks",
+            "ranks",
+            "wait_shares",
+            "is_unhealthy",
+            "clocks",
+            "hosts",
+            "findings",
+        ):
+            pause()
+            getattr(self, name)
+        for name in GPU_FIGURES if self.has_gpus else ():
+            pause()
+            self.reading(name)
 
     def place_of(self, initial_rank: int) -> int | None:
         places = np.flatnonzero(self.initial_ranks == initial_rank)

@@ -36,16 +36,17 @@ _STATES = {
 
 
 class Composer:
-    """Makes any number of frames of one moment. It reads `ranks`, and not the snapshot's."""
+    """Makes any number of frames of the same ranks. It ignores those in a snapshot."""
 
-    def __init__(self, snapshot: Snapshot, ranks: RankColumns) -> None:
-        self._snapshot, self._ranks, self._selector = snapshot, ranks, Selector(ranks)
+    def __init__(self, ranks: RankColumns) -> None:
+        self._ranks, self._selector = ranks, Selector(ranks)
         self._heat_maps: dict[Grouping, HeatMap] = {}
 
-    def frame(self, history: History, events: Sequence[Event], wanted: Wanted) -> Frame:
+    def frame(
+        self, snapshot: Snapshot, history: History, events: Sequence[Event], wanted: Wanted
+    ) -> Frame:
         """`history` and `events` are those up to the snapshot's time."""
-        snapshot, ranks = self._snapshot, self._ranks
-        findings = snapshot.findings[:_MOST_FINDINGS]
+        ranks, findings = self._ranks, snapshot.findings[:_MOST_FINDINGS]
         return Frame(
             job=replace(
                 snapshot,
@@ -61,7 +62,7 @@ class Composer:
             loss=tuple(history.loss),
             table=self._selector.select(wanted.table, history.trend) if wanted.table else None,
             heat=self._heat_map(wanted.heat) if wanted.heat else None,
-            rank=None if wanted.rank is None else self._rank_detail(history, wanted.rank),
+            rank=None if wanted.rank is None else self._rank_detail(snapshot, history, wanted.rank),
             stacks=snapshot.stacks if wanted.stacks else None,
             events=_headlines(events) if wanted.events else None,
             event=None if wanted.event is None else _event_detail(snapshot, events, wanted.event),
@@ -73,8 +74,10 @@ class Composer:
         blamed = (view.initial_rank for view in map(ranks.view, places) if view.finding)
         return next(blamed, None)
 
-    def _rank_detail(self, history: History, initial_rank: int) -> RankDetail | None:
-        ranks, stacks = self._ranks, self._snapshot.stacks
+    def _rank_detail(
+        self, snapshot: Snapshot, history: History, initial_rank: int
+    ) -> RankDetail | None:
+        ranks, stacks = self._ranks, snapshot.stacks
         if (place := ranks.place_of(initial_rank)) is None:
             return None
         view, hosts = ranks.view(place), ranks.hosts.codes

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from nvres.wire.operator import Cell, Series
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.statistics import Floats
-from nvres_collector.views.columns import RankColumns
+from nvres_collector.views.columns import GPU_FIGURES, RankColumns
 
 SAMPLES = 120
 _TREND_SAMPLES = 24
-_GPU_FIGURES = ("temperature_c", "sm_clock_mhz", "power_w")
-_FIGURES = ("score", "wait_share", *_GPU_FIGURES)
+_FIGURES = ("score", "wait_share", *GPU_FIGURES)
 _LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -39,7 +38,7 @@ class History:
             self.loss.append(None if is_hung else job.loss)
         figures = [ranks.scores, ranks.wait_shares]
         if ranks.has_gpus:
-            figures += map(ranks.reading, _GPU_FIGURES)
+            figures += map(ranks.reading, GPU_FIGURES)
         sample = np.full(
             (len(figures), ranks.initial_ranks.max(initial=-1) + 1), np.nan, np.float16
         )

@@ -206,3 +206,14 @@ def test_without_recordings_the_network_is_not_blamed():
 def test_a_retry_loop_in_a_data_set_is_the_loaders():
     finding = beside_waiting_peers(outside(2, "loading", **RAISED))
     assert (finding.reason, "KeyError" in finding.summary) == ("loader", True)
+
+
+def test_ranks_that_are_each_in_another_collective_take_linear_work():
+    def missing_in_all(size):
+        world = (replace(WORLD, members=pack_ranks(range(size))),)
+        waiting = (inside(n, replace(REDUCE, number=6 + n), world) for n in range(1, size))
+        diagnosis = diagnose([outside(0, groups=world), *waiting])
+        assert [state.rank for state in diagnosis.culprits] == [0]
+        return sum(len(wait.missing) for wait in diagnosis.matching.waits)
+
+    assert missing_in_all(800) < 2.1 * missing_in_all(400)

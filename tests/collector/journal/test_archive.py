@@ -10,12 +10,15 @@ from contextlib import closing
 import pytest
 
 from nvres.wire.address import Address
+from nvres.wire.packed_timings import pack
+from nvres.wire.telemetry import Step, Timings
 from nvres_collector.control.state import SaveEvent, SaveSnapshot, SaveState, Send
-from nvres_collector.control.status import RankTimings
+from nvres_collector.control.status import HostTimings, RankTimings
 from nvres_collector.journal import Archive, Journal, layout, recorded_runs, writer
 from nvres_collector.journal.archive import Retention
 from nvres_collector.journal.writer import is_kept
 from tests.support.journals import ADDRESS, event, record, snapshot, state, timings
+from tests.support.scenes import force
 from tests.support.waiting import until
 from tests.support.zygote import ROOT
 
@@ -86,6 +89,39 @@ def test_recovery_takes_only_unfinished_runs_of_this_port_and_host(archive):
     assert [job.run for job, _ in archive.recover()] == ["ours"]
     with closing(Archive(Address(ADDRESS.host, 2))) as neighbour:
         assert neighbour.recover() == []
+
+
+def test_merged_timings_read_back_in_order_among_a_ranks_own():
+    a, b, c = (Timings((("f", "work"),), (Step(n, (0.123,), 0.2),)) for n in range(3))
+    more = [
+        HostTimings("llama-1", 0, (3, -1, 2), pack([a, b, c]), 0),
+        RankTimings("llama-1", 0, 1, b),
+        HostTimings("llama-1", 0, (0, 1), pack([a]), 0),
+        HostTimings("llama-1", 1, (0,), pack([c]), 0),
+    ]
+    with Journal(record(state(), more=more)) as journal:
+        assert list(journal.batches()) == [(0, 3, a), (0, 2, c), (0, 1, b), (1, 0, c)]
+
+
+@pytest.mark.parametrize("is_let_go", [False, True])
+def test_a_collector_that_was_succeeded_changes_nothing_when_it_wakes(is_let_go, home):
+    def in_term(term, **fields):
+        job = state(**fields)
+        force(job.serials, term=term)
+        return SaveState(job)
+
+    with closing(Archive(ADDRESS)) as old:
+        old.apply([in_term(1)])
+        with closing(Archive(Address(ADDRESS.host, 2))) as new:
+            new.apply([in_term(2), SaveEvent("llama-1", event(1)), SaveSnapshot(snapshot(1), b"2")])
+        old.apply([in_term(1, ended=is_let_go), SaveEvent("llama-1", event(1, text="stale"))])
+        if is_let_go:
+            until(lambda: len(list((home / "journals").iterdir())) == 1)
+        old.apply([SaveSnapshot(snapshot(2), b"1"), RankTimings("llama-1", 0, 0, timings(0))])
+    with Journal(layout.path_of("llama-1")) as journal:
+        assert (journal.record().port, journal.record().ended) == (2, False)
+        assert (journal.encoded_ledger(), journal.snapshot()) == (b"2", snapshot(1))
+        assert (list(journal.events()), list(journal.batches())) == ([event(1)], [])
 
 
 def test_everything_reads_back_and_an_ended_run_is_one_private_file(archive, home):

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from nvres.wire import batches, codec
 from nvres.wire.address import Address
 from nvres.wire.keys import load_keys
-from nvres.wire.operator import GetSnapshot, Jobs, ListJobs, RestartRequest, Verdict
+from nvres.wire.operator import GetFrame, GetSnapshot, Jobs, ListJobs, RestartRequest, Verdict
+from nvres.wire.packed_timings import pack
 from nvres.wire.sockets import ServerSocket
 from nvres_collector.analysis.detectors import DETECTORS
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import REQUEST_FAILED, Collector
 from nvres_collector.control.state import SaveSnapshot, SaveState, Send
-from nvres_collector.control.status import RankTimings, ViewRequest
+from nvres_collector.control.status import Conclusions, HostTimings, RankTimings, ViewRequest
 from nvres_collector.journal import Archive, Journal, layout
 from nvres_collector.monitor import Monitor
 from nvres_collector.server import monitor_thread
@@ -114,6 +115,29 @@ def test_the_backlog_is_bounded_and_drops_viewers_first_and_a_runs_end_last(monk
     assert sum(isinstance(each, SaveSnapshot) for each in results) == 1
     assert isinstance(last, SaveSnapshot)
     assert (last.snapshot.state, last.snapshot.step_seconds) == ("finished", pytest.approx(0.1))
+
+
+def test_a_hosts_timings_count_by_their_size(monkeypatch):
+    monkeypatch.setattr(monitor_thread, "BACKLOG", 100)
+    detector, status = BadDetector(monkeypatch, "blocks"), Scene().run().status()
+    with closing(MonitorThread(lambda run: Ledger(), clock)) as monitor:
+        monitor.submit([status])
+        assert detector.entered.wait(30)
+        large = HostTimings("run-1", 0, range(4), pack([timings(0, 64)] * 4), 0)
+        monitor.submit([large] * 20)
+        assert (monitor.backlog, monitor.problems["analysis_behind"]) == (5 + 9 * 10, 11)
+        detector.released.set()
+
+
+def test_a_frame_is_answered_in_the_middle_of_an_analysis(monkeypatch):
+    detector, status = BadDetector(monkeypatch, "blocks"), Scene().run().status()
+    with closing(MonitorThread(lambda run: Ledger(), clock)) as monitor:
+        monitor.submit([status])
+        assert detector.entered.wait(30)
+        monitor.submit([ViewRequest(b"viewer", GetFrame("run-1"), status)])
+        detector.released.set()
+        monitor.finish()
+        assert [type(each) for each in monitor.take()] == [Send, Conclusions, SaveSnapshot]
 
 
 def test_a_view_that_raises_is_refused(monkeypatch):

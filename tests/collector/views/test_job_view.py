@@ -11,6 +11,7 @@ from nvres.wire.operator import (
     Cell,
     GetEvents,
     GetFrame,
+    GetSnapshot,
     GetStacks,
     RestartRequest,
     Selection,
@@ -18,6 +19,7 @@ from nvres.wire.operator import (
 )
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.scorer import RankScore, SectionTime
+from nvres_collector.control.status import ViewRequest
 from nvres_collector.views.columns import RankColumns
 from nvres_collector.views.frames import Composer
 from nvres_collector.views.history import History
@@ -126,7 +128,7 @@ def test_replay_composes_the_same_frame_from_snapshots():
         history.add(snapshot, ranks := RankColumns.of(snapshot.ranks))
     wanted = {"table": Selection(), "heat": "group", "rank": 5, "events": True, "event": 4}
     live = frame(scene, **wanted)
-    assert Composer(snapshot, ranks).frame(history, scene.job.events, Wanted(**wanted)) == live
+    assert Composer(ranks).frame(snapshot, history, scene.job.events, Wanted(**wanted)) == live
     assert live.table.rows[0].trend == bytes([100, 62, 62, 62])
     assert live.rank.history["temperature_c"] == (65, 89, 89, 89)
     assert "ValueError" in live.event.restart.traceback
@@ -184,3 +186,19 @@ def test_a_request_out_of_bounds_is_malformed(selection):
     packet = codec.Packet(GetFrame("run-1", Wanted(table=selection)))
     with pytest.raises(codec.WireError):
         codec.decode_packet(codec.encode(packet))
+
+
+def test_a_snapshot_of_the_worst_says_how_many_it_leaves_out():
+    scene = Scene(40).run().slow(33).slow(7, 0.8)
+    answer = scene.answer(GetSnapshot("run-1", worst=3))
+    assert [view.rank for view in answer.snapshot.ranks] == [0, 7, 33]
+    assert (answer.ranks_left_out, answer.snapshot.alive) == (37, 40)
+
+
+def test_a_status_without_ranks_is_shown_with_the_last_that_were_analysed():
+    scene = Scene(8).run().slow(5)
+    status = replace(scene.status(), ranks=(), state="restarting")
+    request = GetFrame("run-1", Wanted(table=Selection()))
+    shown = scene.view.answer(ViewRequest(b"", request, status, lacks_ranks=True)).frame
+    assert (shown.job.state, shown.table.total) == ("restarting", 8)
+    assert shown.table.rows[0].rank.rank == 5

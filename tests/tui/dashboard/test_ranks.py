@@ -1,3 +1,4 @@
+from nvres_tui.dashboard import rank_table
 from tests.support.dashboard import viewing
 from tests.support.scenes import Scene, SceneSource
 
@@ -62,6 +63,19 @@ async def test_without_gpus_their_columns_and_orders_are_gone():
         await viewer.sees("by wait")
         await viewer.press("s")
         await viewer.sees("worst first")
+
+
+async def test_a_large_table_is_paused_round_the_cursor(monkeypatch):
+    monkeypatch.setattr(rank_table, "_MOST_HELD_ROWS", 60)
+    async with viewing(SceneSource(Scene(200).run())) as viewer:
+        await viewer.on_rank(0)
+        await viewer.press("end")
+        await viewer.on_rank(199)
+        await viewer.press("space")
+        await viewer.sees("PAUSED · 60 of 200 ranks")
+        await viewer.on_rank(199)
+        await viewer.press("home")
+        await viewer.on_rank(140)
 
 
 async def test_a_paused_table_holds_still_and_can_be_explored_while_the_header_stays_live():

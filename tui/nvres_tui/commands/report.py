@@ -71,7 +71,7 @@ def report(job: str | None, as_json: bool, as_csv: bool) -> None:
         record = journal.record()
         is_recording = run.live and not record.ended
         # This uses the collector's clock, since this host's may differ or have been set.
-        if is_recording and run.snapshot().time - record.updated > _STALLED_SECONDS:
+        if is_recording and run.answer(worst=0).snapshot.time - record.updated > _STALLED_SECONDS:
             stop = local_time(record.updated)
             print_note(f"the journal stops at {stop}; see why in the collector's log")
         if as_csv:

@@ -183,7 +183,7 @@ class _RestartFollower:
         while True:
             try:
                 if whole:
-                    return self._client.ask(GetSnapshot(run), SnapshotAnswer).snapshot
+                    return self._client.ask(GetSnapshot(run, worst=0), SnapshotAnswer).snapshot
                 return _current_snapshot(self._client, self._live)
             except (Unreachable, Refusal) as error:
                 if (recorded := RunReader(None, layout.path_of(run))).has_ended():

@@ -39,17 +39,21 @@ class RunReader:
         return False
 
     def snapshot(self) -> Snapshot:
+        return self.answer().snapshot
+
+    def answer(self, worst: int | None = None) -> SnapshotAnswer:
+        """A live job's snapshot has only so many of its `worst` ranks."""
         if self.live:
             try:
                 with self.live.client() as connection:
-                    request = GetSnapshot(self.live.summary.run)
-                    return connection.ask(request, SnapshotAnswer).snapshot
+                    request = GetSnapshot(self.live.summary.run, worst)
+                    return connection.ask(request, SnapshotAnswer)
             except (client.Unreachable, client.Refusal):
                 if not self.has_ended():
                     raise
                 self.live = None
         with self.journal() as journal:
-            return journal.last_snapshot()
+            return SnapshotAnswer(journal.last_snapshot())
 
 
 def find_run(job: str | None) -> RunReader:

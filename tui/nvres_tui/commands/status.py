@@ -15,7 +15,14 @@ from nvres_collector.journal import layout, recorded_runs
 from nvres_tui.commands import job_argument, json_option, positive_seconds
 from nvres_tui.commands.runs import find_run
 from nvres_tui.live_jobs import NoJob, pick_job
-from nvres_tui.output import finding_lines, indented, print_json, print_lines, snapshot_lines
+from nvres_tui.output import (
+    MOST_RANKS,
+    finding_lines,
+    indented,
+    print_json,
+    print_lines,
+    snapshot_lines,
+)
 
 _POLL_SECONDS = 0.1
 
@@ -68,12 +75,13 @@ def status(job: str | None, as_json: bool) -> None:
 
 def _print_status(job: str | None, as_json: bool = False) -> None:
     run = find_run(job)
-    snapshot = run.snapshot()
+    answer = run.answer(worst=None if as_json else MOST_RANKS)
+    snapshot = answer.snapshot
     is_live = run.live is not None and snapshot.state not in ENDED_STATES
     if as_json:
         print_json(msgspec.structs.asdict(snapshot) | {"live": is_live})
     else:
-        print_lines(snapshot_lines(snapshot, is_live))
+        print_lines(snapshot_lines(snapshot, is_live, answer.ranks_left_out))
 
 
 @click.command()
@@ -98,7 +106,7 @@ def stacks(job: str | None, as_json: bool, wait: float) -> None:
         while any(group.text is None for group in groups) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             groups = client.ask(GetStacks(run), Stacks).groups
-        findings = client.ask(GetSnapshot(run), SnapshotAnswer).snapshot.findings
+        findings = client.ask(GetSnapshot(run, worst=0), SnapshotAnswer).snapshot.findings
     hangs = [finding for finding in findings if finding.kind == "hang"]
     if not groups:
         raise NvresError(f"no rank of {name} is running yet; try again in a moment")

@@ -25,7 +25,7 @@ _EXIT_SECONDS = 0.25
 """How long a call that is stuck may delay quitting."""
 _HURRIED_FRAMES = 10
 _BURST_FRAMES = 5
-_RANKS_PER_SECOND = 80_000
+_RANKS_PER_SECOND = 2_000_000
 """A frame costs the collector time for each rank, so this limits what a held key can ask for."""
 
 

@@ -28,6 +28,8 @@ from nvres_tui.dashboard.widgets import CURSOR, DrawnPanel
 _ROOM_FOR_EXTRAS = 110
 """A narrower table leaves out the columns of importance 0, so that the others can be wider."""
 
+_MOST_HELD_ROWS = 4096
+
 _Cell = Callable[[Row, int], Styled | list[Styled]]
 
 
@@ -173,15 +175,18 @@ class Cursor:
 
 
 class HeldTable:
-    """All rows as they were when the table was held still."""
+    """The rows as they were when the table was held still."""
 
     def __init__(self, table: Table) -> None:
+        self._total = table.total
         self._trends = {row.rank.initial_rank: row.trend for row in table.rows}
         ranks = sorted((row.rank for row in table.rows), key=lambda view: view.initial_rank)
         self._selector = Selector(RankColumns.of(ranks))
 
     def select(self, selection: Selection) -> Table:
-        return self._selector.select(selection, self._trends.__getitem__)
+        return replace(
+            self._selector.select(selection, self._trends.__getitem__), total=self._total
+        )
 
 
 class RankTable(DrawnPanel):
@@ -216,6 +221,12 @@ class RankTable(DrawnPanel):
         self.selection = selection
         self._cursor.unpin()
         self._select_held_rows()
+
+    def rows_to_hold(self) -> Selection:
+        """All of them, or in a large job those round the cursor."""
+        if self.total <= _MOST_HELD_ROWS:
+            return Selection(count=_MOST_HELD_ROWS)
+        return replace(self.selection, count=_MOST_HELD_ROWS, follow=self.cursor_rank())
 
     def hold(self, table: Table | None) -> None:
         self.held = HeldTable(table) if table else None

@@ -13,7 +13,6 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Input, TabbedContent, TabPane
 
-from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Frame, Selection, Wanted
 from nvres.wire.text import plain
@@ -157,8 +156,8 @@ class JobScreen(Screen[None], inherit_bindings=False):
         if self._table.held:
             self._table.hold(None)
         else:
-            every_row = Wanted(table=Selection(count=limits.RANKS))
-            self._feed.call(lambda source: source.frame(every_row).table, self._table.hold)
+            wanted = Wanted(table=self._table.rows_to_hold())
+            self._feed.call(lambda source: source.frame(wanted).table, self._table.hold)
 
     def action_ask_for_stacks(self) -> None:
         initial_rank = self.state.selected_rank if self.view == "rank" else None

@@ -2,12 +2,9 @@
 
 import time
 
-from msgspec.structs import replace
-
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import GetSnapshot, RestartRequest, SnapshotAnswer, Verdict
 from nvres.wire.views import Snapshot
-from nvres_collector.views.selection import worst_first
 from nvres_tui.demo.processes import Demo
 from nvres_tui.output import print_lines, snapshot_lines
 
@@ -79,9 +76,8 @@ def run_headless(demo: Demo, seconds: float) -> None:
         checklist.see(job)
         time.sleep(_POLL_SECONDS)
 
-    snapshot = demo.client.ask(GetSnapshot(demo.run), SnapshotAnswer, 60).snapshot
-    worst = tuple(worst_first(snapshot.ranks)[:_MOST_RANKS])
-    print_lines(["", *snapshot_lines(replace(snapshot, ranks=worst), is_live=True)])
+    snapshot = demo.client.ask(GetSnapshot(demo.run, _MOST_RANKS), SnapshotAnswer, 60).snapshot
+    print_lines(["", *snapshot_lines(snapshot, is_live=True)])
     if failure := checklist.failure:
         if last_lines := demo.output.splitlines()[-_LAST_LINES:]:
             print_lines(["", "The end of the job's output:", *last_lines])

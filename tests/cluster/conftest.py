@@ -21,9 +21,14 @@ def _root_and_tools():
 
 
 @pytest.fixture
-def hosts(tmp_path):
+def network(tmp_path):
     name = socket.gethostname()
     network = Network(4, tmp_path)
-    yield network.hosts
+    yield network
     network.close()
     assert socket.gethostname() == name
+
+
+@pytest.fixture
+def hosts(network):
+    return network.hosts

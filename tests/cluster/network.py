@@ -20,8 +20,8 @@ table inet partition {
 
 
 class Host:
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, number):
+        self.name, self.address, self.env = name, f"{_SUBNET}.{number}", {}
         # `cat` holds the namespaces open until its input closes, at the latest with this process.
         self._holder = subprocess.Popen(
             ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; exec cat"],
@@ -34,15 +34,18 @@ class Host:
 
     def run(self, *command, text=None):
         words = [*self.enter, *map(str, command)]
-        done = subprocess.run(words, input=text, capture_output=True, text=True)
+        env = os.environ | self.env
+        done = subprocess.run(words, input=text, capture_output=True, text=True, env=env)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
 
     def nvres(self, *words):
         return self.run(Path(sys.executable).with_name("nvres"), *words)
 
-    def status(self):
-        return json.loads(self.nvres("status", "--json"))
+    def status(self, *, may_fail=False):
+        with suppress(*[AssertionError] * may_fail):
+            return json.loads(self.nvres("status", "--json"))
+        return {}
 
     def processes(self):
         ours, found = Path(f"/proc/{self.pid}/ns/net").readlink(), []
@@ -74,34 +77,39 @@ class Host:
 def on_host(host, env=None):
     """The arguments with which the `nvres_run` fixture starts a launcher there."""
     own = {"ON_HOST": str(host.pid), "GLOO_SOCKET_IFNAME": "eth0", "PET_LOCAL_ADDR": ""}
-    return {"env": own | (env or {}), "entry": Path(__file__).with_name("on_host.py")}
+    return {"env": own | host.env | (env or {}), "entry": Path(__file__).with_name("on_host.py")}
 
 
 class Network:
     def __init__(self, size, folder):
-        self._switch = Host("switch")
-        self.hosts = [Host(f"node{number}") for number in range(1, size + 1)]
+        self.switch = Host("switch", 254)
+        self.hosts = [Host(f"node{number}", number) for number in range(1, size + 1)]
         names = folder / "hosts"
-        lines = [f"{_SUBNET}.{n} {host.name}" for n, host in enumerate(self.hosts, 1)]
+        lines = [f"{host.address} {host.name}" for host in self.hosts]
         names.write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
-        self._ip(self._switch, "link add name switch up type bridge")
+        self._ip(
+            self.switch,
+            "link add name switch up type bridge",
+            "link set dev lo up",
+            f"address add {self.switch.address}/24 dev switch",
+        )
         for number, host in enumerate(self.hosts, 1):
             self._ip(
-                self._switch,
+                self.switch,
                 f"link add name port{number} type veth peer name eth0 netns {host.pid}",
                 f"link set dev port{number} master switch up",
             )
             self._ip(
                 host,
                 "link set dev lo up",
-                f"address add {_SUBNET}.{number}/24 dev eth0",
+                f"address add {host.address}/24 dev eth0",
                 "link set dev eth0 up",
             )
             host.run("hostname", host.name)
             host.run("mount", "--bind", names, "/etc/hosts")
 
     def close(self):
-        for host in (*self.hosts, self._switch):
+        for host in (*self.hosts, self.switch):
             host.close()
 
     @staticmethod

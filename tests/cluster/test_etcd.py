@@ -1,37 +1,23 @@
 """Nodes that meet at a real etcd."""
 
 import signal
-import subprocess
 
 import pytest
 
 from nvres.wire import discovery
+from tests.cluster.etcd_server import running_etcd
 from tests.sdk.launch.scripts import PLAIN, stepped
-from tests.support.ports import free_port
 from tests.support.waiting import until
 
 
 @pytest.fixture
 def node(nvres_run, tmp_path):
     """node(backend, *flags) starts a further node of a job that needs two."""
-    endpoint, log = f"127.0.0.1:{free_port()}", tmp_path / "etcd.log"
-    command = [
-        *("etcd", "--enable-v2", f"--data-dir={tmp_path / 'etcd'}"),
-        f"--listen-client-urls=http://{endpoint}",
-        f"--advertise-client-urls=http://{endpoint}",
-        f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
-    ]
-    meeting = ["--nnodes=2", f"--rdzv-endpoint={endpoint}", "--rdzv-id=job"]
-
-    def start(backend, *flags):
-        return nvres_run(PLAIN, *meeting, f"--rdzv-backend={backend}", *flags)
-
-    with log.open("w") as output, subprocess.Popen(command, stderr=output) as server:
-        try:
-            until(lambda: "ready to serve client requests" in log.read_text(), log.read_text)
-            yield start
-        finally:
-            server.kill()
+    with running_etcd(tmp_path) as endpoint:
+        meeting = ["--nnodes=2", f"--rdzv-endpoint={endpoint}", "--rdzv-id=job"]
+        yield lambda backend, *flags: nvres_run(
+            PLAIN, *meeting, f"--rdzv-backend={backend}", *flags
+        )
 
 
 def test_a_spare_takes_over_and_the_id_serves_once(node, tmp_path):

@@ -99,11 +99,3 @@ def test_an_excluded_host_is_not_used_again(hosts, start, tmp_path):
     assert runs[0].wait() == 1
     assert "--nnodes asks for 3 nodes, and the job has 2" in runs[0].output
     assert len(runs[1].said("pid")) == 2 and "this node is out" in runs[1].output
-
-
-def test_losing_the_first_node_ends_the_job_with_the_reason(hosts, start):
-    _, *others = start(PLAIN)
-    hosts[0].kill()
-    assert [run.wait() for run in others] == [1, 1, 1]
-    assert all("lost the collector at node1" in run.output for run in others)
-    others[0].until(lambda: not any(host.processes() for host in hosts))

@@ -30,7 +30,6 @@ class StoreAccess:
         self._request()
         has_won = self._values.setdefault(name, value) is value
         if self._world.random.random() < self._world.lost_answers:
-            self._world.has_unsure_claim = True
             raise StoreError("the answer was lost")
         return has_won
 
@@ -128,7 +127,8 @@ class Server:
         if not (self.acts and self.core):
             self._waiting.append((peer, packet))
             return
-        self.world.note_heard(self.world.peers.get(peer))
+        if self is self.world.leader:
+            self.world.note_heard(self.world.peers.get(peer))
         if type(packet.body) is PinSeen:
             self.leadership.on_pin_seen(packet.body)
         self.core.receive(peer, packet, self.world.now, may_control=True)
@@ -281,6 +281,7 @@ class StandbyNode(Node):
         return Outage(self.world.now - self.alone_since, "it is away", may_move=True)
 
     def replace_agent(self):
+        self.world.has_forgotten_claim |= self.succession.is_claiming
         super().replace_agent()
         self._new_succession(self.succession.following)
 
@@ -310,11 +311,11 @@ class MovingWorld(World):
 
     def __init__(self, seed):
         self.store, self.servers, self.routes = {"claim-1": msgspec.json.encode(Claim(1))}, {}, {}
-        self.store_is_on_network = self.store_hangs = self.has_unsure_claim = False
+        self.store_is_on_network = self.store_hangs = self.has_forgotten_claim = False
         self.lost_answers = 0
         self._taken_over, self._sent, self._claims = {}, {}, {}
         """By claim: the newest order that its collector began with, and the newest that it sent."""
-        self._journalled_by = 0
+        self._journalled_by, self._unreached_since = 0, {}
         super().__init__(seed)
 
     @property
@@ -350,10 +351,14 @@ class MovingWorld(World):
         server, node = self.routes[peer], getattr(client, "node", None)
         if node and node.connected and node.claim > server.claim:
             client.disconnect()  # A rank goes where its agent does.
-        elif not server.alive and self.reaches(client, server):
-            client.disconnect()
-        elif self.reaches(client, server):
+        elif not self.reaches(client, server):
+            if self.now - self._unreached_since.setdefault(peer, self.now) > _ANSWER_SECONDS:
+                client.disconnect()
+        elif server.alive:
+            self._unreached_since.pop(peer, None)
             self._carry(server.arrive, peer, packet)
+        else:
+            client.disconnect()
 
     def to_client(self, server, peer, message):
         if (client := self.peers.get(peer)) and self.reaches(client, server):
@@ -385,7 +390,7 @@ class MovingWorld(World):
             self._journal([SaveEvent(state.run, event) for event in events])
 
     def _check_orders(self):
-        """A claim that nobody knows to have been made can end a job, which then says so."""
-        for claim, known in () if self.has_unsure_claim else self._taken_over.items():
+        """An agent that dies as it claims can end a job, which then says so."""
+        for claim, known in () if self.has_forgotten_claim else self._taken_over.items():
             earlier = (sent for other, sent in self._sent.items() if other < claim)
             assert max(earlier, default=known) <= known, "an order that the successor does not know"

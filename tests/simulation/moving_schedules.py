@@ -18,9 +18,9 @@ def new_job(world, kind=Job, **options):
     return kind(world, hosts, each, launcher=launcher, **options)
 
 
-def split(job, nodes, seconds):
+def split(job, nodes, seconds, side=None):
     """From the rest. The store is on the rest's side, unless it has a network of its own."""
-    side = job.world.random.randint(1, 2)
+    side = side or job.world.random.randint(1, 2)
     for node in nodes:
         node.side = side
     job.world.after(seconds, lambda: [setattr(node, "side", 0) for node in nodes])
@@ -82,14 +82,14 @@ def play_loss_of_first_node(world, wrapped):
         return job.is_stepping(generation) and sides == {0} and all(r.steps for r in ranks)
 
     assert world.run(100, until=lambda: job.runners and trains()), "it never ran"
-    for _ in range(losses):
+    for loss in range(1, losses + 1):
         if world.flip():
             chance.choice(
                 [rank for rank in job.living() if rank.node.side == 0] or job.ranks
             ).raise_()
             world.run(chance.random() / 3)
         lost = world.leader
-        lost.node.die() if world.flip() else split(job, [lost.node], 1000)
+        lost.node.die() if world.flip() else split(job, [lost.node], 1000, loss)
         assert world.run(8, lambda lost=lost: world.leader is not lost), "no successor came"
         world.run(chance.choice([0, 1, 20]))
     assert world.run(60, until=trains), "the job did not outlive its first node"

@@ -44,10 +44,9 @@ class CollectorHost:
         if claim.number > self._locator.claim:
             self._aim_at(claim)
         self._link.follow_locator()
-        # Where hosts share no home, this is how commands on this one find the job.
         key, address = self._locator.job_key, self._locator.fixed
         assert address
-        BackgroundCall(partial(discovery.renew, key, address, claim.number), "connection-file")
+        BackgroundCall(partial(discovery.point_to, key, address, claim.number), "connection-file")
 
     def close(self) -> None:
         assert self._locator.fixed

@@ -3,7 +3,6 @@
 The collector's side is `nvres_collector.failover.leadership`.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -61,11 +60,13 @@ class Succession:
         self._attempt: tuple[Claim, Call[bool]] | None = None
         self._look_at = self._starting_until = 0.0
         self._missed = self._doubts = 0
+        self._may_have_claimed = False
+        """An attempt has failed without an answer, and the store has not been read since."""
         self._won_at: list[float] = []
 
     @property
     def is_claiming(self) -> bool:
-        return self._attempt is not None
+        return self._attempt is not None or self._may_have_claimed
 
     @property
     def is_given_up(self) -> bool:
@@ -90,7 +91,7 @@ class Succession:
         if self._attempt:
             if self._attempt[1].is_done:
                 self._end_attempt(*self._attempt, now)
-        elif seconds_unanswered < HEARTBEAT_SECONDS:
+        elif seconds_unanswered < HEARTBEAT_SECONDS and not self._may_have_claimed:
             self.heartbeat = self._look = None
             self._missed = self._doubts = 0
         elif self._look is None and now >= self._look_at:
@@ -112,6 +113,7 @@ class Succession:
         return claim, Heartbeat.read(self._store, claim.number)
 
     def _note(self, claim: Claim, heartbeat: Heartbeat | None) -> None:
+        self._may_have_claimed = False
         if claim.number > self.following.claim.number:
             self._follow(claim)
         self._missed = self._missed + 1 if heartbeat == self.heartbeat else 0
@@ -133,8 +135,10 @@ class Succession:
 
     def _end_attempt(self, claim: Claim, call: Call[bool], now: float) -> None:
         self._attempt, self._look_at, has_won = None, now, False
-        with suppress(StoreError):  # If it was made after all, it has no heartbeat.
+        try:
             has_won = call.result()
+        except StoreError:  # If it was made after all, it gets no heartbeat, and is passed over.
+            self._may_have_claimed = True
         self._host.settle(claim, has_won=has_won)
         if has_won:
             self._follow(claim)

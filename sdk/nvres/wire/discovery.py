@@ -151,6 +151,13 @@ def renew(name: str, address: Address, claim: int = 1) -> None:
             announce(name, address, os.getpid(), claim)
 
 
+def point_to(name: str, address: Address, claim: int) -> None:
+    """For an agent, so that commands on its host find a collector that shares no home with it."""
+    with suppress(OSError, NvresError):
+        private_folder(_FOLDER)
+    renew(name, address, claim)
+
+
 def withdraw(name: str, address: Address) -> None:
     """Remove this process's file, unless a newer collector has taken it over."""
     with suppress(NvresError):

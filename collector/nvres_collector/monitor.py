@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingIds
 from nvres_collector.analysis.ledger import Ledger
@@ -51,14 +52,14 @@ class Monitor:
                 case RankTimings():
                     self._of(action.run).add_timings(action)
                 case JobStatus():
-                    yield from self._of(action.run).analyse(action)
+                    yield from self._of(action.run).analyse(action.read(self._hooks.pause))
                 case NewGeneration():
                     self._of(action.run).scorer.begin_generation()
                 case DetectorRequest():
                     yield from self._of(action.run).gather(action, now)
                 case ViewRequest():
-                    view = self._of(action.status.run).view
-                    yield Send([action.peer], view.answer(action))
+                    asked = replace(action, status=action.status.read(self._hooks.pause))
+                    yield Send([asked.peer], self._of(asked.status.run).view.answer(asked))
                 case RunForgotten():
                     self._runs.pop(action.run, None)
 

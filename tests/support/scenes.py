@@ -111,8 +111,8 @@ class Scene:
             for member in job.members.live():
                 presence = job.contact.of(member)
                 presence.peer, presence.heard, presence.pulsed = b"peer", job.now, job.now
-                presence.pulse = pulse
-                presence.gpu = self._gpu(member.initial_rank) if self.gpus else None
+                presence.current = pulse
+                presence.last_gpu = self._gpu(member.initial_rank) if self.gpus else None
             self.analysis = Scores(
                 {rank: self._scored(rank, score) for rank, score in self.scores.items()},
                 notes=self.analysis.notes,

@@ -3,14 +3,18 @@
 Records of decided state are frozen, so an assignment fails. `ChangeLog` alone writes to them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct, msgpack
 from msgspec.structs import force_setattr
 
-Location = tuple[str | int, ...]
-"""The fields and keys that lead from the job's state to a record or a mapping in it."""
+from nvres_collector.control.index import Index
+
+Location = tuple[str | int | tuple[int, ...], ...]
+"""The fields and keys that lead from the job's state to a record or a mapping in it. A tuple of
+keys leads to each of them."""
 _Key = TypeVar("_Key", str, int)
 _Value = TypeVar("_Value")
 
@@ -46,6 +50,15 @@ class ChangeLog:
             if location is not None:
                 self.unsaved.append(Change(location, fields))
         return is_new
+
+    def set_each(self, records: Sequence[Struct], name: str, values: Sequence[object]) -> None:
+        """The caller has to `journal` that."""
+        self.undo.append((_set_each, records, name, list(map(attrgetter(name), records))))
+        _set_each(records, name, values)
+        self.version += 1
+
+    def journal(self, location: Location, values: dict[Any, Any]) -> None:
+        self.unsaved.append(Change(location, values))
 
     def put(
         self, table: dict[Any, _Value], location: Location | None, key: _Key, value: _Value | None
@@ -106,6 +119,11 @@ class Part(Struct, frozen=True, omit_defaults=True, dict=True):
             location += (table,)
         self._log.put(getattr(self, table), location, key, value)
 
+    def _refile(self, index: Index[_Key, Any], keys: list[_Key]) -> None:
+        """For records that have changed, and will again if the decision is undone."""
+        index.note_changes(keys)
+        self._log.undo.append((index.note_changes, keys))
+
 
 def replay(entries: Iterable[bytes]) -> Any:
     """A whole state and then lists of changes, all encoded, give the last state as plain data."""
@@ -113,12 +131,19 @@ def replay(entries: Iterable[bytes]) -> Any:
     state = msgpack.decode(next(entries, b""))
     for entry in entries:
         for change in msgpack.decode(entry, type=list[Change]):
-            table = state
+            tables = [state]
             for step in change.location:
-                table = table.setdefault(step, {})
-            for key, value in change.values.items():
-                _put(table, key, value)
+                keys = step if isinstance(step, tuple) else (step,)
+                tables = [table.setdefault(key, {}) for table in tables for key in keys]
+            for table in tables:
+                for key, value in change.values.items():
+                    _put(table, key, value)
     return state
+
+
+def _set_each(records: Sequence[Struct], name: str, values: Sequence[object]) -> None:
+    for record, value in zip(records, values, strict=True):
+        force_setattr(record, name, value)
 
 
 def _put(table: dict[Any, Any], key: object, value: object) -> None:

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from nvres.wire import limits, operator
 from nvres.wire.codec import FromCollector, FromOperator, Packet
 from nvres.wire.failover import StoreSpec
+from nvres.wire.merged import Merged, ids_in, split
 from nvres.wire.nodes import NodeHello
 from nvres.wire.restarts import Hello
 from nvres.wire.session import HelloWanted, Refused
 from nvres.wire.views import Event
 from nvres_collector.control import reporting
+from nvres_collector.control.hosts import HostRanks
 from nvres_collector.control.job import Job
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.run import Run, sender_of
@@ -57,6 +59,8 @@ class Collector:
         self._now = self._ticked = now
         self._actions: list[Action] = []
         self._senders: dict[bytes, tuple[Run, Member | Node]] = {}
+        self._hosts: dict[bytes, tuple[Run, HostRanks]] = {}
+        """By the senders of a merged message."""
         self._latest: dict[str, Run] = {}
         """By job key."""
         self._runs_begun = 0
@@ -106,6 +110,24 @@ class Collector:
             self._send(peer, HelloWanted())
         return 1
 
+    def receive_merged(
+        self, peers: bytes, merged: Merged, now: float, *, may_control: bool
+    ) -> None:
+        self._now = now
+        if not may_control:
+            self.refuse(peers, "view_only", _VIEW_ONLY)
+            return
+        known = self._hosts.get(peers)
+        if not (known and known[1].version == known[0].job.members.version):
+            known = self._find_host(peers)
+        if known:
+            known[0].job.clock.set(now)
+            if known[0].hear_merged(known[1], merged):
+                return
+        for peer, packet in split(ids_in(peers), merged):
+            with self.guard():
+                self.receive(peer, packet, now, may_control=True)
+
     def conclude(self, conclusions: Conclusions, now: float) -> None:
         self._now = now
         if run := self.runs.get(conclusions.run):
@@ -151,6 +173,23 @@ class Collector:
         actions, self._actions = self._actions, []
         return actions
 
+    def _find_host(self, peers: bytes) -> tuple[Run, HostRanks] | None:
+        """None unless they are all live ranks of one run."""
+        ids, members, runs = ids_in(peers), [], set()
+        for peer in ids:
+            run, sender = self._senders.get(peer, (None, None))
+            if run is None or not isinstance(sender, Member):
+                return None
+            runs.add(run)
+            members.append(sender)
+        run = runs.pop()
+        if runs or (host := HostRanks.of(run.job, ids, members)) is None:
+            return None
+        if len(self._hosts) > len(self._senders):
+            self._hosts.clear()  # Most are of some ranks that once happened to speak together.
+        self._hosts[peers] = run, host
+        return run, host
+
     def _answer(self, peer: bytes, request: FromOperator, may_control: bool) -> int:
         if isinstance(request, operator.ListJobs):
             jobs = tuple(reporting.summary(run.job) for run in self.runs.values())
@@ -170,8 +209,7 @@ class Collector:
             job.send([peer], run.request_restart(request))
         else:
             self.refuse(peer, "view_only", _VIEW_ONLY)
-        ranks_per_message = 200 if isinstance(request, operator.GetFrame) else 20
-        return 4 + len(job.members) // ranks_per_message
+        return 4 + reporting.cost_of(request, len(job.members))
 
     def _greet(self, peer: bytes, hello: Hello | NodeHello, packet: Packet) -> None:
         run = self._turn_away(peer, hello) or self._find_run(hello, packet)
@@ -182,7 +220,8 @@ class Collector:
         run.job.clock.set(self._now)
         sender, old_peer = run.greet(peer, hello, packet, standalone=self._standalone)
         if sender:
-            self._senders.pop(old_peer or b"", None)
+            if self._senders.pop(old_peer or b"", None):
+                self._hosts.clear()
             self._senders[peer] = run, sender
 
     def _turn_away(self, peer: bytes, hello: Hello | NodeHello) -> Refused | None:
@@ -276,7 +315,7 @@ class Collector:
         job, size = run.job, run.job.members.world_size
         with job.decision:
             job.record("job", "picked up while running" if hello.run else "started")
-            if size > self.most_connections:
+            if size > self.most_connections and not hello.job.simulated:
                 job.record(
                     "job",
                     f"the collector may open only {self.most_connections} connections, too few for "
@@ -324,6 +363,7 @@ class Collector:
         state = run.job.state
         self._actions += [*run.take_actions(is_last=True), RunForgotten(state.run)]
         del self.runs[state.run]
+        self._hosts.clear()
         if self._latest.get(state.ref.key) is run:
             del self._latest[state.ref.key]
         self._senders = {

@@ -1,11 +1,12 @@
 """What happens when time passes in silence. The table of phases says which deadlines run when."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 from nvres.wire.text import name_ranks
 from nvres_collector.control import inquiry
-from nvres_collector.control.hangs import JobProgress, RankProgress
+from nvres_collector.control.hangs import JobProgress, RankProgress, may_hang
+from nvres_collector.control.job import Job
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
 from nvres_collector.control.phases import Deadline
@@ -42,19 +43,29 @@ class Deadlines:
         # These run in every phase.
         yield partial(self._protocol.end_lingerers, job.timeouts.hard)
         yield self._check_vanished
-        for node in list(job.nodes):
-            if node.launcher and not job.phase.is_final:
-                yield partial(self._check_node, node, node.launcher.node_timeout)
+        reach = _Reach(job)
+        for node in list(job.nodes) if job.nodes.launcher else ():
+            if node.launcher is None or job.phase.is_final:
+                continue
+            if job.contact.silence(node) >= (timeout := node.launcher.node_timeout):
+                yield partial(self._check_node, node, timeout, reach)
+            elif node.may_return and job.contact.reaches(node):
+                yield partial(self._take_back, node)
 
     def _check_hang(self) -> None:
-        job, progress, timeout = self._job, JobProgress.now(self._job), self._job.nodes.hang_timeout
+        job, timeout = self._job, self._job.nodes.hang_timeout
         if job.phase.in_wrapper:
             timeout = job.timeouts.soft
         elif timeout and job.why_no_new_processes():
             timeout = None
         # The evidence is asked for early, so that the first word of a hang is the right one.
         ahead = inquiry.ANSWER_SECONDS
-        is_near = timeout is not None and progress.to_restart_for(max(timeout - ahead, timeout / 2))
+        near = None if timeout is None else max(timeout - ahead, timeout / 2)
+        if not may_hang(job, near, within=ahead):
+            self._diagnosed = job.hang = None
+            return
+        progress = JobProgress.now(job)
+        is_near = near is not None and progress.to_restart_for(near)
         if is_near or progress.to_report(within=ahead):
             inquiry.ask(job, job.members.live())
         suspects = progress.to_report()
@@ -90,9 +101,9 @@ class Deadlines:
         absent = {m.initial_rank for m in awaited if not self._is_expected(m)}
         hang = recovery.record if recovery and recovery.record.cause == "hang" else None
         hung = set(hang.ranks if hang else ())
-        hung_gpus = JobProgress.before_restart(job, members.live() if awaited else ()).hung_gpus(
-            hung
-        )
+        may_be_late = awaited and job.seconds_in_phase >= job.timeouts.grace
+        before = JobProgress.before_restart(job, members.live() if may_be_late else ())
+        hung_gpus = before.hung_gpus(hung)
         for member in (member for member in awaited if member.initial_rank not in absent):
             stuck_for = (hang.phases.detect or 0) if hang and member.label in hung else 0
             if why := self._why_overdue(member, stuck_for, member.initial_rank in hung_gpus):
@@ -130,7 +141,7 @@ class Deadlines:
         waited = since(max(began, presence.busy_at, gates.cut_at))
         if gpu_hangs and waited >= timeouts.grace:
             return "has a GPU kernel that does not end, and no abort can end it"
-        if not presence.recovering:
+        if stuck_for and not presence.recovering:
             allowed = max(allowed - stuck_for, min(allowed, timeouts.grace))
         return "did not abort within hard_timeout" if waited >= allowed else None
 
@@ -175,33 +186,27 @@ class Deadlines:
         if self._job.nodes.launches == 0 and self._launchers.port_owner():
             self._job.log.renew_orders()
 
-    def _check_node(self, node: Node, timeout: float) -> None:
-        job, nodes, contact = self._job, self._job.nodes, self._job.contact
-        if contact.silence(node) < timeout:
-            if node.may_return and contact.reaches(node):
-                nodes.take_back(node)
-                job.record("member", f"node {node.host} is back, as a spare")
-            return
+    def _take_back(self, node: Node) -> None:
+        self._job.nodes.take_back(node)
+        self._job.record("member", f"node {node.host} is back, as a spare")
+
+    def _check_node(self, node: Node, timeout: float, reach: "_Reach") -> None:
+        """It has been silent for that long."""
+        job = self._job
         if node.role == "retired" and node.written_off:
             return
         is_training = node.role == "active" and job.phase.trains
-        if (contact.all_are_silent and not job.phase.is_over) or (
-            is_training and not any(map(contact.reaches, nodes.with_role("active")))
+        if (job.contact.all_are_silent and not job.phase.is_over) or (
+            is_training and not reach.any_of_the_training
         ):
             # It may be the collector that is cut off, so no spare gets a second copy of the job.
-            senders: list[Member | Node] = [*job.members.live(), *nodes.with_role("active")]
-            if min(map(contact.silence, senders), default=0) >= _ABANDON_SECONDS:
+            if reach.shortest_silence >= _ABANDON_SECONDS:
                 self._abandon("its nodes")
-        elif not (is_training and self._trains_on()):
+        # While the job trains on, a silent node is merely out of reach.
+        elif not (is_training and job.hang is None and reach.any_active_rank):
             self._launchers.write_off(
                 node, f"its node was silent for {timeout:g} s", is_silent=True
             )
-
-    def _trains_on(self) -> bool:
-        """Then a silent node is merely out of reach."""
-        job, contact = self._job, self._job.contact
-        heard = any(contact.reaches(m) or contact.reaches_node_of(m) for m in job.members.active())
-        return heard and job.hang is None
 
     def _check_vanished(self) -> None:
         """Spares don't count, and are not promoted: the silent ranks may be training on."""
@@ -218,3 +223,29 @@ class Deadlines:
     def _abandon(self, whom: str) -> None:
         why = f"nothing was heard from {whom} for {_ABANDON_SECONDS:.0f} s"
         self._protocol.give_up(why, may_wake=True)
+
+
+class _Reach:
+    """Who can be heard. It is worked out once, however many nodes are silent."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._contact = job, job.contact
+
+    @cached_property
+    def any_of_the_training(self) -> bool:
+        """A node that has only spare ranks says nothing of those that train."""
+        job = self._job
+        any_node = any(map(self._contact.reaches, job.nodes.with_role("active")))
+        return any_node and (self.any_active_rank or not job.members.active())
+
+    @cached_property
+    def any_active_rank(self) -> bool:
+        """Or its node."""
+        contact, active = self._contact, self._job.members.active()
+        return any(contact.reaches(member) or contact.reaches_node_of(member) for member in active)
+
+    @cached_property
+    def shortest_silence(self) -> float:
+        job = self._job
+        senders: list[Member | Node] = [*job.members.live(), *job.nodes.with_role("active")]
+        return min(map(self._contact.silence, senders), default=0)

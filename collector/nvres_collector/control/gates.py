@@ -9,7 +9,7 @@ from msgspec import field
 from nvres.wire.restarts import GateClosed
 from nvres_collector.control.changes import Part
 from nvres_collector.control.job import Job
-from nvres_collector.control.members import Member
+from nvres_collector.control.members import Member, Node
 
 _USUAL_SECONDS = 0.5
 """A gate that is open for longer is most likely held by a save."""
@@ -39,7 +39,7 @@ class Gates(Part, frozen=True):
         self.job.contact.of(member).closed = closed
         known = self.cut if self.closing is None else self.closing
         if _leaves_as_spare(member):
-            self._log.renew_orders()
+            self.job.members.renew_order(member)
         elif known is None or closed.generation > known:
             self._change(closing=closed.generation, closing_since=self.job.now, is_slow=False)
 
@@ -67,12 +67,16 @@ class Gates(Part, frozen=True):
 
     def note_endings(self) -> None:
         """A process's time to die runs from when its node has the order to end it."""
-        job, newest = self.job, self.job.state.serials.newest
-        for member in job.members if self.closing is not None or job.restarts.under_way else ():
-            if member.ending and (node := job.nodes.by_id.get(member.node)):
-                presence = job.contact.of(member)
-                if presence.ending_at is None and job.contact.of(node).order >= newest:
-                    presence.ending_at = job.now
+        job = self.job
+        is_awaited = self.closing is not None or job.restarts.under_way
+        for member in job.members.that_are("ending") if is_awaited else ():
+            presence, node = job.contact.of(member), job.nodes.by_id.get(member.node)
+            if presence.ending_at is None and node and self._has_its_order(node):
+                presence.ending_at = job.now
+
+    def _has_its_order(self, node: Node) -> bool:
+        job, presence = self.job, self.job.contact.of(node)
+        return presence.order >= (job.state.serials.term, presence.order_due)
 
     def is_open(self, member: Member, generation: int) -> bool:
         """Whether it may yet keep something of that generation. Deadlines end a rank that lags."""

@@ -5,6 +5,7 @@ on. A job hangs when none of its ranks has made any for some time. Only that tim
 reporting a hang, restarting for one, and finding one behind a collective's timeout.
 """
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -56,6 +57,22 @@ class RankProgress(Struct, gc=False):
         if pulse.step is not None:
             step = f" after step {pulse.step}"
         return f"{'unresponsive' if self.silent else 'stuck'}{section}{step}"
+
+
+def may_hang(job: Job, timeout: float | None, within: float) -> bool:
+    """If not, `to_report(within)` and `to_restart_for(timeout)` are empty. It looks at no rank."""
+    contact, timeout = job.contact, math.inf if timeout is None else timeout
+    if job.lifecycle.first_returned_at is not None or contact.longest_idle >= timeout:
+        return True
+    return job.now - contact.moved_at >= min(_seconds_to_report(job) - within, timeout)
+
+
+def _longest_step(job: Job) -> float:
+    return max(_PATIENT_SECONDS, _LONGEST_STEPS * (job.step_seconds or 0))
+
+
+def _seconds_to_report(job: Job) -> float:
+    return min(max(_LEAST_SECONDS, _USUAL_STEPS * (job.step_seconds or 0)), _longest_step(job))
 
 
 class JobProgress:
@@ -117,9 +134,7 @@ class JobProgress:
         job, ranks = self._job, self.ranks
         if job.restarts.recovery and job.nodes.launcher is None:
             return []  # A rank is gone, and the others only wait for it.
-        step = job.step_seconds or 0
-        longest = max(_PATIENT_SECONDS, _LONGEST_STEPS * step)
-        limit = min(max(_LEAST_SECONDS, _USUAL_STEPS * step), longest) - within
+        longest, limit = _longest_step(job), _seconds_to_report(job) - within
         if job.clock.since(job.contact.protected_at) < limit or not (stuck := self.culprits(limit)):
             return []
         is_awaited = len(stuck) < len(ranks)

@@ -27,13 +27,13 @@ from nvres_collector.diagnosis.hangs import blames_host, diagnose
 from nvres_collector.diagnosis.ranks import RankState
 
 ANSWER_SECONDS = 2.0
-_ASK_AGAIN_SECONDS = 10.0
+ASK_AGAIN_SECONDS = 10.0
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _PLAIN_TO_SEE = ("mismatch", "left", "raised")
 """These reasons hold however briefly the job has stood still."""
 
 
-def ask(job: Job, members: Iterable[Member], *, again_after: float = _ASK_AGAIN_SECONDS) -> None:
+def ask(job: Job, members: Iterable[Member], *, again_after: float = ASK_AGAIN_SECONDS) -> None:
     """A rank that does not answer is read from outside, by its agent."""
     contact, peers = job.contact, []
     unreached: dict[str, list[tuple[int, int]]] = defaultdict(list)
@@ -54,15 +54,19 @@ def ask(job: Job, members: Iterable[Member], *, again_after: float = _ASK_AGAIN_
             job.send([peer], OutsideStacksWanted(tuple(processes)))
 
 
-def is_open(job: Job) -> bool:
+def is_open(job: Job, maybe_unanswered: list[Member]) -> bool:
     """Whether the cause of a failure is in doubt, and some rank may yet say more."""
     recovery = job.restarts.recovery
     if recovery is None or not recovery.needs_inquiry:
         return False
     if job.clock.since(recovery.noticed) >= ANSWER_SECONDS:
         return False
-    heard = (job.contact.of(m).answered_at for m in job.members.active() if m.pid is not None)
-    return any(at < recovery.noticed for at in heard)
+
+    def is_unanswered(member: Member) -> bool:
+        is_asked = member.out is None and None not in (member.active_rank, member.pid)
+        return is_asked and job.contact.of(member).answered_at < recovery.noticed
+
+    return job.members.is_any(is_unanswered, maybe_unanswered)
 
 
 def hang_of(job: Job, progress: JobProgress, suspects: list[RankProgress]) -> Hang:

@@ -11,6 +11,7 @@ from nvres.wire.base import Symptom
 from nvres.wire.codec import FromCollector
 from nvres.wire.hangs import Departure, Standstill
 from nvres.wire.locations import Location
+from nvres.wire.merged import HostPulses, MergedPulses
 from nvres.wire.restarts import GateClosed, Goodbye, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind, Finding
@@ -22,7 +23,9 @@ from nvres_collector.control.status import Hang
 
 RECENT_EVENTS = 500
 _DEFAULT_TIMEOUTS = Timeouts()
+_NO_PULSE = Pulse(0)
 _MISSED_PULSES = 3
+_STACK_KEPT_SECONDS = 10.0
 
 
 class Clock:
@@ -56,12 +59,10 @@ class Presence(Struct, gc=False):
     failed: tuple[int, int] = (0, 0)
     """The number of the last event whose decision raised, and how often it has."""
     pace: float = 0
-    pulse: Pulse | None = None
+    latest: Pulse | HostPulses | None = None
+    current: Pulse | HostPulses | None = None
+    """The latest that was of the job's generation when it came, which was at `pulsed`."""
     pulsed: float = 0
-    recovering: bool = False
-    atomic: bool = False
-    saving: bool = False
-    """It is in `atomic()`, and has said that this may take long."""
     busy_at: float = 0
     """When it was last saving, or getting on with a copy of its state."""
     copied: int = 0
@@ -73,7 +74,9 @@ class Presence(Struct, gc=False):
     """When its node was known to have the order to end it."""
     order: tuple[int, int] = (0, 0)
     """The term and the serial of the newest order that a node has."""
-    gpu: GpuReading | None = None
+    order_due: int = 0
+    """The serial at which its own order last changed. It need not have any later one."""
+    last_gpu: GpuReading | None = None
     health: dict[str, Health] = field(default_factory=dict)
     health_events: int = 0
     findings: tuple[Finding, ...] | None = ()
@@ -94,13 +97,55 @@ class Presence(Struct, gc=False):
     """The newest of each class."""
 
     @property
+    def pulse(self) -> Pulse | None:
+        return self._own(self.current)
+
+    @property
+    def gpu(self) -> GpuReading | None:
+        return self._latest_pulse.gpu or self.last_gpu
+
+    @property
+    def recovering(self) -> bool:
+        return self._latest_pulse.recovering
+
+    @property
+    def atomic(self) -> bool:
+        may_be = (pulses := _overview(self.latest)) is not None and pulses.atomic
+        return may_be and self._latest_pulse.atomic
+
+    @property
+    def saving(self) -> bool:
+        """It is in `atomic()`, and has said that this may take long."""
+        return self.atomic and self._latest_pulse.protected
+
+    @property
     def departure(self) -> Departure | None:
         return self.goodbye.departure if self.goodbye else None
 
     @property
     def moved_at(self) -> float:
         """When it last made progress, to within a pulse."""
-        return self.pulsed - (self.pulse.still if self.pulse else 0)
+        return self.pulsed - (pulse.still if (pulse := self.pulse) else 0)
+
+    def note_copied(self, copied: int, now: float) -> None:
+        if copied > self.copied:
+            self.copied, self.busy_at = copied, now
+
+    def forget_old_stack(self, now: float) -> None:
+        """If the rank is on the move."""
+        if now - self.stack_asked > _STACK_KEPT_SECONDS and self.pulse and self.pulse.still == 0:
+            self.stack = None
+
+    @property
+    def _latest_pulse(self) -> Pulse:
+        return self._own(self.latest) or _NO_PULSE
+
+    def _own(self, heard: Pulse | HostPulses | None) -> Pulse | None:
+        return heard.of(self.peer) if isinstance(heard, HostPulses) else heard
+
+
+def _overview(heard: Pulse | HostPulses | None) -> Pulse | MergedPulses | None:
+    return heard.merged if isinstance(heard, HostPulses) else heard
 
 
 class Contact:
@@ -117,6 +162,10 @@ class Contact:
         """How many stacks have come. While it stays the same, so does a hang's diagnosis."""
         self.protected_at = clock.now
         """When a rank was last seen inside `disable_hang_protection()`."""
+        self.moved_at = -math.inf
+        """When some active rank is last known to have made progress."""
+        self.longest_idle = self._longest_idle_at = 0.0
+        """Of any active rank that can be reached."""
 
     def of(self, sender: Member | Node) -> Presence:
         key = sender.incarnation if isinstance(sender, Member) else sender.id
@@ -136,6 +185,25 @@ class Contact:
                 self._clock.restart_timers()  # The whole job was cut off, or suspended.
         presence.heard = self._heard = now
         return presence
+
+    def hear_all(self, members: Sequence[Member], presences: Iterable[Presence]) -> None:
+        now = self.hear(members[0]).heard
+        for presence in presences:
+            presence.heard = now
+
+    def note_progress(self, pulse: Pulse | MergedPulses) -> None:
+        """For active ranks in the current generation."""
+        now = self._clock.now
+        if pulse.protected:
+            self.protected_at = now
+        if now - pulse.still > self.moved_at:
+            self.moved_at = now - pulse.still
+        if pulse.idle >= self.longest_idle or now - self._longest_idle_at > self.reach_seconds:
+            self.longest_idle, self._longest_idle_at = pulse.idle, now
+
+    def forget_progress(self) -> None:
+        """When a rank leaves, since it may have been the only one to make any."""
+        self.moved_at = -math.inf
 
     @property
     def reach_seconds(self) -> float:
@@ -158,13 +226,18 @@ class Contact:
         presence = self.of(sender)
         return presence.peer is not None and self._clock.since(presence.heard) < self.reach_seconds
 
+    @property
+    def cutoff(self) -> float:
+        """A process that has not been heard since then is out of reach."""
+        reach = self.reach_seconds
+        # Nobody has been silent for longer than the collector has listened.
+        return -math.inf if self._clock.since(-math.inf) < reach else self._clock.now - reach
+
     def survey(
         self, members: Iterable[Member]
     ) -> Iterator[tuple[Member, Presence, bool, Pulse | None]]:
         """`of`, `reaches` and `pulse` for many members, which is much cheaper at once."""
-        generation, reach = self._state.lifecycle.generation, self.reach_seconds
-        # Nobody has been silent for longer than the collector has listened.
-        cutoff = -math.inf if self._clock.since(-math.inf) < reach else self._clock.now - reach
+        generation, cutoff = self._state.lifecycle.generation, self.cutoff
         for member in members:
             presence = self._presences.get(member.incarnation) or self.of(member)
             pulse = presence.pulse
@@ -183,6 +256,17 @@ class Contact:
         """Its last pulse, if that is of the generation that runs now."""
         pulse = self.of(member).pulse
         return pulse if pulse and pulse.generation == self._state.lifecycle.generation else None
+
+    def overviews(self, members: Iterable[Member]) -> Iterator[Pulse | MergedPulses | None]:
+        """`pulse` for each, or else the sum of its host's pulses, so that nothing is decoded."""
+        generation = self._state.lifecycle.generation
+        for member in members:
+            heard = _overview((self._presences.get(member.incarnation) or self.of(member)).current)
+            yield heard if heard and heard.generation == generation else None
+
+    def furthest_step(self) -> int | None:
+        heard = self.overviews(self._state.members)
+        return max((each.step for each in heard if each and each.step is not None), default=None)
 
     def peers(self, members: Iterable[Member]) -> list[bytes]:
         return [peer for member in members if (peer := self.of(member).peer)]
@@ -235,7 +319,7 @@ class Job:
                 "the job cannot restart itself; start it with `nvres exec --` or with nvres-run, "
                 "or wrap its training function in nvres.inprocess.Wrapper"
             )
-        if any(member.starter != starter.id for member in self.members):
+        if not self.members.are_all_started_by(starter):
             return (
                 "no one `nvres exec` has started all of its ranks; put it before the whole "
                 "command, as in `nvres exec -- srun ...`, or launch each node with nvres-run"

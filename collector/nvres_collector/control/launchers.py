@@ -22,6 +22,7 @@ _AS_ASKED = (None, 0, -Signals.SIGTERM, 128 + Signals.SIGTERM)
 class LauncherHandler:
     def __init__(self, protocol: RestartProtocol, ranks: RankHandler) -> None:
         self._job, self._protocol, self._ranks = protocol.job, protocol, ranks
+        self._maybe_unready: list[Member] = []
 
     # Nodes that come and go
 
@@ -39,24 +40,23 @@ class LauncherHandler:
         job = self._job
         match body:
             case Exited():
-                member = job.members.find(body.incarnation)
-                if member and member.node == node.id and not member.exited:
+                if (member := job.members.find(node, body.incarnation)) and not member.exited:
                     self._on_exit(node, member, body)
             case PortOffer() if node.launcher and body.launch == job.nodes.launches + 1:
                 if node is self.port_owner():
                     job.nodes.choose_master(StoreAddress(node.launcher.address, body.port))
             case OutsideStack():
-                if (member := job.members.find(body.incarnation)) and member.node == node.id:
+                if member := job.members.find(node, body.incarnation):
                     self._ranks.on_outside_stack(member, body)
             case Leaving():
                 self._on_leaving(node, body)
 
     def exclude(self, members: list[Member], hosts: Sequence[str], why: str) -> None:
-        nodes = self._job.nodes
+        nodes, left_out = self._job.nodes, set(hosts)
         for member in members:
             nodes.bar(member)
         for node in nodes:
-            if node.launcher and (node.host in hosts or not node.slots):
+            if node.launcher and (node.host in left_out or not node.slots):
                 nodes.note_exclusion(node)
                 self._retire(node, why)
 
@@ -90,7 +90,7 @@ class LauncherHandler:
                 nodes.choose_master(None)
         elif node.role == "spare":
             self._retire(node, leaving.reason)
-        if not (nodes.with_role("active") or job.contact.spare_nodes()):
+        if not (nodes.count("active") or job.contact.spare_nodes()):
             self._protocol.stop(leaving.reason, signalled=True)
         # The departure is blamed now, before the errors that it causes are taken for a fault.
         live = [member for member in job.members.on(node) if member.out is None]
@@ -158,15 +158,15 @@ class LauncherHandler:
         self._protocol.end_old_workers()
         if self._awaits_rendezvous() or not self._avoid_bad_gpus():
             return
-        for spare in job.contact.spare_nodes()[: nodes.room()]:
+        for spare in self._spares_that_fit():
             nodes.activate(spare)
-            if len(nodes.with_role("active")) == 1:
+            if nodes.count("active") == 1:
                 nodes.choose_master(None)
-        if nodes.with_role("leaving"):
+        if nodes.count("leaving"):
             return  # What its workers are saving is what the next ones should load.
         if not nodes.has_enough():
             self._await_node()
-        elif nodes.master and all(member.exited for member in job.members):
+        elif nodes.master and not job.members.count("present"):
             self._protocol.announce_restart("restarting all processes")
             before_restart()
             for member in job.members:
@@ -181,17 +181,16 @@ class LauncherHandler:
         job, nodes = self._job, self._job.nodes
         if not (nodes.launcher and job.phase.launches) or nodes.master or self._awaits_rendezvous():
             return None
-        return next(iter(nodes.with_role("active")), None)
+        return nodes.first_active()
 
     def grow(self) -> None:
         job, nodes = self._job, self._job.nodes
-        spares = job.contact.spare_nodes()
-        if not spares or not (spares := spares[: nodes.room()]):
+        if not (spares := self._spares_that_fit()):
             return
         is_finishing = job.lifecycle.first_returned_at is not None or any(
-            member.out == "done" for member in job.members
+            member.out == "done" for member in job.members.that_are("out")
         )
-        if is_finishing or job.restarts.recovery or nodes.with_role("leaving"):
+        if is_finishing or job.restarts.recovery or nodes.count("leaving"):
             return
         if job.phase.in_wrapper:
             # The job restarts once these workers are ready, not while they import.
@@ -202,14 +201,17 @@ class LauncherHandler:
         elif job.lifecycle.finished_generation is None:
             self._protocol.restart(Trouble("membership", f"node {spares[0].host} joined"))
 
+    def _spares_that_fit(self) -> list[Node]:
+        room = self._job.nodes.room()
+        return self._job.contact.spare_nodes()[:room] if room else []
+
     def _awaits_rendezvous(self) -> bool:
         """A node that met the others and then died must not hold them up for ever."""
         job, nodes = self._job, self._job.nodes
         patience = max(_LEAST_SECONDS_TO_JOIN, nodes.settings.node_timeout)
         if nodes.launches or job.clock.since(job.state.started) >= patience:
             return False
-        met = [size for node in nodes if node.launcher and (size := node.launcher.first_size)]
-        return not met or len(met) < met[0]
+        return not nodes.have_all_met()
 
     def _new_workers(self, new: list[Node], beside: list[Member]) -> list[Member]:
         nodes, master = self._job.nodes, self._job.nodes.master
@@ -251,7 +253,7 @@ class LauncherHandler:
     def _avoid_bad_gpus(self) -> bool:
         """Does without the node, else without the GPU. False if the job can do neither."""
         job, nodes = self._job, self._job.nodes
-        for member in [member for member in job.members if member.bad_hardware]:
+        for member in job.members.that_are("bad_hardware"):
             if (node := nodes.by_id[member.node]).role != "active":
                 continue
             why = f"the GPU of rank {member.label} on {member.host} is bad"
@@ -269,7 +271,7 @@ class LauncherHandler:
     def _await_node(self) -> None:
         """With too few nodes, gives one that is starting or coming back its time, then stops."""
         nodes, settings = self._job.nodes, self._job.nodes.settings
-        left = len(nodes.with_role("active"))
+        left = nodes.count("active")
         problem = f"--nnodes asks for {settings.min_nodes} nodes, and the job has {left}"
         if self._job.clock.since(nodes.lost_at) >= settings.node_timeout:
             self._protocol.stop(problem)
@@ -283,26 +285,35 @@ class LauncherHandler:
         job, recovery = self._job, self._job.restarts.recovery
         if not recovery or recovery.gaps_checked == job.state.serials.serial:
             return True
-        if not self._avoid_bad_gpus() or job.nodes.with_role("leaving") or not job.phase.at_barrier:
+        if not self._avoid_bad_gpus() or job.nodes.count("leaving") or not job.phase.at_barrier:
             return False
-        gaps = [member for member in job.members if member.out and member.rank is not None]
+        gaps = [member for member in job.members.that_are("out") if member.rank is not None]
         if self._needs_all_new(recovery, gaps):
             self._protocol.restart_all()
             return False
+        started = job.nodes.incarnations
+        done = self._fill(gaps)
+        if job.nodes.incarnations > started and not job.phase.launches:
+            job.restarts.amend(how="replaced")
+            self._protocol.announce_restart("replacing processes")
+        if done:
+            job.restarts.note(gaps_checked=job.state.serials.serial)
+        return done
+
+    def _fill(self, gaps: list[Member]) -> bool:
+        job, done = self._job, True
         by_node: dict[str, list[Member]] = {}
         for member in gaps:
             by_node.setdefault(member.node, []).append(member)
-        done = True
+        spares = job.contact.spare_nodes() if gaps else []
         for name, members in by_node.items():
             if (node := job.nodes.by_id[name]).role == "active":
                 for member in members:
                     done &= self._replace_worker(node, member)
             else:
-                done &= self._replace_node(node, members)
+                done &= self._replace_node(node, members, spares)
             if not job.phase.at_barrier:
                 return False
-        if done:
-            job.restarts.note(gaps_checked=job.state.serials.serial)
         return done
 
     def _needs_all_new(self, recovery: Recovery, gaps: list[Member]) -> bool:
@@ -316,17 +327,19 @@ class LauncherHandler:
         job.restarts.note(charged=False)
         return self._protocol.charge() or not job.members.may_shrink
 
-    def _replace_node(self, node: Node, gaps: list[Member]) -> bool:
-        job, protocol, spares = self._job, self._protocol, self._job.contact.spare_nodes()
+    def _replace_node(self, node: Node, gaps: list[Member], spares: list[Node]) -> bool:
+        """Takes the spare that it uses out of `spares`."""
+        job, protocol = self._job, self._protocol
         spare = next((other for other in spares if len(other.slots) >= len(gaps)), None)
         can_do_without = job.nodes.has_enough() or job.members.may_shrink
-        if can_do_without and job.members.live() and not (spare and protocol.charge()):
+        if can_do_without and job.members.count("live") and not (spare and protocol.charge()):
             return True
         if not protocol.charge():
             protocol.stop(job.state.budget.why_spent)
         elif spare and self._may_take_in_garbage(gaps):
             return False
         elif spare:
+            spares.remove(spare)
             job.nodes.activate(spare, node.place)
             job.record("member", f"node {spare.host} takes over from {node.host}")
             for member, local_rank in zip(gaps, spare.slots, strict=False):
@@ -354,13 +367,13 @@ class LauncherHandler:
         if member.out == "excluded":
             return True
         if member.out == "done":
-            if not members.may_shrink and members.live() and self._all_are_ready():
+            if not members.may_shrink and members.count("live") and self._all_are_ready():
                 why = f"rank {member.label} exited inside the Wrapper, and only a rank_assignment"
                 protocol.stop(f"{why} lets the others go on without it")
             return members.may_shrink
         assert member.worker is not None
         if member.worker.local_rank in node.barred or not protocol.charge():
-            if not (members.may_shrink and members.live()):
+            if not (members.may_shrink and members.count("live")):
                 # An order, or a node that joined, is not what ended the job.
                 if job.restarts.recovery and not job.restarts.recovery.is_fault:
                     who = {"ranks": (member.label,), "hosts": (member.host,)}
@@ -374,7 +387,10 @@ class LauncherHandler:
         return member.exited
 
     def _all_are_ready(self) -> bool:
-        return all(member.is_ready(self._job.generation) for member in self._job.members.live())
+        generation = self._job.generation
+        return not self._job.members.is_any(
+            lambda member: not (member.out or member.is_ready(generation)), self._maybe_unready
+        )
 
     def _replace(self, old: Member, node: Node, like: Worker) -> None:
         job = self._job
@@ -382,5 +398,3 @@ class LauncherHandler:
             replace(self._new_member(node, like), rank=old.rank, placement=old.placement)
         )
         job.contact.forget(old)
-        job.restarts.amend(how="replaced")
-        self._protocol.announce_restart("replacing processes")

@@ -1,16 +1,18 @@
 """Who takes part in a job: its processes with their rank numbers, and its nodes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from nvres.wire import limits
 from nvres.wire.nodes import CommandStatus, Launcher, Worker
 from nvres.wire.restarts import (
     Capabilities,
+    Numbering,
     Placement,
     Policy,
     RankStatus,
@@ -20,9 +22,26 @@ from nvres.wire.restarts import (
 )
 from nvres.wire.text import name_ranks
 from nvres_collector.control.changes import Location, Part
+from nvres_collector.control.index import Index
 
 Out = Literal["done", "lost", "excluded"]
 Role = Literal["active", "spare", "leaving", "retired"]
+Group = Literal[
+    "live",
+    "out",
+    "present",  # It has not exited.
+    "ending",  # Its node has been told to end it, and it has yet to exit.
+    "not_ending",
+    "unnumbered",
+    "unplaced",  # It is live, and has no agreed placement.
+    "bad_hardware",
+    "keeps_progress",
+    "saves_on_request",  # This and the one before are for live members only.
+    "needs_new_process",
+]
+_MOST_GAPS_FOR_EACH = 32
+"""A roster with more gaps, or with keys, is sent to one rank only."""
+_MEMBERS = ("members", "by_initial_rank")
 
 
 class Member(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -54,6 +73,8 @@ class Member(Struct, frozen=True, omit_defaults=True, gc=False):
     """How a launcher was told to start it."""
     starter: str = ""
     """The id of its `Starter`, if it has one."""
+    discarded: bool = False
+    """It is out because a `Numbering` had no place for it."""
 
     @property
     def active_rank(self) -> int | None:
@@ -69,6 +90,27 @@ class Member(Struct, frozen=True, omit_defaults=True, gc=False):
 
     def has_returned(self, generation: int) -> bool:
         return self.status.stage == "returned" and self.status.generation == generation
+
+
+def _groups_of(member: Member) -> tuple[Group, ...]:
+    groups: list[Group] = ["out" if member.out else "live"]
+    if not member.exited:
+        groups.append("present")
+    if not (member.ending and member.exited):
+        groups.append("ending" if member.ending else "not_ending")
+    if member.rank is None:
+        groups.append("unnumbered")
+    if member.out is None and member.placement is None:
+        groups.append("unplaced")
+    if member.bad_hardware:
+        groups.append("bad_hardware")
+    if member.out is None and member.capabilities.keeps_progress:
+        groups.append("keeps_progress")
+    if member.out is None and member.capabilities.saves_on_request:
+        groups.append("saves_on_request")
+    if member.capabilities.needs_new_process:
+        groups.append("needs_new_process")
+    return tuple(groups)
 
 
 def name_members(members: Iterable[Member]) -> str:
@@ -93,6 +135,8 @@ class Membership(Part, frozen=True):
     """By incarnation."""
     assigned_at: float = 0
     excluded_hosts: tuple[str, ...] = ()
+    numbering: Numbering | None = None
+    """As much as has come of the answer to a roster that is for all."""
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.by_initial_rank.values())
@@ -103,16 +147,24 @@ class Membership(Part, frozen=True):
     def get(self, initial_rank: int) -> Member | None:
         return self.by_initial_rank.get(initial_rank)
 
+    @property
+    def version(self) -> int:
+        """Rises with any change to a member but that of its status, or of its events' number."""
+        return self._by_group.version
+
     def holds(self, member: Member) -> bool:
         """False once another process has its place."""
         return self.by_initial_rank.get(member.initial_rank) is member
 
-    def find(self, incarnation: int) -> Member | None:
-        index = self._by_incarnation
-        if incarnation not in index or not self.holds(index[incarnation]):
-            index.clear()
-            index.update((member.incarnation, member) for member in self)
-        return index.get(incarnation)
+    def find(self, node: "Node", incarnation: int) -> Member | None:
+        return next((m for m in self.on(node) if m.incarnation == incarnation), None)
+
+    def that_are(self, group: Group) -> list[Member]:
+        """In the order of their initial ranks."""
+        return sorted(self._by_group.get(group), key=attrgetter("initial_rank"))
+
+    def count(self, group: Group) -> int:
+        return self._by_group.count(group)
 
     def live(self) -> list[Member]:
         return [member for member in self if member.out is None]
@@ -121,15 +173,33 @@ class Membership(Part, frozen=True):
         return [member for member in self if member.out is None and member.active_rank is not None]
 
     def on(self, node: "Node") -> list[Member]:
-        return [member for member in self if member.node == node.id]
+        return sorted(self._by_node.get(node.id), key=attrgetter("initial_rank"))
+
+    def are_all_started_by(self, starter: Starter) -> bool:
+        return self._by_starter.count(starter.id) == len(self)
 
     def missing(self) -> int:
         """How many ranks have never said hello."""
-        return self.world_size - sum(member.rank is not None for member in self)
+        return self.world_size - len(self) + self.count("unnumbered")
 
     @property
     def may_shrink(self) -> bool:
         return self.policy is not None and self.policy.may_shrink
+
+    @property
+    def planner(self) -> int | None:
+        """The incarnation that is to number all ranks, until it has."""
+        roster, numbered = self.roster, len(self.numbering.ranks) if self.numbering else 0
+        if roster is None or not roster.for_all or numbered >= roster.world_size:
+            return None
+        return next(iter(self.roster_ranks), None)
+
+    def placement_in_numbering(self, rank: int) -> Placement | None:
+        """For a rank of the roster, once all have been numbered."""
+        if self.numbering is None or (new := self.numbering.ranks[rank]) is None:
+            return None
+        active = self.numbering.active_world_size
+        return Placement(new, len(self.roster_ranks), new if new < active else None, active)
 
     def is_placed(self, member: Member) -> bool:
         """Whether it has answered the roster."""
@@ -148,6 +218,8 @@ class Membership(Part, frozen=True):
             return True
         if self.roster_generation != generation:
             return False
+        if (planner := self.planner) is not None:
+            return member.incarnation == planner
         return self.rank_in_roster(member) is not None and not self.is_placed(member)
 
     def is_any(self, test: Callable[[Member], bool], candidates: list[Member]) -> bool:
@@ -159,18 +231,23 @@ class Membership(Part, frozen=True):
         return bool(candidates)
 
     def add(self, member: Member) -> None:
+        old = self.get(member.initial_rank)
         self._put("by_initial_rank", member.initial_rank, member)
+        self._note_moved([old, member] if old else [member])
 
     def start_over(self, members: list[Member], size: int) -> None:
         """For a new launch of `size` ranks, of which nothing is known but these workers."""
+        old = list(self)
         self._change(by_initial_rank={member.initial_rank: member for member in members})
+        self._note_moved(old + members)
         self._change(first_world_size=size, world_size=size, active_world_size=size)
         self._change_orders(roster=None, store=None, policy=None)
 
     def note_process(self, member: Member, pid: int, born: int) -> None:
         # A worker that is a shell script may run Python once more, which numbers its events anew.
         seen = member.seen if member.pid in (None, pid) else 0
-        self._update(member, pid=pid, born=born, seen=seen)
+        if self._update(member, pid=pid, born=born, seen=seen) and member.worker is None:
+            self.changed_nodes.add(member.node)
 
     def note_seen(self, member: Member, seen: int) -> None:
         self._log.set(member, self._locate(member), {"seen": seen})
@@ -181,6 +258,32 @@ class Membership(Part, frozen=True):
         if is_new and member.out is None and status.stage != "outside":
             self._change(policy=status.policy)
 
+    def note_all_seen(self, members: list[Member], seen: Sequence[int]) -> None:
+        """This and `note_statuses` are for live members, and journal what they share only once."""
+        self._log.set_each(members, "seen", seen)
+        alike: dict[int, list[int]] = {}
+        for member in members:
+            alike.setdefault(member.seen, []).append(member.initial_rank)
+        for number, keys in alike.items():
+            self._log.journal((*_MEMBERS, tuple(keys)), {"seen": number})
+
+    def note_statuses(
+        self, members: list[Member], status: RankStatus, placements: Sequence[Placement | None]
+    ) -> None:
+        shared = asdict(status)
+        del shared["placement"]
+        keys = tuple([member.initial_rank for member in members])
+        self._log.journal((*_MEMBERS, keys, "status"), shared)
+        statuses = []
+        for member, placement in zip(members, placements, strict=True):
+            if placement != member.status.placement:
+                location = (*_MEMBERS, member.initial_rank, "status")
+                self._log.journal(location, {"placement": placement})
+            statuses.append(replace(status, placement=placement))
+        self._log.set_each(members, "status", statuses)
+        if status.policy and status.policy != self.policy:
+            self._change(policy=status.policy)
+
     def note_capabilities(self, member: Member, capabilities: Capabilities) -> None:
         self._update(member, capabilities=capabilities)
 
@@ -189,6 +292,7 @@ class Membership(Part, frozen=True):
 
     def note_exit(self, member: Member) -> None:
         self._update(member, exited=True)
+        self.changed_nodes.add(member.node)
 
     def note_done(self, member: Member) -> None:
         """For a process whose exit was expected, and so is the cause of nothing."""
@@ -204,7 +308,12 @@ class Membership(Part, frozen=True):
     def end(self, member: Member) -> None:
         """Has its node end the process."""
         if self._update(member, ending=True):
+            self.changed_nodes.add(member.node)
             self._log.renew_orders()
+
+    def renew_order(self, member: Member) -> None:
+        self.changed[member.initial_rank] = member
+        self._log.renew_orders()
 
     def exclude_hosts(self, hosts: Iterable[str]) -> None:
         self._change(excluded_hosts=tuple(sorted({*self.excluded_hosts, *hosts})))
@@ -219,17 +328,37 @@ class Membership(Part, frozen=True):
         if [member.rank for member in numbered] != list(range(self.world_size)):
             return False
         in_order = numbered + [member for member in self.live() if member.rank is None]
-        roster = Roster(
-            number=number,
-            world_size=len(in_order),
-            active_world_size=self.active_world_size if self.store else 0,
-            terminated=tuple(rank for rank, member in enumerate(in_order) if member.out),
-            groups=_key_columns(in_order),
-        )
+        gaps = tuple(rank for rank, member in enumerate(in_order) if member.out)
+        groups = _key_columns(in_order)
+        active = self.active_world_size if self.store else 0
+        is_large = bool(groups) or len(gaps) > _MOST_GAPS_FOR_EACH
+        roster = Roster(number, len(in_order), active, gaps, groups, for_all=is_large)
         ranks = {m.incarnation: rank for rank, m in enumerate(in_order) if m.out is None}
         self._change_orders(roster=roster, roster_ranks=ranks, roster_generation=generation)
-        self._change(assigned_at=now)
+        self._change(assigned_at=now, numbering=None)
+        if is_large and (planner := next((m for m in in_order if m.out is None), None)):
+            self.renew_order(planner)
         return True
+
+    def note_numbering(self, part: Numbering, now: float) -> None:
+        assert self.roster
+        if part.ranks:
+            before = self.numbering.ranks if self.numbering else ()
+            self._change_orders(numbering=replace(part, ranks=before + part.ranks))
+        else:
+            self._change_orders(roster=replace(self.roster, for_all=False), numbering=None)
+        self._change(assigned_at=now)
+
+    def without_place(self) -> list[tuple[Member, int]]:
+        """The members that a whole numbering leaves out, with their ranks in the roster."""
+        if self.numbering is None or self.planner is not None:
+            return []
+        new, old = self.numbering.ranks, self.roster_ranks
+        numbered = ((m, old[m.incarnation]) for m in self.live() if m.incarnation in old)
+        return [(member, rank) for member, rank in numbered if new[rank] is None]
+
+    def note_discarded(self, member: Member) -> None:
+        self._update(member, discarded=True)
 
     def why_not_agreed(self) -> str | None:
         """What is wrong with the placements that the ranks have made of the roster."""
@@ -261,18 +390,43 @@ class Membership(Part, frozen=True):
             self._change(world_size=size, active_world_size=active)
 
     def _update(self, member: Member, **fields: Any) -> bool:
-        return self._log.set(member, self._locate(member), fields)
+        if is_new := self._log.set(member, self._locate(member), fields):
+            self._refile(self._by_group, [member.initial_rank])
+            self.changed[member.initial_rank] = member
+        return is_new
+
+    def _note_moved(self, members: list[Member]) -> None:
+        """They have come or gone."""
+        for index in (self._by_group, self._by_node, self._by_starter):
+            self._refile(index, [member.initial_rank for member in members])
+        self.changed_nodes.update(member.node for member in members)
 
     def _locate(self, member: Member) -> Location | None:
         """A process that was replaced may still be heard, but it is no longer in the state."""
         key = member.initial_rank
-        return (
-            ("members", "by_initial_rank", key) if self.by_initial_rank.get(key) is member else None
-        )
+        return (*_MEMBERS, key) if self.by_initial_rank.get(key) is member else None
 
     @cached_property
-    def _by_incarnation(self) -> dict[int, Member]:
+    def changed(self) -> dict[int, Member]:
+        """Those whose order may have changed. Whoever sends the orders empties it."""
         return {}
+
+    @cached_property
+    def changed_nodes(self) -> set[str]:
+        """The same for nodes, whose orders list their processes."""
+        return set()
+
+    @cached_property
+    def _by_group(self) -> Index[int, Member]:
+        return Index(lambda: self.by_initial_rank, _groups_of)
+
+    @cached_property
+    def _by_node(self) -> Index[int, Member]:
+        return Index(lambda: self.by_initial_rank, lambda member: (member.node,))
+
+    @cached_property
+    def _by_starter(self) -> Index[int, Member]:
+        return Index(lambda: self.by_initial_rank, lambda member: (member.starter,))
 
 
 def _key_columns(members: list[Member]) -> tuple[tuple[int, ...], ...]:
@@ -332,6 +486,8 @@ class Nodes(Part, frozen=True):
     command: CommandStatus | None = None
     rerun: int = 0
     """The last generation for which `nvres exec` was told to run its command again."""
+    returns: int = 0
+    """How often a node has come back after it was retired."""
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_id.values())
@@ -361,19 +517,31 @@ class Nodes(Part, frozen=True):
         return bool(self.launcher or self.starter)
 
     def with_role(self, role: Role) -> list[Node]:
-        found = (node for node in self if node.launcher and node.role == role)
-        return sorted(found, key=lambda node: node.place)
+        return sorted(self._by_group.get(role), key=attrgetter("place"))
+
+    def count(self, role: Role) -> int:
+        return self._by_group.count(role)
+
+    def first_active(self) -> Node | None:
+        return min(self._by_group.get("active"), key=attrgetter("place"), default=None)
+
+    def have_all_met(self) -> bool:
+        """Whether all nodes of the first rendezvous have said hello."""
+        one = self._by_group.any_of("met")
+        size = one.launcher.first_size if one and one.launcher else None
+        return size is not None and self._by_group.count("met") >= size
 
     def room(self) -> int:
-        return max(0, self.settings.max_nodes - len(self.with_role("active")))
+        return max(0, self.settings.max_nodes - self.count("active"))
 
     def has_enough(self, without: int = 0) -> bool:
         least = max(self.settings.min_nodes - self.excluded, 1)
-        return len(self.with_role("active")) - without >= least
+        return self.count("active") - without >= least
 
     def add(self, name: str, host: str, launcher: Launcher | None, *, is_excluded: bool) -> Node:
-        node = Node(name, host, launcher, place=len(self.by_id) + 1 + limits.RANKS)
+        node = Node(name, host, launcher, place=self._last_place + 1)
         self._put("by_id", name, node)
+        self._refile(self._by_group, [name])
         if launcher is None:
             return node
         self._log.renew_orders()
@@ -407,7 +575,8 @@ class Nodes(Part, frozen=True):
         self._update(node, written_off=True, may_return=may_return)
 
     def take_back(self, node: Node) -> None:
-        place = max(other.place for other in self) + 1
+        self._change(returns=self.returns + 1)
+        place = self._last_place
         self._update(node, role="spare", why="", may_return=False, written_off=False, place=place)
 
     def bar(self, member: Member) -> None:
@@ -448,6 +617,28 @@ class Nodes(Part, frozen=True):
     def announce(self, notice: str) -> None:
         self._change_orders(notice=notice)
 
+    @property
+    def _last_place(self) -> int:
+        """Nodes that were not in the first rendezvous come behind all that were."""
+        return limits.RANKS + len(self.by_id) + self.returns
+
     def _update(self, node: Node, **fields: Any) -> None:
         if self._log.set(node, ("nodes", "by_id", node.id), fields) and "role" in fields:
+            self._refile(self._by_group, [node.id])
+            self.changed.add(node.id)
             self._log.renew_orders()
+
+    @cached_property
+    def changed(self) -> set[str]:
+        """Those whose role has changed. Whoever sends the orders empties it."""
+        return set()
+
+    @cached_property
+    def _by_group(self) -> Index[str, Node]:
+        return Index(lambda: self.by_id, _groups_of_node)
+
+
+def _groups_of_node(node: Node) -> tuple[str, ...]:
+    if node.launcher is None:
+        return ()
+    return (node.role, "met") if node.launcher.first_size else (node.role,)

@@ -15,6 +15,8 @@ from nvres_collector.control.restarts import Trouble
 
 _SAVE_SKEW_SECONDS = 10.0
 """How long ranks that have saved wait for one that neither saves nor waits for them."""
+_RANKS_LOOKED_AT_PER_SECOND = 50_000
+"""Each rank's save calls for another look at all of them."""
 
 
 class OperatorHandler:
@@ -22,7 +24,7 @@ class OperatorHandler:
         self._job, self._protocol, self._launchers = protocol.job, protocol, launchers
         self._requests = protocol.job.state.requests
         self._saved_in: int | None = None
-        self._first_saved_at = 0.0
+        self._first_saved_at = self._look_at = 0.0
 
     def request_restart(self, request: RestartRequest) -> Verdict:
         if request.id not in self._requests.verdicts:
@@ -44,6 +46,9 @@ class OperatorHandler:
         job, request = self._job, self._requests.pending
         if request is None or self._saved_in != job.generation:
             return
+        if job.now < self._look_at:
+            return
+        self._look_at = job.now + len(job.members) / _RANKS_LOOKED_AT_PER_SECOND
         progress = JobProgress.now(job)
         progress.compare_collectives()
         is_patient = job.clock.since(self._first_saved_at) < _SAVE_SKEW_SECONDS
@@ -102,7 +107,8 @@ def why_not_restartable(job: Job) -> str | None:
         return "the job is still starting; try again when it runs"
     if not phase.in_wrapper and (problem := _why_no_rerun(job)):
         return problem
-    if not job.nodes.launcher and any(m.capabilities.needs_new_process for m in job.members.live()):
+    must_leave = job.members.that_are("needs_new_process")
+    if not job.nodes.launcher and any(member.out is None for member in must_leave):
         return "on its version of torch the job cannot restart in place; start it with nvres-run"
     limit = policy.max_iterations if policy else None
     iteration = job.generation - job.lifecycle.call_began + (not is_restarting)
@@ -126,14 +132,10 @@ def why_refused(job: Job, request: RestartRequest) -> str | None:
     # Numbers change only when a generation starts to run, so one that is aborting still counts.
     if request.generation not in (None, job.generation, job.generation - job.restarts.under_way):
         return f"the job has moved on to generation {job.generation}; look again, then ask again"
-    live = job.members.live()
-    if unknown := set(request.exclude_ranks) - {member.active_rank for member in live}:
-        return f"the job has no active {name_ranks(unknown)}; see `nvres status`"
-    hosts = {member.host for member in live} | {node.host for node in job.nodes}
-    if strangers := set(request.exclude_hosts) - hosts:
-        return f"the job has no host {min(strangers)!r}; see `nvres status`"
-    saves = any(member.capabilities.saves_on_request for member in live)
-    if request.when == "checkpoint" and job.phase.trains and not (job.phase.in_wrapper or saves):
+    if problem := _why_unknown(job, request):
+        return problem
+    is_unwrapped = job.phase.trains and not job.phase.in_wrapper
+    if request.when == "checkpoint" and is_unwrapped and not job.members.count("saves_on_request"):
         return "nothing in the job reports checkpoints; restart now, or use nvres.Resume"
     leaving = _excluded(job, request)
     if leaving and not (job.nodes.launcher or job.phase.in_wrapper):
@@ -141,8 +143,20 @@ def why_refused(job: Job, request: RestartRequest) -> str | None:
     return _why_too_few(job, request, leaving) if leaving else None
 
 
+def _why_unknown(job: Job, request: RestartRequest) -> str | None:
+    live = job.members.live() if request.exclude_ranks or request.exclude_hosts else []
+    if unknown := set(request.exclude_ranks).difference(member.active_rank for member in live):
+        return f"the job has no active {name_ranks(unknown)}; see `nvres status`"
+    if not request.exclude_hosts:
+        return None
+    hosts = {member.host for member in live} | {node.host for node in job.nodes}
+    if strangers := set(request.exclude_hosts) - hosts:
+        return f"the job has no host {min(strangers)!r}; see `nvres status`"
+    return None
+
+
 def _why_too_few(job: Job, request: RestartRequest, leaving: list[Member]) -> str | None:
-    policy, hosts = job.members.policy or Policy(), request.exclude_hosts
+    policy, hosts = job.members.policy or Policy(), set(request.exclude_hosts)
     if not job.nodes.launcher and (needed := [m for m in leaving if m.capabilities.hosts_store]):
         return f"{name_members(needed)} hosts the application's store, so the job needs it"
     gone = {member.initial_rank for member in leaving}
@@ -163,7 +177,8 @@ def _why_too_few(job: Job, request: RestartRequest, leaving: list[Member]) -> st
 
 def _excluded(job: Job, request: RestartRequest) -> list[Member]:
     ranks, hosts = set(request.exclude_ranks), set(request.exclude_hosts)
-    return [m for m in job.members.live() if m.active_rank in ranks or m.host in hosts]
+    live = job.members.live() if ranks or hosts else []
+    return [m for m in live if m.active_rank in ranks or m.host in hosts]
 
 
 def _left_out(request: RestartRequest) -> str:

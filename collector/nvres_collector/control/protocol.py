@@ -27,6 +27,7 @@ _SECONDS_TO_SAY_HELLO = 5.0
 _SECONDS_TO_EXIT = 5.0
 """From a rank's goodbye until its exit code, which may yet show a failure."""
 _SECONDS_TO_BEGIN_KEEPING = 5.0
+_RANKS_ASKED_PER_SECOND = 100_000
 _RAY_GIVES_UP = "Ray's max_failures allows no further restart"
 _RESUMED = {
     "in_process": "restarted in place, running",
@@ -40,6 +41,10 @@ class RestartProtocol:
         self.job, self.gates = job, Gates(job)
         self.gates.attach(job.log)
         self._maybe_awaited: list[Member] = []
+        self._maybe_keeping: list[Member] = []
+        self._maybe_starting: list[Member] = []
+        self._maybe_unanswered: list[Member] = []
+        self._ask_at = 0.0
 
     # Starting a restart
 
@@ -78,31 +83,44 @@ class RestartProtocol:
     def end_old_workers(self) -> None:
         """For a new launch, once they have given their evidence and kept their progress."""
         job, recovery = self.job, self.job.restarts.recovery
-        if not (
+        if job.members.count("not_ending") and not (
             (recovery and recovery.needs_inquiry) or job.nodes.is_under_ray or self.is_keeping()
         ):
-            for member in job.members:
+            for member in job.members.that_are("not_ending"):
                 job.members.end(member)
 
     def is_keeping(self) -> bool:
         """Whether a rank is still writing the trainer's state. None is ended until it is done."""
         job = self.job
         has_just_heard = job.seconds_in_phase < _SECONDS_TO_BEGIN_KEEPING
-        keepers = (m for m in job.members if m.capabilities.keeps_progress and m.out is None)
-        return any(
-            is_reached and not presence.has_kept_progress and (has_just_heard or presence.saving)
-            for _, presence, is_reached, _ in job.contact.survey(keepers)
-        )
+
+        def is_writing(member: Member) -> bool:
+            if member.out or not member.capabilities.keeps_progress:
+                return False
+            presence = job.contact.of(member)
+            is_due = not presence.has_kept_progress and (has_just_heard or presence.saving)
+            return is_due and job.contact.reaches(member)
+
+        has_keepers = job.members.count("keeps_progress") > 0
+        return has_keepers and job.members.is_any(is_writing, self._maybe_keeping)
 
     def inquire(self) -> None:
         """Outside a Wrapper, looks for the cause behind a collective's error or an abort."""
         job, recovery = self.job, self.job.restarts.recovery
         if recovery is None or not recovery.needs_inquiry:
             return
-        if inquiry.is_open(job):
-            inquiry.ask(job, job.members.active(), again_after=job.now - recovery.noticed + 1e-6)
-        else:
+        if not inquiry.is_open(job, self._maybe_unanswered):
             self.settle_cause()
+        else:
+            self.ask_for_evidence(again_after=job.now - recovery.noticed + 1e-6)
+
+    def ask_for_evidence(self, again_after: float = inquiry.ASK_AGAIN_SECONDS) -> None:
+        """Thousands of messages may call for this, so a large job's ranks are looked at rarely."""
+        job = self.job
+        if job.now >= self._ask_at:
+            job.log.undo.append((setattr, self, "_ask_at", self._ask_at))
+            self._ask_at = job.now + len(job.members) / _RANKS_ASKED_PER_SECOND
+            inquiry.ask(job, job.members.active(), again_after=again_after)
 
     def settle_cause(self) -> None:
         """Ends the inquiry, if one is needed, with the evidence that there is."""
@@ -116,9 +134,7 @@ class RestartProtocol:
         if job.restarts.recovery:
             job.restarts.blame(trouble)
             return
-        pulses = map(job.contact.pulse, job.members)
-        step = max((p.step for p in pulses if p and p.step is not None), default=None)
-        job.restarts.notice(trouble, job.generation + 1, step, job.now)
+        job.restarts.notice(trouble, job.generation + 1, job.contact.furthest_step(), job.now)
         job.state.lost_steps.keep_heard()
 
     def lose(self, member: Member, trouble: Trouble, *, end: bool = False) -> None:
@@ -144,6 +160,7 @@ class RestartProtocol:
         # At a job's end all ranks exit, and to tell all of each would take quadratic time.
         is_routine = out == "done" and not job.phase.in_wrapper
         job.members.remove(member, out, why, job.now, quietly=is_routine)
+        job.contact.forget_progress()
         if not is_routine:
             text = f"rank {member.label} on {member.host}: {why}"
             job.record("member", text, [member.label], detail=detail)
@@ -162,7 +179,7 @@ class RestartProtocol:
             return False
         if recovery.charged:
             return True
-        must_leave = any(member.capabilities.needs_new_process for member in job.members)
+        must_leave = job.members.count("needs_new_process")
         if not (recovery.is_fault or (recovery.peer_died and not must_leave)):
             return True
         if job.state.budget.is_spent:
@@ -226,7 +243,7 @@ class RestartProtocol:
         job, recovery, serial = self.job, self.job.restarts.recovery, self.job.state.serials.serial
         if recovery is None or job.nodes.launcher or recovery.gaps_checked == serial:
             return False
-        if hosts := [m for m in job.members if m.out and m.capabilities.hosts_store]:
+        if hosts := [m for m in job.members.that_are("out") if m.capabilities.hosts_store]:
             self.stop(f"the application's store is gone with {name_members(hosts)}")
         job.restarts.note(gaps_checked=serial)
         return bool(hosts)
@@ -300,7 +317,7 @@ class RestartProtocol:
             return
         if last.phases.first_step is None:
             slowest = 0.0
-            for pulse in map(job.contact.pulse, job.members.active()):
+            for pulse in job.contact.overviews(job.members.active()):
                 if pulse is None or pulse.first_step is None:
                     return
                 slowest = max(slowest, pulse.first_step)
@@ -331,9 +348,12 @@ class RestartProtocol:
             if late := [m for m in ready if job.contact.of(m).status_is_current]:
                 self.restart(Trouble("membership", "missed the order to run", late))
         if job.phase.runs_function and job.lifecycle.first_returned_at is None:
-            newcomers = [m for m in members if m.placement is None and m.out is None]
-            if newcomers and all(member.is_ready(generation) for member in newcomers):
-                self.restart(Trouble("membership", "joined the job", newcomers))
+
+            def is_starting(member: Member) -> bool:
+                return not (member.placement or member.out or member.is_ready(generation))
+
+            if members.count("unplaced") and not members.is_any(is_starting, self._maybe_starting):
+                self.restart(Trouble("membership", "joined the job", members.that_are("unplaced")))
 
     # The end
 
@@ -365,18 +385,18 @@ class RestartProtocol:
     def all_are_gone(self) -> bool:
         job, members = self.job, self.job.members
         if job.nodes.launcher is None:
-            if job.phase.launches or not all(member.out for member in members):
+            if job.phase.launches or members.count("live"):
                 return False
             if job.nodes.command and job.nodes.command.code is not None:
                 return True
-            exiting = (m for m in members if job.nodes.exec_node and not m.exited)
+            exiting = members.that_are("present") if job.nodes.exec_node else ()
             if any(job.clock.since(member.out_at) < _SECONDS_TO_EXIT for member in exiting):
                 return False
             # Ranks that have yet to say hello may just be slower than those that are done.
             began = job.lifecycle.phase_began if job.nodes.starter else job.state.started
             has_waited = job.clock.since(began) > _SECONDS_TO_SAY_HELLO
             return members.missing() <= 0 or job.phase.is_over or has_waited
-        if job.phase.launches or not all(member.exited for member in members):
+        if job.phase.launches or members.count("present"):
             return False
         return not (job.phase.at_barrier and any(member.out == "lost" for member in members))
 
@@ -404,8 +424,8 @@ class RestartProtocol:
     def end_lingerers(self, patience: float) -> None:
         """A rank that is out and cannot leave the Wrapper would hold its allocation for ever."""
         job, gates = self.job, self.gates
-        for member in job.members:
-            if not member.out or member.exited or member.ending or gates.awaits_cut(member):
+        for member in job.members.that_are("out"):
+            if member.exited or member.ending or gates.awaits_cut(member):
                 continue
             began = max(member.out_at, gates.cut_at if job.contact.of(member).closed else 0)
             is_inside = member.status.stage not in ("outside", "left") or member.status.is_aborting

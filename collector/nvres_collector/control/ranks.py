@@ -15,9 +15,11 @@ from nvres.wire.restarts import (
     Goodbye,
     Hello,
     LastCheckpoint,
+    Numbering,
     ProgressKept,
     RankStatus,
     Resumed,
+    no_place_for,
 )
 from nvres.wire.session import Refused
 from nvres.wire.straggler import DetectorSummary
@@ -33,7 +35,6 @@ from nvres_collector.control.status import DetectorRequest, RankTimings
 
 _MOST_HEALTH_EVENTS = 500
 """For one process. A check that flaps beyond this still shows, but no longer on the timeline."""
-_STACK_KEPT_SECONDS = 10.0
 _MOST_GENERATION = 2**32
 """Only a damaged message has a higher one, and the job could not count on from the highest."""
 
@@ -53,7 +54,9 @@ class RankHandler:
         fits = hello.world_size == members.first_world_size and not job.phase.is_over
         if holder is None and fits:
             return "join"
-        if all(contact.silence(member) > contact.reach_seconds for member in members.live()):
+        if all(
+            contact.silence(member) > contact.reach_seconds for member in members if not member.out
+        ):
             return "new run"
         if holder and holder.out == "excluded":
             return Refused(f"rank {hello.initial_rank} was left out of this job: {holder.why}")
@@ -99,7 +102,7 @@ class RankHandler:
         if holder:
             members.drop_roster()
             is_unwrapped = job.phase.trains and not job.phase.in_wrapper
-            if is_unwrapped and not any(other.out == "lost" for other in members):
+            if is_unwrapped and not any(other.out == "lost" for other in members.that_are("out")):
                 job.restarts.finish()  # With no Wrapper, there is no more to recovering than this.
         # Its node's order lists it now. No other order has changed.
         job.state.serials.advance(for_all=False)
@@ -108,21 +111,17 @@ class RankHandler:
     def note_pulse(self, member: Member, presence: Presence, pulse: Pulse) -> bool:
         """Returns whether that leaves nothing to decide, as it does for nearly every pulse."""
         job, now, steps = self._job, self._job.clock.now, pulse.steps
-        presence.recovering, presence.saving = pulse.recovering, pulse.atomic and pulse.protected
-        presence.atomic = pulse.atomic
-        if pulse.copied > presence.copied:
-            presence.copied, presence.busy_at = pulse.copied, now
-        if pulse.gpu is not None:
-            presence.gpu = pulse.gpu
+        presence.latest, presence.last_gpu = pulse, pulse.gpu or presence.gpu
+        presence.note_copied(pulse.copied, now)
         if pulse.generation != job.lifecycle.generation or member.out is not None:
             return steps is None
-        if presence.stack and pulse.still == 0 and now - presence.stack_asked > _STACK_KEPT_SECONDS:
-            presence.stack = None
-        presence.pulse, presence.pulsed = pulse, now
-        if pulse.protected:
-            job.contact.protected_at = now
+        presence.current, presence.pulsed = pulse, now
+        if presence.stack:
+            presence.forget_old_stack(now)
         if (rank := member.active_rank) is None:
+            job.contact.protected_at = now if pulse.protected else job.contact.protected_at
             return True
+        job.contact.note_progress(pulse)
         if pulse.timings is not None:
             job.actions.append(RankTimings(job.state.run, pulse.generation, rank, pulse.timings))
         return steps is None or (job.state.lost_steps.hear(steps) and not job.restarts.recovery)
@@ -132,6 +131,8 @@ class RankHandler:
             case RankStatus():
                 self._on_status(member, presence, body)
                 self.on_steps(member, body.steps, is_last=True)
+            case Numbering():
+                self._on_numbering(member, body)
             case GateClosed():
                 self._on_gate_closed(member, body)
             case Pulse():
@@ -142,6 +143,7 @@ class RankHandler:
                 self._on_health(member, presence, body)
             case Goodbye():
                 self._job.log.set(presence, None, {"goodbye": body})
+                self._job.contact.forget_progress()
                 if member.worker is None:  # A launcher knows better how workers end.
                     self.on_exit_without_launcher(member, Exited(member.incarnation, body.code))
             case _:
@@ -181,7 +183,7 @@ class RankHandler:
                 exited = replace(exited, location=departure.location)
             self._protocol.lose(member, inquiry.of_exit(job, member, exited))
             if exited.aborted_waiting and job.phase.at_barrier:
-                inquiry.ask(job, job.members.active())  # Their recorders outlast the abort.
+                self._protocol.ask_for_evidence()  # Their recorders outlast the abort.
 
     def on_outside_stack(self, member: Member, read: OutsideStack) -> None:
         presence = self._job.contact.of(member)
@@ -215,11 +217,15 @@ class RankHandler:
                 job.state.lost_steps.on_steps(member, steps, job.restarts, is_last=is_last)
             )
 
+    def note_status_is_current(self, member: Member, presence: Presence) -> None:
+        """Unless the event that brought it was posted before its sender's hello."""
+        if not presence.status_is_current and member.seen > presence.backlog:
+            self._job.log.set(presence, None, {"status_is_current": True})
+
     def _on_status(self, member: Member, presence: Presence, status: RankStatus) -> None:
         job, lifecycle = self._job, self._job.lifecycle
         job.members.note_status(member, status)
-        if not presence.status_is_current and member.seen > presence.backlog:
-            job.log.set(presence, None, {"status_is_current": True})
+        self.note_status_is_current(member, presence)
         if member.out is not None and job.state.predecessor:
             self._drop_if_left_behind(member)  # Its old number may be another's by now.
         if member.out is not None or status.stage == "outside":
@@ -238,6 +244,16 @@ class RankHandler:
             status.is_aborting and status.generation == lifecycle.generation
         ):
             self._on_leaving_function(member)
+
+    def _on_numbering(self, member: Member, part: Numbering) -> None:
+        """If it leaves ranks out, those go, and the rest are numbered again."""
+        job, members = self._job, self._job.members
+        is_wanted = members.roster and members.roster.number == part.roster
+        if is_wanted and member.incarnation == members.planner and job.phase.at_barrier:
+            members.note_numbering(part, job.now)
+            for other, rank in members.without_place():
+                members.note_discarded(other)
+                self._protocol.remove(other, "excluded", no_place_for(rank))
 
     def _on_gate_closed(self, member: Member, closed: GateClosed) -> None:
         self._protocol.gates.on_closed(member, closed)

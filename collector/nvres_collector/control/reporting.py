@@ -1,21 +1,77 @@
 """Reports a job's status to analysis, and takes its conclusions back."""
 
 import math
-from itertools import starmap
+from functools import partial
 
 from msgspec.structs import replace
 
 from nvres.wire import views
-from nvres.wire.operator import Choice, RestartRequest, Wanted, orders_for
+from nvres.wire.operator import (
+    Choice,
+    GetFrame,
+    GetSnapshot,
+    GetStacks,
+    RestartRequest,
+    Wanted,
+    orders_for,
+)
 from nvres.wire.session import Findings
-from nvres.wire.telemetry import Pulse
 from nvres.wire.text import finding_details, plain
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
-from nvres_collector.control.status import Conclusions, JobStatus, ProcessStatus
+from nvres_collector.control.status import (
+    Conclusions,
+    JobStatus,
+    ProcessStatus,
+    UnreadRanks,
+    ViewRequest,
+)
 
+LARGE = 8_192
+"""Viewers of a job with more ranks are shown them as they were last scored."""
+_RANKS_SCORED_PER_SECOND = 16_000
+_FRAME_FRESH_SECONDS = 1.5
 _CONCLUDING_SECONDS = 10.0
+
+
+class Reporter:
+    """A status costs time for each rank, so viewers share the last one while it is fresh."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._latest: JobStatus | None = None
+        """That of a large job is kept without its ranks."""
+        self._version = 0
+
+    @property
+    def scoring_seconds(self) -> float:
+        return max(1.0, len(self._job.members) / _RANKS_SCORED_PER_SECOND)
+
+    def status(self) -> JobStatus:
+        new = status(self._job)
+        self._latest, self._version = replace(new, unread=None), self._job.log.version
+        return new
+
+    def view_request(
+        self, peer: bytes, request: GetSnapshot | GetFrame | GetStacks, *, is_busy: bool
+    ) -> ViewRequest:
+        """`is_busy` while a restart's orders and answers are on their way."""
+        job, last = self._job, self._latest
+        if isinstance(request, GetStacks):
+            return ViewRequest(peer, request, status(job))
+        wanted = request.wanted if isinstance(request, GetFrame) else None
+        refused = refusals(job, wanted) if wanted and wanted.refusals else None
+        if last is None:
+            return ViewRequest(peer, request, self.status(), refused)
+        age, is_unchanged = job.now - last.time, self._version == job.log.version
+        if len(job.members) > LARGE:
+            is_alike = (last.generation, last.state) == (job.generation, _run_state(job))
+            if is_busy or (is_alike and age <= _FRAME_FRESH_SECONDS * self.scoring_seconds):
+                return ViewRequest(peer, request, _without_ranks(job), refused, lacks_ranks=True)
+        elif wanted and age <= _FRAME_FRESH_SECONDS and (is_busy or is_unchanged):
+            return ViewRequest(peer, request, last, refused)
+        return ViewRequest(peer, request, self.status(), refused)
 
 
 def summary(job: Job) -> views.JobSummary:
@@ -31,7 +87,23 @@ def summary(job: Job) -> views.JobSummary:
 
 
 def status(job: Job) -> JobStatus:
-    state, members, outcome = job.state, job.members.by_initial_rank, job.lifecycle.outcome
+    by_initial_rank = job.members.by_initial_rank
+    members = [by_initial_rank[number] for number in sorted(by_initial_rank)]
+    presences = list(map(job.contact.of, members))
+    describe = partial(_process, job.generation, job.contact.cutoff)
+    if len(members) <= LARGE:
+        return replace(_without_ranks(job), ranks=tuple(map(describe, members, presences)))
+    # Control goes on changing these, so the other thread gets copies.
+    members, presences = (
+        list(map(replace, members)),
+        list(map(replace, presences)),
+    )
+    unread = UnreadRanks(len(members), lambda part: map(describe, members[part], presences[part]))
+    return replace(_without_ranks(job), unread=unread)
+
+
+def _without_ranks(job: Job) -> JobStatus:
+    state, outcome = job.state, job.lifecycle.outcome
     return JobStatus(
         job=state.ref.name,
         run=state.run,
@@ -42,7 +114,7 @@ def status(job: Job) -> JobStatus:
         is_final=job.phase.is_final,
         generation=job.generation,
         world_size=job.members.active_world_size,
-        ranks=tuple(starmap(_process, job.contact.survey(members[n] for n in sorted(members)))),
+        ranks=(),
         hang=job.hang,
         restarts=tuple(job.restarts.history),
         restart_count=job.restarts.count,
@@ -63,6 +135,14 @@ def refusals(job: Job, wanted: Wanted) -> dict[Choice, str]:
     plain = RestartRequest(job.state.run, id="", asked_by="")
     orders = orders_for(plain, _rank(member), member.host) if member else orders_for(plain)
     return {choice: why for choice, order in orders.items() if (why := why_refused(job, order))}
+
+
+def cost_of(request: object, ranks: int) -> int:
+    """How many messages an operator's request about a job of this size counts as."""
+    if not isinstance(request, GetFrame):
+        return ranks // 20
+    rows = min(request.wanted.table.count, ranks) if request.wanted.table else 0
+    return ranks // 4_000 + rows // 20
 
 
 def conclude(job: Job, conclusions: Conclusions) -> None:
@@ -151,9 +231,8 @@ def _rank(member: Member) -> int | None:
     return member.active_rank if member.out in (None, "done") else None
 
 
-def _process(
-    member: Member, presence: Presence, is_reached: bool, pulse: Pulse | None
-) -> ProcessStatus:
+def _process(generation: int, cutoff: float, member: Member, presence: Presence) -> ProcessStatus:
+    pulse = presence.pulse
     return ProcessStatus(
         member.initial_rank,
         _rank(member),
@@ -161,9 +240,9 @@ def _process(
         member.pid,
         member.out,
         member.why,
-        is_reached,
+        presence.peer is not None and presence.heard > cutoff,
         presence.heard,
-        pulse,
+        pulse if pulse and pulse.generation == generation else None,
         presence.pulsed,
         presence.gpu,
         tuple(presence.health.values()),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from nvres.wire.nodes import CommandStatus, Exited, Leaving
 from nvres.wire.restarts import Hello
+from nvres_collector.control.members import Member
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble
 
@@ -18,6 +19,7 @@ _SECONDS_TO_ANSWER = 10.0
 class RerunHandler:
     def __init__(self, protocol: RestartProtocol) -> None:
         self._job, self._protocol = protocol.job, protocol
+        self._maybe_lingering: list[Member] = []
 
     def hear(self, body: object) -> None:
         """What `nvres exec` says."""
@@ -26,7 +28,7 @@ class RerunHandler:
             self._protocol.stop(body.reason, signalled=True)
         elif isinstance(body, CommandStatus):
             job.nodes.note_command(body)
-            if body.code and job.members.live() and not job.restarts.recovery:
+            if body.code and job.members.count("live") and not job.restarts.recovery:
                 # The ranks' own news may be on its way, and then takes the place of this.
                 self._protocol.restart(Trouble("died", _how_it_ended(body), doubtful=True))
 
@@ -76,10 +78,13 @@ class RerunHandler:
     def _old_ranks_are_gone(self) -> bool:
         """Where no agent reports an exit, ending the command has to do."""
         job = self._job
-        return all(
-            member.exited or (member.ending and not job.contact.reaches_node_of(member))
-            for member in job.members
-        ) and not (job.restarts.recovery and job.restarts.recovery.needs_inquiry)
+
+        def lingers(member: Member) -> bool:
+            return not member.exited and (not member.ending or job.contact.reaches_node_of(member))
+
+        if job.restarts.recovery and job.restarts.recovery.needs_inquiry:
+            return False
+        return not job.members.is_any(lingers, self._maybe_lingering)
 
 
 def _how_it_ended(command: CommandStatus) -> str:

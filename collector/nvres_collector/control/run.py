@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from nvres.wire.codec import Packet
-from nvres.wire.nodes import NodeHello
+from nvres.wire.merged import Merged, MergedPulses
+from nvres.wire.nodes import NodeHello, NodePulse
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
 from nvres.wire.restarts import Hello, Saved
 from nvres.wire.session import Ack, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse, StackWanted
 from nvres_collector.control import inquiry, reporting
 from nvres_collector.control.deadlines import Deadlines
+from nvres_collector.control.hosts import HostHandler, HostRanks
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member, Node
@@ -20,11 +22,9 @@ from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.reruns import RerunHandler
 from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
-from nvres_collector.control.status import JobStatus, ViewRequest
+from nvres_collector.control.status import ViewRequest
 
-_RANKS_INSPECTED_PER_SECOND = 4_000
-_RANKS_SCORED_PER_SECOND = 8_000
-_FRAME_FRESH_SECONDS = 1.5
+_RANKS_INSPECTED_PER_SECOND = 25_000
 _MOST_SECONDS_IN_FLIGHT = 2.0
 _MOST_SECONDS_UNSAVED = 0.1
 _MOST_TRIES = 3
@@ -49,6 +49,7 @@ class Run:
         self.job, self._journalled, self._guard = job, journalled, guard
         self.protocol = RestartProtocol(job)
         self.ranks = RankHandler(self.protocol)
+        self._hosts = HostHandler(self.protocol, self.ranks)
         self._launchers = LauncherHandler(self.protocol, self.ranks)
         self.reruns = RerunHandler(self.protocol)
         self._operators = OperatorHandler(self.protocol, self._launchers)
@@ -59,8 +60,7 @@ class Run:
         self._inspect_at = self._score_at = 0.0
         self._saved_at: float | None = None
         self._reported_hang = False
-        self._latest: tuple[int, JobStatus] | None = None
-        """The last status and the version that it was of. Viewers share it while it is fresh."""
+        self._reporter = reporting.Reporter(job)
 
     def shows_gap(self, hello: Hello | NodeHello, packet: Packet) -> bool:
         """Whether a process's first hello shows an order that was given and never journalled.
@@ -127,25 +127,28 @@ class Run:
             is_routine = self.ranks.note_pulse(sender, presence, body)
             if is_routine and not packet.sequence:
                 return
+        elif type(sender) is Node:
+            presence.order = max(presence.order, (packet.term, packet.order))
+            if type(body) is NodePulse and not packet.sequence:
+                return
         try:
             with job.decision:
-                if packet.sequence:
-                    self._note_seen(sender, packet.sequence)
-                if isinstance(body, NoticeSeen):
-                    job.state.timeline.note_said(body.notice)
-                elif isinstance(sender, Node):
-                    presence.order = max(presence.order, (packet.term, packet.order))
-                    if sender is job.nodes.exec_node:
-                        self.reruns.hear(body)
-                    else:
-                        self._launchers.hear(sender, body)
-                elif isinstance(body, Saved):
-                    self._operators.on_saved(presence, body)
-                else:
-                    self.ranks.hear(sender, presence, body)
+                self._decide(sender, presence, packet)
         except Exception:
             self._note_failure(sender, presence, packet)
             raise
+
+    def hear_merged(self, host: HostRanks, merged: Merged) -> bool:
+        """False if each rank's part has to be heard by itself."""
+        self.job.contact.hear_all(host.members, host.presences)
+        if not isinstance(merged, MergedPulses):
+            with self._guard():
+                return self._hosts.take_events(host, merged)
+            return False  # Each part then shows whether it is the one that raises.
+        if host.ranks:
+            self._catch_up_host(host, merged)
+            self._hosts.note_pulses(host, merged)
+        return bool(host.ranks)
 
     def skip(self, sender: Member | Node, sequence: int) -> None:
         if sequence == sender.seen + 1:
@@ -163,14 +166,7 @@ class Run:
                 m for m in job.members.live() if request.initial_rank in (None, m.initial_rank)
             )
             self._ask_for_stacks(asked)
-        if not isinstance(request, GetFrame):
-            return ViewRequest(peer, request, self._status())
-        version, status = self._latest or (job.log.version, self._status())
-        is_stale = version != job.log.version and not self._restart_in_flight()
-        if is_stale or job.now - status.time > _FRAME_FRESH_SECONDS:
-            status = self._status()
-        refusals = reporting.refusals(job, request.wanted) if request.wanted.refusals else None
-        return ViewRequest(peer, request, status, refusals)
+        return self._reporter.view_request(peer, request, is_busy=self._restart_in_flight())
 
     def tick(self) -> None:
         job, size = self.job, len(self.job.members)
@@ -183,9 +179,9 @@ class Run:
             self._inspect()
         is_scored = job.now >= self._score_at and not job.phase.at_barrier
         if (is_scored or self._reported_hang != bool(job.hang)) and not self._restart_in_flight():
-            self._score_at = job.now + max(1.0, size / _RANKS_SCORED_PER_SECOND)
+            self._score_at = job.now + self._reporter.scoring_seconds
             self._reported_hang = bool(job.hang)
-            job.actions.append(self._status())
+            job.actions.append(self._reporter.status())
         if not job.phase.runs_function or job.state.requests.pending:
             self._step()  # It may be waiting for a time to pass.
 
@@ -219,8 +215,23 @@ class Run:
         self._saves += 1
         if job.phase.is_final:
             with self._guard():
-                actions.append(self._status())
+                actions.append(self._reporter.status())
         return actions
+
+    def _decide(self, sender: Member | Node, presence: Presence, packet: Packet) -> None:
+        job, body = self.job, packet.body
+        if packet.sequence:
+            self._note_seen(sender, packet.sequence)
+        if isinstance(body, NoticeSeen):
+            job.state.timeline.note_said(body.notice)
+        elif sender is job.nodes.exec_node:
+            self.reruns.hear(body)
+        elif isinstance(sender, Node):
+            self._launchers.hear(sender, body)
+        elif isinstance(body, Saved):
+            self._operators.on_saved(presence, body)
+        else:
+            self.ranks.hear(sender, presence, body)
 
     def _step_until_settled(self) -> None:
         job = self.job
@@ -270,9 +281,10 @@ class Run:
     def _catch_up(
         self, sender: Member | Node, presence: Presence, packet: Packet, *, can_wait: bool = False
     ) -> None:
-        job, serials, pace = self.job, self.job.state.serials, self.job.contact.pace
+        job, orders, pace = self.job, self._orders, self.job.contact.pace
         needs_ack = packet.sent > packet.acked or presence.pace != pace
-        is_behind = (packet.term, packet.order) < (serials.term, serials.serial)
+        lacks = orders.node_lacks_order if type(sender) is Node else orders.rank_lacks_order
+        is_behind = lacks(presence.order_due, packet.term, packet.order)
         if not (needs_ack or is_behind) or (can_wait and self._restart_in_flight()):
             return
         if needs_ack and presence.peer:
@@ -283,6 +295,28 @@ class Run:
         elif is_behind and isinstance(sender, Member):
             self._orders.repeat_to_rank(sender)
             presence.findings = None
+
+    def _catch_up_host(self, host: HostRanks, merged: MergedPulses) -> None:
+        """A rank passes over what it has already, so all get what any of them lacks."""
+        job, pace, due = self.job, self.job.contact.pace, 0
+        needs_ack = merged.wants_ack
+        for presence in host.presences:
+            needs_ack |= presence.pace != pace
+            if presence.order_due > due:
+                due = presence.order_due
+        is_behind = self._orders.rank_lacks_order(due, merged.term, merged.order)
+        if not (needs_ack or is_behind) or self._restart_in_flight():
+            return
+        by_seen: dict[int, list[bytes]] = {}
+        for peer, member, presence in zip(host.peers, host.members, host.presences, strict=True):
+            if needs_ack:
+                presence.pace = pace
+                by_seen.setdefault(member.seen, []).append(peer)
+            if is_behind:
+                self._orders.repeat_to_rank(member)
+                presence.findings = None
+        for seen, peers in by_seen.items():
+            job.send(peers, Ack(seen, pace))
 
     def _note_seen(self, sender: Member | Node, seen: int) -> None:
         if isinstance(sender, Member):
@@ -312,11 +346,7 @@ class Run:
         return job.now - job.lifecycle.phase_began < seconds
 
     def _report_status(self) -> None:
-        self.job.actions.append(self._status())
-
-    def _status(self) -> JobStatus:
-        self._latest = self.job.log.version, reporting.status(self.job)
-        return self._latest[1]
+        self.job.actions.append(self._reporter.status())
 
     def _ask_for_stacks(self, members: Iterable[Member]) -> None:
         job, asked = self.job, list(members)

@@ -1,9 +1,10 @@
 """All that control and analysis exchange. Each value is immutable, so any thread may read it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nvres.wire.base import Symptom
 from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
@@ -13,6 +14,7 @@ from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
 from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
 
 _S = TypeVar("_S", bound=Symptom)
+_RANKS_AT_ONCE = 1024
 
 
 class ProcessStatus(Struct, frozen=True, gc=False):
@@ -44,6 +46,13 @@ class ProcessStatus(Struct, frozen=True, gc=False):
     def label(self) -> int:
         """The number that people know it by."""
         return self.initial_rank if self.rank is None else self.rank
+
+
+class UnreadRanks(Struct, frozen=True):
+    """Decoding a large job's pulses takes too long for the deciding thread."""
+
+    count: int
+    read: Callable[[slice], Iterable[ProcessStatus]]
 
 
 class Hang(Struct, frozen=True):
@@ -88,6 +97,21 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     steps_lost_is_pending: bool
     verdict: Finding | None = None
     """The hang or the death that the job has failed of."""
+    unread: UnreadRanks | None = None
+    """In a large job this stands for `ranks`, until `read`."""
+
+    @property
+    def size(self) -> int:
+        return self.unread.count if self.unread else len(self.ranks)
+
+    def read(self, pause: Callable[[], None]) -> "JobStatus":
+        if self.unread is None:
+            return self
+        ranks: list[ProcessStatus] = []
+        for start in range(0, self.unread.count, _RANKS_AT_ONCE):
+            pause()
+            ranks += self.unread.read(slice(start, start + _RANKS_AT_ONCE))
+        return replace(self, ranks=tuple(ranks), unread=None)
 
 
 class RankTimings(Struct, frozen=True, gc=False):

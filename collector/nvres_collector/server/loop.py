@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from nvres.wire import codec, limits
 from nvres.wire.failover import PinSeen
+from nvres.wire.merged import ID_BYTES, Merged
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import namespace
 from nvres.wire.restarts import Hello
@@ -130,9 +131,12 @@ class Loop:
                 self._note_error()
                 spent[peer] += 1
 
-    def _receive(self, peer: bytes, frame: bytes, now: float, may_control: bool) -> int:
+    def _receive(self, peer: bytes, frame: bytes | Merged, now: float, may_control: bool) -> int:
         """Returns how many messages this one counts as."""
         core = self._core
+        if not isinstance(frame, bytes):
+            core.receive_merged(peer, frame, now, may_control=may_control)
+            return 1
         try:
             packet = codec.decode_packet(frame)
         except codec.WireError as error:
@@ -156,7 +160,9 @@ class Loop:
         told = 2 * limits.MESSAGES_PER_SECOND + limits.RANKS
         if self._spent[peer] < told:
             self._spent[peer] = told
-            self._core.refuse(peer, "too_fast", "too many messages in one second", retry=True)
+            self._core.refuse(
+                peer[:ID_BYTES], "too_fast", "too many messages in one second", retry=True
+            )
 
     def _act(self, actions: list[Action]) -> None:
         self._monitor.give_way_to(actions)

@@ -134,9 +134,7 @@ class MonitorThread:
         self._count_dropped(len(timings) - kept)
 
     def _queue_frame(self, request: ViewRequest) -> None:
-        if len(self._frames) < min(
-            _MOST_FRAMES, 1 + 2 * BACKLOG // (1 + len(request.status.ranks))
-        ):
+        if len(self._frames) < min(_MOST_FRAMES, 1 + 2 * BACKLOG // (1 + request.status.size)):
             self._frames.append(request)
         else:
             self._count_dropped(1)
@@ -210,9 +208,11 @@ class MonitorThread:
 
 
 def _goes_first(asked: ViewRequest) -> bool:
-    """One of a job that hangs or has ended waits its turn, for the finding that says why."""
+    """Not if its ranks take long to read, nor ahead of the finding about a hang or an end."""
     status = asked.status
-    return isinstance(asked.request, GetFrame) and not (status.hang or status.is_final)
+    return isinstance(asked.request, GetFrame) and not (
+        status.unread or status.hang or status.is_final
+    )
 
 
 def _size_and_limit(observation: Observation) -> tuple[int, int]:
@@ -220,7 +220,7 @@ def _size_and_limit(observation: Observation) -> tuple[int, int]:
     if isinstance(observation, DetectorRequest):
         return 1, BACKLOG
     if isinstance(observation, ViewRequest):
-        return 1 + len(observation.status.ranks), BACKLOG // 2
+        return 1 + observation.status.size, BACKLOG // 2
     if isinstance(observation, JobStatus):
-        return 1 + len(observation.ranks), 2 * BACKLOG if observation.is_final else BACKLOG
+        return 1 + observation.size, 2 * BACKLOG if observation.is_final else BACKLOG
     return 1, 2 * BACKLOG

@@ -14,6 +14,7 @@ from nvres.wire import batches, limits
 from nvres.wire.codec import WireError
 from nvres.wire.errors import UsageError
 from nvres.wire.keys import Keys
+from nvres.wire.merged import Merged, ids_in
 from nvres.wire.sockets import ServerSocket
 
 _CONTROL, _VIEWER = "control", "viewer"
@@ -30,6 +31,8 @@ class PeerSocket:
         self._poller.register(self._server.zap, zmq.POLLIN)
         self._routes: dict[bytes, bytes] = {}
         """For each peer that sends batches, the connection on which it was last heard."""
+        self._last_merged: dict[bytes, bytes] = {}
+        """By connection, senders whose routes are known to lead there."""
         self._unsent: dict[bytes, list[tuple[list[bytes], bytes]]] = defaultdict(list)
         """By connection."""
 
@@ -41,23 +44,29 @@ class PeerSocket:
         """Makes `receive` return early while that socket is readable."""
         self._poller.register(other, zmq.POLLIN)
 
-    def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes, bool]]:
-        """Yields frames, each with its peer and whether that may control, until `most` are read."""
+    def receive(self, seconds: float, most: int) -> Iterator[tuple[bytes, bytes | Merged, bool]]:
+        """Yields entries of batches, each with whether it may control, until `most` are read."""
         if self._server.zap in dict(self._poller.poll(int(seconds * 1000) + 1)):
             self._server.authorise(most)
         if len(self._routes) > 2 * limits.PROCESSES:
             self._routes.clear()  # Most are of processes long gone. The others' pulses add theirs.
+            self._last_merged.clear()
         while most > 0 and (received := self._server.receive()):
             connection, frame, role = received
             batch, may_control = self._unpack(frame), role == _CONTROL
             most -= len(batch) or 1
             if not batch:
                 yield connection, frame, may_control
-            for peer, inner in batch:
-                if may_control:
-                    self._routes[peer] = connection
-                # A view-only key speaks for nobody but its own connection.
-                yield peer if may_control else connection, inner, may_control
+            for peers, inner in batch:
+                if not may_control:  # A view-only key speaks for nobody but its own connection.
+                    peers = connection
+                elif type(inner) is bytes:
+                    self._note_route(peers, connection)
+                elif self._last_merged.get(connection) != peers:
+                    for peer in ids_in(peers):
+                        self._note_route(peer, connection)
+                    self._last_merged[connection] = peers
+                yield peers, inner, may_control
 
     def send(self, peers: Sequence[bytes], frame: bytes) -> None:
         """Follow it with `flush`. A peer that is gone or does not read is told again later."""
@@ -73,11 +82,16 @@ class PeerSocket:
     def flush(self) -> None:
         """Sends each host all that its processes are due, as one message."""
         for connection, deliveries in self._unsent.items():
-            self._server.send(connection, batches.pack(deliveries))
+            self._server.send(connection, batches.pack_deliveries(deliveries))
         self._unsent.clear()
 
     def close(self) -> None:
         self._server.close()
+
+    def _note_route(self, peer: bytes, connection: bytes) -> None:
+        if (old := self._routes.get(peer, b"")) != connection:
+            self._routes[peer] = connection
+            self._last_merged.pop(old, None)
 
     @staticmethod
     def _unpack(frame: bytes) -> batches.Batch:

@@ -1,6 +1,8 @@
 """`Wrapper`'s side of a policy: what to tell the collector, and how to answer its roster."""
 
 import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from nvres.inprocess.rank_assignment import RankAssignmentCtx
 from nvres.inprocess.state import Mode, State
 from nvres.rank.errors import RankDiscarded, RestartError
 from nvres.wire import limits
-from nvres.wire.restarts import Placement, Roster
+from nvres.wire.restarts import Numbering, Placement, Roster
 
 _BUILTIN = (
     policies.ActivateAllRanks,
@@ -52,8 +54,30 @@ def limits_of(policy: Hook | None) -> Limits:
     return Limits(min(max(divisors, default=1), limits.RANKS), sizes)
 
 
-def place(policy: Hook | None, state: State, roster: Roster, rank: int) -> Placement:
+def place(policy: Hook | None, state: State, roster: Roster, rank: int) -> Placement | Numbering:
     """Run the policy for the process that is `rank` in the roster. `state` is left as it is."""
+    if roster.for_all:
+        return _number_all(policy, state, roster)
+    ctx = _run_all(policy, state, roster, rank, roster.groups)
+    return _checked(ctx.state, available=roster.world_size - len(roster.terminated))
+
+
+def _number_all(policy: Hook | None, state: State, roster: Roster) -> Numbering:
+    """A custom policy speaks only for the rank that runs it, and an error is for each to raise."""
+    if is_builtin(policy):
+        with suppress(Exception):
+            # Columns are reordered with the ranks, so one more shows where each has gone.
+            columns = (*roster.groups, range(roster.world_size))
+            ctx = _run_all(policy, state, roster, policies.NO_RANK, columns)
+            new_ranks = {old: new for new, old in enumerate(ctx.groups[-1])}
+            ranks = tuple(map(new_ranks.get, range(roster.world_size)))
+            return Numbering(roster.number, ranks, ctx.state.active_world_size or 0)
+    return Numbering(roster.number)
+
+
+def _run_all(
+    policy: Hook | None, state: State, roster: Roster, rank: int, columns: Sequence[Sequence[int]]
+) -> RankAssignmentCtx:
     ctx = RankAssignmentCtx(
         replace(
             state,
@@ -64,7 +88,7 @@ def place(policy: Hook | None, state: State, roster: Roster, rank: int) -> Place
             mode=Mode.INITIALIZED,
         ),
         set(roster.terminated),
-        roster.groups,
+        columns,
         roster.active_world_size,
     )
     for part in leaves(policy):
@@ -74,7 +98,7 @@ def place(policy: Hook | None, state: State, roster: Roster, rank: int) -> Place
         if ctx.state.mode is Mode.INACTIVE:
             raise RestartError("rank_assignment made this rank a spare; set active_world_size too")
         ctx = policies.activate(ctx, ctx.state.world_size)
-    return _checked(ctx.state, available=roster.world_size - len(roster.terminated))
+    return ctx
 
 
 def _run(part: Hook, ctx: RankAssignmentCtx) -> RankAssignmentCtx:

@@ -1,6 +1,7 @@
 """Policies that number the ranks after a fault, and choose which of them are spares.
 
-Every rank runs the policy on the same input, so they agree without talking to each other.
+Every rank runs the policy on the same input, so they agree without talking to each other. Where
+that input is large and the policy is built in, one rank runs it for all.
 """
 
 import abc
@@ -15,6 +16,7 @@ from nvres.inprocess.exception import RestartError
 from nvres.inprocess.state import Mode, State
 from nvres.rank.errors import RankDiscarded
 from nvres.wire import limits
+from nvres.wire.restarts import no_place_for
 
 __all__ = [
     "ActivateAllRanks",
@@ -31,6 +33,8 @@ __all__ = [
     "ShiftRanks",
     "Tree",
 ]
+NO_RANK = -1
+"""The `state.rank` with which a policy is run for all ranks."""
 
 
 @dataclass
@@ -70,9 +74,10 @@ def _survivors(ctx: RankAssignmentCtx) -> list[int]:
 def _renumber(ctx: RankAssignmentCtx, order: Sequence[int]) -> RankAssignmentCtx:
     """Keep the ranks in `order`, numbered by their position there."""
     state = ctx.state
-    if state.rank not in order:
-        raise RankDiscarded(f"the rank assignment policy has no place for rank {state.rank}")
-    ctx.state = replace(state, rank=order.index(state.rank), world_size=len(order))
+    if state.rank != NO_RANK and state.rank not in order:
+        raise RankDiscarded(no_place_for(state.rank))
+    own = NO_RANK if state.rank == NO_RANK else order.index(state.rank)
+    ctx.state = replace(state, rank=own, world_size=len(order))
     ctx.terminated_ranks = set()
     ctx.groups = [[column[rank] for rank in order] for column in ctx.groups]
     ctx.previous_active_world_size = sum(rank < ctx.previous_active_world_size for rank in order)
@@ -165,7 +170,7 @@ KeyOrFn = str | Callable[[State], object]
 class KeyedAssignment(RankAssignment):
     """Groups ranks by a key, such as the host's name.
 
-    Each rank tells the collector its own keys, and gets back everyone's as columns of numbers.
+    Each rank tells the collector its own keys. The policy gets everyone's as columns of numbers.
     """
 
     @abc.abstractmethod

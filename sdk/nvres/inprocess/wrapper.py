@@ -25,7 +25,7 @@ from nvres.rank.restart.process import prepared_process
 from nvres.rank.runtime import Runtime, get_runtime
 from nvres.wire import limits
 from nvres.wire.address import Address
-from nvres.wire.restarts import Placement, Policy, Timeouts
+from nvres.wire.restarts import Numbering, Placement, Policy, Timeouts
 from nvres.wire.telemetry import Health
 from nvres.wire.text import clip
 
@@ -157,7 +157,7 @@ class _HookedFunction:
     def assignment_keys(self) -> tuple[str, ...]:
         return keys_of(self._hooks.rank_assignment, self._state)
 
-    def place(self, action: Assign) -> Placement:
+    def place(self, action: Assign) -> Placement | Numbering:
         self._state.iteration = action.iteration
         return place(self._hooks.rank_assignment, self._state, action.roster, action.rank)
 

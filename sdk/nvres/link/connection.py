@@ -18,6 +18,7 @@ import zmq
 from msgspec.structs import replace
 
 from nvres import descriptors
+from nvres.link.batcher import is_answer
 from nvres.link.locator import Locator
 from nvres.link.outbox import Outbox
 from nvres.link.relay import AgentClient, Relay
@@ -206,7 +207,7 @@ class Link:
         if self._agent:
             waits.append(self._agent.seconds_to_check(now))
         if self._relay:
-            waits.append(self._relay.send_at - now)
+            waits.append(self._relay.batcher.send_at - now)
         if self._close_by is not None:
             waits.append(0.02)
         return max(min(waits), 0)
@@ -335,7 +336,7 @@ class Link:
             self._posted.popleft()
         if self.connected:
             for packet in self.outbox.due():
-                self._send(packet)
+                self._send(packet, can_wait=is_answer(packet))
             if now >= self._pulse_at:
                 self._pulse(now)
 
@@ -357,13 +358,13 @@ class Link:
         if self._agent and self._via_agent:
             self._agent.send(frame, can_wait=can_wait)
         elif self._relay:
-            self._relay.add(self._id, frame, can_wait=can_wait)
+            self._relay.batcher.add(self._id, frame, time.monotonic(), can_wait=can_wait)
         elif self._dial:
             self._dial.send(batches.pack([(self._id, frame)]))
 
     def _forward(self, relay: Relay) -> None:
         relay.set_collector(self.collector if self.connected else None)
-        for batch in relay.take_batches():
+        for batch in relay.batcher.take(time.monotonic()):
             if self._dial:
                 self._dial.send(batch)
 

@@ -1,13 +1,12 @@
 """Both ends of the local socket through which a host's ranks report by way of its agent.
 
-The agent only passes frames on. Each rank's outbox sees to delivery from end to end, so losing the
-agent loses no event. The socket is in the abstract namespace, so it needs no folder, and it demands
-the same key as the collector's.
+The agent merges what its ranks say alike, and keeps nothing. Each rank's outbox sees to delivery
+from end to end, so losing the agent loses no event. The socket is in the abstract namespace, so it
+needs no folder, and it demands the same key as the collector's.
 """
 
 import errno
 import hashlib
-import math
 import os
 import signal
 import socket
@@ -18,6 +17,7 @@ from typing import TypeVar
 
 import msgspec
 
+from nvres.link.batcher import Batcher
 from nvres.link.locator import start_detached_helper
 from nvres.log import warn_once
 from nvres.wire import batches
@@ -33,9 +33,7 @@ _PING = b""
 _STATUS_PREFIX = b"\0"
 """No frame from a collector begins like this, since there is no wire version 0."""
 _CAN_WAIT = b"\0"
-"""A rank puts this before a routine pulse."""
-_BATCHING_SECONDS = 0.02
-"""How long such a pulse waits for those of the host's other ranks, which are due with it."""
+"""A rank puts this before a routine pulse, and before an answer to an order."""
 _PING_SECONDS = 1.1
 """A little more than a pulse's usual interval, so that pings go along with pulses."""
 _LEAST_PING_SECONDS = 0.2
@@ -116,9 +114,7 @@ class Relay:
         self._status = _AgentStatus(ProcessHandle.of(os.getpid()), None)
         self._told: set[bytes] = set()
         """The ranks that have the present status."""
-        self._frames: list[tuple[bytes, bytes]] = []
-        self.send_at = math.inf
-        """When the frames that wait are due."""
+        self.batcher = Batcher()
 
     def set_collector(self, collector: Endpoint | None) -> None:
         if collector != self._status.collector:
@@ -126,16 +122,6 @@ class Relay:
             told, self._told = self._told, set()
             for rank in told:
                 self._send_status(rank)
-
-    def add(self, sender: bytes, frame: bytes, *, can_wait: bool) -> None:
-        """A frame that cannot wait takes the earlier ones along, so the order is kept."""
-        self._frames.append((sender, frame))
-        self.send_at = min(self.send_at, time.monotonic() + _BATCHING_SECONDS if can_wait else 0)
-
-    def take_batches(self) -> Iterator[bytes]:
-        if time.monotonic() >= self.send_at:
-            frames, self._frames, self.send_at = self._frames, [], math.inf
-            yield from batches.pack_within_limits(frames)
 
     def read_ranks(self) -> None:
         for _ in range(batches.MOST_FRAMES):
@@ -146,7 +132,8 @@ class Relay:
                 self._told.add(rank)
                 self._send_status(rank)
             else:
-                self.add(rank, frame.removeprefix(_CAN_WAIT), can_wait=frame.startswith(_CAN_WAIT))
+                can_wait, frame = frame.startswith(_CAN_WAIT), frame.removeprefix(_CAN_WAIT)
+                self.batcher.add(rank, frame, time.monotonic(), can_wait=can_wait)
 
     def _send_status(self, rank: bytes) -> None:
         self.server.send(rank, _STATUS_PREFIX + msgspec.json.encode(self._status))

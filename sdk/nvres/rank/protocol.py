@@ -20,9 +20,11 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from nvres.wire import limits
 from nvres.wire.restarts import (
     Fault,
     GateClosed,
+    Numbering,
     Order,
     Placement,
     Policy,
@@ -109,7 +111,7 @@ class RankProtocol:
     def __init__(self) -> None:
         self.status = RankStatus()
         self.order: Order | None = None
-        self.outgoing: list[RankStatus | GateClosed | Fault] = []
+        self.outgoing: list[RankStatus | Numbering | GateClosed | Fault] = []
         self.is_aborting = False
         self._policy = Policy()
         self._keeps_placement = False
@@ -117,6 +119,8 @@ class RankProtocol:
         """What follows from the rank's own last step, without a word from the collector."""
         self._has_run = False
         """A run has started, and has been neither aborted nor finished."""
+        self._numbered: int | None = None
+        """The last roster that this rank has answered for all."""
         self._gate: GateClosed | None = None
         self._cut_is_allowed = False
         self._last_status: RankStatus | None = None
@@ -178,8 +182,12 @@ class RankProtocol:
             return None
         iteration = order.generation - order.call_began
         if order.action == "assign" and order.roster and order.roster.number != status.roster:
+            roster = order.roster
             assert order.rank is not None
-            return Assign(order.roster, order.rank, iteration)
+            if order.placement:
+                return GetReady(replace(status, roster=roster.number, placement=order.placement))
+            is_answered = roster.for_all and roster.number == self._numbered
+            return None if is_answered else Assign(roster, order.rank, iteration)
         if order.action == "run" and order.store:  # A collector that lost its journal has no store.
             assert status.placement is not None
             return RunFunction(order.generation, iteration, status.placement, order.store)
@@ -221,8 +229,15 @@ class RankProtocol:
         self._due = None
         self._tell(replace(action.status, keys=keys, store=store))
 
-    def placed(self, action: Assign, placement: Placement) -> None:
-        self._due = GetReady(replace(self.status, roster=action.roster.number, placement=placement))
+    def placed(self, action: Assign, result: Placement | Numbering) -> None:
+        if isinstance(result, Placement):
+            self._due = GetReady(
+                replace(self.status, roster=action.roster.number, placement=result)
+            )
+            return
+        self._numbered, most = action.roster.number, limits.RANKS_PER_NUMBERING
+        for first in range(0, len(result.ranks) or 1, most):
+            self.outgoing.append(replace(result, ranks=result.ranks[first : first + most]))
 
     def started(self, action: RunFunction) -> None:
         """The collector is not told, since it gave the order."""

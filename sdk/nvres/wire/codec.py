@@ -29,6 +29,7 @@ VERSION = 2
 FromRank = (
     restarts.Hello
     | restarts.RankStatus
+    | restarts.Numbering
     | restarts.Capabilities
     | restarts.Resumed
     | restarts.Saved
@@ -131,8 +132,13 @@ _BINARY = (bytes,)
 
 
 def encode(message: Packet | FromCollector) -> bytes:
-    body: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=_BINARY))
-    return _HEADER + body
+    return _HEADER + pack(message)
+
+
+def pack(value: object) -> bytes:
+    """Msgpack without a version byte, which `parse` reads."""
+    body: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=_BINARY))
+    return body
 
 
 def decode_packet(frame: bytes) -> Packet:
@@ -151,9 +157,8 @@ def sequence_of(frame: bytes) -> int:
         return 0
 
 
-def parse(body: bytes, kind: type[_T]) -> _T:
-    """Reads msgpack that has no version byte."""
-    return _check(_unpack(_HEADER + body), kind)
+def parse(body: bytes | memoryview, kind: type[_T]) -> _T:
+    return _check(_load(body), kind)
 
 
 def _unpack(frame: bytes) -> object:
@@ -163,8 +168,12 @@ def _unpack(frame: bytes) -> object:
             f"wire version {found} is not supported by the receiver, which speaks {VERSION}; "
             "install the same nvres on both sides"
         )
+    return _load(frame[1:])
+
+
+def _load(body: bytes | memoryview) -> object:
     try:
-        return msgpack.unpackb(frame[1:], use_list=False, strict_map_key=False)
+        return msgpack.unpackb(body, use_list=False, strict_map_key=False)
     except (TypeError, ValueError, OverflowError) as error:
         raise Unreadable(f"malformed message: {repr(error)[:200]}") from None
 

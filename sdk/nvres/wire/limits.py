@@ -13,6 +13,7 @@ PROCESS_GROUPS = 32
 ASSIGNMENT_KEYS = 16
 HEALTH_CHECKS = 32
 RANKS = 131_072
+RANKS_PER_NUMBERING = 32_768
 WORKERS_PER_NODE = 1_024
 NOTICES = 16
 """Lines for a job's output that may wait to be printed."""

@@ -210,6 +210,18 @@ class Roster(Record, frozen=True):
     terminated: tuple[Rank, ...] = ()
     groups: tuple[tuple[int, ...], ...] = ()
     """For each assignment key, a number for every rank; equal keys have equal numbers."""
+    for_all: bool = False
+    """It is too large to send to all. Only one rank gets it, and answers with a `Numbering`."""
+
+
+class Numbering(Message, frozen=True):
+    """The result of rank assignment for all ranks. A long one is sent in parts, in order."""
+
+    roster: Count
+    ranks: Annotated[tuple[Rank | None, ...], Meta(max_length=limits.RANKS_PER_NUMBERING)] = ()
+    """For each rank of the roster its new number, or None if it has no place. Empty if each rank
+    has to run the policy itself."""
+    active_world_size: Count = 0
 
 
 class Order(Message, frozen=True):
@@ -237,3 +249,11 @@ class Order(Message, frozen=True):
     """Some rank has closed its gate, and has been waiting for the others for a while."""
     term: Count = 0
     """Each collector that takes the run over has a higher term than the last."""
+    placement: Placement | None = None
+    """The receiver's part of a `Numbering`. `roster` then lacks the input to that."""
+    discarded: bool = False
+    """The receiver is to leave because a `Numbering` has no place for it."""
+
+
+def no_place_for(rank: int) -> str:
+    return f"the rank assignment policy has no place for rank {rank}"

@@ -136,8 +136,8 @@ def test_a_job_that_cannot_start_is_explained_in_one_line(home):
 
 
 def test_too_many_simulated_ranks_are_refused():
-    with pytest.raises(UsageError, match="choose from 1 to 16384"):
-        run_demo(headless=True, seconds=1, simulate=100_000)
+    with pytest.raises(UsageError, match="choose from 1 to 131072"):
+        run_demo(headless=True, seconds=1, simulate=200_000)
 
 
 @pytest.mark.parametrize("ending", ["q", "\x03", "hang up", "kill"])

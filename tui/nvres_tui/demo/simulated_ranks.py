@@ -1,6 +1,7 @@
 """Ranks that follow the real restart protocol and report invented numbers. They have no socket."""
 
 import bisect
+import math
 import random
 import resource
 
@@ -11,7 +12,18 @@ from nvres.rank import protocol
 from nvres.wire import limits
 from nvres.wire.codec import FromCollector, Packet
 from nvres.wire.errors import NvresError, UsageError
-from nvres.wire.restarts import Goodbye, Hello, Order, Placement, Policy, Saved, StoreAddress
+from nvres.wire.nodes import NodeHello, NodeOrder, NodePulse
+from nvres.wire.restarts import (
+    Goodbye,
+    Hello,
+    Numbering,
+    Order,
+    Placement,
+    Policy,
+    Roster,
+    Saved,
+    StoreAddress,
+)
 from nvres.wire.session import Ack, HelloWanted, Notice, NoticeSeen, Refused, Welcome
 from nvres.wire.telemetry import (
     GpuReading,
@@ -24,7 +36,7 @@ from nvres.wire.telemetry import (
     Timings,
 )
 
-MOST_RANKS = 16_384
+MOST_RANKS = limits.RANKS
 GPUS_PER_HOST = 8
 CHECKPOINT_EVERY = 10
 _SECTIONS: tuple[tuple[str, SectionKind], ...] = (
@@ -40,21 +52,20 @@ _FULL_MHZ, _THROTTLED_MHZ = 1980, 1320
 _GIB = 2**30
 _STORE = StoreAddress("simulated", 1)
 """The protocol needs a store to be offered. Nothing connects to this one."""
+_POLICY = Policy(may_shrink=True)
 _HELLO_SECONDS = 5.0
+_OTHER_DESCRIPTORS = 256
 
 
-def reserve_descriptors(ranks: int) -> None:
-    """Raise this process's limit to what so many ranks need, or say why that can't be done."""
+def reserve_descriptors(ranks: int) -> int:
+    """Raises this process's limit for a connection a host. Returns how many it can have."""
     if not 1 <= ranks <= MOST_RANKS:
         raise UsageError(f"cannot simulate {ranks} ranks; choose from 1 to {MOST_RANKS}")
-    needed = 2 * ranks // GPUS_PER_HOST + 256
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if needed > hard:
-        raise UsageError(
-            f"{ranks} simulated ranks need {needed} file descriptors, and the limit is {hard}; "
-            "simulate fewer, or have `ulimit -Hn` raised"
-        )
+    connections = max(1, min(math.ceil(ranks / GPUS_PER_HOST), (hard - _OTHER_DESCRIPTORS) // 2))
+    needed = min(2 * connections + _OTHER_DESCRIPTORS, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+    return connections
 
 
 class Cluster:
@@ -73,9 +84,28 @@ class Cluster:
         self._first_number = 0
         self._random = random.Random(0)
         self._throttled = self.straggler is not None
+        self.hung: int | None = None
+        self._hung_at = math.inf
 
     def host(self, rank: int) -> str:
         return f"sim{rank // GPUS_PER_HOST:04}"
+
+    def stage(self, rank: int) -> int:
+        return rank * self._stages // self.size
+
+    def first_of_stage(self, rank: int) -> int:
+        return math.ceil(self.stage(rank) * self.size / self._stages)
+
+    def are_healthy(self, ranks: tuple[int, ...]) -> bool:
+        return self.straggler not in ranks and self.hung not in ranks
+
+    def hang(self, rank: int, now: float) -> None:
+        """Until the next generation, the others wait for this rank in a collective."""
+        self.hung, self._hung_at = rank, now
+
+    def still(self, now: float) -> float:
+        """For how many whole seconds the job has hung."""
+        return max(0.0, now - self._hung_at) // 1
 
     def lose(self, rank: int) -> None:
         self._throttled &= rank != self.straggler
@@ -86,26 +116,43 @@ class Cluster:
             done = self.number(self.steps(now))
             self._first_number = done - done % CHECKPOINT_EVERY
         self.generation, self._began = generation, now
+        self.hung, self._hung_at = None, math.inf
         slowdown = _FULL_MHZ / _THROTTLED_MHZ if self._throttled else 1
         self.step_seconds = self._healthy_step * (1 + sum(_COMPUTE) * (slowdown - 1))
 
     def steps(self, now: float) -> int:
         """The steps finished in this generation."""
-        return int((now - self._began) / self.step_seconds)
+        return int((min(now, self._hung_at) - self._began) / self.step_seconds)
 
     def number(self, steps: int) -> int:
         """The job's own step count after so many steps of this generation."""
         return self._first_number + steps
 
+    def pulse(self, rank: int, generation: int, new: range | None, still: float) -> Pulse:
+        """`new` are the steps since the last one. None if the rank is not running."""
+        pulse = Pulse(generation, gpu=PackedGpuReading.of(self.gpu(rank)))
+        if new is None or new.stop == 0:
+            return pulse
+        waits = bool(still) and rank != self.hung
+        return replace(
+            pulse,
+            step=self.number(new.stop),
+            collectives={"0": new.stop + waits},
+            still=still,
+            idle=still,
+            in_collective=waits,
+            first_step=self.step_seconds,
+            timings=self.timings(rank, new),
+        )
+
     def timings(self, rank: int, indices: range) -> Timings | None:
         kept = indices[-limits.STEPS_PER_BATCH :]
         if not kept:
             return None
-        stage = rank * self._stages // self.size
         return Timings(
             _SECTIONS,
             tuple(self._step(rank, index) for index in kept),
-            group=f"stage {stage}" if self._stages > 1 else None,
+            group=f"stage {self.stage(rank)}" if self._stages > 1 else None,
             dropped=len(indices) - len(kept),
         )
 
@@ -144,70 +191,91 @@ class Cluster:
         )
 
 
-class SimulatedRank:
-    """A rank inside a `Wrapper` that closes gaps in order. Its methods return packets to send."""
+class SimulatedProcess:
+    """What a rank and an agent do alike. Its methods return packets to send."""
 
-    def __init__(self, hello: Hello, cluster: Cluster) -> None:
-        self._hello, self._cluster = hello, cluster
-        self.protocol, self.outbox = protocol.RankProtocol(), Outbox()
-        self._steps = 0
-        self._due = self._pace = 0.0
-        self._welcomed = self._said_goodbye = False
-        self.protocol.entered(Policy(may_shrink=True), 0, keeps_placement=True)
-
-    @property
-    def is_gone(self) -> bool:
-        return self._said_goodbye and not self.outbox
+    def __init__(self, hello: Hello | NodeHello) -> None:
+        self.hello, self.outbox = hello, Outbox()
+        self.is_welcomed = False
+        self.pace = self._due = 0.0
 
     def tick(self, now: float) -> list[Packet]:
         """To be called once a second."""
         if now < self._due:
             return []
-        self._due = now + (self._pace - 0.5 if self._welcomed else _HELLO_SECONDS)
-        if not self._welcomed:
-            return [self.outbox.wrap(self._hello)]
-        cluster, status, rank = self._cluster, self.protocol.status, self._hello.initial_rank
-        pulse = Pulse(status.generation, gpu=PackedGpuReading.of(cluster.gpu(rank)))
-        if status.stage != "running" or status.generation != cluster.generation:
-            return [self.outbox.wrap(pulse)]
-        new = range(self._steps, cluster.steps(now))
-        self._steps = new.stop
-        if new.stop:
-            pulse = replace(
-                pulse,
-                step=cluster.number(new.stop),
-                first_step=cluster.step_seconds,
-                timings=cluster.timings(rank, new),
-            )
-        packet = self.outbox.wrap(pulse)
-        has_saved = any((index + 1) % CHECKPOINT_EVERY == 0 for index in new)
-        if has_saved and self.protocol.is_save_wanted(status.generation):
-            self.outbox.add(Saved(status.generation))
-        return [packet, *self.outbox.due()]
+        self._due = now + (self.pace - 0.5 if self.is_welcomed else _HELLO_SECONDS)
+        return self._pulse(now) if self.is_welcomed else [self.outbox.wrap(self.hello)]
 
     def receive(self, message: FromCollector, now: float) -> list[Packet]:
         match message:
             case Ack():
                 self.outbox.acknowledge(message.seen)
-                self._pace = message.pace
-            case Order() if self.outbox.is_news(message):
-                self.protocol.receive(message)
-                return self.advance(now)
+                self.pace = message.pace
+            case NodeOrder():
+                self.outbox.is_news(message)
             case Welcome():
-                self._hello = replace(self._hello, run=message.run)
-                self._welcomed, self._due = True, 0.0
+                self.hello = replace(self.hello, run=message.run)
+                self.is_welcomed, self._due = True, 0.0
                 self.outbox.rewind()
-                self.protocol.welcomed()
-                return self.advance(now)
             case HelloWanted():
-                self._welcomed, self._due = False, 0.0
+                self.is_welcomed, self._due = False, 0.0
             case StackWanted():
                 return [self.outbox.wrap(Stack("A simulated rank has no stack."))]
             case Notice():
                 return [self.outbox.wrap(NoticeSeen(message))]
             case Refused(retry=False):
-                raise NvresError(f"the collector refused a simulated rank: {message.reason}")
+                raise NvresError(f"the collector refused a simulated process: {message.reason}")
         return []
+
+    def _pulse(self, now: float) -> list[Packet]:
+        return [self.outbox.wrap(NodePulse())]
+
+
+class SimulatedRank(SimulatedProcess):
+    """A rank inside a `Wrapper` that closes gaps in order."""
+
+    def __init__(self, hello: Hello, cluster: Cluster) -> None:
+        super().__init__(hello)
+        self.initial_rank, self._cluster = hello.initial_rank, cluster
+        self.protocol = protocol.RankProtocol()
+        self._steps = 0
+        self._said_goodbye = False
+        self.protocol.entered(_POLICY, 0, keeps_placement=True)
+
+    @property
+    def is_gone(self) -> bool:
+        return self._said_goodbye and not self.outbox
+
+    @property
+    def is_running(self) -> bool:
+        status = self.protocol.status
+        return status.stage == "running" and status.generation == self._cluster.generation
+
+    def _pulse(self, now: float) -> list[Packet]:
+        cluster, new = self._cluster, None
+        if self.is_running:
+            new = range(self._steps, cluster.steps(now))
+            self._steps = new.stop
+        generation = self.protocol.status.generation
+        pulse = cluster.pulse(self.initial_rank, generation, new, cluster.still(now))
+        return [self.outbox.wrap(pulse), *self.save_if_wanted(new or range(0))]
+
+    def save_if_wanted(self, steps: range) -> list[Packet]:
+        generation = self.protocol.status.generation
+        has_saved = any((index + 1) % CHECKPOINT_EVERY == 0 for index in steps)
+        if has_saved and self.protocol.is_save_wanted(generation):
+            self.outbox.add(Saved(generation))
+        return self.outbox.due()
+
+    def receive(self, message: FromCollector, now: float) -> list[Packet]:
+        if type(message) is Order and self.outbox.is_news(message):
+            self.protocol.receive(message)
+            return self.advance(now)
+        packets = super().receive(message, now)
+        if type(message) is Welcome:
+            self.protocol.welcomed()
+            return self.advance(now)
+        return packets
 
     def finish(self, now: float) -> list[Packet]:
         """Return from the function, or exit with 0 if the function is not running."""
@@ -228,7 +296,7 @@ class SimulatedRank:
         if not is_over:
             return self.outbox.due()
         self._said_goodbye = True
-        self._cluster.lose(self._hello.initial_rank)
+        self._cluster.lose(self.initial_rank)
         self.outbox.add(Goodbye())
         # The collector acknowledges events in answer to a pulse.
         return [*self.outbox.due(), self.outbox.wrap(Pulse(rank.status.generation))]
@@ -239,10 +307,7 @@ class SimulatedRank:
             case protocol.GetReady():
                 rank.ready(action, (), _STORE if action.needs_store else None)
             case protocol.Assign():
-                gaps = action.roster.terminated
-                number = action.rank - bisect.bisect(gaps, action.rank)
-                size = action.roster.world_size - len(gaps)
-                rank.placed(action, Placement(number, size, number, size))
+                rank.placed(action, _close_gaps(action.roster, action.rank))
             case protocol.RunFunction():
                 if self._cluster.generation != action.generation:
                     self._cluster.begin(action.generation, now)
@@ -256,3 +321,14 @@ class SimulatedRank:
                 rank.finished()
             case protocol.Leave():
                 rank.leaving(is_dismissed=True)
+
+
+def _close_gaps(roster: Roster, rank: int) -> Placement | Numbering:
+    gaps = roster.terminated
+    size = roster.world_size - len(gaps)
+    if not roster.for_all:
+        number = rank - bisect.bisect(gaps, rank)
+        return Placement(number, size, number, size)
+    lost, numbers = set(gaps), iter(range(size))
+    ranks = tuple(None if old in lost else next(numbers) for old in range(roster.world_size))
+    return Numbering(roster.number, ranks, size)

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import gc
 import itertools
 import os
 import secrets
@@ -11,10 +12,10 @@ import select
 import signal
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import zmq
 
@@ -22,38 +23,53 @@ from nvres.wire import batches, codec
 from nvres.wire.address import Address
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import load_keys
-from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef
-from nvres_tui.demo.simulated_ranks import Cluster, SimulatedRank, reserve_descriptors
+from nvres_tui.demo.simulated_hosts import SimulatedHost
+from nvres_tui.demo.simulated_ranks import Cluster, reserve_descriptors
 
 _SECONDS_TO_FINISH = 5.0
 _SLICES = 20
 """Hosts take turns within each second. As in a real job, the ranks of one pulse together."""
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
+_CONNECTIONS_AT_ONCE = 256
+_decode = lru_cache(maxsize=64)(codec.decode_answer)
+"""Most hosts get the same."""
 
 
 @dataclass(frozen=True)
-class _Host:
+class _Connection:
     socket: "zmq.Socket[bytes]"
-    ranks: dict[bytes, SimulatedRank]
-    """By the ids of their links."""
+    hosts: list[SimulatedHost]
+    """Only one, unless there are too few descriptors."""
 
 
 class SimulatedJob:
-    """One thread serves all ranks. Those of a host share a connection, as through an agent."""
+    """One thread serves all hosts, or those of the ranks in `part`."""
 
-    def __init__(self, address: Address, cluster: Cluster, name: str = "simulation") -> None:
-        reserve_descriptors(cluster.size)
-        keys, numeric = load_keys(), address.resolved()
+    def __init__(
+        self,
+        address: Address,
+        cluster: Cluster,
+        name: str = "simulation",
+        *,
+        key: str = "",
+        part: range | None = None,
+    ) -> None:
+        """Processes that each have a part of one job give the same `key`."""
+        ranks, job = part or range(cluster.size), JobRef(key or secrets.token_hex(10), name, True)
+        count, keys, numeric = reserve_descriptors(len(ranks)), load_keys(), address.resolved()
+        self.hosts = [
+            SimulatedHost(job, list(own), cluster)
+            for _, own in itertools.groupby(ranks, cluster.host)
+        ]
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, cluster.size + 16)
+        self._context.set(zmq.MAX_SOCKETS, count + 16)
         # zmq's own poller takes time in proportion to all sockets, and epoll to those with news.
         self._epoll = select.epoll()
-        self._hosts: dict[int, _Host] = {}
+        self._connections: dict[int, _Connection] = {}
         """By the descriptors of their sockets."""
-        job = JobRef(secrets.token_hex(10), name, simulated=True)
-        for host_name, ranks in itertools.groupby(range(cluster.size), cluster.host):
+        for first in range(count):
             socket = self._context.socket(zmq.DEALER)
             socket.curve_serverkey = keys.server_public
             socket.curve_publickey = keys.client.public
@@ -62,20 +78,9 @@ class SimulatedJob:
             socket.reconnect_ivl_max = 5_000
             socket.connect(f"tcp://{numeric}")
             self._epoll.register(socket.fileno(), select.EPOLLIN)
-            host = self._hosts[socket.fileno()] = _Host(socket, {})
-            for rank in ranks:
-                hello = Hello(
-                    job=job,
-                    host=host_name,
-                    node=host_name,
-                    incarnation=secrets.randbits(52),
-                    initial_rank=rank,
-                    world_size=cluster.size,
-                    pid=os.getpid(),
-                )
-                host.ranks[batches.new_link_id()] = SimulatedRank(hello, cluster)
-        hosts = list(self._hosts.values())
-        self._turns = itertools.cycle(hosts[n::_SLICES] for n in range(_SLICES))
+            self._connections[socket.fileno()] = _Connection(socket, self.hosts[first::count])
+        connections = list(self._connections.values())
+        self._turns = itertools.cycle(connections[n::_SLICES] for n in range(_SLICES))
         self._turn_at = time.monotonic()
 
     def __enter__(self) -> "SimulatedJob":
@@ -87,51 +92,50 @@ class SimulatedJob:
 
     def run(self, until: Callable[[], bool]) -> None:
         """Serve the ranks until the condition holds, or the last of them has left."""
-        while self._hosts and not until():
-            for descriptor, _ in self._epoll.poll(max(0, self._turn_at - time.monotonic())):
-                self._exchange(self._hosts[descriptor], {})
+        while self._connections and not until():
+            wait = max(0, self._turn_at - time.monotonic())
+            for descriptor, _ in self._epoll.poll(wait, _CONNECTIONS_AT_ONCE):
+                self._exchange(self._connections[descriptor], [])
             if (now := time.monotonic()) >= self._turn_at:
                 self._turn_at = max(self._turn_at, now - 1) + 1 / _SLICES
-                for host in next(self._turns):
-                    if ranks := host.ranks.items():
-                        self._exchange(host, {key: rank.tick(now) for key, rank in ranks})
+                for connection in next(self._turns):
+                    if hosts := connection.hosts:
+                        self._exchange(connection, [e for host in hosts for e in host.tick(now)])
 
     def finish(self) -> None:
         """Have the job end well. `run` then returns once the collector knows."""
         now = time.monotonic()
-        for host in list(self._hosts.values()):
-            self._exchange(host, {key: list(rank.finish(now)) for key, rank in host.ranks.items()})
+        for connection in list(self._connections.values()):
+            hosts = connection.hosts
+            self._exchange(connection, [e for host in hosts for e in host.merge(host.finish(now))])
 
-    def _exchange(self, host: _Host, packets: dict[bytes, list[codec.Packet]]) -> None:
+    def _exchange(self, connection: _Connection, entries: list[batches.Entry]) -> None:
+        socket = connection.socket
         while True:
-            frames = ((key, codec.encode(packet)) for key in packets for packet in packets[key])
-            for batch in batches.pack_within_limits(frames):
+            for batch in batches.pack_within_limits(entries):
                 with suppress(zmq.Again):
-                    host.socket.send(batch, _NOBLOCK)
+                    socket.send(batch, _NOBLOCK)
             # Sending may swallow the descriptor's signal, so always look afterwards.
-            if not int(host.socket.get(_EVENTS)) & _POLLIN:
+            if not int(socket.get(_EVENTS)) & _POLLIN:
                 break
-            packets = self._deliver(host, host.socket.recv())
-        for link_id in [link_id for link_id, rank in host.ranks.items() if rank.is_gone]:
-            del host.ranks[link_id]
-        if not host.ranks:
-            self._epoll.unregister(descriptor := host.socket.fileno())
-            del self._hosts[descriptor]
-            host.socket.close(linger=0)
+            entries = self._deliver(connection, socket.recv())
+            connection.hosts[:] = [host for host in connection.hosts if host.ranks]
+        if not connection.hosts:
+            self._epoll.unregister(descriptor := socket.fileno())
+            del self._connections[descriptor]
+            socket.close(linger=0)
 
-    @staticmethod
-    def _deliver(host: _Host, frame: bytes) -> dict[bytes, list[codec.Packet]]:
-        """Returns the ranks' answers."""
-        if not frame.startswith(batches.PREFIX):
-            deliveries: batches.Deliveries = [(list(host.ranks), frame)]  # It refuses the host.
-        else:
+    def _deliver(self, connection: _Connection, frame: bytes) -> list[batches.Entry]:
+        """Returns the answers."""
+        deliveries: batches.Deliveries
+        if frame.startswith(batches.PREFIX):
             deliveries = batches.unpack_deliveries(frame)
-        answers: dict[bytes, list[codec.Packet]] = defaultdict(list)
-        for receivers, inner in deliveries:
-            message, now = codec.decode_answer(inner), time.monotonic()
-            for link_id in receivers:
-                if rank := host.ranks.get(link_id):
-                    answers[link_id] += rank.receive(message, now)
+        else:  # It refuses the connection.
+            deliveries = [(list(host.ranks), frame) for host in connection.hosts]
+        messages = [(receivers, _decode(inner)) for receivers, inner in deliveries]
+        now, answers = time.monotonic(), []
+        for host in connection.hosts:
+            answers += host.merge([p for each in messages for p in host.receive(*each, now)])
         return answers
 
 
@@ -146,6 +150,7 @@ def _main() -> None:
     address = Address.parse(os.environ.get("NVRES_COLLECTOR", ""), "NVRES_COLLECTOR")
     cluster = Cluster(given.ranks, given.step_seconds)
     with SimulatedJob(address, cluster, os.environ.get("NVRES_JOB", "simulation")) as job:
+        gc.freeze()  # A pass over so many ranks would stop their pulses.
         job.run(until=lambda: bool(signals))
         job.finish()
         deadline = time.monotonic() + _SECONDS_TO_FINISH

@@ -29,7 +29,7 @@ from nvres.rank.restart import process, stores
 from nvres.rank.restart.aborter import Aborter
 from nvres.rank.runtime import Runtime
 from nvres.torch_private import gloo, group_restart, groups
-from nvres.wire.restarts import Fault, Order, Placement, Policy
+from nvres.wire.restarts import Fault, Numbering, Order, Placement, Policy
 from nvres.wire.sockets import Endpoint
 
 _POLL_SECONDS = 0.25
@@ -50,7 +50,7 @@ class Restartable(Protocol):
 
     def assignment_keys(self) -> tuple[str, ...]: ...
 
-    def place(self, action: Assign) -> Placement: ...
+    def place(self, action: Assign) -> Placement | Numbering: ...
 
     def prepare(self, action: RunFunction) -> None:
         """Notes who this rank is in the coming run."""
@@ -304,11 +304,13 @@ class Call:
 
     # Leaving other than by finishing.
 
-    def _dismissal(self, order: Order | None) -> errors.Dismissed:
+    def _dismissal(self, order: Order | None) -> errors.Dismissed | errors.RankDiscarded:
         if order is None:
             away = f"{self._link.seconds_alone():.0f} s ({self._link.problem})"
             message = f"cannot restart, since the collector has been away for {away}"
             return errors.Dismissed(message, job_goes_on=False)
+        if order.discarded:
+            return errors.RankDiscarded(order.reason)
         if order.action == "leave":
             message = f"rank {self._initial_rank} leaves the job: {order.reason}"
             return errors.Dismissed(message, job_goes_on=True)

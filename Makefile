@@ -65,14 +65,16 @@ gpu-kit: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
-# The last needs root, for network namespaces.
+# The last three need root, for network namespaces.
 soak: $(READY)
 	$(BIN)/python -m tests.soak ddp
 	$(BIN)/python -m tests.soak fsdp
 	$(BIN)/python -m tests.soak hosts
+	$(BIN)/python -m tests.soak home
+	$(BIN)/python -m tests.soak etcd
 
 simulate: $(READY)
-	$(BIN)/python -m tests.simulation.schedules 0 100000
+	seq 0 10000 990000 | xargs -P $$(nproc) -I N sh -c '$(BIN)/python -m tests.simulation.schedules N $$((N + 10000))'
 
 differential: $(READY)
 	$(BIN)/python -m tests.sdk.training.differential 0 2000

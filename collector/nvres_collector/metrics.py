@@ -160,8 +160,10 @@ def _serve(address: Address, registry: CollectorRegistry) -> ThreadingWSGIServer
 
 
 class Metrics:
-    def __init__(self, address: Address, clock: Callable[[], float] = time.monotonic) -> None:
-        """Raises `NvresError` if it cannot listen."""
+    def __init__(
+        self, address: Address, clock: Callable[[], float] = time.monotonic, flag: str = "--metrics"
+    ) -> None:
+        """Raises `NvresError` if it cannot listen. `flag` is the one that gave the address."""
         self._clock = clock
         self._latest: dict[str, _Published] = {}
         self._refusals: dict[str, int] = {}
@@ -172,7 +174,7 @@ class Metrics:
         except OSError as error:
             raise NvresError(
                 f"cannot serve metrics on {address} ({error.strerror}); "
-                "give --metrics a free port on an address of this host"
+                f"give {flag} a free port on an address of this host"
             ) from None
         self.address = Address(address.host, self._server.server_port)
 

@@ -106,6 +106,7 @@ class Network:
                 "link set dev eth0 up",
             )
             host.run("hostname", host.name)
+        for host in (*self.hosts, self.switch):
             host.run("mount", "--bind", names, "/etc/hosts")
 
     def close(self):

@@ -1,7 +1,11 @@
 """A job that loses the host of its collector, each node a network namespace."""
 
 import json
+import os
 import signal
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -15,6 +19,11 @@ from tests.sdk.launch.scripts import PLAIN, WRAPPED, stepped
 
 FLAGS = ["--nnodes=3", "--max-restarts=2", "--node-timeout=6", "--rdzv-id=job"]
 AT_NODE1 = ["--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"]
+SCRAPE = """
+import http.client
+(connection := http.client.HTTPConnection("127.0.0.1", 9411)).request("GET", "/metrics")
+print(connection.getresponse().read().decode())
+"""
 SAVES_WHEN_ENDED = """
 import os, signal
 signal.signal(signal.SIGTERM, lambda *_: (open(f"saved{os.getpid()}", "w").close(), os._exit(0)))
@@ -27,7 +36,8 @@ class Cluster:
     def __init__(self, network, nvres_run, folder, meeting, *, own_homes):
         self.hosts, self.runs, self._meeting = network.hosts, {}, meeting
         self._nvres_run, self._all_runs = nvres_run, []
-        for host in self.hosts if own_homes else ():
+        self._outside, self.servers = network.switch, []
+        for host in (*self.hosts, self._outside) if own_homes else ():
             host.env = {"NVRES_HOME": str(folder / host.name), "NVRES_KEY": load_keys().text}
 
     def start(self, script, *, with_spare=True):
@@ -49,10 +59,25 @@ class Cluster:
         """Its host and its process, once there is only one."""
 
         def only():
-            found = [(h, p) for h in self.hosts for p in h.processes() if _is_collector(p)]
+            found = [
+                (h, p) for h in self.hosts for p in h.processes() if _runs("nvres_collector", p)
+            ]
             return len(found) == 1 and found[0]
 
         return self._all_runs[0].until(only)
+
+    def serve_metrics(self, host):
+        """From outside the job, given only the collector that is on that host."""
+        [address] = {job["collector"] for job in json.loads(host.nvres("jobs", "--json"))["jobs"]}
+        nvres = Path(sys.executable).with_name("nvres")
+        command = [*self._outside.enter, nvres, "metrics", address, "--bind=127.0.0.1:9411"]
+        server = subprocess.Popen(
+            command, env=os.environ | self._outside.env, stdout=subprocess.PIPE
+        )
+        with server.stdout:
+            assert b"9411" in server.stdout.readline()
+        self.servers.append(server)
+        return lambda: self._outside.run(sys.executable, "-c", SCRAPE)
 
     def finish(self):
         Path(self._all_runs[0].log).with_name("finish").touch()
@@ -65,21 +90,25 @@ class Cluster:
         return run
 
 
-def _is_collector(process):
+def _runs(module, process):
     try:
-        return "nvres_collector" in process.cmdline()
+        return module in process.cmdline()
     except psutil.Error:
         return False
 
 
 @pytest.fixture
 def cluster(request, network, nvres_run, tmp_path):
-    if request.param == "etcd":
-        with running_etcd(tmp_path, network.switch) as endpoint:
+    with ExitStack() as stack:
+        meeting = AT_NODE1
+        if request.param == "etcd":
+            endpoint = stack.enter_context(running_etcd(tmp_path, network.switch))
             meeting = ["--rdzv-backend=etcd-v2", f"--rdzv-endpoint={endpoint}"]
-            yield Cluster(network, nvres_run, tmp_path, meeting, own_homes=True)
-    else:
-        yield Cluster(network, nvres_run, tmp_path, AT_NODE1, own_homes=request.param == "none")
+        cluster = Cluster(network, nvres_run, tmp_path, meeting, own_homes=request.param != "home")
+        yield cluster
+        for server in cluster.servers:
+            server.kill()
+            server.wait()
 
 
 EACH_STORE = pytest.mark.parametrize(
@@ -100,6 +129,8 @@ def test_the_job_outlives_its_first_node_and_then_the_successor(cluster, script,
     first, _ = cluster.collector()
     onlooker = cluster.hosts[3]
     before = onlooker.status()
+    scrape = cluster.serve_metrics(first)
+    cluster.runs[first].until(lambda: before["run"] in scrape())
     first.kill()
     cluster.stepped(1)
     cluster.add_spare(first)
@@ -123,6 +154,8 @@ def test_the_job_outlives_its_first_node_and_then_the_successor(cluster, script,
     events = timeline(cluster.collector()[0])
     assert [event["number"] for event in events] == list(range(1, len(events) + 1))
     assert sum("has moved to" in event["text"] for event in events) == 2
+    generation = f'run="{now["run"]}",training_job="train"}} {now["generation"]}.0'
+    first_run.until(lambda: f"nvres_job_generation{{{generation}" in scrape())
     assert "2 of 2 restarts used" in "".join(run.output for run in cluster.runs.values())
     assert cluster.finish() == [0, 0, 0]
     first_run.until(lambda: not any(host.processes() for host in cluster.hosts))
@@ -151,11 +184,20 @@ def test_a_collector_that_wakes_after_it_was_replaced_exits(cluster, tmp_path):
     address = discovery.announced()[0].address
     old.send_signal(signal.SIGSTOP)
     (tmp_path / "raise1").touch()
-    cluster.stepped(1)
+    before = cluster.stepped(1)
     old.send_signal(signal.SIGCONT)
     run.until(lambda: old.pid not in {each.pid for each in first.processes()})
+
+    # New agents know where the collector is now, and losing the old ones has cost nothing.
+    successor = cluster.collector()
+    for host in cluster.hosts[:3]:
+        [agent] = (each for each in host.processes() if _runs("nvres.agent", each))
+        agent.kill()
+    (tmp_path / "raise2").touch()
+    assert [facts["pid"] for facts in cluster.stepped(2)] == [facts["pid"] for facts in before]
     now = json.loads(first.nvres("status", "--json", address))
-    assert [(each["cause"], each["ranks"]) for each in now["restarts"]] == [("exception", [1])]
+    causes = [(each["cause"], each["ranks"]) for each in now["restarts"]]
+    assert causes == [("exception", [1]), ("exception", [2])] and cluster.collector() == successor
     assert cluster.finish() == [0, 0, 0]
 
 

@@ -246,6 +246,7 @@ class StandbyNode(Node):
 
     def settle(self, claim, *, has_won):
         if has_won:
+            assert claim.number not in self.world.servers, "two collectors have one claim"
             Server(self, claim.number)
 
     def follow(self, claim):

@@ -1,13 +1,17 @@
 import pytest
 
+from nvres.agent.succession import Succession
 from nvres.rank.protocol import AbortStep, Assign, RankProtocol, RunFunction
+from nvres.wire.failover import Claim
 from nvres_collector.control import ranks
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.gates import Gates
 from nvres_collector.control.members import Membership
 from nvres_collector.control.protocol import RestartProtocol
-from tests.simulation.schedules import is_on_gpus, play
+from nvres_collector.failover.leadership import Leadership
+from tests.simulation.moving import StoreAccess
+from tests.simulation.schedules import is_moving, is_on_gpus, play
 
 
 def test_seeded_schedules_break_no_rule():
@@ -133,7 +137,7 @@ def test_a_planted_bug_is_found_on_gpus(monkeypatch, plant, complaint):
     [
         (run_without_waiting_for_go, "two sizes|two ranks"),
         (ignore_exclusions, "an excluded rank returned"),
-        (never_time_out, "neither runs nor ends"),
+        (never_time_out, "neither runs nor ends|did not outlive"),
         (keep_the_store, "store"),
         (acknowledge_without_journalling, "not in the journal"),
         (change_without_journalling, "do not give the live state"),
@@ -143,4 +147,51 @@ def test_a_planted_bug_is_found(monkeypatch, plant, complaint):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(3000):
+            play(seed)
+
+
+def send_without_looking_for_a_claim(monkeypatch):
+    monkeypatch.setattr(Leadership, "_write_then_check", lambda self, b: not self._log.write(b))
+
+
+def look_for_a_claim_before_writing(monkeypatch):
+    def check_then_write(self, batch):
+        is_current = Claim.newest_number(self._store) == self._claim
+        self._log.write(batch)
+        return is_current
+
+    monkeypatch.setattr(Leadership, "_write_then_check", check_then_write)
+
+
+def decide_without_the_store_or_pins(monkeypatch):
+    monkeypatch.setattr(Leadership, "_unpinned", lambda _: ())
+
+
+def claim_in_spite_of_a_pin(monkeypatch):
+    monkeypatch.setattr(Succession, "accept", lambda *_: True)
+
+
+def let_all_who_claim_win(monkeypatch):
+    monkeypatch.setattr(StoreAccess, "create", lambda self, *item: not self.put(*item))
+
+
+def wait_for_a_collector_that_is_cut_off(monkeypatch):
+    monkeypatch.setattr(Succession, "_is_time_to_claim", lambda self, now: self._missed >= 3)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (send_without_looking_for_a_claim, "the successor does not know"),
+        (look_for_a_claim_before_writing, "the successor does not know"),
+        (decide_without_the_store_or_pins, "the successor does not know"),
+        (claim_in_spite_of_a_pin, "the successor does not know"),
+        (let_all_who_claim_win, "two collectors"),
+        (wait_for_a_collector_that_is_cut_off, "no successor came"),
+    ],
+)
+def test_a_planted_bug_is_found_in_the_fence(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in filter(is_moving, range(10_000)):
             play(seed)

@@ -1,9 +1,11 @@
-"""`python -m tests.soak ddp|fsdp|hosts [MINUTES]`: a random fault every few seconds.
+"""`python -m tests.soak ddp|fsdp|hosts|home|etcd [MINUTES]`: a random fault every few seconds.
 
 The job must train on after each, and end with the weights of a run without faults. `fsdp` has no
 checkpoints, and a snapshot in each step. `hosts` is the same on two hosts, of which one is lost
 again and again. Memory, threads and descriptors are compared between the second and the last
 quarter: in the first launcher, and in the collector and one rank, which are killed only early.
+`home` and `etcd` are like `hosts`, with that store, but any host is killed or cut off, so that no
+process lasts.
 """
 
 import os
@@ -23,6 +25,7 @@ import psutil
 from nvres.wire import discovery
 from tests.benchmarks.targets import Targets
 from tests.cluster.network import Network
+from tests.soak.any_host import AnyHost
 from tests.support.cli import nvres, status
 from tests.support.waiting import until
 
@@ -38,7 +41,7 @@ TWO_HOSTS += ("--rdzv-endpoint=node1:29400",)
 
 def launch(log, *arguments, flags=ONE_HOST, host=None):
     command = [sys.executable, "-m", "nvres.launch", *flags, "--max-restarts=9999", JOB, *arguments]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "eth0" if host else "lo"}
+    env = os.environ | (host.env if host else {}) | {"GLOO_SOCKET_IFNAME": "eth0" if host else "lo"}
     return subprocess.Popen(
         [*(host.enter if host else ()), *command], stdout=log, stderr=log, env=env
     )
@@ -108,6 +111,31 @@ class Hosts:
         self._spare = host
 
 
+class MovingHosts(AnyHost):
+    lasting_rank = None
+
+    def __init__(self, store, log):
+        def start(flags, host):
+            return launch(log, "fsdp", "soak", flags=[*flags, "--nproc-per-node=2"], host=host)
+
+        super().__init__(start, store)
+        self._chance, self.losses = random.Random(0), Counter()
+
+    def choose(self, chance, is_early):
+        return [chance.choice(("lose a host", "lose a host", "lose a host", "SIGKILL", "raise"))]
+
+    def lose_one(self):
+        def has_ranks(spare):
+            return spare.name in {rank["host"] for rank in self.status().get("ranks", ())}
+
+        until(lambda: (self.status().get("fault_cost") or {}).get("host") == 1, "the copies")
+        is_cut = self._chance.random() < 0.5
+        had_collector, _ = self.lose(self._chance.random() < 0.7, is_cut, has_ranks)
+        self.losses[
+            "cut off" if is_cut else "killed", "with it" if had_collector else "without"
+        ] += 1
+
+
 def collector():
     return psutil.Process(until(discovery.announced, "a collector")[0].pid)
 
@@ -157,8 +185,13 @@ def soak(seconds, job):
     now, began = await_training(job, 0), time.monotonic()
     while (share := (time.monotonic() - began) / seconds) < 1:
         pids = {rank["rank"]: rank["pid"] for rank in now["ranks"] if rank["rank"] is not None}
-        lasting = pids[job.lasting_rank]
-        watched = {"launcher": job.launcher.pid, "collector": collector().pid, "a rank": lasting}
+        watched = {}
+        if lasting := pids.get(job.lasting_rank):
+            watched = {
+                "launcher": job.launcher.pid,
+                "collector": collector().pid,
+                "a rank": lasting,
+            }
         for who, process in ((who, psutil.Process(pid)) for who, pid in watched.items()):
             usage = process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()
             samples[who, int(4 * share)].append(usage)
@@ -178,8 +211,12 @@ def main(kind, minutes):
 
     layout = "ddp" if kind == "ddp" else "fsdp"
     os.environ |= {"NVRES_SNAPSHOT_EVERY": "1"} if layout == "fsdp" else {}
-    with Path("log").open("w") as log, Targets() as targets:
-        with closing(Hosts(log) if kind == "hosts" else OneHost(layout, log)) as job:
+    with Path("log").open("a") as log, Targets() as targets:
+        if kind in ("home", "etcd"):
+            job = MovingHosts(kind, log)
+        else:
+            job = Hosts(log) if kind == "hosts" else OneHost(layout, log)
+        with closing(job):
             faults, samples, losses = soak(60 * minutes, job)
             Path("stop").touch()
             assert job.launcher.wait(300) == 0
@@ -189,14 +226,16 @@ def main(kind, minutes):
         targets.note("restarts and steps", (len(losses), steps))
         targets.note("restarts by the steps that they lost", dict(Counter(losses.values())))
         if layout == "fsdp":  # A copy to another host may have been under way.
-            targets.at_most("most steps lost", max(losses.values()), 2 if kind == "hosts" else 1)
+            targets.at_most("most steps lost", max(losses.values()), 1 if kind == "fsdp" else 2)
         error = max(
             (weights - torch.load(f"calm-{rank}.pt")[1][key]).abs().sum().item()
             for rank in range(4)
             for key, weights in torch.load(f"soak-{rank}.pt")[1].items()
         )
         targets.at_most("difference from the weights without faults", error, 0)
-        for who in ("a rank", "launcher", "collector"):
+        if isinstance(job, MovingHosts):
+            targets.note("hosts lost, with the collector or without", dict(job.losses))
+        for who in ("a rank", "launcher", "collector") if samples else ():
             early, late = (
                 map(statistics.median, zip(*samples[who, q], strict=True)) for q in (1, 3)
             )

@@ -25,6 +25,7 @@ _COMMANDS = {
     "events": "nvres_tui.commands.history",
     "report": "nvres_tui.commands.report",
     "jobs": "nvres_tui.commands.history",
+    "metrics": "nvres_tui.commands.metrics",
     "key": __name__,
     "doctor": "nvres.health.doctor",
     "collector": __name__,

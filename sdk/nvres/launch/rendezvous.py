@@ -36,6 +36,10 @@ from nvres.wire.failover import StoreSpec
 
 _JOB_ADDRESS = "nvres/job-address"
 _HOSTED, _JOB_KEY, _NO_STORE = "nvres/hosted", "nvres/job-key", "nvres/no-store"
+_ONE_NODE = (
+    "a job of one node goes to a spare if its launcher ends, but not if its host falls silent, "
+    "since that may be training on"
+)
 _SINGLE_POINT = (
     "this node is a single point of failure, since the nodes have no store in common (%s). To let "
     "the job outlive it, set NVRES_HOME to a folder that all nodes share, or use --rdzv-backend "
@@ -118,6 +122,8 @@ def _join(options: Options) -> Rendezvous:
             "this node will be lost if the collector moves, as it has no store: %s", problem
         )
         spec = None
+    if config.max_nodes == 1 and not (joined or options.collector):
+        log.warning(_ONE_NODE)
     if spec and spec.kind == "home":
         pointer = partial(job_store.leave_pointer, _meeting(config), msgspec.json.encode(job))
         BackgroundCall(pointer, "home")

@@ -10,6 +10,7 @@ from nvres.agent.supervisor import (
     Outage,
     SchedulerSignalled,
     SendSignal,
+    StoreNews,
     WorkerStarted,
     WorkerSupervisor,
 )
@@ -41,6 +42,12 @@ def test_a_signal_that_slurm_sent_to_all_is_not_passed_on_but_still_stops_the_jo
     assert signals(supervisor.advance(17.2)) == [SIGKILL]
 
 
+@pytest.mark.parametrize("news", [NodeOrder(2), StoreNews(is_given_up=True, outcome=None)])
+def test_a_worker_whose_rank_has_gone_to_another_gets_no_time_to_save(supervisor, news):
+    supervisor.handle(news, 1)
+    assert signals(supervisor.advance(1)) == [SIGKILL]
+
+
 def test_a_new_agent_without_a_collector_leaves_the_workers_alone(supervisor):
     supervisor.resume()
     assert supervisor.advance(1000, Outage(1000, "it is away")) == []
@@ -59,7 +66,7 @@ def test_a_new_agent_repeats_the_reports_that_no_order_has_confirmed(supervisor)
 
 def test_the_agent_looks_for_itself_before_it_calls_a_worker_unkillable(supervisor):
     assert not supervisor.overdue(35), "only the launcher knows how a worker ended by itself"
-    supervisor.handle(NodeOrder(2), 35)
+    supervisor.handle(NodeOrder(2, ending=(5,)), 35)
     assert signals(supervisor.advance(35) + supervisor.advance(41)) == [SIGTERM, SIGCONT, SIGKILL]
     assert not supervisor.overdue(42) and list(supervisor.overdue(50)) == [5]
     supervisor.handle(Exited(5), 50)
@@ -67,7 +74,12 @@ def test_the_agent_looks_for_itself_before_it_calls_a_worker_unkillable(supervis
 
 
 @pytest.mark.parametrize(
-    "cause", [LauncherSignalled(SIGTERM), NodeOrder(2), NodeOrder(2, outcome=Outcome(False))]
+    "cause",
+    [
+        LauncherSignalled(SIGTERM),
+        NodeOrder(2, ending=(5,)),
+        NodeOrder(2, ending=(5,), outcome=Outcome(False)),
+    ],
 )
 def test_no_ending_repeats_slurms_signal_even_if_that_is_reported_last(supervisor, cause):
     supervisor.handle(cause, 5)

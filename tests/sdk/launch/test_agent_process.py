@@ -31,9 +31,11 @@ class Host:
             node=secrets.token_hex(10),
             launcher=Launcher(1, 1, 1, "", shutdown_timeout=60),
         )
-        rendezvous = SimpleNamespace(collector=Address("127.0.0.1", 0), store_if_late=None)
+        rendezvous = SimpleNamespace(
+            collector=Address("127.0.0.1", 0), store_if_late=None, job_store=None
+        )
         self.agent = agent_process.AgentProcess(
-            hello, rendezvous, SimpleNamespace(stopping=(SIGTERM,))
+            hello, rendezvous, SimpleNamespace(stopping=(SIGTERM,), collector=None)
         )
         self.supervisor = self.pipe.recv().supervisor
         self.supervisor.handle(ForkServerReady(), 0)

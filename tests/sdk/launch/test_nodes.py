@@ -82,6 +82,26 @@ def test_the_job_outlives_its_first_launcher(node, tmp_path):
     assert spare.wait() == 0
 
 
+def test_a_node_joins_after_the_rendezvous_is_gone_and_without_the_store_restarts_go_on(
+    node, tmp_path
+):
+    flags = WRAPPED, "--nnodes=2", "--max-restarts=2"
+    first, second = node(*flags), node(*flags)
+    stepped([first, second], 0, 2)
+    first.signal(signal.SIGKILL)
+    late = node(*flags)
+    stepped([second, late], 1, 2)
+
+    spare = stands_by(node(*flags))
+    (discovery.home() / "jobs").rename(tmp_path / "gone")
+    runs = [second, late, spare]
+    second.until(lambda: any("single point of failure" in run.output for run in runs))
+    late.signal(signal.SIGKILL)
+    stepped([second, spare], 2, 2)
+    (tmp_path / "finish").touch()
+    assert [second.wait(), spare.wait()] == [0, 0]
+
+
 def test_a_node_with_another_key_is_told_so(node, tmp_path, monkeypatch):
     first = node(PLAIN, "--nnodes=1")
     stepped(first, 0, 1)

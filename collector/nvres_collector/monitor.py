@@ -25,6 +25,7 @@ from nvres_collector.views.job import JobView
 Result = Conclusions | SaveSnapshot | Send
 
 _RANKS_SAVED_PER_SECOND = 400
+_MOST_SECONDS_UNSAVED = 60.0
 """A large job's snapshots are journalled less often than once a second."""
 
 
@@ -104,7 +105,8 @@ class _RunMonitor:
         self.view.update(status, scores, findings)
         yield Conclusions(status.run, scores.step_seconds, self._ids.open)
         if status.is_final or status.time >= self._save_at:
-            self._save_at = status.time + len(status.ranks) / _RANKS_SAVED_PER_SECOND
+            interval = min(len(status.ranks) / _RANKS_SAVED_PER_SECOND, _MOST_SECONDS_UNSAVED)
+            self._save_at = status.time + interval
             self._pause()
             yield SaveSnapshot(self.view.snapshot(status), msgpack.encode(self._ledger))
 

@@ -173,6 +173,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
 class Send(Struct, gc=False):
     peers: Sequence[bytes]
     message: FromCollector
+    encoded: bytes | None = None
+    """Given if it takes too long for the deciding thread to encode."""
 
 
 class SaveState(Struct, gc=False):

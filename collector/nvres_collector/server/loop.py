@@ -175,7 +175,7 @@ class Loop:
         for action in actions:
             try:
                 if isinstance(action, Send):
-                    self._socket.send(action.peers, codec.encode(action.message))
+                    self._socket.send(action.peers, action.encoded or codec.encode(action.message))
                 elif self._metrics and isinstance(action, SaveSnapshot):
                     self._metrics.publish(action.snapshot)
             except Exception:

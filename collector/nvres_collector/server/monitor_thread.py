@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from itertools import accumulate, groupby
 from typing import cast
 
-from nvres.wire.operator import GetFrame
+from nvres.wire import codec
+from nvres.wire.operator import GetFrame, SnapshotAnswer
 from nvres.wire.restarts import Order
 from nvres.wire.session import Refused
 from nvres_collector.analysis.findings import AnalysisHooks
@@ -174,6 +175,8 @@ class MonitorThread:
     def _hand_over(self, observations: Sequence[Observation]) -> None:
         try:
             for result in self._monitor.results(observations, self._clock()):
+                if isinstance(result, Send) and isinstance(result.message, SnapshotAnswer):
+                    result.encoded = codec.encode_snapshot(result.message, self._pause)
                 self._give([result])
         except Exception:
             self._refuse(observations[0], REQUEST_FAILED)

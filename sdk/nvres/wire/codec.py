@@ -3,10 +3,12 @@
 msgpack turns bytes into plain values, and msgspec checks that those fit a known message.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgpack
 import msgspec
+from msgspec.structs import replace
 
 from nvres.wire import (
     failover,
@@ -133,6 +135,19 @@ _BINARY = (bytes,)
 
 def encode(message: Packet | FromCollector) -> bytes:
     return _HEADER + pack(message)
+
+
+def encode_snapshot(answer: operator.SnapshotAnswer, between_ranks: Callable[[], None]) -> bytes:
+    """`encode` would hold the GIL for all of a large job's ranks at once."""
+
+    def convert(value: object) -> Any:
+        between_ranks()
+        return msgspec.to_builtins(value, builtin_types=_BINARY)
+
+    outline = convert(replace(answer, snapshot=replace(answer.snapshot, ranks=())))
+    outline["snapshot"]["ranks"] = answer.snapshot.ranks
+    body: bytes = msgpack.packb(outline, default=convert)
+    return _HEADER + body
 
 
 def pack(value: object) -> bytes:

@@ -19,6 +19,7 @@ from nvres.wire.operator import (
 )
 from nvres.wire.views import Snapshot
 from nvres_collector.analysis.scorer import RankScore, SectionTime
+from nvres_collector.control import reporting
 from nvres_collector.control.status import ViewRequest
 from nvres_collector.views.columns import RankColumns
 from nvres_collector.views.frames import Composer
@@ -202,3 +203,38 @@ def test_a_status_without_ranks_is_shown_with_the_last_that_were_analysed():
     shown = scene.view.answer(ViewRequest(b"", request, status, lacks_ranks=True)).frame
     assert (shown.job.state, shown.table.total) == ("restarting", 8)
     assert shown.table.rows[0].rank.rank == 5
+
+
+def test_a_snapshot_that_is_encoded_rank_by_rank_reads_the_same():
+    answer, pauses = Scene(8, gpus=True).run().fail_check(2).answer(GetSnapshot("run-1")), []
+    frame = codec.encode_snapshot(answer, lambda: pauses.append(1))
+    assert codec.decode_answer(frame) == answer and len(pauses) >= 8
+
+
+def test_a_large_jobs_ranks_are_read_later_as_they_were(monkeypatch):
+    scene = Scene(8, gpus=True).run()
+    expected = scene.status()
+    monkeypatch.setattr(reporting, "LARGE", 4)
+    status = scene.status()
+    scene.presence(1).heard += 1
+    force(scene.members[1], out="lost")
+    assert (status.ranks, status.size) == ((), 8)
+    assert status.read(lambda: None) == expected
+
+
+def test_a_large_job_is_listed_anew_for_a_viewer_only_if_scoring_has_not(monkeypatch):
+    monkeypatch.setattr(reporting, "LARGE", 4)
+    scene = Scene(8)
+    reporter = reporting.Reporter(scene.job)
+
+    def is_listed(is_busy=False):
+        asked = reporter.view_request(b"", GetFrame("run-1"), is_busy=is_busy)
+        assert asked.lacks_ranks == (asked.status.size == 0)
+        return not asked.lacks_ranks
+
+    reporter.status()
+    assert not is_listed()
+    scene.job.clock.now += 2
+    assert (is_listed(), is_listed()) == (True, False)
+    force(scene.job.lifecycle, generation=1)
+    assert (is_listed(is_busy=True), is_listed()) == (False, True)

@@ -65,6 +65,16 @@ async def test_without_gpus_their_columns_and_orders_are_gone():
         await viewer.sees("worst first")
 
 
+async def test_a_key_is_painted_though_its_rows_never_come():
+    source = SceneSource(Scene(200).run())
+    async with viewing(source) as viewer:
+        await viewer.on_rank(0)
+        with source.lock:
+            await viewer.press("s")
+            await viewer.sees("by rank")
+            await viewer.until(lambda: not viewer.app._batch_count, "painting")
+
+
 async def test_a_large_table_is_paused_round_the_cursor(monkeypatch):
     monkeypatch.setattr(rank_table, "_MOST_HELD_ROWS", 60)
     async with viewing(SceneSource(Scene(200).run())) as viewer:

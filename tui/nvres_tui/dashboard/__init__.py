@@ -40,6 +40,8 @@ def _run(source: Source | None, directory: JobDirectory | None, ascii_only: bool
     # Each repaint makes thousands of short-lived objects, and collections would delay the keys.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # A thread that fetches a frame needs the GIL several times, and a repaint keeps it this long.
+    sys.setswitchinterval(0.001)
     run_until_hangup(app)
     if app.return_code:
         raise SystemExit(app.return_code)

@@ -194,6 +194,8 @@ class RankTable(DrawnPanel):
         super().__init__(state)
         self.selection = Selection()
         self.held: HeldTable | None = None
+        self.awaits_rows = False
+        """The last key has asked for rows that have yet to come."""
         self._cursor = Cursor()
         self._columns: Layout = ()
 
@@ -220,6 +222,7 @@ class RankTable(DrawnPanel):
         """Shows another choice or order of ranks, from its top."""
         self.selection = selection
         self._cursor.unpin()
+        self.awaits_rows = True
         self._select_held_rows()
 
     def rows_to_hold(self) -> Selection:
@@ -234,6 +237,7 @@ class RankTable(DrawnPanel):
 
     def action_move(self, lines: int) -> None:
         self._cursor.go_to(self._cursor.index + lines)
+        self.awaits_rows = self.cursor_rank() is None
         self._select_held_rows()
 
     def action_sort(self) -> None:
@@ -308,6 +312,7 @@ class RankTable(DrawnPanel):
     def _take(self, table: Table) -> None:
         before, top = self._cursor.index, self.scroll_offset.y
         self._cursor.take(table)
+        self.awaits_rows = False
         self.virtual_size = Size(0, table.matching + 1)
         if (
             moved := self._cursor.index - before

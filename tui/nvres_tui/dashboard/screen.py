@@ -1,6 +1,7 @@
 """The screen of one job. It arranges the views, and joins them to the feed and to the keys."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import ClassVar, cast
 
@@ -40,6 +41,7 @@ from nvres_tui.dashboard.widgets import Panel
 from nvres_tui.sources import Playback, Source
 
 _TALL = 26
+_ROWS_SECONDS = 0.1
 _LEAST_TIMELINE_LINES = 4
 _MOST_RANKS_BESIDE_DETAIL = 2_048
 """A heat map of more ranks than this needs the whole width."""
@@ -73,6 +75,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self._events_below = EventList(state, has_cursor=False)
         self._rank_beside = RankPanel(state, id="beside")
         self._shown: list[Panel] = []
+        self._no_painting: ExitStack | None = None
         self._footer_actions: list[bool] = []
 
     def compose(self) -> ComposeResult:
@@ -96,6 +99,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self.set_interval(1, self._update_status)
 
     async def on_unmount(self) -> None:
+        self._paint_again()
         await self._feed.close()
 
     def on_resize(self) -> None:
@@ -120,6 +124,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
             "replay": self._replay,
         }
         await self.run_action(call, namespaces)
+        self._wait_for_rows()
         self._update()
 
     def action_show(self, view: View) -> None:
@@ -202,15 +207,33 @@ class JobScreen(Screen[None], inherit_bindings=False):
     def on_input_changed(self, message: Input.Changed) -> None:
         if message.value != self._table.selection.filter:
             self._table.select(replace(self._table.selection, filter=message.value))
+            self._wait_for_rows()
             self._update()
 
     def _on_frame(self, frame: Frame, wanted: Wanted, playback: Playback | None) -> None:
         self.state.take(frame, playback)
         for panel in self._fed_panels():
             panel.take(frame, wanted)
+        if not self._table.awaits_rows:
+            self._paint_again()
         if self.view == "stacks" and self._stacks.should_ask:
             self.action_ask_for_stacks()
         self._update()
+
+    def _wait_for_rows(self) -> None:
+        """To paint the old rows first would take longer than the new ones take to come."""
+        is_shown = self.view == "ranks" and self.is_current and not self.state.is_stale
+        if not (is_shown and self._table.awaits_rows):
+            self._paint_again()
+        elif self._no_painting is None:
+            self._no_painting = ExitStack()
+            self._no_painting.enter_context(self.app.batch_update())
+            self._no_painting.callback(self.set_timer(_ROWS_SECONDS, self._paint_again).stop)
+
+    def _paint_again(self) -> None:
+        if self._no_painting:
+            self._no_painting.close()
+            self._no_painting = None
 
     def _fed_panels(self) -> list[Panel]:
         """A job's collector exits soon after the job, so hidden views get their last data too."""

@@ -146,7 +146,13 @@ def test_the_job_outlives_its_first_node_and_then_the_successor(cluster, script,
     def trains_again():
         now = first.status(may_fail=True)
         hosts = {rank["host"] for rank in now.get("ranks", ()) if rank["step"]}
-        return now.get("state") == "running" and first.name in hosts and len(hosts) == 3 and now
+        return (
+            now.get("live")
+            and now["state"] == "running"
+            and first.name in hosts
+            and len(hosts) == 3
+            and now
+        )
 
     now = first_run.until(trains_again)
     assert (now["run"], now["started"]) == (before["run"], before["started"])

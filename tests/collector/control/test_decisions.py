@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import filterfalse
 
 import msgspec
 import pytest
@@ -18,7 +19,7 @@ from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.status import Conclusions, OpenFindings
 from tests.simulation.job import Job
-from tests.simulation.schedules import play
+from tests.simulation.schedules import is_moving, play
 from tests.simulation.world import PlantedError, World
 from tests.support.zygote import ROOT
 
@@ -132,7 +133,7 @@ def test_schedules_break_no_rule_when_decisions_raise_at_random(monkeypatch):
     monkeypatch.setattr(Decision, "__enter__", note_state)
     monkeypatch.setattr(Decision, "__exit__", check_state)
     monkeypatch.setattr(ChangeLog, "set", change_or_raise)
-    for seed in range(60):
+    for seed in filterfalse(is_moving, range(80)):
         raised.append(0)
         play(seed, world := World(seed))
     assert sum(map(bool, raised)) > 100

@@ -330,6 +330,8 @@ class Ledger(Struct, omit_defaults=True):
             first_step = min(step_seconds, clock.seconds, charged - began)
             self.seconds["startup"] = began + first_step
             clock.seconds -= first_step
+        elif charged and (unseen := began - self._standstills()) > _HEARTBEAT_SECONDS:
+            self.seconds["startup"] += unseen  # Nothing is analysed while ranks gather.
 
     def _count_fault(self, cause: str, hosts: Iterable[str]) -> None:
         for host in hosts:

@@ -136,3 +136,13 @@ def test_start_up_ends_with_the_first_step_though_its_heartbeat_comes_later():
     pulses = [Pulse(0, None), Pulse(0, None), Pulse(0, 1, timings=first)]
     scene._pulse = lambda: pulses.pop(0)
     assert scene.run(3).ledger.seconds["startup"] == pytest.approx(0.5)
+
+
+def test_a_long_gathering_that_no_analysis_saw_is_start_up():
+    scene = Scene()
+    scene.scores = {}
+    first = Timings((), (Step(0, (), STEP_SECONDS),))
+    pulses = [Pulse(0, None), Pulse(0, 1, timings=first)]
+    scene._pulse = lambda: pulses.pop(0)
+    scene.run().job.clock.now += 40
+    assert scene.run().ledger.seconds["startup"] == pytest.approx(42 - STEP_SECONDS)

@@ -149,10 +149,10 @@ class Server:
             state, events = handover.state, handover.events
             world.note_takeover(self.claim, state, events)
         self.core = Collector(f"c{self.claim}", world.now, standalone=False)
-        self.leadership = Leadership(self.core, "key", self.claim, self._store, self.node.call)
         world.note_new_collector()
         if state:
             self.core.recover(state, events)
+        self.leadership = Leadership(self.core, "key", self.claim, self._store, self.node.call)
         return self._act(self.core.flush())
 
     def _tick(self):

@@ -44,6 +44,7 @@ class Leadership:
     def __init__(
         self, core: Collector, job_key: str, claim: int, store: Store, start: StartCall
     ) -> None:
+        """`core` has recovered its runs."""
         self.is_superseded = False
         """Another collector has the job, and this one is to exit."""
         self._core, self._job_key, self._claim = core, job_key, claim
@@ -61,7 +62,8 @@ class Leadership:
         self._pins: dict[str, Pin] = {}
         """What each node has confirmed."""
         self._ledger: bytes | None = None
-        self._unlogged: list[Event] = []
+        self._unlogged: list[Event] = list(job.events) if (job := self._job) else []
+        """At first, those that the last collector may have had no store for."""
         self._held: list[Action] = []
 
     @property

@@ -1,10 +1,10 @@
 """What the journal costs the collector, and how quickly the commands start.
 
 Commit: the wall time of `Archive.apply` for one state and one event, 2,000 times for a job of 4
-ranks, and 200 times for one of 4,096. Load: for 20 s, each of 16,384 ranks hands in one step of 5
-sections a second, in batches of 512 as the server does, with a snapshot of all ranks every 10 s
-and a cap of 16 MB, so that thinning runs too. The figure is the CPU time of all threads, less that
-of the same loop without a journal. Meanwhile a small job commits 32 times a second.
+ranks, and 200 times for one of 4,096. Load: for 20 s, each of 12,500 hosts hands in one step of 5
+sections a second for each of its 8 GPU ranks, 500 hosts at a time, with one snapshot of all ranks
+and a cap of 64 MB, so that thinning runs too. The figure is the CPU time of all threads, less that
+of the same loop without a journal. Meanwhile a small job commits 25 times a second.
 Start: the wall time of `nvres status --json` on an ended run, beside an empty interpreter.
 """
 
@@ -18,15 +18,16 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from nvres.wire.packed_timings import pack
 from nvres.wire.telemetry import Step, Timings
 from nvres_collector.control.members import Member, Membership
 from nvres_collector.control.state import SaveEvent, SaveSnapshot, SaveState
-from nvres_collector.control.status import RankTimings
+from nvres_collector.control.status import HostTimings
 from nvres_collector.journal import Archive, Journal, layout
 from tests.benchmarks.targets import Targets
 from tests.support.journals import ADDRESS, event, record, snapshot, state
 
-RANKS, SECONDS, BATCH, CAP_MB = 16_384, 20, 512, 16
+RANKS, SECONDS, BATCH, CAP_MB = 100_000, 20, 4000, 64
 SECTIONS = tuple((name, "work") for name in ("data", "forward", "backward", "optimizer", "sync"))
 
 
@@ -48,15 +49,25 @@ def load(apply):
     noise, small, commits = random.Random(0).random, job_of(8), []
     picture = snapshot(0, "large", ranks=RANKS)
     apply([SaveState(state("large"))])
-    batches = [
-        Timings(SECTIONS, (Step(7, tuple(noise() / 5 for _ in SECTIONS), noise(), 7),))
-        for _ in range(RANKS)
+
+    def step():
+        cpu, gpu = (tuple(noise() / 5 for _ in SECTIONS) for _ in range(2))
+        return Step(7, cpu, noise(), 7, loss=noise(), gpu_seconds=gpu, gpu_wall=noise())
+
+    reports = [
+        HostTimings(
+            "large",
+            0,
+            ranks,
+            pack([Timings(SECTIONS, (step(),), None, noise(), age=noise()) for _ in ranks]),
+            0,
+        )
+        for ranks in (tuple(range(first, first + 8)) for first in range(0, RANKS, 8))
     ]
     began, cpu = time.monotonic(), time.process_time()
     for turn, first in enumerate(range(0, RANKS * SECONDS, BATCH)):
-        ranks = range(first % RANKS, first % RANKS + BATCH)
-        apply([RankTimings("large", 0, rank, batches[rank]) for rank in ranks])
-        if first % (10 * RANKS) == 0:
+        apply(reports[first % RANKS // 8 :][: BATCH // 8])
+        if first == 0:
             apply([SaveSnapshot(picture, b"")])
         commits.append(commit_ms(apply, small, turn + 1))
         time.sleep(max(0, began + (first + BATCH) / RANKS - time.monotonic()))

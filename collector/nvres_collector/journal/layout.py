@@ -169,8 +169,9 @@ def decoding() -> Iterator[None]:
         raise msgspec.DecodeError(str(error)) from None
 
 
-def pack(value: object) -> bytes:
-    return zlib.compress(encode(value), 1)
+def pack(value: object, compress: bool = True) -> bytes:
+    """`unpack` reads either kind."""
+    return zlib.compress(encode(value), int(compress))
 
 
 def unpack(body: bytes, kind: type[_T]) -> _T:

@@ -36,6 +36,8 @@ _WAITING_EVENTS = 10_000
 _WAITING_SNAPSHOTS = 8
 _WAITING_BATCHES = 65_536
 _BATCHES_PER_BLOB = 512
+_MOST_COMPRESSED = 4_096
+"""To compress more batches than this each second would cost more CPU than scoring them."""
 _BLOCK_SECONDS = 10
 """Ranks report at different moments, so only a stretch of time holds whole steps."""
 _BLOCKS_UNDER_CAP = 16
@@ -244,11 +246,12 @@ class RunRecorder:
             return
         if not self._knows_blocks:
             self._carry_on()
+        compress = len(self.batches) <= _MOST_COMPRESSED
         for _ in range(0, len(self.batches), _BATCHES_PER_BLOB):
             batches = [
                 self.batches.popleft() for _ in range(min(len(self.batches), _BATCHES_PER_BLOB))
             ]
-            self._write_batches(batches)
+            self._write_batches(batches, compress)
         for _ in range(len(self._snapshots)):
             self._write_snapshot(*self._snapshots.popleft())
         self._has_room = thin(self.writer, self._cap)
@@ -276,7 +279,7 @@ class RunRecorder:
             record = None if self._entries else self._record
             self.writer.save(record, {"ledger": ledger} if self.may_replace_ledger else {})
 
-    def _write_batches(self, batches: list[Batch | HostBatches]) -> None:
+    def _write_batches(self, batches: list[Batch | HostBatches], compress: bool) -> None:
         if not self._has_room:
             return
         now = time.time()
@@ -284,7 +287,7 @@ class RunRecorder:
         if is_large or not 0 <= now - self._block_began < _BLOCK_SECONDS:
             self._timing_block += 1
             self._block_began, self._block_bytes = now, 0
-        body = layout.pack(batches)
+        body = layout.pack(batches, compress)
         self._block_bytes += len(body)
         self.writer.append("timings", self._timing_block, now, body)
 

@@ -146,13 +146,13 @@ class Collector:
         self._send(peer, Refused(reason, retry))
 
     def tick(self, now: float) -> None:
-        was_deaf, self._now, self._ticked = now - self._ticked > _DEAF_SECONDS, now, now
+        away, self._now, self._ticked = now - self._ticked, now, now
         for run in list(self.runs.values()):
             job = run.job
             job.clock.set(now)
             job.contact.pace = self.pace
-            if was_deaf:
-                job.clock.restart_timers()
+            if away > _DEAF_SECONDS:
+                run.note_absence(away - _DEAF_SECONDS)
             if job.phase.is_final and job.now - job.lifecycle.phase_began > ENDED_RUNS_KEPT_SECONDS:
                 self._forget(run)
             else:

@@ -14,6 +14,8 @@ from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble
 from nvres_collector.control.status import Hang
 
+_ANSWERS_PER_SECOND = 2_000
+"""While a job hangs, its evidence is renewed no faster than this."""
 _ABANDON_SECONDS = 120.0
 _LAST_CALL_SECONDS = 2.0
 """Before a failed job's workers are ended, so that the summary can name all that failed alike."""
@@ -67,7 +69,8 @@ class Deadlines:
         progress = JobProgress.now(job)
         is_near = near is not None and progress.to_restart_for(near)
         if is_near or progress.to_report(within=ahead):
-            inquiry.ask(job, job.members.live())
+            again = max(inquiry.ASK_AGAIN_SECONDS, len(job.members) / _ANSWERS_PER_SECOND)
+            inquiry.ask(job, job.members.live(), again_after=again)
         suspects = progress.to_report()
         self._diagnosed = self._diagnosed if suspects else None
         hang = self._diagnose(progress, suspects) if suspects else None
@@ -101,7 +104,7 @@ class Deadlines:
         absent = {m.initial_rank for m in awaited if not self._is_expected(m)}
         hang = recovery.record if recovery and recovery.record.cause == "hang" else None
         hung = set(hang.ranks if hang else ())
-        may_be_late = awaited and job.seconds_in_phase >= job.timeouts.grace
+        may_be_late = awaited and recovery and job.seconds_in_phase >= job.timeouts.grace
         before = JobProgress.before_restart(job, members.live() if may_be_late else ())
         hung_gpus = before.hung_gpus(hung)
         for member in (member for member in awaited if member.initial_rank not in absent):

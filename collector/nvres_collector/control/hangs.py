@@ -80,6 +80,7 @@ class JobProgress:
 
     def __init__(self, job: Job, ranks: list[RankProgress]) -> None:
         self._job, self.ranks = job, ranks
+        self._are_compared = False
 
     @classmethod
     def now(cls, job: Job) -> "JobProgress":
@@ -171,19 +172,23 @@ class JobProgress:
 
     def compare_collectives(self) -> None:
         """Works out which ranks are ahead, and which behind."""
+        if self._are_compared:
+            return
+        self._are_compared = True
         least: dict[str, int] = {}
         most: dict[str, int] = {}
         for rank in self.ranks:
             # A silent rank's GPU has gone on since its last pulse, by itself.
             is_stale = rank.silent and rank.pulse.device is not None
             for group, count in (rank.pulse.collectives or {}).items():
-                if not is_stale:
-                    least[group] = min(count, least.get(group, count))
-                most[group] = max(count, most.get(group, count))
+                if not is_stale and count < least.get(group, math.inf):
+                    least[group] = count
+                if count > most.get(group, -1):
+                    most[group] = count
         for rank in self.ranks:
-            counts = (rank.pulse.collectives or {}).items()
-            rank.ahead = any(count > least.get(group, count) for group, count in counts)
-            rank.behind = any(count < most[group] for group, count in counts)
+            for group, count in (rank.pulse.collectives or {}).items():
+                rank.ahead |= count > least.get(group, count)
+                rank.behind |= count < most[group]
 
     def _is_heard(self) -> bool:
         """With all ranks silent, they are frozen only if all of their hosts can be reached."""

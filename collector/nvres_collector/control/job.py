@@ -25,6 +25,7 @@ RECENT_EVENTS = 500
 _DEFAULT_TIMEOUTS = Timeouts()
 _NO_PULSE = Pulse(0)
 _MISSED_PULSES = 3
+_RANKS_INSPECTED_PER_SECOND = 25_000
 _STACK_KEPT_SECONDS = 10.0
 
 
@@ -164,7 +165,7 @@ class Contact:
         """When a rank was last seen inside `disable_hang_protection()`."""
         self.moved_at = -math.inf
         """When some active rank is last known to have made progress."""
-        self.longest_idle = self._longest_idle_at = 0.0
+        self.longest_idle = self._longest_idle_until = 0.0
         """Of any active rank that can be reached."""
 
     def of(self, sender: Member | Node) -> Presence:
@@ -181,7 +182,7 @@ class Contact:
         presence, now = self.of(sender), self._clock.now
         if now - presence.heard > _MISSED_PULSES:
             presence.back_at = now
-            if now - self._heard > max(_MISSED_PULSES, self.pace):
+            if now - self._heard > max(_MISSED_PULSES, self.pace) + self.inspection_seconds:
                 self._clock.restart_timers()  # The whole job was cut off, or suspended.
         presence.heard = self._heard = now
         return presence
@@ -198,12 +199,17 @@ class Contact:
             self.protected_at = now
         if now - pulse.still > self.moved_at:
             self.moved_at = now - pulse.still
-        if pulse.idle >= self.longest_idle or now - self._longest_idle_at > self.reach_seconds:
-            self.longest_idle, self._longest_idle_at = pulse.idle, now
+        if now > self._longest_idle_until or (pulse.idle and pulse.idle >= self.longest_idle):
+            self.longest_idle, self._longest_idle_until = pulse.idle, now + self.reach_seconds
 
     def forget_progress(self) -> None:
         """When a rank leaves, since it may have been the only one to make any."""
         self.moved_at = -math.inf
+
+    @property
+    def inspection_seconds(self) -> float:
+        """The time from one look at all deadlines to the next, and the most that one takes."""
+        return len(self._state.members) / _RANKS_INSPECTED_PER_SECOND
 
     @property
     def reach_seconds(self) -> float:

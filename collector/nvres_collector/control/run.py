@@ -24,7 +24,6 @@ from nvres_collector.control.reruns import RerunHandler
 from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.status import ViewRequest
 
-_RANKS_INSPECTED_PER_SECOND = 25_000
 _MOST_SECONDS_IN_FLIGHT = 2.0
 _MOST_SECONDS_UNSAVED = 0.1
 _MOST_TRIES = 3
@@ -57,9 +56,9 @@ class Run:
         self._orders = OrderSender(self.protocol, self._launchers)
         self._greeted: set[int | str] = set()
         self._settled_version = self._saves = 0
-        self._inspect_at = self._score_at = 0.0
+        self._inspect_at = self._score_at = self._report_end_at = 0.0
         self._saved_at: float | None = None
-        self._reported_hang = False
+        self._reported_hang = self._has_unreported_end = False
         self._reporter = reporting.Reporter(job)
 
     def shows_gap(self, hello: Hello | NodeHello, packet: Packet) -> bool:
@@ -168,14 +167,26 @@ class Run:
             self._ask_for_stacks(asked)
         return self._reporter.view_request(peer, request, is_busy=self._restart_in_flight())
 
+    def note_absence(self, seconds: float) -> None:
+        """The collector has heard nothing for too long, by so much.
+
+        A large job's own inspection may take that long. If it started the timers again each time,
+        no hang would ever be due. It is enough then to read what has come before the next one.
+        """
+        job = self.job
+        if seconds > job.contact.inspection_seconds:
+            job.clock.restart_timers()
+        else:
+            self._inspect_at = job.now + job.contact.inspection_seconds
+
     def tick(self) -> None:
-        job, size = self.job, len(self.job.members)
+        job = self.job
         self.protocol.gates.note_endings()
         if job.phase.is_final:
             return
         is_due = job.now >= self._inspect_at and not self._restart_in_flight()
         if is_due:
-            self._inspect_at = job.now + max(0.2, size / _RANKS_INSPECTED_PER_SECOND)
+            self._inspect_at = job.now + max(0.2, job.contact.inspection_seconds)
             self._inspect()
         is_scored = job.now >= self._score_at and not job.phase.at_barrier
         if (is_scored or self._reported_hang != bool(job.hang)) and not self._restart_in_flight():
@@ -201,22 +212,32 @@ class Run:
         job = self.job
         actions = job.actions.copy()
         job.actions.clear()
+        if save := self._take_save(actions, is_last=is_last):
+            actions.append(save)
+            self._has_unreported_end = job.phase.is_final
+        # Each rank's exit may come after the end, and a status takes time for each rank.
+        if self._has_unreported_end and (is_last or job.now >= self._report_end_at):
+            self._has_unreported_end = False
+            self._report_end_at = job.now + max(0.2, job.contact.inspection_seconds)
+            with self._guard():
+                actions.append(self._reporter.status())
+        return actions
+
+    def _take_save(self, actions: list[Action], *, is_last: bool) -> SaveState | None:
+        job = self.job
         if self._saved_at is None:
-            actions.append(SaveState(job.state))
+            save = SaveState(job.state)
         elif job.log.unsaved and (
             is_last
             or job.now - self._saved_at >= _MOST_SECONDS_UNSAVED
             or any(type(action) in (Send, SaveEvent) for action in actions)
         ):
-            actions.append(SaveState(job.state, job.log.unsaved, self._saves))
+            save = SaveState(job.state, job.log.unsaved, self._saves)
         else:
-            return actions
+            return None
         self._saved_at, job.log.unsaved = job.now, []
         self._saves += 1
-        if job.phase.is_final:
-            with self._guard():
-                actions.append(self._reporter.status())
-        return actions
+        return save
 
     def _decide(self, sender: Member | Node, presence: Presence, packet: Packet) -> None:
         job, body = self.job, packet.body

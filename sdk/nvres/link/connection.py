@@ -35,6 +35,8 @@ from nvres.wire.sockets import Context, Dial, Endpoint
 
 _RETRY_SECONDS = 0.1
 _HELLO_SECONDS = 1.0
+_HELLOS_PER_SECOND = 20_000
+"""A collector takes no more, so a large job's ranks wait longer before they repeat theirs."""
 _PATIENCE_SECONDS = 15.0
 _LOOK_UP_SECONDS = 1.0
 _STRETCH = 1.01
@@ -274,7 +276,8 @@ class Link:
             if watchdog := self.while_alone:
                 watchdog()
         if self._is_open and now >= self._hello_at:
-            self._hello_at = now + _HELLO_SECONDS
+            size = self._hello.world_size if isinstance(self._hello, Hello) else 0
+            self._hello_at = now + max(_HELLO_SECONDS, size / _HELLOS_PER_SECOND)
             run = self.welcome.run if self.welcome else self._hello.run
             self._send(self.outbox.wrap(replace(self._hello, run=run)))
         if now - self._alone_since > _PATIENCE_SECONDS and not self.hopeless:

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from nvres.inprocess import Compose, Mode, State
 from nvres.inprocess.exception import RestartError
@@ -22,7 +23,7 @@ from nvres.inprocess.rank_assignment import (
     Tree,
 )
 from nvres.wire import limits
-from nvres.wire.restarts import Placement, Roster
+from nvres.wire.restarts import Numbering, Placement, Roster
 from tests.support.zygote import ROOT
 
 RESERVE, BACKFILL = LayerFlag.RESERVE, LayerFlag.BACKFILL
@@ -51,6 +52,7 @@ class World:
                     placed[state.initial_rank] = place(self.policy, state, roster, state.rank)
                 except RankDiscarded:
                     lost.add(state.initial_rank)
+            self._compare_with_numbering(roster, states, placed)
             if len(placed) + len(gaps) == len(members):
                 break
         order = sorted(placed, key=lambda initial: placed[initial].rank)
@@ -61,6 +63,16 @@ class World:
         ]
         self.active, self.spares = order[:active], order[active:]
         return self.active, self.spares
+
+    def _compare_with_numbering(self, roster, states, placed):
+        """What one rank works out for all is what each works out for itself."""
+        numbering = place(self.policy, State(0, 1), structs.replace(roster, for_all=True), 0)
+        if not is_builtin(self.policy):
+            assert numbering == Numbering(roster.number)
+            return
+        own = [placed.get(state.initial_rank) for state in states]
+        assert list(numbering.ranks) == [placement and placement.rank for placement in own]
+        assert {p.active_world_size for p in placed.values()} <= {numbering.active_world_size}
 
 
 def after(policy, size, *lost):
@@ -195,6 +207,13 @@ def test_shift_keeps_the_order_and_fill_moves_only_ranks_beyond_the_end(lost):
 
 
 parts = st.sampled_from([ShiftRanks(), FillGaps(), ActivateAllRanks(), whole(2), whole(3)])
+parts |= st.sampled_from(
+    [
+        FilterCountGroupedByKey(lambda state: state.rank % 5, lambda count: count > 1),
+        Tree([Layer(max_ranks=6, flag=RESERVE), Layer(2, 3, by(4), RESERVE | BACKFILL)]),
+        Tree([Layer(), Layer(key_or_fn=lambda state: state.rank % 3)], lambda size: size // 2 * 2),
+    ]
+)
 parts |= st.builds(MaxActiveWorldSize, st.integers(1, 12))
 parts |= st.builds(ActiveWorldSizeDivisibleBy, st.integers(1, 4))
 
@@ -255,6 +274,7 @@ def test_a_senseless_policy_is_explained(policy, error, words):
     roster = Roster(1, 4, 0, (), ((0, 0, 0, 0), (0, 0, 1, 1)))
     with pytest.raises(error, match=words):
         place(policy, State(0, 4), roster, 0)
+    assert place(policy, State(0, 4), structs.replace(roster, for_all=True), 0) == Numbering(1)
 
 
 @pytest.mark.parametrize(

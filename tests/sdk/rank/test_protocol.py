@@ -3,7 +3,8 @@
 import pytest
 
 from nvres.rank.protocol import AbortStep, AwaitAbort, Finish, Leave, RankProtocol
-from nvres.wire.restarts import Fault, Order, Placement, Policy, Roster, StoreAddress
+from nvres.wire import batches, codec, limits
+from nvres.wire.restarts import Fault, Numbering, Order, Placement, Policy, Roster, StoreAddress
 from nvres.wire.telemetry import Pulse, StepRange
 
 POLICY = Policy()
@@ -73,3 +74,17 @@ def test_a_rank_that_is_out_can_wait_for_the_end_of_the_job(rank, end, action):
     assert (rank.status.stage, rank.status.forced_out, rank.next_action()) == ("left", True, None)
     rank.receive(end)
     assert type(rank.next_action()) is action
+
+
+def test_the_numbering_of_the_largest_job_goes_once_in_parts_that_fit_the_wire():
+    rank = RankProtocol()
+    rank.entered(Policy(), 0, keeps_placement=True)
+    rank.ready(rank.next_action(), (), None)
+    rank.outgoing.clear()
+    rank.receive(Order(1, 0, "assign", roster=Roster(7, limits.RANKS, 0, for_all=True), rank=0))
+    numbers = tuple(reversed(range(limits.RANKS)))
+    rank.placed(rank.next_action(), Numbering(7, numbers, 8))
+    assert rank.next_action() is None
+    frames = [codec.encode(codec.Packet(part)) for part in rank.outgoing]
+    assert max(map(len, frames)) <= batches.MOST_FRAME_BYTES
+    assert sum((codec.decode_packet(frame).body.ranks for frame in frames), ()) == numbers

@@ -12,6 +12,7 @@ import select
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ _SLICES = 20
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
 _CONNECTIONS_AT_ONCE = 256
+_HANDSHAKES_AT_ONCE, _HANDSHAKE_MILLISECONDS = 512, 100
 _decode = lru_cache(maxsize=64)(codec.decode_answer)
 """Most hosts get the same."""
 
@@ -69,6 +71,7 @@ class SimulatedJob:
         self._epoll = select.epoll()
         self._connections: dict[int, _Connection] = {}
         """By the descriptors of their sockets."""
+        handshaking: deque[zmq.Socket[bytes]] = deque()
         for first in range(count):
             socket = self._context.socket(zmq.DEALER)
             socket.curve_serverkey = keys.server_public
@@ -76,7 +79,12 @@ class SimulatedJob:
             socket.curve_secretkey = keys.client.private
             socket.ipv6 = ":" in numeric.host
             socket.reconnect_ivl_max = 5_000
+            socket.immediate = count > _HANDSHAKES_AT_ONCE
             socket.connect(f"tcp://{numeric}")
+            # ZeroMQ accepts slowly once it is busy, so no host speaks until most are connected.
+            handshaking.append(socket)
+            if len(handshaking) > _HANDSHAKES_AT_ONCE:
+                handshaking.popleft().poll(_HANDSHAKE_MILLISECONDS, zmq.POLLOUT)
             self._epoll.register(socket.fileno(), select.EPOLLIN)
             self._connections[socket.fileno()] = _Connection(socket, self.hosts[first::count])
         connections = list(self._connections.values())

@@ -204,7 +204,8 @@ def test_schedules_end_alike_if_all_that_can_be_is_merged(monkeypatch):
     def outcomes():
         states.clear()
         endings = [play(seed) for seed in range(50)]
-        return endings, [msgspec.msgpack.decode(state, type=JobState) for state in states]
+        saved = (msgspec.msgpack.decode(state, type=JobState) for state in states)
+        return endings, [s.before_silence() if s.lifecycle.before_silence else s for s in saved]
 
     def flush(core):
         actions = honest_flush(core)

@@ -5,8 +5,12 @@ import signal
 import pytest
 
 from nvres.wire import discovery
+from nvres.wire.failover import Claim, StoreError, StoreSpec
+from nvres.wire.keys import load_keys, parse_key
+from nvres.wire.shared_stores import EtcdStore
 from tests.cluster.etcd_server import running_etcd
 from tests.sdk.launch.scripts import PLAIN, stepped
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 
@@ -36,6 +40,17 @@ def test_a_spare_takes_over_and_the_id_serves_once(node, tmp_path):
     again = node(*flags, "--node-timeout=1")
     assert again.wait() == 1
     assert "choose another --rdzv-id" in again.output
+
+
+def test_the_store_passes_over_a_dead_member_and_refuses_what_others_wrote(tmp_path):
+    with running_etcd(tmp_path) as endpoint:
+        spec = StoreSpec("etcd", "key", (f"http://127.0.0.1:{free_port()}", f"http://{endpoint}"))
+        (store := EtcdStore(spec, load_keys())).set_up()
+        assert Claim(1, "a:1").make(store) and not Claim(1, "b:1").make(store)
+        assert Claim.newest(store) == Claim(1, "a:1") and store.spec.urls == spec.urls[::-1]
+        Claim(2, "c:1").make(EtcdStore(spec, parse_key("nvres1-secret-" + "0" * 64, "the test")))
+        with pytest.raises(StoreError, match="not written with this job's key"):
+            Claim.newest(store)
 
 
 def test_the_older_back_end_runs_a_job_and_takes_no_spare(node, tmp_path):

@@ -1,5 +1,6 @@
 """A world whose collector runs on a node and can move, with the real fence, log and succession."""
 
+import math
 from collections import defaultdict
 
 import msgspec
@@ -27,14 +28,14 @@ class StoreAccess:
         self.before_request = None
 
     def create(self, name, value):
-        self._request()
+        self._request(writes=True)
         has_won = self._values.setdefault(name, value) is value
         if self._world.random.random() < self._world.lost_answers:
             raise StoreError("the answer was lost")
         return has_won
 
     def put(self, name, value):
-        self._request()
+        self._request(writes=True)
         self._values[name] = value
 
     def get(self, name):
@@ -51,11 +52,13 @@ class StoreAccess:
         self._request()
         self._values.pop(name, None)
 
-    def _request(self):
+    def _request(self, *, writes=False):
         if self.before_request:
             self.before_request()
         if self._node.lacks_store:
             raise StoreError("it is out of reach")
+        if writes and self._world.store_is_full:
+            raise StoreError("it is full")
 
 
 class Call:
@@ -279,7 +282,8 @@ class StandbyNode(Node):
     def outage(self):
         if self.connected or (self.succession.job_goes_on and self.hello.run):
             return None
-        return Outage(self.world.now - self.alone_since, "it is away", may_move=True)
+        seconds, lacks_store = self.world.now - self.alone_since, not self.succession.heartbeat
+        return Outage(seconds, "it is away", may_move=True, may_be_replaced=lacks_store)
 
     def replace_agent(self):
         self.world.has_forgotten_claim |= self.succession.is_claiming
@@ -288,8 +292,7 @@ class StandbyNode(Node):
 
     @property
     def _seconds_unanswered(self):
-        since = (self._asked_at if self.connected else self.alone_since) or self.world.now
-        return self.world.now - since
+        return self.world.now - (self._asked_at or self.world.now) if self.connected else math.inf
 
     def _new_succession(self, following):
         self.succession = Succession(self.hello, following, StoreAccess(self), self.call, self)
@@ -300,7 +303,7 @@ class StandbyNode(Node):
             may_claim = bool(self.hello.run) and not self.supervisor.outcome
             succession.advance(self.world.now, seconds, may_claim=may_claim)
             if self.hello.run and (heartbeat := succession.heartbeat):
-                self._tell(StoreNews(succession.is_given_up, heartbeat.final_outcome))
+                self._tell(StoreNews(heartbeat, succession.is_given_up))
             if self.connected and seconds >= _ANSWER_SECONDS:
                 self.disconnect()
         self._is_seeking = self.alive and (seconds >= 0.5 or succession.is_claiming)
@@ -312,7 +315,9 @@ class MovingWorld(World):
 
     def __init__(self, seed):
         self.store, self.servers, self.routes = {"claim-1": msgspec.json.encode(Claim(1))}, {}, {}
-        self.store_is_on_network = self.store_hangs = self.has_forgotten_claim = False
+        self.store_is_full = self.store_is_on_network = self.store_hangs = (
+            self.has_forgotten_claim
+        ) = False
         self.lost_answers = 0
         self._taken_over, self._sent, self._claims = {}, {}, {}
         """By claim: the newest order that its collector began with, and the newest that it sent."""

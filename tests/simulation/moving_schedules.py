@@ -42,6 +42,11 @@ def cut_store(job, nodes, seconds):
     job.world.after(seconds, lambda: [setattr(node, "store_is_cut", False) for node in nodes])
 
 
+def _fill_store(world, seconds):
+    world.store_is_full = True
+    world.after(seconds, setattr, world, "store_is_full", False)
+
+
 def strikes(job):
     world, chance = job.world, job.world.random
     leader, seconds = world.leader, chance.choice(_SPANS)
@@ -58,6 +63,7 @@ def strikes(job):
         lambda: pause_host(job, chance.choice([leader.node, *some]), seconds),
         lambda: cut_store(job, chance.choice([[leader.node], some, job.nodes]), seconds),
         lambda: cut_store(job, [leader.node], 30),
+        lambda: _fill_store(world, seconds),
     ]
 
 

@@ -126,8 +126,11 @@ class MovingHosts(AnyHost):
 
     def lose_one(self):
         def has_ranks(spare):
-            return spare.name in {rank["host"] for rank in self.status().get("ranks", ())}
+            now = self.status()
+            is_later = now.get("live") and now["generation"] > generation
+            return is_later and now["state"] == "running" and spare.name in str(now["ranks"])
 
+        generation = until(self.status, "a status")["generation"]
         until(lambda: (self.status().get("fault_cost") or {}).get("host") == 1, "the copies")
         is_cut = self._chance.random() < 0.5
         had_collector, _ = self.lose(self._chance.random() < 0.7, is_cut, has_ranks)

@@ -19,7 +19,7 @@ from nvres.wire.sockets import Dial
 ANSWER_SECONDS = 10.0
 _BACK_OFF_SECONDS = 1.0
 """The collector limits the requests in each second."""
-_STORE_SECONDS = 2.0
+_STORE_SECONDS = 6.0
 _A = TypeVar("_A")
 
 

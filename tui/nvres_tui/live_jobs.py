@@ -65,12 +65,12 @@ def survey(job: str | None = None) -> Survey:
     address = address or discovery.chosen()
     if address is None:
         discovery.prune()
-    else:
-        address = discovery.moved_from(address) or address
     addresses = {address} if address else {file.address for file in discovery.announced()}
     found = Survey(address=address)
     if addresses:
         _ask_all(addresses, found)
+    if address and found.problems and (moved := discovery.moved_from(address)):
+        _ask_all({moved}, found)
     by_run = {live.summary.run: live for live in found.jobs}
     found.jobs = [
         live for live in by_run.values() if name in (None, live.summary.job, live.summary.run)

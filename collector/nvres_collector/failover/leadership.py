@@ -5,12 +5,17 @@ then sends. A successor claims first, and then reads. So it knows of every order
 however long the old collector was paused, and no clock has to be trusted.
 
 When the store fails, the collector asks every agent to pin itself, which is a promise not to claim.
-Until all have, it sends no order and its deadlines stand still.
+Until all have, it sends no order and its deadlines stand still. Only a store that is full or
+deleted, and has long shown no claim, lets it go on without a silent node's promise.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from nvres.wire.failover import (
     HEARTBEAT_SECONDS,
@@ -22,6 +27,8 @@ from nvres.wire.failover import (
     StartCall,
     Store,
     StoreError,
+    StoreGone,
+    longest_interval,
 )
 from nvres.wire.nodes import NodeOrder, Outcome
 from nvres.wire.operator import Verdict
@@ -38,6 +45,18 @@ _STORE_SECONDS = 1.0
 _BYTES_PER_SECOND = 1e6
 _SILENT_PULSES = 2.5
 _SECONDS_BEFORE_WARNING = 5.0
+_SECONDS_TO_CLAIM = 10.0
+_MOST_BUSY_SECONDS = 20.0
+
+
+class _Published(NamedTuple):
+    is_current: bool
+    problem: str = ""
+    """Why nothing was written, although the store could be read."""
+
+
+def _given_up(job: Job | None) -> tuple[str, ...]:
+    return tuple(node.id for node in job.nodes if node.written_off) if job else ()
 
 
 class Leadership:
@@ -52,12 +71,15 @@ class Leadership:
         self._problem: str | None = None
         """Why the log is behind the decisions."""
         self._failed_at = self._now = self._beat_at = 0.0
-        self._failures = 0
+        self._began: float | None = None
+        self._unclaimed_since = math.inf
+        """Since when the store has taken no heartbeat, but has been readable."""
+        self._pin_version = 0
         self._warning = ""
         self._commit: Call[bool] | None = None
-        self._beat: tuple[Heartbeat, Call[bool]] | None = None
+        self._beat: tuple[Heartbeat, Call[_Published]] | None = None
         self._tidying: Call[None] | None = None
-        self._published = Heartbeat(0)
+        self._published = Heartbeat(0, given_up=_given_up(self._job))
         """The last heartbeat that is known to be in the store."""
         self._pins: dict[str, Pin] = {}
         """What each node has confirmed."""
@@ -69,7 +91,9 @@ class Leadership:
     @property
     def is_holding(self) -> bool:
         """Then nothing is sent or journalled, and control must not be ticked."""
-        return self.is_superseded or (self._problem is not None and any(self._unpinned()))
+        if self.is_superseded or self._problem is None:
+            return self.is_superseded
+        return self._now < self._unclaimed_since + _SECONDS_TO_CLAIM and any(self._unpinned())
 
     def release(self, actions: list[Action]) -> list[Action]:
         """Those of control's actions that may be carried out."""
@@ -90,7 +114,7 @@ class Leadership:
 
     def tick(self, now: float) -> list[Action]:
         """Follow it with `release`."""
-        self._now = now
+        self._now, self._began = now, self._began or now
         if self._beat and self._beat[1].is_done:
             self._end_beat(*self._beat)
         elif self._beat and now - self._beat[0].time > 2 * _STORE_SECONDS:
@@ -108,6 +132,12 @@ class Leadership:
         behind = (job.contact.of(node).peer for node in job.nodes if self._pins.get(node.id) != pin)
         peers = list(filter(None, behind))
         return [Send(peers, pin)] if peers else []
+
+    def repeat_heartbeat(self, now: float) -> None:
+        """For another thread, so that a collector that is merely busy is not replaced."""
+        if HEARTBEAT_SECONDS < now - self._now < _MOST_BUSY_SECONDS and not self.is_superseded:
+            with suppress(StoreError):
+                replace(self._published, time=now).write(self._store, self._claim)
 
     def finish(self) -> None:
         """Once the run has ended, its log is of no more use."""
@@ -159,7 +189,7 @@ class Leadership:
             self._unlogged = []
         whole = batch.replaces_before
         if is_current and whole and (self._tidying is None or self._tidying.is_done):
-            self._tidying = self._start(lambda: self._log.remove_states(whole), "store")
+            self._tidying = self._start(lambda: self._log.compact(whole), "store")
         return is_current
 
     def _write_then_check(self, batch: Batch) -> bool:
@@ -172,48 +202,66 @@ class Leadership:
         if job is None:
             return Heartbeat(self._now, given_up=self._published.given_up)
         most_silence = _SILENT_PULSES * max(job.contact.pace, 1.0)
+        # A large job's agents take a while to find a new collector.
+        finding = (
+            longest_interval(job.nodes.settings) - HEARTBEAT_SECONDS if job.nodes.launcher else 0
+        )
+        are_all_due = self._now - (self._began or 0) >= 4 * finding
         lead: Counter[str] = Counter()
         for node in job.nodes:
             lead[node.role] += 1 if job.contact.silence(node) < most_silence else -1
         outcome = job.lifecycle.outcome
         return Heartbeat(
             self._now,
-            is_outnumbered=(lead["active"], lead["spare"]) < (0, 0),
-            given_up=tuple(node.id for node in job.nodes if node.written_off),
+            job.state.serials.newest,
+            is_outnumbered=are_all_due and (lead["active"], lead["spare"]) < (0, 0),
+            given_up=_given_up(job),
             outcome=outcome and Outcome(outcome.ok, outcome.summary),
             has_ended=job.phase.is_final,
         )
 
-    def _publish(self, heartbeat: Heartbeat, ledger: bytes | None) -> bool:
-        heartbeat.write(self._store, self._claim)
-        if ledger:
-            self._log.write_ledger(ledger)
-        return Claim.newest_number(self._store) == self._claim
-
-    def _end_beat(self, heartbeat: Heartbeat, call: Call[bool]) -> None:
-        self._beat = None
+    def _publish(self, heartbeat: Heartbeat, ledger: bytes | None) -> _Published:
+        problem = ""
         try:
-            self.is_superseded |= not call.result()
+            heartbeat.write(self._store, self._claim)
+            if ledger:
+                self._log.write_ledger(ledger)
+        except StoreError as error:
+            problem = str(error)
+        try:
+            return _Published(Claim.newest_number(self._store) == self._claim, problem)
+        except StoreGone as error:
+            return _Published(True, str(error))
+
+    def _end_beat(self, heartbeat: Heartbeat, call: Call[_Published]) -> None:
+        self._beat, unclaimed_since = None, min(self._unclaimed_since, self._now)
+        try:
+            is_current, problem = call.result()
         except StoreError as error:
             self._fail(str(error))
             return
+        self.is_superseded |= not is_current
+        if problem:
+            self._fail(problem)
+            self._unclaimed_since = unclaimed_since
+            return
         self._published = heartbeat
-        if self._problem and not self.is_superseded and (not self._commit or self._commit.is_done):
+        if self._problem and is_current and (not self._commit or self._commit.is_done):
             job = self._job
             if self._write(SaveState(job.state) if job else None):
-                self._problem = None
+                self._problem, self._pin_version = None, self._pin_version + 1
 
     # Without the store
 
     def _fail(self, problem: str) -> None:
         if self._problem is None:
-            self._failures, self._failed_at = self._failures + 1, self._now
-        self._problem = problem
+            self._pin_version, self._failed_at = self._pin_version + 1, self._now
+        self._problem, self._unclaimed_since = problem, math.inf
 
     def _pin(self) -> Pin:
         job, is_on = self._job, self._problem is not None
         term = job.state.serials.term if job else 0
-        return Pin(self._claim, (term, 2 * self._failures - is_on), is_on)
+        return Pin(self._claim, (term, self._pin_version), is_on)
 
     def _unpinned(self) -> Iterable[str]:
         """The hosts that may yet claim. A node that reads that it was given up does not."""

@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -18,7 +19,14 @@ from nvres_collector.control.state import JobState, SaveState, StateEncoder
 
 _PART_BYTES = 512 * 1024
 """etcd refuses large values."""
-_WHOLE, _CHANGES, _EVENTS, _LEDGER = "whole", "changes", "events", "ledger"
+_KINDS = _WHOLE, _CHANGES, _EVENTS, _FOLDED, _LEDGER = (
+    "whole",
+    "changes",
+    "events",
+    "folded",
+    "ledger",
+)
+_MOST_EVENT_ENTRIES = 32
 
 
 class _Entry(NamedTuple):
@@ -85,48 +93,66 @@ class DecisionLog:
         if len(packed := zlib.compress(ledger, 1)) <= _PART_BYTES:
             self._store.put(_Entry(self._claim, 0, 0, _LEDGER).name(0, 1), packed)
 
-    def remove_states(self, before: _Entry) -> None:
-        for entry, names in self._listing().items():
-            if entry < before and entry.kind in (_WHOLE, _CHANGES):
-                for name in names:
-                    self._store.delete(name)
+    def compact(self, before: _Entry) -> None:
+        """Leaves little to read before that whole state, however old the run is."""
+        older = {entry: names for entry, names in self._listing().items() if entry < before}
+        told = {entry: names for entry, names in older.items() if entry.kind in (_EVENTS, _FOLDED)}
+        doomed = [names for entry, names in older.items() if entry.kind in (_WHOLE, _CHANGES)]
+        if len(told) > _MOST_EVENT_ENTRIES:
+            (batch := Batch()).add(
+                before._replace(kind=_FOLDED), msgpack.encode(self._events(told))
+            )
+            self.write(batch)
+            doomed += told.values()
+        for name in chain.from_iterable(doomed):
+            self._store.delete(name)
 
     def remove_all(self) -> None:
         for name in self._store.names("log"):
             self._store.delete(f"log/{name}")
 
     def read(self) -> Handover | None:
-        """None if no whole state is there."""
+        """None if no whole state is there. The last collector may be compacting meanwhile."""
         listing = self._listing()
-        bodies = {entry: self._body(names) for entry, names in listing.items()}
-        found = {entry: body for entry, body in bodies.items() if body is not None}
-        if not (wholes := [entry for entry in found if entry.kind == _WHOLE]):
+        while True:
+            handover, before, listing = self._read(listing), listing, self._listing()
+            if before.keys() <= listing.keys():
+                return handover
+
+    def _read(self, listing: dict[_Entry, list[str]]) -> Handover | None:
+        if not (whole := self._newest(listing, _WHOLE)):
             return None
-        first = wholes[-1]
-        later = (entry for entry in found if entry[:2] == first[:2] and entry > first)
-        state = JobState.restore(found[e] for e in (first, *later) if e.kind != _EVENTS)
-        events = {
-            event.number: event
-            for entry, body in found.items()
-            if entry.kind == _EVENTS
-            for event in msgpack.decode(body, type=list[Event])
-        }
-        ledgers = [body for entry, body in found.items() if entry.kind == _LEDGER]
-        told = [events[number] for number in sorted(events) if number <= state.timeline.events]
-        return Handover(state, told, ledgers[-1] if ledgers else None)
+        first, body = whole
+        later = (e for e in listing if e[:2] == first[:2] and e > first and e.kind == _CHANGES)
+        state = JobState.restore([body, *takewhile(bool, (self._body(listing[e]) for e in later))])
+        events = [event for event in self._events(listing) if event.number <= state.timeline.events]
+        ledger = self._newest(listing, _LEDGER)
+        return Handover(state, events, ledger[1] if ledger else None)
+
+    def _newest(self, listing: dict[_Entry, list[str]], kind: str) -> tuple[_Entry, bytes] | None:
+        found = ((e, self._body(names)) for e, names in reversed(listing.items()) if e.kind == kind)
+        return next((each for each in found if each[1]), None)
+
+    def _events(self, listing: dict[_Entry, list[str]]) -> list[Event]:
+        """Of two with one number, the later collector's holds."""
+        events: dict[int, Event] = {}
+        for entry, names in listing.items():
+            if entry.kind in (_EVENTS, _FOLDED) and (body := self._body(names)):
+                events |= {each.number: each for each in msgpack.decode(body, type=list[Event])}
+        return [events[number] for number in sorted(events)]
 
     def _listing(self) -> dict[_Entry, list[str]]:
         """Each entry with the names that its parts would have."""
         found: dict[_Entry, list[str]] = defaultdict(list)
         for name in self._store.names("log"):
             kind, *numbers = name.split("-")
-            if kind in (_WHOLE, _CHANGES, _EVENTS, _LEDGER):
+            if kind in _KINDS:
                 claim, term, number, _, parts = map(int, numbers)
                 entry = _Entry(claim, term, number, kind)
                 found[entry] = [entry.name(part, parts) for part in range(parts)]
         return dict(sorted(found.items()))
 
-    def _body(self, names: list[str]) -> bytes | None:
-        """None if its writer never got to the end, and so gave no order for it."""
+    def _body(self, names: list[str]) -> bytes:
+        """Empty if its writer never got to the end, and so gave no order for it."""
         parts = [self._store.get(name) for name in names]
-        return None if None in parts else zlib.decompress(b"".join(filter(None, parts)))
+        return b"" if None in parts else zlib.decompress(b"".join(filter(None, parts)))

@@ -9,8 +9,10 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from msgspec import msgpack
 
@@ -19,7 +21,7 @@ from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
 from nvres.wire.discovery import home
 from nvres.wire.errors import NvresError
-from nvres.wire.failover import StoreSpec
+from nvres.wire.failover import HEARTBEAT_SECONDS, StoreSpec
 from nvres.wire.keys import load_keys
 from nvres.wire.shared_stores import open_store
 from nvres_collector.analysis.ledger import Ledger
@@ -37,6 +39,7 @@ _LINGER_SECONDS = 2.0
 _UNUSED_SECONDS = 30.0
 _RESOLVE_SECONDS = 10.0
 _RENEW_SECONDS = 60.0
+_HOME_SECONDS = 1.0
 _log = logging.getLogger("nvres")
 
 
@@ -133,6 +136,7 @@ def _run(
         leadership = None
         if claimed:
             leadership = Leadership(core, name, claimed.number, claimed.store, BackgroundCall)
+            BackgroundCall(partial(_beat_while_busy, leadership), "heartbeat")
         loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership)
         while not is_done():
             loop.turn()
@@ -141,6 +145,12 @@ def _run(
         loop.finish()
         if leadership:
             leadership.finish()
+
+
+def _beat_while_busy(leadership: Leadership) -> None:
+    while True:
+        time.sleep(HEARTBEAT_SECONDS)
+        leadership.repeat_heartbeat(clock())
 
 
 def _ledgers(archive: Archive, handover: Handover | None) -> Callable[[str], Ledger]:
@@ -154,7 +164,8 @@ def _ledgers(archive: Archive, handover: Handover | None) -> Callable[[str], Led
 @contextmanager
 def _announced(name: str, address: Address, claim: int) -> Iterator[None]:
     try:
-        discovery.announce(name, address, os.getpid(), claim)
+        announce = partial(discovery.announce, name, address, os.getpid(), claim)
+        BackgroundCall(announce, "the home").result(_HOME_SECONDS if claim > 1 else None)
     except (OSError, NvresError) as error:
         _log.warning("no connection file (%s); give commands the address %s", error, address)
     ended = threading.Event()

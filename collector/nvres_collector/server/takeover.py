@@ -41,7 +41,8 @@ def recover(
 ) -> Handover | None:
     """Returns what was taken from the job's store, if this host had nothing as new."""
     found: dict[str, tuple[JobState, list[Event]]]
-    found = {state.run: (state, events) for state, events in archive.recover()}
+    journalled_here = () if claimed and claimed.number > 1 else archive.recover()
+    found = {state.run: (state, events) for state, events in journalled_here}
     for state in backup.read() if backup else ():
         journalled, events = found.get(state.run) or archive.look_up(state.run) or (state, [])
         is_newest = state.serials.newest >= journalled.serials.newest

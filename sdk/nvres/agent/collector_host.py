@@ -15,10 +15,14 @@ from nvres.wire.address import Address
 from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.failover import Claim
+from nvres.wire.shared_stores import SharedStore
 
 
 class CollectorHost:
-    def __init__(self, settings: AgentSettings, link: Link, finder: Locator) -> None:
+    def __init__(
+        self, settings: AgentSettings, link: Link, finder: Locator, store: SharedStore
+    ) -> None:
+        self._store, finder.store = store, store.spec
         self._settings, self._link, self._locator = settings, link, finder
         self._listener: socket.socket | None = None
 
@@ -46,7 +50,10 @@ class CollectorHost:
         self._link.follow_locator()
         key, address = self._locator.job_key, self._locator.fixed
         assert address
-        BackgroundCall(partial(discovery.point_to, key, address, claim.number), "connection-file")
+        if self._store.spec.kind != "home":
+            BackgroundCall(
+                partial(discovery.point_to, key, address, claim.number), "connection-file"
+            )
 
     def close(self) -> None:
         assert self._locator.fixed
@@ -56,7 +63,7 @@ class CollectorHost:
     def _aim_at(self, claim: Claim) -> None:
         finder = self._locator
         finder.fixed, finder.claim = Address.parse(claim.collector), claim.number
-        finder.first_host = self._settings.collector.host
+        finder.first_host, finder.store = self._settings.collector.host, self._store.spec
         # What an earlier collector on this host kept is out of date.
         if (backup := locator.backups.pop(finder.job_key, None)) is not None:
             os.close(backup)

@@ -1,6 +1,7 @@
 """The agent's loop. It tells a `Supervisor` what happens, and does what that decides."""
 
 import fcntl
+import math
 import os
 import socket
 import struct
@@ -44,7 +45,7 @@ from nvres.wire import cgroups, limits, stacks
 from nvres.wire.address import Address, reserved_port
 from nvres.wire.background import BackgroundCall
 from nvres.wire.codec import FromCollector
-from nvres.wire.failover import Pin, PinSeen, seconds_between_questions
+from nvres.wire.failover import Pin, PinSeen, own_interval
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import (
     Exited,
@@ -89,7 +90,7 @@ class Agent:
         self._supervisor: Supervisor = RankSupervisor(time.monotonic())
         self._launcher: Connection | None = None
         self._launcher_heard_at = time.monotonic()
-        self._host = CollectorHost(settings, self._link, self._locator)
+        self._host: CollectorHost | None = None
         self._succession: Succession | None = None
         self._pins_seen: list[PinSeen] = []
         if settings.launcher_pipe is not None:
@@ -105,9 +106,9 @@ class Agent:
             locator.backups[self._locator.job_key] = backup
         if (spec := self._settings.store) and (hello := self._settings.hello).launcher:
             store = open_store(spec, job_keys())
+            self._host = CollectorHost(self._settings, self._link, self._locator, store)
             self._succession = Succession(hello, saved.following, store, BackgroundCall, self._host)
-            self._locator.store = spec
-            self._link.quiet_seconds = seconds_between_questions(hello.launcher)
+            self._link.quiet_seconds = own_interval(hello.launcher)
             self._host.follow(saved.following.claim)
 
     def run(self) -> None:
@@ -124,7 +125,7 @@ class Agent:
             is_urgent = self._supervisor.terminations or is_seeking
             wait(sources, _URGENT_TICK_SECONDS if is_urgent else _TICK_SECONDS)
         self._link.close(max(0.0, _FAREWELL_SECONDS - self._link.seconds_alone()))
-        if self._succession:
+        if self._host:
             self._host.close()
 
     def _turn(self) -> None:
@@ -158,16 +159,17 @@ class Agent:
             self._link.offer(self._pins_seen.pop(0))
 
     def _pin(self, pin: Pin) -> None:
-        if self._succession and self._succession.accept(pin):
+        if not self._succession or self._succession.accept(pin):
             self._pins_seen.append(PinSeen(self._settings.hello.node, pin))
 
     def _seek_successor(self, succession: Succession, now: float) -> None:
         link, supervisor = self._link, self._supervisor
         assert isinstance(supervisor, WorkerSupervisor)
         may_claim = bool(link.welcome) and not (link.hopeless or supervisor.outcome)
-        succession.advance(now, link.seconds_unanswered(), may_claim=may_claim)
+        unanswered = link.seconds_unanswered() if link.connected else math.inf
+        succession.advance(now, unanswered, may_claim=may_claim)
         if link.welcome and (heartbeat := succession.heartbeat):
-            supervisor.handle(StoreNews(succession.is_given_up, heartbeat.final_outcome), now)
+            supervisor.handle(StoreNews(heartbeat, succession.is_given_up), now)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -214,7 +216,8 @@ class Agent:
             problem += ". If an earlier job closed this rendezvous, choose another --rdzv-id"
             has_ended = link.seconds_alone() > 0.5 and self._has_job_ended()
         seconds = float("inf") if link.hopeless else link.seconds_alone()
-        return Outage(seconds, problem, has_ended, may_move=self._succession is not None)
+        lacks_store = self._succession is not None and self._succession.heartbeat is None
+        return Outage(seconds, problem, has_ended, self._succession is not None, lacks_store)
 
     def _has_job_ended(self) -> bool:
         """For a node that came late. etcd outlives a job, so there it may be a new one's node."""

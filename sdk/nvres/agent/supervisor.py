@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from nvres.agent.succession import Following
 from nvres.wire import limits
+from nvres.wire.failover import Heartbeat
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
 from nvres.wire.session import Welcome
 from nvres.wire.termination import Termination
@@ -69,8 +70,8 @@ class SchedulerSignalled:
 class StoreNews:
     """What the job's store shows to a node that has no answer from the collector."""
 
+    heartbeat: Heartbeat
     is_given_up: bool
-    outcome: Outcome | None
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Outage:
     """This node came late, and the others have left."""
     may_move: bool = False
     """Another node may be about to start a collector."""
+    may_be_replaced: bool = False
+    """The job's store is out of reach too, so the job may have gone on without this node."""
 
 
 # Actions. Besides these, `Exited` and `Leaving` are to be sent to the collector.
@@ -256,6 +259,8 @@ class WorkerSupervisor(Supervisor):
         if self.outcome is None:
             self.outcome = self.order.outcome or (self._conclude_alone(outage) if outage else None)
             if self.outcome:
+                if outage and outage.may_be_replaced and not self.order.outcome:
+                    self._kill(self._running, now)
                 self._end_all_but((), now + self._launcher.shutdown_timeout)
             else:
                 self._obey(self.order, now)
@@ -290,11 +295,12 @@ class WorkerSupervisor(Supervisor):
                 self._actions.append(StartWorker(worker))
 
     def _follow_store(self, news: StoreNews, now: float) -> None:
-        if news.is_given_up:
+        # A heartbeat on a full disk may be from before the node was taken back.
+        if news.is_given_up and news.heartbeat.order > (self.order.term, self.order.serial):
             self.order = replace(self.order, workers=(), ending=(), notice=_CUT_OFF)
             self._kill(self._running, now)
-        if news.outcome and not self.order.outcome:
-            self.order = replace(self.order, outcome=news.outcome)
+        if news.heartbeat.has_ended and not self.order.outcome:
+            self.order = replace(self.order, outcome=news.heartbeat.outcome)
 
     def _kill(self, given_up: Iterable[int], now: float) -> None:
         """Others have their ranks by now, so they get no time to save over those ranks' work."""

@@ -1,9 +1,9 @@
 """Chooses the store with which a job's collector can move, and finds a running job in the home."""
 
+import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
@@ -14,21 +14,18 @@ from nvres.wire.background import BackgroundCall
 from nvres.wire.errors import NvresError
 from nvres.wire.failover import HEARTBEAT_SECONDS, Claim, Heartbeat, StoreSpec
 from nvres.wire.keys import job_keys
-from nvres.wire.shared_stores import EtcdStore, open_store
+from nvres.wire.shared_stores import EtcdStore, FolderStore, open_store
 
-StoreKind = Literal["home", "etcd"]
 _STORE_SECONDS = 10.0
-_RECENT_SECONDS = 120.0
+_RECENT_SECONDS = 600.0
 """A job whose last heartbeat is older is not waited for. This allows for clocks that are off."""
-_SECONDS_TO_MOVE = 6.0
-
-
-def kind_for(config: LaunchConfig) -> StoreKind:
-    return "etcd" if config.rdzv_backend in ("etcd", "etcd-v2") else "home"
+_SECONDS_TO_MOVE = 8.0
+_HEARTBEATS_TO_SEE = 2
+_ADDRESS = "address"
 
 
 def spec_for(config: LaunchConfig, job_key: str) -> StoreSpec:
-    if kind_for(config) == "home":
+    if config.rdzv_backend not in ("etcd", "etcd-v2"):
         return StoreSpec("home", job_key)
     given = config.rdzv_configs
     endpoint = Address(*parse_rendezvous_endpoint(config.rdzv_endpoint, default_port=2379))
@@ -61,39 +58,43 @@ def why_unusable(spec: StoreSpec, *, set_up: bool = False) -> str:
     return ""
 
 
-def leave_pointer(meeting: str, content: bytes) -> None:
-    """For nodes that come to this meeting once the host of its rendezvous is gone."""
+def leave_pointer(meeting: str, spec: StoreSpec, address: bytes) -> None:
+    """A link to the job's folder, for nodes that come once the host of its rendezvous is gone."""
+    store, pointer = open_store(spec, job_keys()), _pointer(meeting)
     with suppress(OSError, NvresError):
-        if _read_pointer(meeting) != content:
-            discovery.write_whole(_pointer(meeting), content)
+        if store.get(_ADDRESS) is None:
+            store.create(_ADDRESS, address)
+        if not pointer.is_symlink() or pointer.readlink().name != spec.job_key:
+            (draft := pointer.with_name(f"draft-{secrets.token_hex(8)}")).symlink_to(spec.job_key)
+            draft.replace(pointer)
 
 
-def find_pointer(meeting: str) -> bytes | None:
-    with suppress(NvresError, TimeoutError):
-        return BackgroundCall(lambda: _read_pointer(meeting), "home").result(_STORE_SECONDS)
+def find_running_job(meeting: str) -> bytes | None:
+    """The address that was left with the pointer, if that job goes on."""
+
+    def find() -> bytes | None:
+        discovery.refresh(_pointer(meeting).parent)
+        store = FolderStore(_pointer(meeting).readlink().name)
+        return store.get(_ADDRESS) if _is_running(store) else None
+
+    with suppress(OSError, NvresError):
+        return BackgroundCall(find, "home").result(_SECONDS_TO_MOVE + _STORE_SECONDS)
     return None
 
 
-def is_running(spec: StoreSpec) -> bool:
-    """A job that was killed whole leaves its last heartbeat, so this waits to see another."""
-    store, deadline = open_store(spec, job_keys()), time.monotonic() + _SECONDS_TO_MOVE
-    seen: set[float] = set()
-    with suppress(NvresError):
-        while len(seen) < 2 and time.monotonic() < deadline:
-            if beat := Heartbeat.read(store, Claim.newest_number(store)):
-                if beat.outcome or time.time() - beat.time > _RECENT_SECONDS:
-                    return False
-                seen.add(beat.time)
-            time.sleep(HEARTBEAT_SECONDS / 5)
-    return len(seen) == 2
+def _is_running(store: FolderStore) -> bool:
+    """A job that was killed leaves its last heartbeat, or a collector that hears nobody."""
+    seen, deadline = list[Heartbeat](), time.monotonic() + _SECONDS_TO_MOVE
+    while time.monotonic() < deadline:
+        if beat := Heartbeat.read(store, Claim.newest_number(store)):
+            if beat.outcome or (any(beat.order) and time.time() - beat.time > _RECENT_SECONDS):
+                return False
+            seen = [] if beat.is_outnumbered else [*seen, beat]
+            if len({each.time for each in seen}) >= _HEARTBEATS_TO_SEE:
+                return True
+        time.sleep(HEARTBEAT_SECONDS / 5)
+    return False
 
 
 def _pointer(meeting: str) -> Path:
-    return discovery.home() / shared_stores.FOLDER / f"{meeting}.json"
-
-
-def _read_pointer(meeting: str) -> bytes | None:
-    discovery.refresh(_pointer(meeting).parent)
-    with suppress(OSError):
-        return _pointer(meeting).read_bytes()
-    return None
+    return discovery.home() / shared_stores.FOLDER / f"meeting-{meeting}"

@@ -7,9 +7,9 @@ same address from the back end's store, or from the shared home once that store'
 import secrets
 import socket
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from torch.distributed.elastic.rendezvous import (
@@ -108,7 +108,7 @@ def join_rendezvous(options: Options) -> Rendezvous:
 def _join(options: Options) -> Rendezvous:
     config = options.elastic
     joined, first = None, False
-    if job := _running_job(config):
+    if job := _running_job(options):
         # Its rendezvous may be gone, and a static one connects to nothing until it is asked to.
         idle = replace(config, rdzv_backend="static", rdzv_configs={"rank": 0})
         idle.rdzv_endpoint = "localhost:1"
@@ -125,7 +125,9 @@ def _join(options: Options) -> Rendezvous:
     if config.max_nodes == 1 and not (joined or options.collector):
         log.warning(_ONE_NODE)
     if spec and spec.kind == "home":
-        pointer = partial(job_store.leave_pointer, _meeting(config), msgspec.json.encode(job))
+        pointer = partial(
+            job_store.leave_pointer, _meeting(options), spec, msgspec.json.encode(job)
+        )
         BackgroundCall(pointer, "home")
     static_master = config.rdzv_backend == "static" and config.rdzv_configs["rank"] == 0
     return Rendezvous(
@@ -140,20 +142,17 @@ def _join(options: Options) -> Rendezvous:
     )
 
 
-def _running_job(config: LaunchConfig) -> JobAddress | None:
+def _running_job(options: Options) -> JobAddress | None:
     """The job that has met at this endpoint, if it goes on. Its first node may be this one."""
-    if config.max_nodes == 1 or not (pointer := job_store.find_pointer(_meeting(config))):
-        return None
-    with suppress(msgspec.DecodeError):
-        job = msgspec.json.decode(pointer, type=JobAddress)
-        return job if job_store.is_running(job_store.spec_for(config, job.job_key)) else None
-    return None
+    found = options.elastic.max_nodes > 1 and job_store.find_running_job(_meeting(options))
+    return msgspec.json.decode(found, type=JobAddress) if found else None
 
 
-def _meeting(config: LaunchConfig) -> str:
+def _meeting(options: Options) -> str:
+    config, script = options.elastic, Path(options.program.target).name
     host, port = parse_rendezvous_endpoint(config.rdzv_endpoint, default_port=0)
     host = socket.gethostname() if is_local_name(host) else host
-    return identity.digest(config.rdzv_backend, host, port, config.run_id)
+    return identity.digest(config.rdzv_backend, host, port, config.run_id, config.max_nodes, script)
 
 
 def _meet(agent: ElasticAgent, options: Options) -> tuple[JobAddress, Round | None, bool]:
@@ -167,19 +166,16 @@ def _meet(agent: ElasticAgent, options: Options) -> tuple[JobAddress, Round | No
             raise NvresError(
                 f"the rendezvous {config.run_id!r} is closed; choose another --rdzv-id"
             ) from None
-        return (
-            msgspec.json.decode(agent.lasting_store.get(lasting_key), type=JobAddress),
-            None,
-            False,
-        )
+        job = msgspec.json.decode(agent.lasting_store.get(lasting_key), type=JobAddress)
+        return job, None, False
     returning = joined.store.check([_JOB_ADDRESS])  # A static rendezvous never closes.
     hosts_store = _hosts(agent.lasting_store)
     first = not returning and _is_first(joined, hosts_store)
-    job_key, spec = secrets.token_hex(10), None
+    job_key, why_no_store = secrets.token_hex(10), ""
     if not returning and config.max_nodes > 1:
-        spec = _agree_on_store(config, joined, job_key if first else None)
+        why_no_store = _look_at_store(config, joined, job_key if first else None)
     if first:
-        text = msgspec.json.encode(_start_collector(options, hosts_store, job_key, spec))
+        text = msgspec.json.encode(_start_collector(options, hosts_store, job_key, why_no_store))
         if agent.lasting_store is not None:
             agent.lasting_store.set(lasting_key, text)
         joined.store.set(_JOB_ADDRESS, text)
@@ -188,8 +184,8 @@ def _meet(agent: ElasticAgent, options: Options) -> tuple[JobAddress, Round | No
     return job, None if returning else joined, first
 
 
-def _agree_on_store(config: LaunchConfig, joined: Round, new_key: str | None) -> StoreSpec | str:
-    """The first node has the key and sets the store up. It gets that, or why some node lacks it."""
+def _look_at_store(config: LaunchConfig, joined: Round, new_key: str | None) -> str:
+    """Why some node lacks the job's store, if one does. The first has the key, and sets it up."""
     job_key = new_key or joined.store.get(_JOB_KEY).decode()
     spec = job_store.spec_for(config, job_key)
     if problem := job_store.why_unusable(spec, set_up=bool(new_key)):
@@ -197,7 +193,7 @@ def _agree_on_store(config: LaunchConfig, joined: Round, new_key: str | None) ->
     if new_key:
         joined.store.set(_JOB_KEY, job_key)
     barrier(joined.store, joined.size, "nvres/looked")
-    return joined.store.get(_NO_STORE).decode() if joined.store.check([_NO_STORE]) else spec
+    return joined.store.get(_NO_STORE).decode() if joined.store.check([_NO_STORE]) else ""
 
 
 def _is_first(joined: Round, hosts_store: bool) -> bool:
@@ -214,9 +210,12 @@ def _hosts(store: object) -> bool:
 
 
 def _start_collector(
-    options: Options, hosts_store: bool, job_key: str, store: StoreSpec | str | None
+    options: Options, hosts_store: bool, job_key: str, why_no_store: str
 ) -> JobAddress:
-    config, spec = options.elastic, store if isinstance(store, StoreSpec) else None
+    config = options.elastic
+    spec = (
+        job_store.spec_for(config, job_key) if config.max_nodes > 1 and not why_no_store else None
+    )
     host = endpoint_host(config) if hosts_store else _own_address(config)
     is_nameless = hosts_store and is_local_name(host) and config.max_nodes > 1
     if is_nameless:
@@ -227,8 +226,8 @@ def _start_collector(
     address = until_resolved(
         locator.find if options.collector else locator.start, options.node_timeout
     )
-    if locator.has_started_one and isinstance(store, str):
-        log.warning(_SINGLE_POINT, store)
+    if locator.has_started_one and why_no_store:
+        log.warning(_SINGLE_POINT, why_no_store)
     at_endpoint = is_nameless and not (config.local_addr or options.collector)
     return JobAddress(job_key, str(address), at_endpoint, bool(spec) and locator.has_started_one)
 

@@ -123,18 +123,11 @@ def announce(name: str, address: Address, pid: int, claim: int = 1) -> None:
     if old and claim > 1:
         earlier = dict.fromkeys([*old.earlier, str(old.address)])
         new = replace(new, earlier=tuple(earlier)[-_MOST_EARLIER:])
-    write_whole(
-        private_folder(_FOLDER) / _path(name).name, msgspec.json.encode(replace(new, claim=claim))
-    )
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """No reader sees a part of it."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    descriptor, draft = tempfile.mkstemp(dir=private_folder(_FOLDER))
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(draft).replace(path)
+            file.write(msgspec.json.encode(replace(new, claim=claim)))
+        Path(draft).replace(_path(name))
     except OSError:
         Path(draft).unlink(missing_ok=True)
         raise

@@ -18,6 +18,7 @@ from nvres.wire.nodes import Launcher, Outcome
 
 HEARTBEAT_SECONDS = 0.5
 _NODES_ANSWERED_PER_SECOND = 2_000
+_WATCHFUL_NODES = 64
 _CLAIM = "claim-"
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -25,6 +26,13 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 class StoreError(NvresError):
     """The store did not do what was asked, or it is unknown whether it did."""
+
+
+class StoreGone(StoreError):
+    """The job's folder has been deleted, so nobody can claim."""
+
+    def __init__(self) -> None:
+        super().__init__("the job's folder is not there")
 
 
 class StoreSpec(Record, frozen=True):
@@ -82,13 +90,13 @@ class Claim(Record, frozen=True):
     def newest_number(store: Store) -> int:
         claims = [name for name in store.names() if name.startswith(_CLAIM)]
         if not claims:
-            raise StoreError("the job's folder is not there")
+            raise StoreGone
         return max(int(name.removeprefix(_CLAIM)) for name in claims)
 
     @classmethod
     def newest(cls, store: Store) -> "Claim":
         if (found := store.get(f"{_CLAIM}{cls.newest_number(store)}")) is None:
-            raise StoreError("the job's folder is not there")
+            raise StoreGone
         return msgspec.json.decode(found, type=cls)
 
 
@@ -96,16 +104,14 @@ class Heartbeat(Record, frozen=True):
     """It shows life by changing, since hosts' clocks may disagree."""
 
     time: float
+    order: tuple[int, int] = (0, 0)
+    """The collector's term and serial. With none, its agent beats for it, by a clock of its own."""
     is_outnumbered: bool = False
     """More nodes are silent than heard, so it is probably the collector that is cut off."""
     given_up: tuple[str, ...] = ()
     """The nodes that the job has gone on without."""
     outcome: Outcome | None = None
     has_ended: bool = False
-
-    @property
-    def final_outcome(self) -> Outcome | None:
-        return self.outcome if self.has_ended else None
 
     def write(self, store: Store, claim: int) -> None:
         store.put(f"heartbeat-{claim}", msgspec.json.encode(self))
@@ -130,7 +136,13 @@ class PinSeen(Message, frozen=True):
     pin: Pin
 
 
-def seconds_between_questions(launcher: Launcher) -> float:
-    """How often an agent makes sure of its collector, which cannot answer thousands as often."""
+def longest_interval(launcher: Launcher) -> float:
+    """How often any agent makes sure of its collector, which cannot answer thousands a second."""
     affordable = launcher.max_nodes / _NODES_ANSWERED_PER_SECOND
     return max(HEARTBEAT_SECONDS, min(affordable, launcher.node_timeout / 4))
+
+
+def own_interval(launcher: Launcher) -> float:
+    """Late nodes and some others ask often, so that a large job's collector moves as quickly."""
+    stride = max(1, launcher.max_nodes // _WATCHFUL_NODES)
+    return longest_interval(launcher) if (launcher.first_rank or 0) % stride else HEARTBEAT_SECONDS

@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from nvres.wire.discovery import home, private_folder, refresh
 from nvres.wire.failover import StoreError, StoreSpec
@@ -22,9 +23,10 @@ _KEPT_SECONDS = 7 * 86_400
 """After its last write, for an old collector that wakes to find that it has been replaced."""
 _ETCD_SECONDS = 2
 _SIGNATURE_BYTES = 32
+_T = TypeVar("_T")
 
 
-def open_store(spec: StoreSpec, keys: Keys) -> "FolderStore | EtcdStore":
+def open_store(spec: StoreSpec, keys: Keys) -> "SharedStore":
     return FolderStore(spec.job_key) if spec.kind == "home" else EtcdStore(spec, keys)
 
 
@@ -32,14 +34,17 @@ class FolderStore:
     """Only `set_up` makes its folder. A deleted one must not come back without its claims."""
 
     def __init__(self, job_key: str) -> None:
-        self._folder = home() / FOLDER / job_key
+        self.spec, self._folder = StoreSpec("home", job_key), home() / FOLDER / job_key
 
     def set_up(self) -> None:
         with self._errors():
             for old in private_folder(FOLDER).iterdir():
                 with suppress(OSError):
-                    if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
-                        shutil.rmtree(old) if old.is_dir() else old.unlink()
+                    if old.is_symlink():
+                        if not old.exists():
+                            old.unlink()
+                    elif time.time() - old.stat().st_mtime > _KEPT_SECONDS:
+                        shutil.rmtree(old)
             (self._folder / "log").mkdir(parents=True)
 
     def create(self, name: str, value: bytes) -> bool:
@@ -62,7 +67,9 @@ class FolderStore:
         with self._errors():
             if not self._folder.exists():
                 refresh(self._folder.parent)
-            return [path.name for path in (self._folder / folder).iterdir()]
+            with suppress(FileNotFoundError):
+                return [path.name for path in (self._folder / folder).iterdir()]
+            return []
 
     def delete(self, name: str) -> None:
         with self._errors():
@@ -89,75 +96,96 @@ class EtcdStore:
     """Through the API that torchelastic uses. Others may write there too, so values are signed."""
 
     def __init__(self, spec: StoreSpec, keys: Keys) -> None:
+        self.urls = spec.urls
+        """The member that answered last comes first."""
         self._spec, self._secret = spec, keys.control and keys.control.private
-        self._folder, self._urls = f"/nvres/{spec.job_key}", deque(spec.urls)
-        self._client: Any = None
+        self._folder = f"/nvres/{spec.job_key}"
+        self._clients: dict[str, Any] = {}
         self._renew_at = 0.0
 
+    @property
+    def spec(self) -> StoreSpec:
+        return replace(self._spec, urls=self.urls)
+
     def members(self) -> tuple[str, ...]:
-        with self._connection() as client:
-            return tuple(dict.fromkeys([*self._urls, *client.machines]))
+        return tuple(
+            dict.fromkeys([*self.urls, *(self._ask(lambda client: client.machines) or ())])
+        )
 
     def set_up(self) -> None:
-        with self._connection() as client:
-            client.write(self._folder, None, dir=True, ttl=_KEPT_SECONDS)
+        self._write("", None, dir=True, ttl=_KEPT_SECONDS)
 
     def create(self, name: str, value: bytes) -> bool:
+        self._write(name, self._sign(name, value), prevExist=False)
         # Two who claim differ in their addresses, so this also sees through a repeated request.
-        with self._connection() as client, suppress(_etcd().EtcdAlreadyExist):
-            client.write(f"{self._folder}/{name}", self._sign(name, value), prevExist=False)
         return self.get(name) == value
 
     def put(self, name: str, value: bytes) -> None:
-        with self._connection() as client:
-            if time.monotonic() >= self._renew_at:
-                client.write(self._folder, None, dir=True, ttl=_KEPT_SECONDS, prevExist=True)
-                self._renew_at = time.monotonic() + 3600
-            client.write(f"{self._folder}/{name}", self._sign(name, value))
+        if time.monotonic() >= self._renew_at:
+            self._write("", None, dir=True, ttl=_KEPT_SECONDS, prevExist=True)
+            self._renew_at = time.monotonic() + 3600
+        self._write(name, self._sign(name, value))
 
     def get(self, name: str) -> bytes | None:
-        with self._connection() as client, suppress(_etcd().EtcdKeyNotFound):
-            text = client.read(f"{self._folder}/{name}", quorum=True).value
-            value = base64.b64decode(text)[_SIGNATURE_BYTES:]
+        if (found := self._read(name)) is None:
+            return None
+        with suppress(ValueError, TypeError):
+            value = base64.b64decode(found.value)[_SIGNATURE_BYTES:]
             # A view-only key cannot check, and only ever reads where to connect.
-            if self._secret and not hmac.compare_digest(text, self._sign(name, value)):
-                raise StoreError(f"{name} was not written with this job's key")
-            return value
-        return None
+            if not self._secret or hmac.compare_digest(found.value, self._sign(name, value)):
+                return value
+        raise StoreError(f"{name} in {self._spec} was not written with this job's key")
 
     def names(self, folder: str = "") -> list[str]:
-        with self._connection() as client, suppress(_etcd().EtcdKeyNotFound):
-            found = client.read(f"{self._folder}/{folder}", quorum=True).leaves
-            return [each.key.rpartition("/")[2] for each in found if not each.dir]
-        return []
+        leaves = found.leaves if (found := self._read(folder)) else ()
+        return [each.key.rpartition("/")[2] for each in leaves if not each.dir]
 
     def delete(self, name: str) -> None:
-        with self._connection() as client, suppress(_etcd().EtcdKeyNotFound):
-            client.delete(f"{self._folder}/{name}")
+        self._ask(lambda client: client.delete(f"{self._folder}/{name}"))
 
     def _sign(self, name: str, value: bytes) -> str:
         assert self._secret
         signed = f"{self._folder}/{name}\0".encode() + value
         return base64.b64encode(hmac.digest(self._secret, signed, "sha256") + value).decode()
 
-    @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        """After a failure, the next call goes to the next member."""
-        url, spec = urlsplit(self._urls[0]), self._spec
-        try:
-            self._client = self._client or _etcd().Client(
-                url.hostname,
-                url.port,
-                protocol=url.scheme,
+    def _read(self, name: str) -> Any:
+        return self._ask(lambda client: client.read(f"{self._folder}/{name}", quorum=True))
+
+    def _write(self, name: str, text: str | None, **conditions: object) -> None:
+        self._ask(lambda client: client.write(f"{self._folder}/{name}", text, **conditions))
+
+    def _ask(self, request: Callable[[Any], _T]) -> _T | None:
+        """Of one member after another. None if the key is missing, or for `create` is not."""
+        problem, urls = "", self.urls
+        for index, url in enumerate(urls):
+            try:
+                answer = None
+                with suppress(_etcd().EtcdKeyNotFound, _etcd().EtcdAlreadyExist):
+                    answer = request(self._client(url))
+            except Exception as error:  # The client lets its HTTP library's errors through.
+                problem = problem or f"{url}: {str(error)[:200]}"
+            else:
+                self.urls = urls[index:] + urls[:index]
+                return answer
+        raise StoreError(problem)
+
+    def _client(self, url: str) -> Any:
+        if url not in self._clients:
+            parts, cert = urlsplit(url), self._spec.cert
+            client = _etcd().Client(
+                parts.hostname,
+                parts.port,
+                protocol=parts.scheme,
                 read_timeout=_ETCD_SECONDS,
-                cert=spec.cert if len(spec.cert) > 1 else "".join(spec.cert) or None,
-                ca_cert=spec.ca_cert,
+                cert=cert if len(cert) > 1 else "".join(cert) or None,
+                ca_cert=self._spec.ca_cert,
             )
-            yield self._client
-        except Exception as error:  # The client lets its HTTP library's errors through.
-            self._client = None
-            self._urls.rotate(-1)
-            raise StoreError(f"{url.geturl()}: {str(error)[:200]}") from None
+            client.http.connection_pool_kw["retries"] = False  # The next member is a better bet.
+            self._clients[url] = client
+        return self._clients[url]
+
+
+SharedStore = FolderStore | EtcdStore
 
 
 def _etcd() -> Any:

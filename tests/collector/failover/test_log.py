@@ -50,9 +50,19 @@ def test_what_a_replaced_collector_writes_later_changes_nothing(store):
     old.log.write(old.decide("first"))
     new = Writer(store, 2, DecisionLog(store, 2).read().state)
     new.log.write(batch := new.decide("the successor's"))
-    new.log.remove_states(batch.replaces_before)
+    new.log.compact(batch.replaces_before)
     for text in ("late", "later"):
         old.log.write(old.decide(text))
     state, events, _ = DecisionLog(store, 3).read()
     assert state.nodes.checkpoint == "the successor's"
     assert [event.text for event in events] == ["first", "the successor's"]
+
+
+def test_a_long_run_leaves_few_entries_and_its_whole_timeline(store):
+    writer = Writer(store, 1)
+    for number in range(200):
+        writer.log.write(batch := writer.decide(f"{number:<5000}"))
+        if batch.replaces_before:
+            writer.log.compact(batch.replaces_before)
+    assert len(store.names("log")) < 60
+    assert [int(event.text) for event in DecisionLog(store, 2).read().events] == list(range(200))

@@ -14,6 +14,7 @@ from nvres.agent.supervisor import (
     WorkerStarted,
     WorkerSupervisor,
 )
+from nvres.wire.failover import Heartbeat
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Worker
 
 
@@ -42,10 +43,27 @@ def test_a_signal_that_slurm_sent_to_all_is_not_passed_on_but_still_stops_the_jo
     assert signals(supervisor.advance(17.2)) == [SIGKILL]
 
 
-@pytest.mark.parametrize("news", [NodeOrder(2), StoreNews(is_given_up=True, outcome=None)])
+@pytest.mark.parametrize("news", [NodeOrder(2), StoreNews(Heartbeat(0, (0, 2)), is_given_up=True)])
 def test_a_worker_whose_rank_has_gone_to_another_gets_no_time_to_save(supervisor, news):
     supervisor.handle(news, 1)
     assert signals(supervisor.advance(1)) == [SIGKILL]
+
+
+def test_a_heartbeat_from_before_the_last_order_ends_nothing(supervisor):
+    supervisor.handle(StoreNews(Heartbeat(0, (0, 0)), is_given_up=True), 1)
+    assert supervisor.advance(1) == []
+
+
+@pytest.mark.parametrize(("may_be_replaced", "first"), [(False, SIGTERM), (True, SIGKILL)])
+def test_a_node_that_gives_up_alone_lets_workers_save_only_if_none_has_their_ranks(
+    supervisor, may_be_replaced, first
+):
+    second = Worker(6, 1, 1, 2, 0, 1, "host", 1, 0, 0)
+    supervisor.handle(NodeOrder(2, workers=(*supervisor.order.workers, second)), 1)
+    supervisor.advance(1)
+    supervisor.handle(Exited(6, 1), 2)
+    outage = Outage(100, "it is away", may_move=True, may_be_replaced=may_be_replaced)
+    assert signals(supervisor.advance(100, outage))[0] == first
 
 
 def test_a_new_agent_without_a_collector_leaves_the_workers_alone(supervisor):

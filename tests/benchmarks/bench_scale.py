@@ -69,6 +69,12 @@ class Bench:
             time.sleep(0.5)
         return [], PATIENCE
 
+    def wait_until_calm(self):
+        """A start or a restart may have had the collector slow the pace for a while."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline and any(each[1] for each in self.load.ask("progress")):
+            time.sleep(1)
+
     def restart(self, pause):
         """The collector's CPU time and the wall time from a fault until all were told to go."""
         self.load.ask("rehearse")
@@ -122,6 +128,7 @@ def running_job(size):
 
 
 def steady_load(targets, bench, size):
+    bench.wait_until_calm()
     before, cpu, began = bench.load.ask("progress"), bench.cpu_seconds(), time.monotonic()
     time.sleep(STEADY_SECONDS)
     after, cpu, ended = bench.load.ask("progress"), bench.cpu_seconds() - cpu, time.monotonic()
@@ -142,7 +149,8 @@ def restarts(targets, bench):
     """They come at several moments of a scoring pass."""
     costs = []
     for number in range(RESTARTS):
-        time.sleep(4)
+        time.sleep(5)
+        bench.wait_until_calm()
         costs.append(bench.restart(pause=1 + 1.3 * number))
     cpu, wall = (sorted(each) for each in zip(*costs, strict=True))
     median = statistics.median(cpu)

@@ -19,11 +19,14 @@ class Index(Generic[_Key, _Record]):
         self._table, self._groups_of = table, groups_of
         self._groups: dict[str, dict[_Key, _Record]] = defaultdict(dict)
         self._filed: dict[_Key, tuple[str, ...]] = {}
-        self._changed = dict.fromkeys(table())
+        self._changed: dict[_Key, None] | None = None
+        """None until it is first asked."""
         self.version = 0
 
     def note_changes(self, keys: Iterable[_Key]) -> None:
-        self._changed.update(dict.fromkeys(keys))
+        if self._changed is not None:
+            for key in keys:
+                self._changed[key] = None
         self.version += 1
 
     def get(self, group: str) -> list[_Record]:
@@ -36,13 +39,13 @@ class Index(Generic[_Key, _Record]):
         return next(iter(self._group(group).values()), None)
 
     def _group(self, group: str) -> Mapping[_Key, _Record]:
-        if self._changed:
-            self._file()
+        if self._changed is None or self._changed:
+            self._file(self._changed or self._table())
         return self._groups.get(group, {})
 
-    def _file(self) -> None:
+    def _file(self, keys: Iterable[_Key]) -> None:
         table, groups = self._table(), self._groups
-        for key in self._changed:
+        for key in keys:
             record, before = table.get(key), self._filed.pop(key, ())
             now: tuple[str, ...] = ()
             if record is not None:
@@ -52,4 +55,4 @@ class Index(Generic[_Key, _Record]):
             for group in before:
                 if group not in now:
                     del groups[group][key]
-        self._changed.clear()
+        self._changed = {}

@@ -77,6 +77,9 @@ class Presence(Struct, gc=False):
     """The term and the serial of the newest order that a node has."""
     order_due: int = 0
     """The serial at which its own order last changed. It need not have any later one."""
+    acked_at: float = -math.inf
+    repeated_at: float = -math.inf
+    """When merged pulses that begin with its own last got an acknowledgement, and an order."""
     last_gpu: GpuReading | None = None
     health: dict[str, Health] = field(default_factory=dict)
     health_events: int = 0

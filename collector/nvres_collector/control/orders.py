@@ -1,5 +1,6 @@
 """What each rank and each node should be doing, read off the job's state."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TypeVar
@@ -28,6 +29,7 @@ class OrderSender:
         """What all of their orders were last made from."""
         self._ranks_due = 0
         """The serial at which all ranks' orders last changed."""
+        self.told_all_at = -math.inf
         self._singled_out: list[Node | None] = []
         self._notices_sent: tuple[Notice, ...] = ()
         self._repeat_notices_at = 0.0
@@ -93,6 +95,7 @@ class OrderSender:
         shared = replace(common, serial=0, reason=""), job.lifecycle.phase, roster
         if is_new and self._note("_ranks_share", shared):
             self._note("_ranks_due", common.serial)
+            self._note("told_all_at", job.now)
             self._send_to_ranks(members, common)
             return
         changed = [m for m in members.changed.values() if members.holds(m)] if is_new else []

@@ -328,6 +328,13 @@ class Run:
         is_behind = self._orders.rank_lacks_order(due, merged.term, merged.order)
         if not (needs_ack or is_behind) or self._restart_in_flight():
             return
+        # While the collector is behind, each old pulse would call for the same answer again.
+        first, patience = host.presences[0], job.contact.inspection_seconds
+        told_at = max(self._orders.told_all_at, first.repeated_at)
+        is_behind &= job.now - told_at >= patience * max(1, pace)
+        needs_ack &= job.now - first.acked_at >= patience
+        first.acked_at = job.now if needs_ack else first.acked_at
+        first.repeated_at = job.now if is_behind else first.repeated_at
         by_seen: dict[int, list[bytes]] = {}
         for peer, member, presence in zip(host.peers, host.members, host.presences, strict=True):
             if needs_ack:

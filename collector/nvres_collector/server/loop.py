@@ -30,6 +30,7 @@ _BATCH = 512
 _MANY_CONNECTIONS = 256
 _BATCHING_SECONDS = 0.004
 _SLOWEST_PACE = 10.0
+_MOST_BUSY = 0.85
 _HELLOS = (Hello, NodeHello)
 _log = logging.getLogger("nvres")
 EPOCH = Epoch(namespace("time"), time.time() - time.monotonic())
@@ -40,11 +41,15 @@ def clock() -> float:
     return EPOCH.offset + time.monotonic()
 
 
-def next_pace(pace: float, busy_share: float) -> float:
-    """Ask ranks to report less often well before the collector would fall behind."""
-    if busy_share > 0.7:
+def next_pace(pace: float, deciding: float, analysing: float = 0) -> float:
+    """Asks ranks to report less often before the collector would fall behind.
+
+    The two threads' shares of a core add up, since they share the GIL. Only the first grows with
+    the number of reports.
+    """
+    if deciding + analysing > _MOST_BUSY:
         return min(max(pace, 1.0) * 1.5, _SLOWEST_PACE)
-    if busy_share < 0.35:
+    if 1.5 * deciding + analysing < _MOST_BUSY:
         return pace / 1.5 if pace > 1.5 else 0.0
     return pace
 
@@ -67,8 +72,10 @@ class Loop:
         self._spent: dict[bytes, int] = defaultdict(int)
         """How many messages each peer has sent in this second. A costly one counts as several."""
         self._tick_at = self._second_at = self._paced_at = clock()
-        self._cpu = time.thread_time()
+        self._cpu = time.thread_time(), 0.0
         self._last_batch = 0
+        self._has_caught_up = True
+        """At some time since the pace was last set, no message was waiting."""
         core.guard = self._guard
         peer_socket.wake_on(monitor.has_results)
 
@@ -130,6 +137,7 @@ class Loop:
             except Exception:  # The rest of the batch is from other processes.
                 self._note_error()
                 spent[peer] += 1
+        self._has_caught_up |= self._last_batch < _BATCH
 
     def _receive(self, peer: bytes, frame: bytes | Merged, now: float, may_control: bool) -> int:
         """Returns how many messages this one counts as."""
@@ -191,9 +199,17 @@ class Loop:
             if self._metrics:
                 self._metrics.count_refusals(self._core.refusals | +self._monitor.problems)
         if now - self._paced_at >= 5:
-            cpu = time.thread_time() + self._monitor.cpu_seconds  # They share the GIL.
-            # Only many ranks can be the load; a flood from a few must not slow down the rest.
-            many = self._core.connections >= _MANY_CONNECTIONS
-            busy = (cpu - self._cpu) / (now - self._paced_at) if many else 0.0
-            self._core.pace = next_pace(self._core.pace, busy)
-            self._paced_at, self._cpu = now, cpu
+            self._set_pace(now)
+
+    def _set_pace(self, now: float) -> None:
+        cpu, seconds = (time.thread_time(), self._monitor.cpu_seconds), now - self._paced_at
+        deciding, analysing = (
+            (new - old) / seconds for old, new in zip(self._cpu, cpu, strict=True)
+        )
+        # Only many ranks can be the load; a flood from a few must not slow down the rest.
+        if self._core.connections < _MANY_CONNECTIONS:
+            deciding = analysing = 0.0
+        elif not self._has_caught_up:  # On a crowded host, its CPU time need not show that.
+            deciding = 1.0
+        self._core.pace = next_pace(self._core.pace, deciding, analysing)
+        self._paced_at, self._cpu, self._has_caught_up = now, cpu, False

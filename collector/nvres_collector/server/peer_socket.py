@@ -18,6 +18,8 @@ from nvres.wire.merged import Merged, ids_in
 from nvres.wire.sockets import ServerSocket
 
 _CONTROL, _VIEWER = "control", "viewer"
+_MOST_UNREAD = 4
+"""For each connection. However small, a message holds on to some 18 KB. The rest wait in TCP."""
 
 
 class PeerSocket:
@@ -25,7 +27,9 @@ class PeerSocket:
         if keys.server is None or keys.control is None:
             raise UsageError("a collector needs the secret; NVRES_KEY holds a view-only key")
         roles = {keys.control.public: _CONTROL, keys.viewer.public: _VIEWER}
-        self._server = ServerSocket(listener, keys, roles, limits.MESSAGE_BYTES)
+        self._server = ServerSocket(
+            listener, keys, roles, limits.MESSAGE_BYTES, most_unread=_MOST_UNREAD
+        )
         self._poller = zmq.Poller()
         self._poller.register(self._server.socket, zmq.POLLIN)
         self._poller.register(self._server.zap, zmq.POLLIN)
@@ -70,14 +74,13 @@ class PeerSocket:
 
     def send(self, peers: Sequence[bytes], frame: bytes) -> None:
         """Follow it with `flush`. A peer that is gone or does not read is told again later."""
-        receivers: dict[bytes, list[bytes]] = defaultdict(list)
         for peer in peers:
-            if connection := self._routes.get(peer):
-                receivers[connection].append(peer)
-            else:
+            if (connection := self._routes.get(peer)) is None:
                 self._server.send(peer, frame)
-        for connection, on_host in receivers.items():
-            self._unsent[connection].append((on_host, frame))
+            elif (unsent := self._unsent[connection]) and unsent[-1][1] is frame:
+                unsent[-1][0].append(peer)
+            else:
+                unsent.append(([peer], frame))
 
     def flush(self) -> None:
         """Sends each host all that its processes are due, as one message."""

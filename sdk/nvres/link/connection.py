@@ -35,8 +35,8 @@ from nvres.wire.sockets import Context, Dial, Endpoint
 
 _RETRY_SECONDS = 0.1
 _HELLO_SECONDS = 1.0
-_HELLOS_PER_SECOND = 20_000
-"""A collector takes no more, so a large job's ranks wait longer before they repeat theirs."""
+_HELLOS_PER_SECOND = 5_000
+"""A large job's ranks wait longer to repeat their hellos, or a collector would never catch up."""
 _PATIENCE_SECONDS = 15.0
 _LOOK_UP_SECONDS = 1.0
 _STRETCH = 1.01

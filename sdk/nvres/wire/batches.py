@@ -9,7 +9,6 @@ import secrets
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Annotated
 
-import msgpack
 import msgspec
 
 from nvres.wire import codec, limits, merged
@@ -53,8 +52,7 @@ def pack(entries: Batch) -> bytes:
 
 
 def pack_deliveries(entries: Deliveries) -> bytes:
-    body: bytes = msgpack.packb([entries])
-    return PREFIX + body
+    return PREFIX + codec.pack_plain([entries])
 
 
 def merge_alike(frames: Iterable[tuple[bytes, bytes | Packet]]) -> Iterator[Entry]:

@@ -152,7 +152,12 @@ def encode_snapshot(answer: operator.SnapshotAnswer, between_ranks: Callable[[],
 
 def pack(value: object) -> bytes:
     """Msgpack without a version byte, which `parse` reads."""
-    body: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=_BINARY))
+    return pack_plain(msgspec.to_builtins(value, builtin_types=_BINARY))
+
+
+def pack_plain(value: object) -> bytes:
+    """The buffer grows. In a large heap, the usual 256 KB take longer to find than to fill."""
+    body: bytes = msgpack.packb(value, buf_size=512)
     return body
 
 

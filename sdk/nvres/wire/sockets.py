@@ -144,6 +144,7 @@ class ServerSocket:
         roles: Mapping[bytes, str],
         most_bytes: int,
         threads: int = 1,
+        most_unread: int = _QUEUED_MESSAGES,
     ) -> None:
         assert keys.server is not None
         self.wrong_keys = 0
@@ -157,7 +158,7 @@ class ServerSocket:
         router.curve_secretkey = keys.server.private
         router.zap_domain = b"nvres"
         router.maxmsgsize = most_bytes
-        router.rcvhwm = router.sndhwm = _QUEUED_MESSAGES
+        router.rcvhwm, router.sndhwm = most_unread, _QUEUED_MESSAGES
         name = listener.getsockname()
         if listener.family == AF_UNIX:
             url = f"ipc://@{name[1:].decode()}"

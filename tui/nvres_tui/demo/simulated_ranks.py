@@ -53,7 +53,7 @@ _GIB = 2**30
 _STORE = StoreAddress("simulated", 1)
 """The protocol needs a store to be offered. Nothing connects to this one."""
 _POLICY = Policy(may_shrink=True)
-_HELLO_SECONDS = 5.0
+_HELLO_SECONDS = 20.0
 _OTHER_DESCRIPTORS = 256
 
 

@@ -34,7 +34,7 @@ _SLICES = 20
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 """Plain integers, since arithmetic on enumerations would take most of the time here."""
 _CONNECTIONS_AT_ONCE = 256
-_HANDSHAKES_AT_ONCE, _HANDSHAKE_MILLISECONDS = 512, 100
+_HANDSHAKES_AT_ONCE, _HANDSHAKE_MILLISECONDS = 512, 1_000
 _decode = lru_cache(maxsize=64)(codec.decode_answer)
 """Most hosts get the same."""
 
@@ -79,7 +79,7 @@ class SimulatedJob:
             socket.curve_secretkey = keys.client.private
             socket.ipv6 = ":" in numeric.host
             socket.reconnect_ivl_max = 5_000
-            socket.immediate = count > _HANDSHAKES_AT_ONCE
+            socket.immediate = count > _HANDSHAKES_AT_ONCE  # It is writable once connected.
             socket.connect(f"tcp://{numeric}")
             # ZeroMQ accepts slowly once it is busy, so no host speaks until most are connected.
             handshaking.append(socket)
@@ -87,6 +87,8 @@ class SimulatedJob:
                 handshaking.popleft().poll(_HANDSHAKE_MILLISECONDS, zmq.POLLOUT)
             self._epoll.register(socket.fileno(), select.EPOLLIN)
             self._connections[socket.fileno()] = _Connection(socket, self.hosts[first::count])
+        for socket in handshaking:
+            socket.poll(_HANDSHAKE_MILLISECONDS, zmq.POLLOUT)
         connections = list(self._connections.values())
         self._turns = itertools.cycle(connections[n::_SLICES] for n in range(_SLICES))
         self._turn_at = time.monotonic()

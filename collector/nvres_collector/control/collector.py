@@ -30,6 +30,10 @@ _DEAF_SECONDS = 2.0
 _OPENERS = frozenset(get_args(Hello | NodeHello | FromOperator))
 _NO_EPOCH = Epoch()
 _JOURNAL_LOST = "the job's journal is lost or has a gap, and nvres-run cannot restart without it"
+_CANNOT_MOVE = (
+    "this job's collector was started by another job and cannot move, so its node is a single "
+    "point of failure; give each job its own port in NVRES_COLLECTOR"
+)
 _VIEW_ONLY = "this key is view-only; use the one that `nvres key` prints"
 
 
@@ -315,6 +319,9 @@ class Collector:
         job, size = run.job, run.job.members.world_size
         with job.decision:
             job.record("job", "picked up while running" if hello.run else "started")
+            is_multi_node = job.nodes.launcher and job.nodes.launcher.max_nodes > 1
+            if is_multi_node and self.store and self.store.job_key != hello.job.key:
+                job.state.timeline.say(_CANNOT_MOVE, job.now)
             if size > self.most_connections and not hello.job.simulated:
                 job.record(
                     "job",

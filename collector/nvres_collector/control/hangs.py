@@ -37,6 +37,8 @@ class RankProgress(Struct, gc=False):
     """It has issued a collective that some peer has not."""
     behind: bool = False
     said_goodbye: bool = False
+    has_pulse: bool = True
+    """False if this collector has had none of this generation, and `pulse` is blank."""
 
     @property
     def waits(self) -> bool:
@@ -53,7 +55,11 @@ class RankProgress(Struct, gc=False):
             queued = "" if pulse.step is None else f" that its CPU had queued by step {pulse.step}"
             return f"stuck in a GPU kernel{queued}"
         section = f" in {pulse.section}" if pulse.section else ""
-        step = "" if pulse.under_way else " before its first step"
+        step = (
+            ""
+            if pulse.under_way or (self.silent and not self.has_pulse)
+            else " before its first step"
+        )
         if pulse.step is not None:
             step = f" after step {pulse.step}"
         return f"{'unresponsive' if self.silent else 'stuck'}{section}{step}"
@@ -64,7 +70,8 @@ def may_hang(job: Job, timeout: float | None, within: float) -> bool:
     contact, timeout = job.contact, math.inf if timeout is None else timeout
     if job.lifecycle.first_returned_at is not None or contact.longest_idle >= timeout:
         return True
-    return job.now - contact.moved_at >= min(_seconds_to_report(job) - within, timeout)
+    still = job.now - contact.moved_at - contact.pace  # No pulse is due in between.
+    return still >= min(_seconds_to_report(job) - within, timeout)
 
 
 def _longest_step(job: Job) -> float:
@@ -104,6 +111,7 @@ class JobProgress:
             idle = min(pulse.idle + unheard, unprotected)
             still = pulse.still + unheard
             rank = RankProgress(member, pulse, silent, still, idle, said_goodbye=bool(goodbye))
+            rank.has_pulse = heard is not None
             ranks.append(rank)
         return cls(job, ranks)
 

@@ -30,7 +30,6 @@ _BATCH = 512
 _MANY_CONNECTIONS = 256
 _BATCHING_SECONDS = 0.004
 _SLOWEST_PACE = 10.0
-_MOST_BUSY = 0.85
 _HELLOS = (Hello, NodeHello)
 _log = logging.getLogger("nvres")
 EPOCH = Epoch(namespace("time"), time.time() - time.monotonic())
@@ -41,15 +40,11 @@ def clock() -> float:
     return EPOCH.offset + time.monotonic()
 
 
-def next_pace(pace: float, deciding: float, analysing: float = 0) -> float:
-    """Asks ranks to report less often before the collector would fall behind.
-
-    The two threads' shares of a core add up, since they share the GIL. Only the first grows with
-    the number of reports.
-    """
-    if deciding + analysing > _MOST_BUSY:
+def next_pace(pace: float, busy_share: float) -> float:
+    """Ask ranks to report less often well before the collector would fall behind."""
+    if busy_share > 0.7:
         return min(max(pace, 1.0) * 1.5, _SLOWEST_PACE)
-    if 1.5 * deciding + analysing < _MOST_BUSY:
+    if busy_share < 0.45:
         return pace / 1.5 if pace > 1.5 else 0.0
     return pace
 
@@ -72,7 +67,7 @@ class Loop:
         self._spent: dict[bytes, int] = defaultdict(int)
         """How many messages each peer has sent in this second. A costly one counts as several."""
         self._tick_at = self._second_at = self._paced_at = clock()
-        self._cpu = time.thread_time(), 0.0
+        self._cpu = time.thread_time()
         self._last_batch = 0
         self._has_caught_up = True
         """At some time since the pace was last set, no message was waiting."""
@@ -202,14 +197,10 @@ class Loop:
             self._set_pace(now)
 
     def _set_pace(self, now: float) -> None:
-        cpu, seconds = (time.thread_time(), self._monitor.cpu_seconds), now - self._paced_at
-        deciding, analysing = (
-            (new - old) / seconds for old, new in zip(self._cpu, cpu, strict=True)
-        )
+        """Analysis has as many steps to score at any pace, so it counts only if it holds us up."""
+        cpu = time.thread_time()
+        busy = (cpu - self._cpu) / (now - self._paced_at) if self._has_caught_up else 1.0
         # Only many ranks can be the load; a flood from a few must not slow down the rest.
-        if self._core.connections < _MANY_CONNECTIONS:
-            deciding = analysing = 0.0
-        elif not self._has_caught_up:  # On a crowded host, its CPU time need not show that.
-            deciding = 1.0
-        self._core.pace = next_pace(self._core.pace, deciding, analysing)
+        many = self._core.connections >= _MANY_CONNECTIONS
+        self._core.pace = next_pace(self._core.pace, busy if many else 0.0)
         self._paced_at, self._cpu, self._has_caught_up = now, cpu, False

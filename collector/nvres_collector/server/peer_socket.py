@@ -18,7 +18,7 @@ from nvres.wire.merged import Merged, ids_in
 from nvres.wire.sockets import ServerSocket
 
 _CONTROL, _VIEWER = "control", "viewer"
-_MOST_UNREAD = 4
+_MOST_UNREAD = 8
 """For each connection. However small, a message holds on to some 18 KB. The rest wait in TCP."""
 
 

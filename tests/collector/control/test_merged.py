@@ -15,6 +15,7 @@ from nvres.wire.telemetry import Pulse, StepRange
 from nvres_collector.control import reporting
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.hosts import HostHandler
+from nvres_collector.control.job import Contact
 from nvres_collector.control.state import JobState, SaveState, Send, StateEncoder
 from nvres_tui.demo.simulated_hosts import SimulatedHost
 from nvres_tui.demo.simulated_ranks import GPUS_PER_HOST, Cluster
@@ -228,8 +229,32 @@ def test_schedules_end_alike_if_all_that_can_be_is_merged(monkeypatch):
         HostHandler._on_ready,
     )
     monkeypatch.setattr(Collector, "flush", flush)
+    monkeypatch.setattr(Contact, "inspection_seconds", 0)  # No answer to a pulse is put off.
     apart = outcomes()
     monkeypatch.setattr(Collector, "receive", receive)
     monkeypatch.setattr(HostHandler, "_on_ready", lambda *all: whole.append(on_ready(*all)))
     assert outcomes() == apart
     assert len(whole) > 100
+
+
+def test_old_pulses_that_pile_up_are_answered_once_and_a_lost_order_is_repeated(monkeypatch):
+    job = MergingJob(hosts=1)
+    monkeypatch.setattr(Contact, "inspection_seconds", 4)
+    peers, pulses = job.hosts[0].tick(job.now + 1)[0]
+    stale, answers = replace(pulses, order=0, wants_ack=True), Counter()
+    for _ in range(3):
+        job.core.receive_merged(peers, stale, job.now + 5, may_control=True)
+        sends = (action for action in job.core.flush() if type(action) is Send)
+        answers.update((type(send.message), peer) for send in sends for peer in send.peers)
+    assert answers == {(kind, peer): 1 for kind in (Ack, Order) for peer in merged.ids_in(peers)}
+
+
+@pytest.mark.parametrize(("inspection", "is_found"), [(4, True), (0, False)])
+def test_a_large_jobs_own_slow_inspection_does_not_hide_a_hang(monkeypatch, inspection, is_found):
+    job = MergingJob(hosts=1)
+    monkeypatch.setattr(Contact, "inspection_seconds", inspection)
+    job.cluster.hang(1, job.now)
+    for _ in range(4):
+        job.now += 2  # So long the collector hears nothing.
+        job.run(5)
+    assert (job.job.hang is not None) == is_found

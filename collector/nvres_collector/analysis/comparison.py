@@ -36,6 +36,9 @@ _MOST_SAMPLES = 32
 _UNMARKED_SAMPLES = 5
 _MOST_SECTIONS_APART = 8
 
+_RANKS_AT_ONCE = 4096
+"""For work on the whole window, whose copies would else take much memory."""
+
 RECENT = 16
 _LONGER = 48
 _LEAST_WEIGHT = 1e-9
@@ -285,9 +288,8 @@ class StepProfile:
     def own(self) -> Floats:
         """Seconds a step, by section and rank. A section counts as 0 on steps that lack it."""
         sections = self.window.sections
-        missing = np.isnan(sections)
-        skipped = missing & ~missing.all(1, keepdims=True) & ~missing.all(0)
-        return usual(np.where(skipped, np.float32(0), sections))
+        parts = np.array_split(sections, 1 + sections.shape[-1] // _RANKS_AT_ONCE, -1)
+        return np.concatenate(list(map(_usual_seconds, parts)), -1)
 
     @cached_property
     def theirs(self) -> Floats:
@@ -320,6 +322,12 @@ class StepProfile:
         places = self.places(kind)
         losses = self.own[places, column] - self.theirs[places, column]
         return None if np.isnan(losses).all() else int(places[np.nanargmax(losses)])
+
+
+def _usual_seconds(sections: Floats) -> Floats:
+    missing = np.isnan(sections)
+    skipped = missing & ~missing.all(1, keepdims=True) & ~missing.all(0)
+    return usual(np.where(skipped, np.float32(0), sections))
 
 
 class Baseline:

@@ -1,6 +1,7 @@
 """Scores a job's ranks and runs the detectors, as the job goes or over a recorded run."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -35,7 +36,7 @@ Batch = tuple[int, int, Timings]
 """A generation, an active rank, and what that rank sent."""
 
 _MOST_FINDINGS = 100
-_RANKS_AT_ONCE = 16_384
+_RANKS_AT_ONCE = 4096
 _VERSIONS_KEPT = 64
 _ROUNDS_SINGLY = 128
 """A recording's first rounds are scored one by one, and later ones together, to save time."""
@@ -221,7 +222,11 @@ def _score_ranks(measured: Measurements, pause: Callable[[], None]) -> dict[int,
         slowest.tolist(),
         _listed(waiting),
     )
-    return dict(zip((scored.rank for scored in ranks), scores_by_rank, strict=True))
+    pairs, by_rank = zip((scored.rank for scored in ranks), scores_by_rank, strict=True), {}
+    while some := dict(islice(pairs, _RANKS_AT_ONCE)):
+        by_rank.update(some)
+        pause()
+    return by_rank
 
 
 def _notes(

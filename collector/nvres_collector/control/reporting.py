@@ -30,7 +30,7 @@ from nvres_collector.control.status import (
 
 LARGE = 8_192
 """Viewers of a job with more ranks are shown them as they were last scored."""
-_RANKS_SCORED_PER_SECOND = 16_000
+_RANKS_SCORED_PER_SECOND = 12_500
 _FRAME_FRESH_SECONDS = 1.5
 _CONCLUDING_SECONDS = 10.0
 

@@ -14,7 +14,7 @@ from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
 from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
 
 _S = TypeVar("_S", bound=Symptom)
-_RANKS_AT_ONCE = 1024
+_RANKS_AT_ONCE = 512
 
 
 class ProcessStatus(Struct, frozen=True, gc=False):

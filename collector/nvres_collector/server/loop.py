@@ -87,9 +87,12 @@ class Loop:
                 if not (self._leadership and self._leadership.is_holding):
                     self._core.tick(now)
                 self._act(self._core.flush() + pins)
+        if self._last_batch < _BATCH:
+            self._monitor.reading_is_done.set()
 
     def finish(self) -> None:
         """Journal what the monitor has yet to conclude."""
+        self._monitor.reading_is_done.set()
         self._monitor.finish()
         with self._guard():
             self._take_results()
@@ -123,7 +126,9 @@ class Loop:
         wait, self._last_batch = max(0.0, self._tick_at - clock()), 0
         for peer, frame, may_control in self._socket.receive(wait, _BATCH):
             self._last_batch += 1
-            now = now or clock()
+            if not now:
+                now = clock()
+                self._monitor.reading_is_done.clear()
             if spent[peer] >= limits.MESSAGES_PER_SECOND:
                 self._throttle(peer)
                 continue

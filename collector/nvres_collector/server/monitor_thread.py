@@ -36,6 +36,7 @@ _BYTES_PER_COUNT = 2048
 _ORDERS_PER_SECOND = 16_000
 """About how fast the deciding thread sends orders and takes in the answers."""
 _LONGEST_PAUSE = 2.0
+_SHORTEST_TURN = _SENDING_SECONDS = 0.002
 _TICK_SECONDS = 0.1
 _CLOSING_SECONDS = 5.0
 _MOST_FRAMES = 1024
@@ -50,14 +51,13 @@ class MonitorThread:
     def __init__(self, load_ledger: Callable[[str], Ledger], clock: Callable[[], float]) -> None:
         self.problems: Counter[str] = Counter(analysis_behind=0, analysis_error=0)
         """How many observations were dropped, and how many raised an error."""
-        self.cpu_seconds = 0.0
         self.has_results, self._signal = socket.socketpair()
         """The first of these is readable when `take` has something to give."""
         self.has_results.setblocking(False)
         self._signal.setblocking(False)
         self._monitor = Monitor(load_ledger, AnalysisHooks(self._guard, self._pause))
         self._clock = clock
-        self._paused_until = 0.0
+        self._paused_until = self._ran_since = 0.0
         self._inbox: deque[tuple[Sequence[Observation], int]] = deque()
         self._frames: deque[ViewRequest] = deque()
         """Someone has pressed a key, so these go first, and between the stages of an analysis."""
@@ -66,6 +66,10 @@ class MonitorThread:
         """By run, the newest final status that waits. Older ones need no analysis."""
         self._submitted = self._finished = 0
         """Each is written by one thread only, so the backlog needs no lock."""
+        self.reading_is_done = threading.Event()
+        """The deciding thread clears it while messages wait. Each of its calls into ZeroMQ
+        frees the GIL, so beside a busy thread it would read only 500 in a second."""
+        self.reading_is_done.set()
         self._wake = threading.Event()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
@@ -151,6 +155,7 @@ class MonitorThread:
             if not (self._inbox or self._frames):
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
+                self._ran_since = time.monotonic()
             if self._frames:
                 self._pause()
             for _ in range(len(self._inbox)):
@@ -160,7 +165,6 @@ class MonitorThread:
                 self._finished += size
             with self._guard():
                 self._give(self._monitor.tick(self._clock()))
-            self.cpu_seconds = time.thread_time()
 
     def _apply(self, observations: Sequence[Observation]) -> None:
         """Only timings come more than one at a time."""
@@ -187,12 +191,21 @@ class MonitorThread:
             self._give([Send([observation.peer], refusal)])
 
     def _pause(self) -> None:
-        """Lets a restart go first, and then the frames that wait."""
+        """Lets a restart and the reading of messages go first, and then the frames that wait."""
         if (seconds := self._paused_until - time.monotonic()) > 0:
             self._closing.wait(seconds)
-        for _ in range(len(self._frames)):
-            with self._guard():
-                self._hand_over([self._frames.popleft()])
+        self._let_reading_catch_up()
+        if self._frames:
+            for _ in range(len(self._frames)):
+                with self._guard():
+                    self._hand_over([self._frames.popleft()])
+            self._closing.wait(_SENDING_SECONDS)
+
+    def _let_reading_catch_up(self) -> None:
+        """However many messages come, analysis keeps a third of the time."""
+        if (ran := time.monotonic() - self._ran_since) >= _SHORTEST_TURN:
+            self.reading_is_done.wait(min(2 * ran, _LONGEST_PAUSE))
+            self._ran_since = time.monotonic()
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

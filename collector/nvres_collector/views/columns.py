@@ -92,7 +92,7 @@ class RankColumns:
         return len(self._processes)
 
     def prepare(self, pause: Callable[[], None]) -> None:
-        """Makes the columns that every viewer needs, so that none has to wait for them."""
+        """Makes the columns that most viewers need, so that none has to wait for them."""
         for name in (
             "initial_ranks",
             "ranks",
@@ -101,6 +101,9 @@ class RankColumns:
             "clocks",
             "hosts",
             "findings",
+            "groups",
+            "slowest_sections",
+            "gpu_names",
         ):
             pause()
             getattr(self, name)

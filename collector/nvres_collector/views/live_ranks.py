@@ -38,6 +38,7 @@ class LiveRanks:
         }
         numbers, score_of = [process.rank for process in processes], scores.ranks.get
         rated = [_UNSCORED if rank is None else score_of(rank, _UNSCORED) for rank in numbers]
+        pause()
         blamed = list(map(kinds.get, numbers))
         pause()
 
@@ -47,10 +48,12 @@ class LiveRanks:
         self.columns = RankColumns(processes, rated, states, blamed, view)
         self.composer = Composer(self.columns)
         self.states = self.columns.states.counts()
+        pause()
         self.scored = int(np.isfinite(self.columns.scores).sum())
         pause()
         steps = {each.pulse.step for each in processes if each.pulse}
         self.step = max((step for step in steps if step is not None), default=None)
+        pause()
         heard = [each.heard_at for each in processes if not each.out]
         self.silent_seconds = _tenths(status.time - max(heard)) if heard else None
         self.fault_cost = _fault_cost(status)

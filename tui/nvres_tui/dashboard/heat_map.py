@@ -41,6 +41,8 @@ _BEST_TO_WORST = [
 _BADNESS = bytes(
     _BEST_TO_WORST.index(cell if cell in _BEST_TO_WORST else Cell.UNSCORED) for cell in range(256)
 )
+_NOTABLE = range(len(_BEST_TO_WORST) - 1, _BADNESS[Cell.WAITING], -1)
+"""The badnesses that draw the cursor until it is moved, the worst first."""
 _NUMBER_WIDTH = 5
 """The width of a tile that has room for its score."""
 _MOST_LABEL_WIDTH = 12
@@ -110,6 +112,10 @@ class HeatMapPanel(DrawnPanel):
             grouping="host", names=(), sizes=(), cells=b"", initial_ranks=(), ranks=()
         )
         self._initial_ranks: list[int] = []
+        self._ranks: list[int] = []
+        self._cell_of: dict[int | None, int] = {}
+        """By initial rank."""
+        self._resting_cell = 0
         self._group_ends: list[int] = []
         self._badness = b""
         self._pinned: int | None = None
@@ -120,11 +126,17 @@ class HeatMapPanel(DrawnPanel):
         return replace(wanted, heat=self._grouping)
 
     def take(self, frame: Frame, wanted: Wanted) -> None:
-        if frame.heat and frame.heat != self._map:
-            self._map, self._drawn = frame.heat, None
-            self._badness = frame.heat.cells.translate(_BADNESS)
-            self._initial_ranks = _unpack(frame.heat.initial_ranks)
-            self._group_ends = list(accumulate(frame.heat.sizes))
+        heat, before = frame.heat, self._map
+        if heat is None or heat == before:
+            return
+        self._map, self._drawn = heat, None
+        self._badness = heat.cells.translate(_BADNESS)
+        self._group_ends = list(accumulate(heat.sizes))
+        worst = next((bad for bad in _NOTABLE if bad in self._badness), None)
+        self._resting_cell = 0 if worst is None else self._badness.index(worst)
+        if (heat.initial_ranks, heat.ranks) != (before.initial_ranks, before.ranks):
+            self._initial_ranks, self._ranks = _unpack(heat.initial_ranks), _unpack(heat.ranks)
+            self._cell_of = {rank: cell for cell, rank in enumerate(self._initial_ranks)}
 
     def cursor_rank(self) -> int | None:
         return self._initial_ranks[self._cursor_cell()] if self._initial_ranks else self._pinned
@@ -185,10 +197,7 @@ class HeatMapPanel(DrawnPanel):
         return self._map.names[bisect_right(self._group_ends, cell)] or "all"
 
     def _cursor_cell(self) -> int:
-        if self._pinned is not None and self._pinned in self._initial_ranks:
-            return self._initial_ranks.index(self._pinned)
-        worst = self._worst_cell(0, len(self._badness))
-        return worst if self._badness[worst] > _BADNESS[Cell.WAITING] else 0
+        return self._cell_of.get(self._pinned, self._resting_cell)
 
     def _cursor_tile(self) -> tuple[int, int]:
         """The cursor's row, and its tile's index in that row."""
@@ -223,7 +232,7 @@ class HeatMapPanel(DrawnPanel):
         if detail and detail.rank.initial_rank == self.cursor_rank():
             return _describe(detail.rank)
         cell = self._cursor_cell()  # Until the detail arrives, say what the map itself knows.
-        rank = _unpack(self._map.ranks)[cell]
+        rank = self._ranks[cell]
         name = f"initial rank {self._initial_ranks[cell]}" if rank < 0 else f"rank {rank}"
         return line((name, BOLD), f" on {self._group_of(cell)}" * (self._map.grouping == "host"))
 

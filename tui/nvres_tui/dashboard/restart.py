@@ -187,7 +187,7 @@ class RestartOffer:
         return self._refusals.get(choice)
 
     def _consequence(self, choice: Choice) -> str:
-        everyone = name_ranks(list(range(self._job.world_size))).capitalize()
+        everyone = _everyone(self._job.world_size)
         lost = "Work that the job has not saved is lost."
         if choice == "checkpoint":
             return (
@@ -304,3 +304,8 @@ def _finished(job: Snapshot, restart: Restart, width: int) -> list[Content]:
     else:
         lines.append(line(_DONE, f"Training again, at step {text.number(job.step)}"))
     return [*lines, text.BLANK, *phase_bars(restart.phases, width)]
+
+
+def _everyone(world_size: int) -> str:
+    last = world_size - 1
+    return f"Ranks 0-{last}" if last > 0 else name_ranks([0] * world_size).capitalize()

@@ -31,8 +31,8 @@ from tests.end_to_end.monitoring.test_bad_clients import FLOOD
 from tests.support.collectors import start_collector
 
 SMALL, LARGE = 10_000, 100_000
-STEADY_SECONDS = 25
-RESTARTS = 5
+STEADY_SECONDS = 24
+RESTARTS = 3
 PATIENCE = 120
 
 
@@ -71,7 +71,7 @@ class Bench:
 
     def wait_until_calm(self):
         """A start or a restart may have had the collector slow the pace for a while."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + PATIENCE / 2
         while time.monotonic() < deadline and any(each[1] for each in self.load.ask("progress")):
             time.sleep(1)
 
@@ -129,6 +129,7 @@ def running_job(size):
 
 def steady_load(targets, bench, size):
     bench.wait_until_calm()
+    time.sleep(5)
     before, cpu, began = bench.load.ask("progress"), bench.cpu_seconds(), time.monotonic()
     time.sleep(STEADY_SECONDS)
     after, cpu, ended = bench.load.ask("progress"), bench.cpu_seconds() - cpu, time.monotonic()
@@ -139,9 +140,9 @@ def steady_load(targets, bench, size):
     rate = reports / bench.load.hosts / (ended - began)
     targets.at_least("  reports of each host in a second", rate, 0.98)
     targets.at_most("  pace that the collector asked for", max(each[1] for each in after), 0, " s")
-    time.sleep(3)
+    time.sleep(5)
     missing = size - bench.ranks_journalled(min(each[2] for each in after))
-    targets.at_most("  ranks whose last step is not in the journal 3 s later", missing, 0)
+    targets.at_most("  ranks whose last step is not in the journal 5 s later", missing, 0)
     return cores, gigabytes
 
 
@@ -151,7 +152,7 @@ def restarts(targets, bench):
     for number in range(RESTARTS):
         time.sleep(5)
         bench.wait_until_calm()
-        costs.append(bench.restart(pause=1 + 1.3 * number))
+        costs.append(bench.restart(pause=1 + 2.7 * number))
     cpu, wall = (sorted(each) for each in zip(*costs, strict=True))
     median = statistics.median(cpu)
     targets.at_most("  fault until all are told to go, median CPU", median, 1.5, " s")

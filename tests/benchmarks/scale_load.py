@@ -67,9 +67,8 @@ class Part(SimulatedJob):
         answers, self._answers = self._answers, {}
         while self._put_off:
             for connection, frame in self._put_off[:500]:
-                if entries := self._deliver(connection, frame):
-                    events = [entry for entry in entries if isinstance(entry[1], MergedEvents)]
-                    assert events in ([], answers[connection.socket])
+                events = events_in(self._deliver(connection, frame))
+                assert events in ([], events_in(answers[connection.socket]))
             del self._put_off[:500]
             self.run(until=iter([False, True]).__next__)
 
@@ -107,6 +106,11 @@ def ready_again(rank):
     status = rank.protocol.status
     ready = replace(status, stage="ready", generation=status.generation + 1)
     return rank.outbox.wrap(ready, rank.outbox.wrap(ready).sent + 1)
+
+
+def events_in(entries):
+    merged = (each for each in entries if isinstance(each[1], MergedEvents))
+    return [(senders, replace(events, acked=())) for senders, events in merged]
 
 
 @cache

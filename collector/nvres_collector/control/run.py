@@ -370,8 +370,9 @@ class Run:
         job = self.job
         if (rate := job.phase.ranks_per_second) is None:
             return False
-        seconds = min(_MOST_SECONDS_IN_FLIGHT, len(job.members) / rate)
-        return job.now - job.lifecycle.phase_began < seconds
+        most = max(_MOST_SECONDS_IN_FLIGHT, job.contact.inspection_seconds)
+        ordered_at = max(job.lifecycle.phase_began, job.members.assigned_at)
+        return job.now - ordered_at < min(most, len(job.members) / rate)
 
     def _report_status(self) -> None:
         self.job.actions.append(self._reporter.status())

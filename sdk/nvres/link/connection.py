@@ -126,7 +126,9 @@ class Link:
             time.sleep(0.0002)
 
     def pulse_within(self, seconds: float) -> None:
-        self._pulse_at = min(self._pulse_at, time.monotonic() + max(seconds, self._pace))
+        """The pulse counts as routine, so the agent merges it with those of the other ranks."""
+        due = min(self._pulse_at, time.monotonic() + max(seconds, self._pace))
+        self._pulse_at = self._routine_pulse_at = due
         os.eventfd_write(self._wakeup, 1)
 
     def seconds_alone(self) -> float:

@@ -1,6 +1,5 @@
 """The deciding thread: it reads, lets control decide, journals, and only then sends."""
 
-import ctypes
 import logging
 import time
 from collections import defaultdict, deque
@@ -48,12 +47,6 @@ def next_pace(pace: float, busy_share: float) -> float:
     if busy_share < 0.45:
         return pace / 1.5 if pace > 1.5 else 0.0
     return pace
-
-
-def _trim_heap() -> None:
-    """After a backlog. glibc would keep the memory of all the messages that waited."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Loop:
@@ -214,7 +207,5 @@ class Loop:
         busy = (cpu - self._cpu) / (now - self._paced_at) if self._has_caught_up else 1.0
         # Only many ranks can be the load; a flood from a few must not slow down the rest.
         many = self._core.connections >= _MANY_CONNECTIONS
-        before, self._core.pace = self._core.pace, next_pace(self._core.pace, busy if many else 0.0)
-        if before and not self._core.pace:
-            _trim_heap()
+        self._core.pace = next_pace(self._core.pace, busy if many else 0.0)
         self._paced_at, self._cpu, self._has_caught_up = now, cpu, False

@@ -202,9 +202,9 @@ class MonitorThread:
             self._closing.wait(_SENDING_SECONDS)
 
     def _let_reading_catch_up(self) -> None:
-        """However many messages come, analysis keeps a third of the time."""
+        """However many messages come, analysis keeps a fifth of the time."""
         if (ran := time.monotonic() - self._ran_since) >= _SHORTEST_TURN:
-            self.reading_is_done.wait(min(2 * ran, _LONGEST_PAUSE))
+            self.reading_is_done.wait(min(4 * ran, _LONGEST_PAUSE))
             self._ran_since = time.monotonic()
 
     @contextmanager

@@ -67,8 +67,9 @@ class Part(SimulatedJob):
         answers, self._answers = self._answers, {}
         while self._put_off:
             for connection, frame in self._put_off[:500]:
-                events = events_in(self._deliver(connection, frame))
-                assert events in ([], events_in(answers[connection.socket]))
+                # They may also repeat an earlier answer, if that is not acknowledged yet.
+                if events := events_in(self._deliver(connection, frame)):
+                    assert all(said in events for said in events_in(answers[connection.socket]))
             del self._put_off[:500]
             self.run(until=iter([False, True]).__next__)
 

@@ -7,7 +7,7 @@ import msgspec
 
 from nvres.agent.succession import Following, Succession
 from nvres.agent.supervisor import Outage, StoreNews
-from nvres.wire.failover import Claim, Pin, PinSeen, StoreError
+from nvres.wire.failover import Claim, Pin, PinSeen, StoreError, StoreSpec
 from nvres.wire.nodes import NodeOrder
 from nvres.wire.restarts import Order
 from nvres_collector.control.collector import Collector
@@ -152,6 +152,7 @@ class Server:
             state, events = handover.state, handover.events
             world.note_takeover(self.claim, state, events)
         self.core = Collector(f"c{self.claim}", world.now, standalone=False)
+        self.core.store = StoreSpec("home", "key")
         world.note_new_collector()
         if state:
             self.core.recover(state, events)
@@ -184,7 +185,9 @@ class Server:
                 self._exit()
 
     def _carry_out(self, actions):
-        world = self.world
+        world, leadership = self.world, self.leadership
+        if world.store_is_full and leadership._problem and not leadership.is_holding:
+            world.may_have_gap |= any(leadership._unpinned())
         for action in actions:
             if type(action) is SaveState:
                 self.backup = msgspec.msgpack.encode(action.state)
@@ -214,7 +217,9 @@ class Server:
                 client.disconnect()
 
     def _revive(self):
-        if self.node.acts and self.node.claim == self.claim:
+        if self.node.alive and self.node.frozen:
+            self.world.after(1, self._revive)
+        elif self.node.alive and self.node.claim == self.claim:
             Server(self.node, self.claim, self.backup)
 
 
@@ -286,7 +291,7 @@ class StandbyNode(Node):
         return Outage(seconds, "it is away", may_move=True, may_be_replaced=lacks_store)
 
     def replace_agent(self):
-        self.world.has_forgotten_claim |= self.succession.is_claiming
+        self.world.may_have_gap |= self.succession.is_claiming
         super().replace_agent()
         self._new_succession(self.succession.following)
 
@@ -315,9 +320,7 @@ class MovingWorld(World):
 
     def __init__(self, seed):
         self.store, self.servers, self.routes = {"claim-1": msgspec.json.encode(Claim(1))}, {}, {}
-        self.store_is_full = self.store_is_on_network = self.store_hangs = (
-            self.has_forgotten_claim
-        ) = False
+        self.store_is_full = self.store_is_on_network = self.store_hangs = self.may_have_gap = False
         self.lost_answers = 0
         self._taken_over, self._sent, self._claims = {}, {}, {}
         """By claim: the newest order that its collector began with, and the newest that it sent."""
@@ -396,7 +399,9 @@ class MovingWorld(World):
             self._journal([SaveEvent(state.run, event) for event in events])
 
     def _check_orders(self):
-        """An agent that dies as it claims can end a job, which then says so."""
-        for claim, known in () if self.has_forgotten_claim else self._taken_over.items():
+        """Two things may leave a gap in the log, and so end a job, which then says so: an agent
+        that dies as it claims, and a full store while some node has given no pin.
+        """
+        for claim, known in () if self.may_have_gap else self._taken_over.items():
             earlier = (sent for other, sent in self._sent.items() if other < claim)
             assert max(earlier, default=known) <= known, "an order that the successor does not know"

@@ -19,6 +19,11 @@ def test_seeded_schedules_break_no_rule():
     assert endings.count("finished") > 150
 
 
+@pytest.mark.parametrize("seed", [9129, 17727, 73074, 81581, 128444, 140257])
+def test_schedules_that_once_broke_a_rule(seed):
+    assert play(seed)
+
+
 def run_without_waiting_for_go(monkeypatch):
     honest = RankProtocol.next_action
 

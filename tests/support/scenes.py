@@ -9,7 +9,7 @@ from nvres.wire.nodes import Outcome
 from nvres.wire.operator import Frame, GetFrame
 from nvres.wire.restarts import Policy, RankStatus
 from nvres.wire.session import JobRef
-from nvres.wire.telemetry import GpuReading, Health, Pulse, Step, Timings
+from nvres.wire.telemetry import GpuReading, Health, PackedGpuReading, Pulse, Step, Timings
 from nvres.wire.views import Finding, Restart, RestartTimings
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import RankScore, Scores, SectionTime
@@ -112,7 +112,8 @@ class Scene:
                 presence = job.contact.of(member)
                 presence.peer, presence.heard, presence.pulsed = b"peer", job.now, job.now
                 presence.current = pulse
-                presence.last_gpu = self._gpu(member.initial_rank) if self.gpus else None
+                gpu = PackedGpuReading.of(self._gpu(member.initial_rank)) if self.gpus else None
+                presence.latest = Pulse(job.generation, gpu=gpu)
             self.analysis = Scores(
                 {rank: self._scored(rank, score) for rank, score in self.scores.items()},
                 notes=self.analysis.notes,

@@ -79,6 +79,11 @@ class Collector:
         """Carries on with a run from the journal. An abandoned one waits until it is heard."""
         if state.lifecycle.before_silence:
             self._set_aside(state, events)
+        elif state.has_ended and self.store:  # Its nodes may have yet to be told.
+            job = self._add(state, self._skew(state, events)).job
+            job.events.extend(events)
+            with job.decision:
+                job.state.serials.outrank(state.serials.term)
         elif not state.has_ended:
             news = "the collector was started again, and carries on from its journal"
             if moved_to:

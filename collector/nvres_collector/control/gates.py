@@ -130,7 +130,9 @@ class Gates(Part, frozen=True):
     def _is_killed(self, member: Member) -> bool:
         """KILL has been sent by now, though a process that is stuck in a driver does not exit."""
         job, launcher, grace = self.job, self.job.nodes.launcher, self.job.timeouts.grace
-        allowed = launcher.shutdown_timeout if launcher and job.phase.is_over else grace
+        node = job.nodes.by_id.get(member.node)
+        is_shutting_down = job.phase.is_over or (node is not None and node.role == "leaving")
+        allowed = launcher.shutdown_timeout if launcher and is_shutting_down else grace
         began = job.contact.of(member).ending_at
         return began is not None and job.now - began >= allowed + grace
 

@@ -80,7 +80,6 @@ class Presence(Struct, gc=False):
     acked_at: float = -math.inf
     repeated_at: float = -math.inf
     """When merged pulses that begin with its own last got an acknowledgement, and an order."""
-    last_gpu: GpuReading | None = None
     health: dict[str, Health] = field(default_factory=dict)
     health_events: int = 0
     findings: tuple[Finding, ...] | None = ()
@@ -106,7 +105,7 @@ class Presence(Struct, gc=False):
 
     @property
     def gpu(self) -> GpuReading | None:
-        return self._latest_pulse.gpu or self.last_gpu
+        return self._latest_pulse.gpu
 
     @property
     def recovering(self) -> bool:
@@ -216,10 +215,10 @@ class Contact:
 
     @property
     def reach_seconds(self) -> float:
-        """The silence after which a process is out of reach."""
+        """The silence after which a process is out of reach. A large job's collector may lag."""
         policy = self._state.members.policy
         interval = policy.timeouts.heartbeat_interval if policy else 0
-        return _MISSED_PULSES * max(interval, self.pace, 1.0)
+        return _MISSED_PULSES * max(interval, self.pace, 1.0) + self.inspection_seconds
 
     @property
     def all_are_silent(self) -> bool:

@@ -293,7 +293,7 @@ class LauncherHandler:
             return False
         started = job.nodes.incarnations
         done = self._fill(gaps)
-        if job.nodes.incarnations > started and not job.phase.launches:
+        if job.nodes.incarnations > started and job.phase.at_barrier:
             job.restarts.amend(how="replaced")
             self._protocol.announce_restart("replacing processes")
         if done:

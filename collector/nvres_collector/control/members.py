@@ -312,7 +312,7 @@ class Membership(Part, frozen=True):
             self._log.renew_orders()
 
     def renew_order(self, member: Member) -> None:
-        self.changed[member.initial_rank] = member
+        self.changed[member.incarnation] = member
         self._log.renew_orders()
 
     def exclude_hosts(self, hosts: Iterable[str]) -> None:
@@ -392,7 +392,7 @@ class Membership(Part, frozen=True):
     def _update(self, member: Member, **fields: Any) -> bool:
         if is_new := self._log.set(member, self._locate(member), fields):
             self._refile(self._by_group, [member.initial_rank])
-            self.changed[member.initial_rank] = member
+            self.changed[member.incarnation] = member
         return is_new
 
     def _note_moved(self, members: list[Member]) -> None:

@@ -148,6 +148,8 @@ class OrderSender:
 
     def _own_order(self, member: Member, common: Order) -> Order:
         job = self._job
+        if common.action == "stop" and member.discarded:
+            return replace(common, reason=member.why, discarded=True)
         if common.action == "stop":
             # One rank shows the traceback, unless a launcher will.
             if job.nodes.launcher is None and member.initial_rank == job.lifecycle.reporter:

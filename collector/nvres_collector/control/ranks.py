@@ -111,7 +111,7 @@ class RankHandler:
     def note_pulse(self, member: Member, presence: Presence, pulse: Pulse) -> bool:
         """Returns whether that leaves nothing to decide, as it does for nearly every pulse."""
         job, now, steps = self._job, self._job.clock.now, pulse.steps
-        presence.latest, presence.last_gpu = pulse, pulse.gpu or presence.gpu
+        presence.latest = pulse
         presence.note_copied(pulse.copied, now)
         if pulse.generation != job.lifecycle.generation or member.out is not None:
             return steps is None
@@ -244,6 +244,8 @@ class RankHandler:
             status.is_aborting and status.generation == lifecycle.generation
         ):
             self._on_leaving_function(member)
+        if job.state.predecessor and status.stage == "ready":
+            self._follow_later_call(status.call_began)
 
     def _on_numbering(self, member: Member, part: Numbering) -> None:
         """If it leaves ranks out, those go, and the rest are numbered again."""
@@ -372,6 +374,13 @@ class RankHandler:
             for other in job.members if job.state.predecessor else ():
                 self._drop_if_left_behind(other)
         return True
+
+    def _follow_later_call(self, began: int) -> None:
+        """A rank that has entered another call of the Wrapper has no placement to learn from."""
+        job = self._job
+        if job.phase.at_barrier and job.generation < began <= _MOST_GENERATION:
+            job.lifecycle.begin_generation(began, began)
+            job.members.drop_roster()
 
     def _adopt_placement(self, member: Member, ran: int) -> None:
         job, status = self._job, member.status

@@ -196,8 +196,7 @@ def _print_once(job: Job, finding: views.Finding) -> None:
         return
     heading = finding.kind.replace("_", " ")
     if finding.kind == "hang":
-        pulses = map(job.contact.pulse, job.members)
-        step = max((p.step for p in pulses if p and p.step is not None), default=None)
+        step = job.contact.furthest_step()
         heading += "" if step is None or " step" in finding.summary else f" at step {step}"
     # A finding that clears and comes back is no news, but each hang is.
     key = f"{finding.kind} {finding.ranks[:8]} {finding.location}"

@@ -89,10 +89,7 @@ def serve_job(
         jobs = [run.job for run in core.runs.values()]
         if not jobs:
             return clock() >= began + _UNUSED_SECONDS
-        return all(
-            job.phase.is_final and job.now >= job.lifecycle.phase_began + _LINGER_SECONDS
-            for job in jobs
-        )
+        return all(job.phase.is_final and job.seconds_in_phase >= _LINGER_SECONDS for job in jobs)
 
     kept = None if backup is None else Backup(backup)
     core.store = store

@@ -51,6 +51,8 @@ class MergedPulses(Record, frozen=True, array_like=True, tag=0):
     timings: PackedTimings | None
     timed: _Counts | None
     """The places of the ranks that sent timings. None if all did."""
+    orders: Annotated[tuple[tuple[Count, Count], ...], Meta(max_length=MOST_RANKS)] = ()
+    """Each rank's term and order, if they differ."""
 
 
 class MergedEvents(Record, frozen=True, array_like=True, tag=1):
@@ -131,7 +133,8 @@ def pack_pulses(pulses: Sequence[Pulse]) -> bytes:
 
 def _merge_pulses(packets: Sequence[Packet]) -> MergedPulses:
     pulses = [packet.body for packet in packets if isinstance(packet.body, Pulse)]
-    term, order = min((packet.term, packet.order) for packet in packets)
+    orders = tuple((packet.term, packet.order) for packet in packets)
+    term, order = min(orders)
     ranges = [pulse.steps for pulse in pulses if pulse.steps]
     first_steps = [pulse.first_step for pulse in pulses if pulse.first_step is not None]
     copied = tuple(pulse.copied for pulse in pulses)
@@ -152,6 +155,7 @@ def _merge_pulses(packets: Sequence[Packet]) -> MergedPulses:
         pulses=pack_pulses(pulses),
         timings=packed_timings.pack(list(timed.values())) if timed else None,
         timed=None if len(timed) == len(pulses) else tuple(timed),
+        orders=orders if len(set(orders)) > 1 else (),
     )
 
 
@@ -173,9 +177,10 @@ def _split_pulses(senders: Sequence[bytes], merged: MergedPulses) -> list[tuple[
         places = range(len(senders)) if merged.timed is None else merged.timed
         with suppress(ValueError):
             timings = dict(zip(places, packed_timings.unpack(merged.timings), strict=True))
+    orders = dict(enumerate(merged.orders))
     for place, sender in enumerate(senders):
         if row := pulses.of(sender):
             pulse = replace(Pulse(*astuple(row)), timings=timings.get(place))
-            packet = Packet(pulse, 0, 0, int(merged.wants_ack), merged.order, merged.term)
-            packets.append((sender, packet))
+            term, order = orders.get(place, (merged.term, merged.order))
+            packets.append((sender, Packet(pulse, 0, 0, int(merged.wants_ack), order, term)))
     return packets

@@ -129,8 +129,9 @@ def test_spares_are_let_go_when_they_are_all_that_a_new_collector_hears(world):
 
 def test_a_job_whose_policy_discards_every_rank_has_failed(world):
     pairs = policies.FilterCountGroupedByKey(lambda s: str(s.initial_rank), lambda count: count > 1)
-    Job(world, 2, 1, Compose(policies.ShiftRanks(), pairs))
+    job = Job(world, 2, 1, Compose(policies.ShiftRanks(), pairs))
     world.run(10)
+    assert all(rank.order.discarded for rank in job.ranks)
     assert (world.state.lifecycle.phase, world.state.lifecycle.outcome.ok) == ("ended", False)
 
 

@@ -49,6 +49,8 @@ class Scenario:
     """A module and its arguments. It finds the collector in NVRES_COLLECTOR."""
     slow_rank: int | None
     faults: tuple[PlannedFault, ...] = ()
+    seconds_to_finish: float = 0
+    """What it may need to end well, beyond the usual."""
 
 
 def real_job(
@@ -84,6 +86,7 @@ def simulated_job(ranks: int) -> Scenario:
         f"{ranks} simulated ranks, of which rank {slow} overheats" if slow else "a simulated rank",
         ("nvres_tui.demo.simulation", str(ranks)),
         slow,
+        seconds_to_finish=Cluster(ranks).seconds_to_finish,
     )
 
 
@@ -124,14 +127,14 @@ class ChildProcess:
                 f"({last_line or 'no message'}); `nvres doctor` checks this machine"
             )
 
-    def stop(self) -> None:
+    def stop(self, more_seconds: float = 0) -> None:
         """Ask it to finish, then end whatever is left of it and of all that it started."""
         if self._process.poll() is None:
             descendants = []
             with suppress(psutil.Error):
                 children = psutil.Process(self.pid).children(recursive=True)
                 descendants = [ProcessHandle.of(child.pid) for child in children]
-            end_processes([ProcessHandle.of(self.pid)], _SECONDS_TO_EXIT)
+            end_processes([ProcessHandle.of(self.pid)], _SECONDS_TO_EXIT + more_seconds)
             end_processes(descendants, grace=0)
             self._process.wait()
         self._output.close()
@@ -194,7 +197,7 @@ class Demo:
         environment.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         child = ChildProcess(name, command, environment)
         self._children.append(child)
-        self._cleanup.callback(child.stop)
+        self._cleanup.callback(child.stop, self.scenario.seconds_to_finish)
         return child
 
     def _check(self) -> None:

@@ -77,6 +77,8 @@ class Cluster:
     def __init__(self, size: int, healthy_step_seconds: float = 0.5) -> None:
         self.size = size
         self.straggler = size * 5 // 8 if size > 1 else None
+        self.seconds_to_finish = 5 + size / 2_500
+        """The most that a collector takes to hear all ranks' goodbyes."""
         self.generation: int | None = None
         self.step_seconds = self._healthy_step = healthy_step_seconds
         self._stages = 4 if size >= 4 * GPUS_PER_HOST else 1

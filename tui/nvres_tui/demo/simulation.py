@@ -28,7 +28,6 @@ from nvres.wire.session import JobRef
 from nvres_tui.demo.simulated_hosts import SimulatedHost
 from nvres_tui.demo.simulated_ranks import Cluster, reserve_descriptors
 
-_SECONDS_TO_FINISH = 5.0
 _SLICES = 20
 """Hosts take turns within each second. As in a real job, the ranks of one pulse together."""
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
@@ -163,7 +162,7 @@ def _main() -> None:
         gc.freeze()  # A pass over so many ranks would stop their pulses.
         job.run(until=lambda: bool(signals))
         job.finish()
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        deadline = time.monotonic() + cluster.seconds_to_finish
         job.run(until=lambda: time.monotonic() > deadline)
 
 

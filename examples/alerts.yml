@@ -1,4 +1,4 @@
-# Prometheus alert rules for `nvres collector --metrics HOST:PORT`, scraped as the job "nvres".
+# Prometheus alert rules for `nvres metrics` or `nvres collector --metrics`, scraped as the job "nvres".
 # Check changes with: promtool check rules examples/alerts.yml
 groups:
   - name: nvres
@@ -41,10 +41,19 @@ groups:
           summary: "A health check fails in {{ $labels.training_job }}"
           action: "nvres status {{ $labels.run }}"
 
+      - alert: TrainingJobUnheard
+        expr: >
+          time() - nvres_job_snapshot_timestamp_seconds > 120
+          unless on (run) nvres_job_state{state=~"finished|failed"} == 1
+        labels: {severity: page}
+        annotations:
+          summary: "Nothing is heard of {{ $labels.training_job }}, whose nodes may all be gone"
+          action: "nvres status {{ $labels.run }}"
+
       - alert: NvresCollectorDown
         expr: up{job="nvres"} == 0
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: "The collector at {{ $labels.instance }} is down, so its jobs cannot restart"
+          summary: "nvres at {{ $labels.instance }} is down; if that is a collector, its jobs cannot restart"
           action: "Start it again on the same host and port"

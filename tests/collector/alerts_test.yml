@@ -10,7 +10,21 @@ tests:
         values: 0 0 0 0 0 0 1 2 3 4
       - series: nvres_finding_cost_ratio{training_job="llama",run="llama-1",kind="slow_rank"}
         values: 0.31+0x10
+      - series: nvres_job_snapshot_timestamp_seconds{training_job="llama",run="llama-1"}
+        values: 0 60 120 120 120 120
+      - series: nvres_job_snapshot_timestamp_seconds{training_job="bert",run="bert-1"}
+        values: 0+0x5
+      - series: nvres_job_state{training_job="bert",run="bert-1",state="finished"}
+        values: 1+0x5
     alert_rule_test:
+      - {eval_time: 3m, alertname: TrainingJobUnheard, exp_alerts: []}
+      - eval_time: 5m
+        alertname: TrainingJobUnheard
+        exp_alerts:
+          - exp_labels: {severity: page, training_job: llama, run: llama-1}
+            exp_annotations:
+              summary: Nothing is heard of llama, whose nodes may all be gone
+              action: nvres status llama-1
       - {eval_time: 2m, alertname: TrainingJobHung, exp_alerts: []}
       - eval_time: 5m
         alertname: TrainingJobHung

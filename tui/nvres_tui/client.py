@@ -69,11 +69,16 @@ class Client:
         while True:
             try:
                 answer = codec.decode_answer(self._exchange(frame, timeout, connect_timeout))
-            except (Unreachable, WrongKey):
+            except (Unreachable, WrongKey) as error:
                 self.close()
-                if not self._follow():
-                    raise
-                continue
+                if self._follow():
+                    continue
+                if self._store and isinstance(error, Unreachable):
+                    raise type(error)(
+                        f"the collector at {self.address} does not answer; if any node of the job "
+                        "lives, it will start another"
+                    ) from None
+                raise
             except BaseException:
                 self.close()  # Or the late answer would pass for the next one.
                 raise

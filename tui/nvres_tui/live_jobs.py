@@ -70,6 +70,7 @@ def survey(job: str | None = None) -> Survey:
     if addresses:
         _ask_all(addresses, found)
     if address and found.problems and (moved := discovery.moved_from(address)):
+        found.problems.clear()
         _ask_all({moved}, found)
     by_run = {live.summary.run: live for live in found.jobs}
     found.jobs = [

@@ -555,6 +555,8 @@ class Nodes(Part, frozen=True):
         return node
 
     def activate(self, spare: Node, place: int | None = None) -> None:
+        if place is None and spare.launcher:
+            place = spare.launcher.node_rank
         self._update(spare, role="active", place=spare.place if place is None else place)
         self._change(excluded=max(0, self.excluded - 1))
 

@@ -116,7 +116,7 @@ def _without_ranks(job: Job) -> JobStatus:
         world_size=job.members.active_world_size,
         ranks=(),
         hang=job.hang,
-        restarts=tuple(job.restarts.history),
+        restarts=_restarts(job),
         restart_count=job.restarts.count,
         events=tuple(job.events),
         open_findings=state.timeline.open_findings,
@@ -149,6 +149,20 @@ def conclude(job: Job, conclusions: Conclusions) -> None:
     job.step_seconds = conclusions.step_seconds
     _record_findings(job, conclusions)
     _tell_rank_0(job)
+
+
+def _restarts(job: Job) -> tuple[views.Restart, ...]:
+    """While its only known cause is an echo, the restart under way names no rank."""
+    history, recovery = job.restarts.history, job.restarts.recovery
+    if recovery and recovery.begun and recovery.secondary and not job.phase.is_over:
+        detail = "a collective failed"
+        if silent := next(
+            (n for n in job.nodes.with_role("active") if not job.contact.reaches(n)), None
+        ):
+            timeout = job.nodes.settings.node_timeout
+            detail += f"; {silent.host} is silent, and counts as lost after {timeout:g} s"
+        history[-1] = replace(history[-1], ranks=(), hosts=(), detail=detail, finding=None)
+    return tuple(history)
 
 
 def _verdict(job: Job) -> views.Finding | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
 
+from nvres.log import log
 from nvres.wire import discovery, shared_stores
 from nvres.wire.address import Address
 from nvres.wire.background import BackgroundCall
@@ -19,7 +20,7 @@ from nvres.wire.shared_stores import EtcdStore, FolderStore, open_store
 _STORE_SECONDS = 10.0
 _RECENT_SECONDS = 600.0
 """A job whose last heartbeat is older is not waited for. This allows for clocks that are off."""
-_SECONDS_TO_MOVE = 8.0
+_SECONDS_TO_MOVE = 7.0
 _HEARTBEATS_TO_SEE = 2
 _ADDRESS = "address"
 
@@ -77,8 +78,10 @@ def find_running_job(meeting: str) -> bytes | None:
         store = FolderStore(_pointer(meeting).readlink().name)
         return store.get(_ADDRESS) if _is_running(store) else None
 
+    if not (call := BackgroundCall(find, "home")).wait(4 * HEARTBEAT_SECONDS):
+        log.warning("waiting a few seconds to see whether the last job at this endpoint goes on")
     with suppress(OSError, NvresError):
-        return BackgroundCall(find, "home").result(_SECONDS_TO_MOVE + _STORE_SECONDS)
+        return call.result(_SECONDS_TO_MOVE + _STORE_SECONDS)
     return None
 
 

@@ -135,6 +135,7 @@ def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
             shutdown_timeout=options.shutdown_timeout,
             first_rank=joined.rank if joined else None,
             first_size=joined.size if joined else None,
+            node_rank=config.rdzv_configs["rank"] if config.rdzv_backend == "static" else None,
         ),
     )
 

@@ -44,6 +44,8 @@ class Launcher(Record, frozen=True):
     first_rank: Rank | None = None
     """This node's place in the first rendezvous; None if it came late."""
     first_size: Size | None = None
+    node_rank: Rank | None = None
+    """Its --node-rank in a static rendezvous, which it has even if it comes late."""
 
 
 class NodeHello(Greeting, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from nvres.inprocess import Compose
 from nvres.inprocess.rank_assignment import MaxActiveWorldSize, ShiftRanks
+from nvres_collector.control import reporting
 from tests.simulation.job import Job
 from tests.simulation.moving import MovingWorld
 from tests.simulation.moving_schedules import pause_host
@@ -30,3 +31,14 @@ def test_a_successor_does_not_say_that_ranks_which_it_never_heard_took_no_step()
     [restart] = job.world.state.restarts.history
     assert restart.ranks == (0, 1) and restart.detail.startswith("unresponsive, with no progress")
     assert job.is_stepping(1)
+
+
+def test_a_rank_that_only_lost_its_peer_is_not_shown_as_the_cause_while_the_job_waits():
+    job = running_job()
+    job.nodes[0].die()
+    job.nodes[1].ranks[max(job.nodes[1].ranks)].raise_(secondary=True)
+    job.world.run(9)
+    [run] = job.world.leader.core.runs.values()
+    [restart] = reporting.status(run.job).restarts
+    assert (restart.state, restart.ranks) == ("restarting", ())
+    assert "host0 is silent" in restart.detail

@@ -64,11 +64,15 @@ def test_a_static_job_waits_for_a_node_to_return(nvres_run, tmp_path):
     stepped([first, second], 0, 2)
     assert [run.said("pid")[0]["rank"] for run in (first, second)] == [0, 1]
     second.signal(signal.SIGKILL)
-    returned = nvres_run(PLAIN, *flags, "--node-rank=1")
-    stepped([first, returned], 1, 2)
-    (tmp_path / "finish").touch()
-    assert [first.wait(), returned.wait()] == [0, 0]
+    second = nvres_run(PLAIN, *flags, "--node-rank=1")
+    stepped([first, second], 1, 2)
     assert "nvres-run was killed" in first.output
+    first.signal(signal.SIGKILL)
+    first = nvres_run(PLAIN, *flags, "--node-rank=0")
+    stepped([first, second], 2, 2)
+    assert [run.said("pid")[-1]["rank"] for run in (first, second)] == [0, 1]
+    (tmp_path / "finish").touch()
+    assert [first.wait(), second.wait()] == [0, 0]
 
 
 def test_the_job_outlives_its_first_launcher(node, tmp_path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nvres.wire.address import Address
-from nvres.wire.errors import NvresError
+from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import GetSnapshot, SnapshotAnswer
 from nvres.wire.views import ENDED_STATES
@@ -40,17 +40,26 @@ def metrics(job: str | None, bind: str) -> None:
     with closing(Metrics(Address.parse(bind, "--bind"), flag="--bind")) as server:
         click.echo(f"Metrics are at http://{server.address}/metrics")
         followed: dict[str, _FollowedJob] = {}
-        survey_at, told = 0.0, set[str]()
+        survey_at, has_told = 0.0, False
         while True:
             if time.monotonic() >= survey_at:
                 found, survey_at = live_jobs.survey(job), time.monotonic() + _SURVEY_SECONDS
                 for live in found.jobs:
                     followed.setdefault(live.summary.run, _FollowedJob(live))
-                for problem in set(map(str, () if followed else found.problems)) - told:
-                    told.add(problem)
-                    print_note(problem)
+                if not (followed or has_told):
+                    has_told = True
+                    _say_why_none(found, job)
             followed = {run: each for run, each in followed.items() if each.publish_to(server)}
             time.sleep(_POLL_SECONDS)
+
+
+def _say_why_none(found: live_jobs.Survey, job: str | None) -> None:
+    try:
+        live_jobs.candidates(found, job)
+    except UsageError:
+        raise
+    except NvresError as error:
+        print_note(f"waiting for a job, since {error}")
 
 
 class _FollowedJob:

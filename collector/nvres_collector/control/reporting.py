@@ -156,9 +156,7 @@ def _restarts(job: Job) -> tuple[views.Restart, ...]:
     history, recovery = job.restarts.history, job.restarts.recovery
     if recovery and recovery.begun and recovery.secondary and not job.phase.is_over:
         detail = "a collective failed"
-        if silent := next(
-            (n for n in job.nodes.with_role("active") if not job.contact.reaches(n)), None
-        ):
+        if silent := next(filterfalse(job.contact.reaches, job.nodes.with_role("active")), None):
             timeout = job.nodes.settings.node_timeout
             detail += f"; {silent.host} is silent, and counts as lost after {timeout:g} s"
         history[-1] = replace(history[-1], ranks=(), hosts=(), detail=detail, finding=None)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import filterfalse
 
 from msgspec.structs import replace
 

@@ -14,7 +14,7 @@ class GpuJob(Job):
         """Ranks that took in garbage, by the one exception to the rule."""
         self._first_call_ended, self._ended = None, set()
         super().__init__(world, *shape, **options)
-        world.on_save = self._check_who_is_ended
+        world.on_save, world.measures_silences = self._check_who_is_ended, True
 
     @property
     def cut_generations(self):

@@ -1,5 +1,6 @@
 """A simulated clock and network round the real collector core."""
 
+import functools
 import heapq
 import itertools
 import random
@@ -17,7 +18,8 @@ from nvres_collector.control.status import Conclusions
 from nvres_collector.monitor import Monitor
 
 TICK_SECONDS = 1.0
-_states = msgspec.msgpack.Decoder(JobState)
+_decode_state = functools.lru_cache(4)(msgspec.msgpack.Decoder(JobState).decode)
+"""For states that are only looked at."""
 
 
 class PlantedError(Exception):
@@ -38,7 +40,7 @@ class World:
         """The journal. For each run: its entries, and the live state that they should give."""
         self.collector = None
         self.errors, self.is_guarded = 0, False
-        self.crash_at_next_decision = False
+        self.crash_at_next_decision = self.measures_silences = False
         self.on_save = lambda state: None
         self.clients, self.peers = [], {}
         self._heard, self._longest_silences, self._listens_since = {}, {}, self.now
@@ -81,16 +83,16 @@ class World:
     def state(self):
         """The first run's, as journalled."""
         saved = next(iter(self.states.values()), None)
-        return saved and _states.decode(saved[1])
+        return saved and _decode_state(saved[1])
 
     @property
     def latest_state(self):
-        return _states.decode(list(self.states.values())[-1][1])
+        return _decode_state(list(self.states.values())[-1][1])
 
     def replay(self):
         """Each run's state, from the changes in its journal."""
         states = [JobState.restore(entries) for entries, _ in self.states.values()]
-        live = [_states.decode(state) for _, state in self.states.values()]
+        live = [_decode_state(state) for _, state in self.states.values()]
         assert states == live, "the journal's changes do not give the live state"
         return states
 
@@ -105,7 +107,7 @@ class World:
         return self.collector is not None
 
     def note_heard(self, client):
-        if isinstance(client, Client):
+        if self.measures_silences and isinstance(client, Client):
             self._longest_silences[client] = self.longest_silence(client)
             self._heard[client] = self.now
 

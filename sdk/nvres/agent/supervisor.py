@@ -175,14 +175,19 @@ class RankSupervisor(Supervisor):
     def __init__(self, now: float) -> None:
         super().__init__()
         self._needed_at = now
+        self._exits: dict[int, Exited] = {}
 
     def handle(self, event: Event, now: float) -> None:
         if isinstance(event, Exited):
+            self._exits[event.incarnation] = event
             self._report_exit(event)
         elif isinstance(event, NodeOrder):
-            self.order = event
+            listed, self.order = {watch.incarnation for watch in self.order.watch}, event
             for watch in event.watch:
-                if watch.incarnation not in self._gone:
+                if watch.incarnation in self._exits.keys() - listed:
+                    # A new collector may have heard of the exit before it knew the process.
+                    self._actions.append(self._exits[watch.incarnation])
+                elif watch.incarnation not in self._gone:
                     self.processes[watch.incarnation] = watch
                     if watch.end:
                         termination = Termination(now + event.grace)

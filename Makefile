@@ -32,7 +32,7 @@ test-stand-in: $(READY)
 
 # Needs root: network namespaces, nftables, and a private Slurm and etcd.
 test-cluster: $(READY)
-	$(BIN)/pytest --numprocesses 3 tests/cluster
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup tests/cluster
 
 # Each kind of fault in a real job, one at a time since they are timed.
 test-incidents: $(READY)

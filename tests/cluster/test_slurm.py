@@ -52,6 +52,10 @@ idle()
 """
 
 
+# Each private Slurm numbers its jobs from 1, and a job's port follows from its number.
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
 @pytest.fixture(scope="module")
 def slurm():
     cluster = Slurm()

@@ -59,6 +59,10 @@ class Job:
     def began(self, process, rank, size, store=None):
         """Returns the process group that it has joined."""
         generation = process.generation
+        # Only the journal knew of a generation that its few ranks have left without a step.
+        is_forgotten = (old := self.groups.get(generation)) and not self.has_journal
+        if is_forgotten and not any(r.in_function or r.steps for r in old.ranks.values()):
+            self.groups[generation] = old if old.size == size else ProcessGroup(size)
         group = self.groups.setdefault(generation, ProcessGroup(size))
         runners = self.runners[generation] = group.ranks
         assert runners.setdefault(rank, process) is process, f"two ranks {rank} in {generation}"

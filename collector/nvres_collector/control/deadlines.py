@@ -128,6 +128,10 @@ class Deadlines:
         job, gates, timeouts = self._job, self._protocol.gates, self._job.timeouts
         presence, since, began = job.contact.of(member), job.clock.since, job.lifecycle.phase_began
         if member.status.stage == "outside":
+            # With the journal lost, one that has only said hello may well be in the function.
+            is_unknown = job.state.predecessor and not presence.status_is_current
+            if is_unknown and job.restarts.under_way and not job.contact.reaches(member):
+                return self._why_silent_too_long(member)
             is_late = since(max(began, member.started)) >= timeouts.barrier
             return "did not reach the Wrapper within barrier_timeout" if is_late else None
         if presence.saving and job.contact.reaches_node_of(member):

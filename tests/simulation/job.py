@@ -128,7 +128,7 @@ class Job:
         states = self.world.replay()
         assert len(states) == 1 or not self.world.node_type, "the run did not stay one run"
         told = {event.text.partition("check ")[2].split(" ")[0] for _, event in self.world.events}
-        for rank in self.ranks:
+        for rank in () if self.world.may_have_gap else self.ranks:
             acked = rank.outbox.wrap(rank.status).acked
             lost = [name for number, name in rank.alarms if number <= acked and name not in told]
             assert not lost, f"acknowledged, but not in the journal: {lost}"

@@ -320,7 +320,7 @@ class MovingWorld(World):
 
     def __init__(self, seed):
         self.store, self.servers, self.routes = {"claim-1": msgspec.json.encode(Claim(1))}, {}, {}
-        self.store_is_full = self.store_is_on_network = self.store_hangs = self.may_have_gap = False
+        self.store_is_full = self.store_is_on_network = self.store_hangs = False
         self.lost_answers = 0
         self._taken_over, self._sent, self._claims = {}, {}, {}
         """By claim: the newest order that its collector began with, and the newest that it sent."""

@@ -230,7 +230,7 @@ def _judge(job, state):
     if "disagree on their numbers" in summary and not job.has_journal:
         # Only the journal knew it, if the job had shrunk and its ranks were between two runs.
         return "stopped: its numbering went with the journal"
-    if "has a gap" in summary and getattr(job.world, "may_have_gap", False):
+    if "has a gap" in summary and job.world.may_have_gap:
         return "stopped: the log had a gap"
     if "killed by" in summary and not state.restarts.recovery and job.returned:
         return "killed on its way out"

@@ -29,6 +29,8 @@ class PlantedError(Exception):
 class World:
     node_type = None
     """That of nodes with a launcher, if it is not the usual one."""
+    may_have_gap = False
+    """A successor may lack some of what was decided."""
 
     def __init__(self, seed, monitored=False):
         """`monitored` runs analysis and views too, in step with the core."""

@@ -15,7 +15,6 @@ import msgspec
 from nvres.wire import fault_cost, text
 from nvres.wire.text import counted, finding_details, fold_stack, name_ranks, what_was_lost
 from nvres.wire.views import ENDED_STATES, FaultCostView, Finding, RankView, Restart, Snapshot
-from nvres_collector.views.selection import worst_first
 
 UNKNOWN = "-"
 
@@ -77,6 +76,8 @@ def snapshot_lines(snapshot: Snapshot, is_live: bool, ranks_left_out: int = 0) -
     found = [line for finding in snapshot.findings for line in finding_lines(finding)]
     lines += ["", *findings_section(found, snapshot.scored, snapshot.notes)]
     if snapshot.ranks:
+        from nvres_collector.views.selection import worst_first  # It loads NumPy.
+
         rows = [_rank_row(view) for view in worst_first(snapshot.ranks)[:MOST_RANKS]]
         lines += ["", *table(_RANK_COLUMNS.split(), rows)]
     if (count := len(snapshot.ranks) + ranks_left_out) > MOST_RANKS:

@@ -120,7 +120,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"numpy", "textual", "torch", "prometheus_client"}
-    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 14
+    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 15
 
 
 def test_a_restart_that_will_never_come_is_not_waited_for():
@@ -142,6 +142,6 @@ def test_a_misspelt_command_or_flag_gets_a_suggestion(nvres):
     assert nvres("status", "--jsno").failed_with(2, "--json'? See")
 
 
-@pytest.mark.parametrize("ranks", ["0", "20000"])
+@pytest.mark.parametrize("ranks", ["0", "200000"])
 def test_the_simulation_has_one_range(nvres, ranks):
-    assert nvres("demo", "--simulate", ranks).failed_with(2, "from 1 to 16384")
+    assert nvres("demo", "--simulate", ranks).failed_with(2, "from 1 to 131072")

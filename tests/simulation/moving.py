@@ -153,7 +153,8 @@ class Server:
             world.note_takeover(self.claim, state, events)
         self.core = Collector(f"c{self.claim}", world.now, standalone=False)
         self.core.store = StoreSpec("home", "key")
-        world.note_new_collector()
+        if self is world.leader:
+            world.note_new_collector()
         if state:
             self.core.recover(state, events)
         self.leadership = Leadership(self.core, "key", self.claim, self._store, self.node.call)

@@ -23,6 +23,7 @@ _COLLECTIVE_PATHS = (
     "/nvres/torch_private/training_calls.py",
     "/nvres/training/peers.py",
     "/nvres/training/memory/backups.py",
+    "/nvres/training/snapshots/exchange.py",
 )
 """A thread that stands still in one of these files is waiting for other ranks."""
 _THREAD_WAIT_PATHS = ("/threading.py", "/nvres/wire/background.py", "/torch/_ops.py")

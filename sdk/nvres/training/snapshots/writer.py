@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from nvres.training.snapshots.agents import Agents
 from nvres.training.snapshots.contents import Contents, Outline
 from nvres.training.snapshots.copying import Digests, Snapshot
 from nvres.training.snapshots.costs import CostClock, CostReporter
+from nvres.training.snapshots.exchange import Exchange
 from nvres.training.snapshots.schedule import NONE, PARTS, Plan, Row, Schedule, Start, Trouble
 from nvres.training.state.gradients import MAX_STEPS_PUT_OFF, Gradients
 from nvres.wire import snapshots as wire
@@ -29,7 +29,6 @@ from nvres.wire.flight_recorder import OWN_GROUP
 from nvres.wire.snapshots import Header, Label
 
 _PEER_SECONDS, _MOST_PEER_SECONDS = 2.0, 30.0
-_POLL = timedelta(milliseconds=50)
 
 
 class SnapshotWriter:
@@ -63,7 +62,7 @@ class SnapshotWriter:
         self._step, self._clock = step, CostClock()
         self._round_at, self._step_began = step, time.monotonic()
         self._hook: Any = None
-        self._exchange: _Exchange | None = None
+        self._exchange: Exchange | None = None
         self._outline: Outline | None = None
         self._digests: tuple[int, ...] = (0,) * PARTS
         self._last: Snapshot | None = None
@@ -149,7 +148,7 @@ class SnapshotWriter:
                 self._guarded(self._last.wait)
             if self._outline is None:
                 self._guarded(partial(self._measure, contents))
-            self._exchange = _Exchange(self._row(step), self._group)
+            self._exchange = Exchange(self._row(step), self._group)
         was_late, self._round_at = self._exchange.is_late, step
         if (rows := self._exchange.rows(patience)) is None:
             return False
@@ -176,7 +175,7 @@ class SnapshotWriter:
         is_due = self._step + 1 >= self.schedule.due and self._exchange is None
         if is_due and self._outline and (last is None or last.is_done):
             with self._clock.costing():
-                self._exchange = _Exchange(self._row(self._step + 1), self._group)
+                self._exchange = Exchange(self._row(self._step + 1), self._group)
 
     def _wait_for_copy(self, snapshot: Snapshot) -> None:
         """The GPU has work queued, so the wait costs only the time for which that idles."""
@@ -284,28 +283,3 @@ class SnapshotWriter:
             with suppress(OSError), self._clock.paused():
                 self._pool.hold()
                 self._pool.ask(wire.Forget(writer.training, writer.generation, tuple(inherited)))
-
-
-class _Exchange:
-    """All ranks' rows. Ranks that are out of step, as under DDP's `join`, must not be held up."""
-
-    def __init__(self, row: Row, group: Any) -> None:
-        self.is_late = False
-        size, rank = (group.size(), group.rank()) if group else (1, 0)
-        self._table = torch.zeros(size, len(row), dtype=torch.int64, device="cpu")
-        self._table.numpy()[rank] = row
-        self._work = group and group.allreduce([self._table])
-
-    def rows(self, patience: float) -> list[Row] | None:
-        """None if some rank has not sent its own, or is gone."""
-        deadline = time.monotonic() + (0 if self.is_late else patience)
-        while self._work:
-            has_ended = self._work.is_completed()
-            with suppress(RuntimeError):  # Raised when the time is up, and for a lost peer.
-                if has_ended or time.monotonic() < deadline:
-                    self._work.wait(_POLL)
-                    break
-            if has_ended or time.monotonic() >= deadline:
-                self.is_late = True
-                return None
-        return [Row(*row) for row in self._table.tolist()]

@@ -19,7 +19,9 @@ def test_seeded_schedules_break_no_rule():
     assert endings.count("finished") > 150
 
 
-@pytest.mark.parametrize("seed", [9129, 17727, 73074, 81581, 128444, 140257, 202676, 218571])
+@pytest.mark.parametrize(
+    "seed", [9129, 17727, 73074, 81581, 128444, 140257, 202676, 218571, 403579]
+)
 def test_schedules_that_once_broke_a_rule(seed):
     assert play(seed)
 

@@ -93,7 +93,11 @@ class Gates(Part, frozen=True):
                 return True
         elif presence.status_is_current or member.pid is None or has_finished:
             return False
-        if self.job.contact.reaches(member):
+        # With the journal lost it may be in the function, so the barrier must give it up first.
+        is_awaited = (
+            member.out is None and self.job.state.predecessor and self.job.restarts.under_way
+        )
+        if is_awaited or self.job.contact.reaches(member):
             return True
         return not (self._is_killed(member) or self._is_cut_off(member))
 

@@ -9,7 +9,6 @@ Until all have, it sends no order and its deadlines stand still. Only a store th
 deleted, and has long shown no claim, lets it go on without a silent node's promise.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -45,7 +44,7 @@ _STORE_SECONDS = 1.0
 _BYTES_PER_SECOND = 1e6
 _SILENT_PULSES = 2.5
 _SECONDS_BEFORE_WARNING = 5.0
-_SECONDS_TO_CLAIM = 10.0
+_LOOKS_FOR_CLAIMS = 20
 _MOST_BUSY_SECONDS = 20.0
 
 
@@ -53,6 +52,10 @@ class _Published(NamedTuple):
     is_current: bool
     problem: str = ""
     """Why nothing was written, although the store could be read."""
+
+
+def _is_binding(action: Action) -> bool:
+    return type(action) is Send and isinstance(action.message, _BINDING)
 
 
 def _given_up(job: Job | None) -> tuple[str, ...]:
@@ -72,8 +75,8 @@ class Leadership:
         """Why the log is behind the decisions."""
         self._failed_at = self._now = self._beat_at = 0.0
         self._began: float | None = None
-        self._unclaimed_since = math.inf
-        """Since when the store has taken no heartbeat, but has been readable."""
+        self._unclaimed_looks = 0
+        """How often in a row the store has taken no heartbeat, and has shown no claim either."""
         self._pin_version = 0
         self._warning = ""
         self._commit: Call[bool] | None = None
@@ -93,7 +96,7 @@ class Leadership:
         """Then nothing is sent or journalled, and control must not be ticked."""
         if self.is_superseded or self._problem is None:
             return self.is_superseded
-        return self._now < self._unclaimed_since + _SECONDS_TO_CLAIM and any(self._unpinned())
+        return self._unclaimed_looks < _LOOKS_FOR_CLAIMS and any(self._unpinned())
 
     def release(self, actions: list[Action]) -> list[Action]:
         """Those of control's actions that may be carried out."""
@@ -101,6 +104,8 @@ class Leadership:
             self._log_decisions(actions)
         else:
             self._unlogged += self._own_events(actions)
+            if not self.is_holding and any(map(_is_binding, actions)) and any(self._unpinned()):
+                self._write(None)  # It can still look for a claim.
         if self.is_superseded:
             return []
         if self.is_holding:
@@ -158,7 +163,7 @@ class Leadership:
             if type(action) is SaveState and action.state.ref.key == self._job_key:
                 saves.append(action)
             elif type(action) is Send:
-                is_binding = is_binding or isinstance(action.message, _BINDING)
+                is_binding = is_binding or _is_binding(action)
             elif type(action) is SaveSnapshot and self._is_own(action.snapshot.run):
                 self._ledger = action.ledger
         if saves or is_binding:
@@ -194,7 +199,12 @@ class Leadership:
 
     def _write_then_check(self, batch: Batch) -> bool:
         self._log.write(batch)
-        return Claim.newest_number(self._store) == self._claim
+        try:
+            return Claim.newest_number(self._store) == self._claim
+        except StoreGone:
+            if self._unclaimed_looks < _LOOKS_FOR_CLAIMS or batch.values:
+                raise
+            return True
 
     # The heartbeat
 
@@ -234,7 +244,7 @@ class Leadership:
             return _Published(True, str(error))
 
     def _end_beat(self, heartbeat: Heartbeat, call: Call[_Published]) -> None:
-        self._beat, unclaimed_since = None, min(self._unclaimed_since, self._now)
+        self._beat, looks = None, self._unclaimed_looks + 1
         try:
             is_current, problem = call.result()
         except StoreError as error:
@@ -243,9 +253,9 @@ class Leadership:
         self.is_superseded |= not is_current
         if problem:
             self._fail(problem)
-            self._unclaimed_since = unclaimed_since
+            self._unclaimed_looks = looks
             return
-        self._published = heartbeat
+        self._published, self._unclaimed_looks = heartbeat, 0
         if self._problem and is_current and (not self._commit or self._commit.is_done):
             job = self._job
             if self._write(SaveState(job.state) if job else None):
@@ -256,7 +266,7 @@ class Leadership:
     def _fail(self, problem: str) -> None:
         if self._problem is None:
             self._pin_version, self._failed_at = self._pin_version + 1, self._now
-        self._problem, self._unclaimed_since = problem, math.inf
+        self._problem, self._unclaimed_looks = problem, 0
 
     def _pin(self) -> Pin:
         job, is_on = self._job, self._problem is not None

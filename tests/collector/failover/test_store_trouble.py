@@ -22,9 +22,12 @@ def trains_in(job, generation, seconds=40):
     return max(job.runners) == generation and job.is_stepping(generation)
 
 
-def test_a_node_that_is_lost_as_the_store_fills_up_is_replaced(job):
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_node_that_is_lost_as_the_store_fills_up_or_is_deleted_is_replaced(job, is_deleted):
     job.nodes[1].die()
     job.world.store_is_full = True
+    if is_deleted:
+        job.world.store.clear()
     assert trains_in(job, 1)
 
 

@@ -104,7 +104,9 @@ class Deadlines:
         absent = {m.initial_rank for m in awaited if not self._is_expected(m)}
         hang = recovery.record if recovery and recovery.record.cause == "hang" else None
         hung = set(hang.ranks if hang else ())
-        may_be_late = awaited and recovery and job.seconds_in_phase >= job.timeouts.grace
+        # This decodes every rank's pulse, so it is left out while they only take new numbers.
+        is_aborting = recovery and not all(m.is_ready(job.generation) for m in awaited)
+        may_be_late = is_aborting and job.seconds_in_phase >= job.timeouts.grace
         before = JobProgress.before_restart(job, members.live() if may_be_late else ())
         hung_gpus = before.hung_gpus(hung)
         for member in (member for member in awaited if member.initial_rank not in absent):

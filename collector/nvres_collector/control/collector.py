@@ -19,7 +19,8 @@ from nvres.wire.views import Event
 from nvres_collector.control import reporting
 from nvres_collector.control.hosts import HostRanks
 from nvres_collector.control.job import Job
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 from nvres_collector.control.run import Run, sender_of
 from nvres_collector.control.state import Action, Epoch, JobState, Send
 from nvres_collector.control.status import Conclusions, RunForgotten

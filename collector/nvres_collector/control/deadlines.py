@@ -8,7 +8,8 @@ from nvres_collector.control import inquiry
 from nvres_collector.control.hangs import JobProgress, RankProgress, may_hang
 from nvres_collector.control.job import Job
 from nvres_collector.control.launchers import LauncherHandler
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 from nvres_collector.control.phases import Deadline
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble

@@ -9,7 +9,8 @@ from msgspec import field
 from nvres.wire.restarts import GateClosed
 from nvres_collector.control.changes import Part
 from nvres_collector.control.job import Job
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 
 _USUAL_SECONDS = 0.5
 """A gate that is open for longer is most likely held by a save."""

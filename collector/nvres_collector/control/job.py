@@ -16,7 +16,8 @@ from nvres.wire.restarts import GateClosed, Goodbye, Timeouts
 from nvres.wire.telemetry import GpuReading, Health, Pulse
 from nvres.wire.views import Event, EventKind, Finding
 from nvres_collector.control.changes import ChangeLog, Decision
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 from nvres_collector.control.phases import PHASES, Phase, PhaseEvent
 from nvres_collector.control.state import Action, JobState, SaveEvent, Send
 from nvres_collector.control.status import Hang

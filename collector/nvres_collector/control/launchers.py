@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer, Worker
 from nvres.wire.restarts import StoreAddress
 from nvres_collector.control import inquiry
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.restarts import Recovery, Trouble
@@ -54,7 +55,7 @@ class LauncherHandler:
     def exclude(self, members: list[Member], hosts: Sequence[str], why: str) -> None:
         nodes, left_out = self._job.nodes, set(hosts)
         for member in members:
-            nodes.bar(member)
+            nodes.bar(member.node, member.worker)
         for node in nodes:
             if node.launcher and (node.host in left_out or not node.slots):
                 nodes.note_exclusion(node)
@@ -261,7 +262,7 @@ class LauncherHandler:
             if job.contact.spare_nodes() or nodes.has_enough(without=1):
                 self._retire(node, why)
             elif job.members.may_shrink:
-                nodes.bar(member)
+                nodes.bar(member.node, member.worker)
                 trouble = Trouble("unhealthy", "its GPU is bad", [member])
                 self._protocol.lose(member, trouble, end=True)
             else:

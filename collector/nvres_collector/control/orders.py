@@ -11,7 +11,8 @@ from nvres.wire.nodes import NodeOrder, Watch
 from nvres.wire.restarts import Order, Roster
 from nvres.wire.session import Notice
 from nvres_collector.control.launchers import LauncherHandler
-from nvres_collector.control.members import Member, Node, Role
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node, Role
 from nvres_collector.control.protocol import RestartProtocol
 
 _Receiver = TypeVar("_Receiver", Member, Node)

@@ -15,7 +15,8 @@ from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.hosts import HostHandler, HostRanks
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
-from nvres_collector.control.members import Member, Node
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
 from nvres_collector.control.operators import OperatorHandler
 from nvres_collector.control.orders import OrderSender
 from nvres_collector.control.protocol import RestartProtocol

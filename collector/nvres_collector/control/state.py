@@ -15,7 +15,8 @@ from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef, Notice
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.changes import Change, ChangeLog, Part, replay
-from nvres_collector.control.members import Membership, Nodes
+from nvres_collector.control.members import Membership
+from nvres_collector.control.nodes import Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
 from nvres_collector.control.restarts import Budget, LostSteps, Restarts
 from nvres_collector.control.status import Observation, OpenFindings

@@ -20,7 +20,7 @@ def test_seeded_schedules_break_no_rule():
 
 
 @pytest.mark.parametrize(
-    "seed", [9129, 17727, 73074, 81581, 128444, 140257, 202676, 218571, 403579, 456983]
+    "seed", [9129, 17727, 73074, 81581, 128444, 140257, 202676, 218571, 403579, 456983, 675443]
 )
 def test_schedules_that_once_broke_a_rule(seed):
     assert play(seed)

@@ -398,7 +398,9 @@ class RestartProtocol:
             return members.missing() <= 0 or job.phase.is_over or has_waited
         if job.phase.launches or members.count("present"):
             return False
-        return not (job.phase.at_barrier and any(member.out == "lost" for member in members))
+        # A lost worker is yet to be replaced, unless it has no number to pass on.
+        lost = (m for m in members if m.out == "lost" and m.rank is not None)
+        return not (job.phase.at_barrier and any(lost))
 
     def end(self) -> None:
         self.settle_cause()

@@ -122,6 +122,7 @@ def test_a_rank_that_has_given_its_memory_up_leaves_no_snapshot_to_count_on():
     assert schedule.complete == Label(0, 1)
     schedule.decide([*rows(1, 3, taken=2), *rows(1, 3, trouble=Trouble.EMPTIED)])
     assert schedule.complete is None
+    assert schedule.why == "memory ran short, so the snapshots of rank 1 were given up"
 
 
 @pytest.mark.parametrize("trouble", [Trouble.ERROR, Trouble.NO_MEMORY, Trouble.NO_AGENT])

@@ -172,6 +172,7 @@ class BufferPool:
             spare = cgroups.spare_memory()
             if spare < 0 or any(each.is_discarded for each in self._buffers):
                 self.empty()
+                waited = _SECONDS_BETWEEN_HOLDS  # The agent is to measure the room at this peak.
             if (waited := waited + pause) >= _SECONDS_BETWEEN_HOLDS:
                 waited = 0
                 with self._asking:

@@ -202,7 +202,7 @@ class Schedule:
         return frozenset(filter(None, (self.complete, self.copied, self._sending)))
 
     def _note_taken(self, rows: Sequence[Row]) -> None:
-        if any(row.trouble == Trouble.EMPTIED for row in rows):
+        if emptied := [rank for rank, row in enumerate(rows) if row.trouble == Trouble.EMPTIED]:
             self.complete = self.copied = self._sending = None
         # A rank that has ceased to be like the others can't do with what they stored for it.
         is_alike = all(
@@ -216,7 +216,11 @@ class Schedule:
             self.is_keeping_up = True
         elif self._last.takes:
             self.is_keeping_up = False
-            self.why = "the ranks did not all take a snapshot at the same step"
+            self.why = (
+                f"memory ran short, so the snapshots of {name_ranks(emptied)} were given up"
+                if emptied
+                else "the ranks did not all take a snapshot at the same step"
+            )
 
     def _note_sent(self, rows: Sequence[Row]) -> None:
         if (label := self._sending) and not any(row.is_sending for row in rows):

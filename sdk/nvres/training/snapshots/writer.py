@@ -242,6 +242,7 @@ class SnapshotWriter:
         trouble, self._trouble = self._trouble, Trouble.NONE
         if pool.was_emptied:
             trouble, pool.was_emptied = Trouble.EMPTIED, False
+            pool.hold()  # The last answer may be from before the shortage.
         trouble = trouble or (Trouble.NONE if pool.answer else Trouble.NO_AGENT)
         trouble = trouble or (Trouble.NON_FINITE if last and last.is_non_finite else Trouble.NONE)
         answer = pool.answer or wire.Answer()

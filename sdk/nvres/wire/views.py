@@ -18,6 +18,7 @@ BLAMELESS_CAUSES: tuple[Cause, ...] = ("operator", "membership")
 EventKind = Literal[
     "job", "member", "order", "restart", "resumed", "lost", "health", "finding", "cleared"
 ]
+HostVerdict = Literal["passed_preflight", "failed_preflight", "evicted", "given_back"]
 How = Literal["in_process", "replaced", "all_processes"]
 
 
@@ -120,6 +121,9 @@ class Event(View, frozen=True, kw_only=True):
     """In an event of the kind "lost", these three fields are copied from the restart."""
     finding: str | None = None
     """The finding's id, in an event of the kind "finding" or "cleared"."""
+    hosts: tuple[str, ...] = ()
+    verdict: HostVerdict | None = None
+    """What was concluded of `hosts`. `nvres hosts` gathers these over all runs."""
 
 
 class SectionView(View, frozen=True, kw_only=True):

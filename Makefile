@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Else each of the tests' hundreds of processes compiles what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check test test-stand-in test-cluster test-incidents test-launchers test-wheel test-versions gpu-kit bench soak simulate differential
+.PHONY: setup demo check test test-long test-stand-in test-cluster test-incidents test-launchers test-wheel test-versions gpu-kit bench soak simulate differential
 
 setup: $(READY)
 
@@ -25,6 +25,11 @@ check: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 3
+
+# Further cases of what `test`, `test-stand-in` and `test-cluster` cover. The last needs root.
+test-long: $(READY)
+	TEST_DEVICE=stand-in $(BIN)/pytest --numprocesses 3 -m long
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m long tests/cluster
 
 # The GPU scenarios, on an asynchronous device that runs on the CPU.
 test-stand-in: $(READY)

@@ -65,6 +65,9 @@ def section(name: str, kind: SectionKind = "work") -> Section:
     """Time a block or a function. Sections nest, and each is charged only its own time.
 
     `kind` is "work", "input" for getting data, or "wait" for waiting on other ranks.
+
+    Inside code that `torch.compile` traces, call it in the `with` itself: Dynamo can't enter a
+    context manager that was made outside.
     """
     try:
         if (found := _sections[name]).kind == kind:
@@ -96,7 +99,10 @@ def step(
 
 
 def shutdown() -> None:
-    """Send what is left and disconnect, within about a second. Optional."""
+    """Send what is left and disconnect, within about a second. Optional.
+
+    Only `init`, `watch`, `Detector.initialize` or a `Wrapper` connects again.
+    """
     _runtime.stop_monitoring()
 
 

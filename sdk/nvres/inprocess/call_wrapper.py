@@ -35,6 +35,9 @@ class CallWrapper:
         """A block that no restart interrupts, and that cannot be entered once one has begun.
 
         Entering waits for the GPU, so that what the block saves holds no aborted collective.
+        A restart waits up to `hard_timeout` for the block, or without limit inside
+        `disable_hang_protection()`. If a peer has died or will never join, the block's collectives
+        fail, or on a GPU the block is interrupted. Blocks nest.
         """
         runtime = get_runtime()
         progress = runtime.progress

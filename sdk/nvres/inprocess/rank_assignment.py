@@ -195,6 +195,7 @@ class KeyedAssignment(RankAssignment):
 class FilterCountGroupedByKey(KeyedAssignment):
     """Terminates every group whose number of healthy ranks fails `condition`.
 
+    `key_or_fn` is a string, or a function of the `State` that returns one.
     `timeout` is accepted and needless, since no rank waits for another here.
     """
 
@@ -259,8 +260,17 @@ class Layer:
 class Tree(KeyedAssignment):
     """Drops branches that are too small, then fills gaps from spares, by backfill and by shifting.
 
-    `layers` go from the root, which all ranks share, down. `world_size_filter` is given the number
-    of active ranks and may return a smaller one; the ranks beyond that become spares.
+    `layers` go from the root, which all ranks share, down. At the start, ranks are activated branch
+    by branch, up to each layer's `max_ranks`. After a loss:
+
+    1. A branch with fewer than `min_ranks` healthy ranks is dropped whole.
+    2. A spare fills each gap. The search starts in the gap's own branch, and goes up through the
+       layers for as long as they have `LayerFlag.RESERVE`.
+    3. The highest active ranks fill the gaps that remain, within the branch that
+       `LayerFlag.BACKFILL` reaches in the same way.
+    4. Ranks shift down to close the rest.
+    5. `world_size_filter` is given the number of active ranks and may return a smaller one. The
+       ranks beyond that become spares.
     """
 
     def __init__(

@@ -41,22 +41,27 @@ class State:
 
 @dataclass(frozen=True)
 class FrozenState:
-    """What a hook is given."""
+    """What a hook is given.
+
+    Attributes:
+        rank, world_size: Among all ranks that are still in the job, spares included.
+        active_rank, active_world_size: RANK and WORLD_SIZE as the function sees them.
+            `active_rank` is None on a spare.
+        initial_rank, initial_world_size: Those at launch, which no restart changes.
+        iteration: The number of restarts so far.
+        mode: INITIALIZED, ACTIVE, INACTIVE (a spare) or TERMINATED.
+        fn_exception: The fault, only on the rank that caused it.
+    """
 
     rank: int
-    """Among all ranks that are still in the job, spares included."""
     world_size: int
     active_rank: int | None = None
-    """RANK as the function sees it; None on a spare."""
     active_world_size: int | None = None
     initial_rank: int | None = None
-    """RANK at launch, which no restart changes."""
     initial_world_size: int | None = None
     iteration: int = 0
-    """The number of restarts so far."""
     mode: Mode = Mode.INITIALIZED
     fn_exception: BaseException | None = None
-    """Set only on the rank that caused the fault."""
 
     def __post_init__(self) -> None:
         _default_to_current(self)

@@ -44,14 +44,22 @@ class Wrapper:
 
     Args:
         soft_timeout: Restart after this long without progress.
-        hard_timeout: End a process that has still not come back after this long.
-        termination_grace_time: From TERM to KILL, when a process is ended.
+        hard_timeout: End a process that has still not come back after this long. It also bounds
+            the abort, finalize and health-check hooks.
+        termination_grace_time: From TERM to KILL, when a process is ended. Also how long a restart
+            waits for a hung GPU or a silent rank.
+        heartbeat_interval: How often a rank reports; at least four times in a `soft_timeout`.
         heartbeat_timeout: Give up on a silent host, once the job has stalled or failed.
         barrier_timeout: For all ranks to reach the Wrapper, and for a lost collector to return.
         completion_timeout: For all ranks to return, once the first has.
         last_call_wait: An extra wait for faults on other ranks.
-        max_repeated_faults: How often to restart after the same fault at the same point.
+        max_repeated_faults: How often to restart after the same fault at the same point. Where
+            steps have no number, an `atomic()` block after a step or ping counts as moving on.
         store_kwargs: Its `port` and `host_name` place the collector.
+        enabled: If false, the function is just called.
+
+    A `BaseException` that is no `Exception` ends only its own rank, which after `sys.exit(0)` is
+    not replaced. To ask for a restart, raise `monitor_thread.RankShouldRestart`.
 
     `store_factory` and the options that begin with `monitor_` or `progress_` have no effect.
     """

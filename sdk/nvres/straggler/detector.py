@@ -47,7 +47,12 @@ class Detector:
         report_time_interval: float = 60,
         node_name: str | None = None,
     ) -> None:
-        """Call it before or after `init_process_group`. A further call starts afresh."""
+        """Call it before or after `init_process_group`. A further call starts afresh.
+
+        `scores_to_compute` may list "relative_perf_scores" and "individual_perf_scores". With
+        `gather_on_rank0`, rank 0's report has all ranks and the others get None; without, each gets
+        its own. Only every `profiling_interval`-th run of a section is timed.
+        """
         wanted = {scores_to_compute} if isinstance(scores_to_compute, str) else {*scores_to_compute}
         if not wanted <= {"all", RELATIVE, INDIVIDUAL}:
             raise ValueError(
@@ -80,7 +85,10 @@ class Detector:
     @traced_as(untimed)
     @never_compiled(nor_callees=True)
     def detection_section(name: str | None = None, profile_cuda: bool = True) -> DetectionSection:
-        """The default name is the caller's file and line. A run that raises leaves no sample."""
+        """The default name is the caller's file and line. A run that raises leaves no sample.
+
+        `profile_cuda=False` keeps the section out of the GPU scores.
+        """
         if name is None:
             caller = sys._getframe(1)
             name = f"{caller.f_code.co_filename}:{caller.f_lineno}"
@@ -101,7 +109,10 @@ class Detector:
 
     @classmethod
     def generate_report(cls) -> Report | None:
-        """Call it on all ranks. It covers the samples since the last report."""
+        """Call it on all ranks. It covers the samples since the last report.
+
+        With no collector, rank 0 still gets a report, in which the other ranks score NaN.
+        """
         return _started_reporter().report_now()
 
     @classmethod

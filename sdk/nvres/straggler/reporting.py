@@ -23,7 +23,20 @@ class StragglerId:
 
 @dataclass(frozen=True)
 class Report:
-    """Relative scores compare a rank with the fastest one, individual scores with its own best."""
+    """Relative scores compare a rank with the fastest one, individual scores with its own best.
+
+    Attributes:
+        section_relative_perf_scores: By section and rank, the lowest median of any rank over this
+            rank's median.
+        section_individual_perf_scores: This rank's lowest median in any report over its median now.
+        gpu_relative_perf_scores, gpu_individual_perf_scores: By rank, the same ratios on the
+            sections' GPU time less known waits, weighted by the time spent.
+        local_section_summaries, local_kernel_summaries: By section, each `Statistic` on the CPU's
+            clock and on the GPU's. Times are in milliseconds.
+        rank_to_node: Host names, empty for a rank that was not heard from.
+        generate_report_elapsed_time: In milliseconds.
+        findings: The collector's. Unlike the scores, they allow for peer groups, waits and noise.
+    """
 
     gpu_relative_perf_scores: dict[int, float]
     section_relative_perf_scores: dict[str, dict[int, float]]
@@ -33,11 +46,9 @@ class Report:
     local_section_summaries: dict[str, Summary]
     local_kernel_summaries: dict[str, Summary]
     generate_report_elapsed_time: float
-    """In milliseconds."""
     gather_on_rank0: bool
     rank: int
     findings: tuple[Finding, ...] = ()
-    """The collector's findings. Unlike the scores, they allow for peer groups, waits and noise."""
 
     def identify_stragglers(
         self,
@@ -46,7 +57,11 @@ class Report:
         gpu_indiv_threshold: float = 0.75,
         section_indiv_threshold: float = 0.75,
     ) -> dict[str, Any]:
-        """The ranks whose scores are under the thresholds."""
+        """The ranks whose scores are under the thresholds.
+
+        "straggler_gpus_relative" and "straggler_gpus_individual" are sets of `StragglerId`.
+        "straggler_sections_relative" and "straggler_sections_individual" map sections to such sets.
+        """
 
         def under(scores: Mapping[int, float], threshold: float) -> set[StragglerId]:
             return {

@@ -115,7 +115,11 @@ class Resume:
     def batches(
         self, loader: Iterable[_Batch], total: int | None = None
     ) -> Iterator[tuple[int, _Batch]]:
-        """Each step's number and batch: up to `total` steps, or in `epochs` to the epoch's end."""
+        """Each step's number and batch: up to `total` steps, or in `epochs` to the epoch's end.
+
+        A loader other than the last one begins at its first batch. After a restart, code that
+        follows the loop can't count on the epoch that the loader's sampler is set to.
+        """
         attempt = self._current()
         in_epoch = self._in_epoch is attempt
         if in_epoch == (total is not None):

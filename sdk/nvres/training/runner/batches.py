@@ -25,6 +25,7 @@ class Shard:
 
     DistributedSampler pads with repeats, which skews means. Here a rank with nothing left gets no
     batch. With `fill`, since DDP needs every rank to take part, it gets one that `counts` as empty.
+    Only batch norm notices that batch.
     """
 
     def __init__(

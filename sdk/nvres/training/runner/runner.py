@@ -38,7 +38,26 @@ class RankResult:
 class Runner(RunnerSettings):
     """Trains and evaluates with DDP, watched, and restarted in place after a fault.
 
-    It joins the launcher that it is under, or else starts one process for each GPU.
+    It joins the launcher that it is under, or else starts one process for each GPU. Its functions
+    must then be defined at the top level of a module. A single rank runs in the calling process.
+
+    Args:
+        model: () gives the module.
+        step: (model, batch) gives the batch's mean loss, or a dict of such means that has "loss".
+        optimizer: (model) gives the optimizer.
+        scheduler: (optimizer) gives a scheduler, which is stepped as `schedule_by` says.
+            `ReduceLROnPlateau` gets the loss.
+        train_loader, eval_loader: () gives a loader over the whole data set.
+        hooks: An instance of a subclass of `Hooks`.
+        seed: For the initial weights, the order of samples and all else.
+        checkpoints: `Resume`'s folder. A run goes on from its newest checkpoint.
+        progress, tensorboard, main_rank: The main rank alone shows a bar and a line for each
+            epoch, and writes to the TensorBoard folder.
+        processes, device: By default one for each GPU, or else one on the CPU.
+        backend, init_method, address: By default NCCL or gloo, on a free local port. `address` is
+            the master's `host:port`.
+        sync_batch_norm: Batch norm over all ranks' samples, on CPUs too.
+        ddp, resume, wrapper: Further arguments for DistributedDataParallel, Resume and Wrapper.
     """
 
     weights: dict[str, Any] | None = field(default=None, init=False, repr=False)

@@ -66,9 +66,10 @@ class Hooks:
 
 @dataclass(kw_only=True, eq=False)
 class RunnerSettings:
+    """`Runner`'s docstring describes them."""
+
     model: Callable[[], nn.Module]
     step: Callable[[nn.Module, Any], Any]
-    """(model, batch) gives the batch's mean loss, or a dict of such means that has "loss"."""
     optimizer: Callable[[nn.Module], Optimizer] | None = None
     scheduler: Callable[[Optimizer], Any] | None = None
     schedule_by: Literal["step", "epoch"] = "step"
@@ -91,7 +92,6 @@ class RunnerSettings:
     sync_batch_norm: bool = False
 
     ddp: Mapping[str, Any] = field(default_factory=dict)
-    """Further arguments for DistributedDataParallel, as the next two are for Resume and Wrapper."""
     resume: Mapping[str, Any] = field(default_factory=dict)
     wrapper: Mapping[str, Any] = field(default_factory=dict)
 

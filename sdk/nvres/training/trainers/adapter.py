@@ -131,7 +131,8 @@ def is_finite(model: torch.nn.Module) -> bool:
 class SaveWatch:
     """Keeps a trainer's save from counting as a hang, for as long as it is getting on.
 
-    A trainer tells nothing of its progress, so this goes by what the kernel counts.
+    A trainer tells nothing of its progress, so this goes by what the kernel counts. An upload over
+    a plain socket shows in none of those counts, and so looks like a standstill.
     """
 
     def __init__(self, runtime: Runtime) -> None:

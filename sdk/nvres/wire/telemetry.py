@@ -58,7 +58,11 @@ class Timings(Record, frozen=True, array_like=True):
 
 
 class GpuReading(Record, frozen=True, omit_defaults=False):
-    """What NVML says of the rank's own device. None is unknown."""
+    """What NVML says of the rank's own device. None is unknown.
+
+    Under MIG, the UUID, name, memory and Xids are the slice's, and clocks, temperature and power
+    the whole card's.
+    """
 
     uuid: Name
     name: Name | None = None
@@ -66,6 +70,7 @@ class GpuReading(Record, frozen=True, omit_defaults=False):
     utilization: Amount | None = None
     """From 0 to 1."""
     memory_used: Count | None = None
+    """In bytes, by all processes on the device."""
     memory_total: Count | None = None
     sm_clock_mhz: Count | None = None
     max_sm_clock_mhz: Count | None = None
@@ -75,14 +80,18 @@ class GpuReading(Record, frozen=True, omit_defaults=False):
     throttle_reasons: Annotated[tuple[Name, ...], Meta(max_length=16)] | None = None
     """In words, such as "thermal slowdown" or "power cap". Idling is not one."""
     uncorrected_ecc_errors: Count | None = None
+    """Since the driver was loaded or the GPU was reset."""
     remapped_rows: Count | None = None
     remap_pending: bool | None = None
+    """Before Ampere, whether pages wait to be retired."""
     remap_failed: bool | None = None
     pcie_width: Count | None = None
     max_pcie_width: Count | None = None
     nvlinks_up: Count | None = None
     nvlinks_expected: Count | None = None
+    """The links that this process has seen up."""
     recovery_action: Name | None = None
+    """What the driver asks for, such as "none", "reset" or "reboot". It needs driver 570."""
     xids: Annotated[tuple[Count, ...], Meta(max_length=16)] = ()
 
     @property

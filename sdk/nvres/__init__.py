@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from nvres.auto.startup import attach
     from nvres.training import Resume, Runner
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Resume",
     "Runner",

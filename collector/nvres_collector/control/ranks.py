@@ -25,7 +25,7 @@ from nvres.wire.session import Refused
 from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import Health, Pulse, Stack, StepRange
 from nvres.wire.text import what_was_lost
-from nvres.wire.views import Restart
+from nvres.wire.views import HostVerdict, Restart
 from nvres_collector.control import inquiry
 from nvres_collector.control.job import Presence
 from nvres_collector.control.members import Member
@@ -37,6 +37,16 @@ _MOST_HEALTH_EVENTS = 500
 """For one process. A check that flaps beyond this still shows, but no longer on the timeline."""
 _MOST_GENERATION = 2**32
 """Only a damaged message has a higher one, and the job could not count on from the highest."""
+
+
+def _host_verdict(before: Health | None, now: Health) -> HostVerdict | None:
+    """A check that fails for a broken process says nothing of its host."""
+    was_bad, is_bad = (
+        bool(each and each.status == "fail" and each.broken != "process") for each in (before, now)
+    )
+    if is_bad and not was_bad:
+        return "failed_check"
+    return "passed_check" if was_bad and now.status == "pass" else None
 
 
 class RankHandler:
@@ -309,7 +319,8 @@ class RankHandler:
             result = {"pass": "passes", "fail": "failed", "unknown": "is unknown"}[health.status]
             detail = f": {health.detail}" if health.detail else ""
             text = f"rank {member.label} on {member.host}: check {health.check} {result}{detail}"
-            job.record("health", text, [member.label])
+            verdict = _host_verdict(before, health)
+            job.record("health", text, [member.label], hosts=(member.host,), verdict=verdict)
 
     def _on_report(self, member: Member, presence: Presence, body: object) -> None:
         job, state = self._job, self._job.state

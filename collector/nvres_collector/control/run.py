@@ -92,7 +92,8 @@ class Run:
             if isinstance(hello, Hello):
                 if not hello.run and self.reruns.is_next_attempt(hello):
                     self.reruns.begin_attempt(hello, self._report_status)
-                sender = self.ranks.admit(hello)
+                if sender := self.ranks.admit(hello):
+                    job.state.versions.note(hello.host, hello.versions)
             else:
                 sender = self._launchers.admit(hello)
             welcome = Welcome(job.state.run, job.generation, standalone, job.nodes.checkpoint)

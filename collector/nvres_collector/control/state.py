@@ -20,6 +20,7 @@ from nvres_collector.control.nodes import Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
 from nvres_collector.control.restarts import Budget, LostSteps, Restarts
 from nvres_collector.control.status import Observation, OpenFindings
+from nvres_collector.control.versions import Versions
 
 _KEPT_VERDICTS = 64
 _KEPT_MENTIONS = 256
@@ -120,6 +121,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     lost_steps: LostSteps = field(default_factory=LostSteps)
     requests: Requests = field(default_factory=Requests)
     timeline: Timeline = field(default_factory=Timeline)
+    versions: Versions = field(default_factory=Versions)
 
     def attach(self, log: ChangeLog) -> None:
         for name in self.__struct_fields__:

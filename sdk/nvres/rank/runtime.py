@@ -24,6 +24,7 @@ from nvres.rank.protocol import RankProtocol
 from nvres.rank.reports import Reports
 from nvres.rank.symptoms.monitor import SymptomMonitor
 from nvres.rank.timing.recorder import Recorder
+from nvres.rank.versions import loaded_versions
 from nvres.torch_private import groups, nccl
 from nvres.torch_private.dynamo import exempt_if_loaded
 from nvres.wire import discovery, limits
@@ -126,7 +127,7 @@ class Runtime:
                 ticket = Ticket.find()
                 shared = ticket.step_numbers if ticket else None
                 self.recorder.step_numbers.share(shared, self.generation)
-                self._collector = collector
+                self._collector, self._versions = collector, loaded_versions()
                 self.link = Link(self)
                 self.link.start()
                 atexit.register(self._at_exit)
@@ -287,6 +288,7 @@ class Runtime:
             born=birth_of(os.getpid()) or 0,
             launched=ticket is not None,
             starter=who.starter,
+            versions=self._versions,
         )
         self._health_monitor = HealthMonitor(self.reports.health, self._set_gpu)
         self._health_monitor.start()

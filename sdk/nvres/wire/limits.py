@@ -12,6 +12,8 @@ STEPS_PER_BATCH = 64
 PROCESS_GROUPS = 32
 ASSIGNMENT_KEYS = 16
 HEALTH_CHECKS = 32
+VERSIONS = 32
+"""Packages and drivers whose versions are recorded, for one process and for one job."""
 RANKS = 131_072
 RANKS_PER_NUMBERING = 32_768
 WORKERS_PER_NODE = 1_024

@@ -199,6 +199,8 @@ class Hello(Greeting, frozen=True, kw_only=True):
     launched: bool = False
     """`nvres-run` started the process."""
     starter: Starter | None = None
+    versions: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=limits.VERSIONS)] = ()
+    """The name and the version of Python, the GPU's driver and the main packages it has loaded."""
 
 
 class Roster(Record, frozen=True):

@@ -18,7 +18,9 @@ BLAMELESS_CAUSES: tuple[Cause, ...] = ("operator", "membership")
 EventKind = Literal[
     "job", "member", "order", "restart", "resumed", "lost", "health", "finding", "cleared"
 ]
-HostVerdict = Literal["passed_preflight", "failed_preflight", "evicted", "given_back"]
+HostVerdict = Literal[
+    "passed_preflight", "failed_preflight", "evicted", "given_back", "failed_check", "passed_check"
+]
 How = Literal["in_process", "replaced", "all_processes"]
 
 

@@ -38,6 +38,7 @@ class ProcessStatus(Struct, frozen=True, gc=False):
     stack: str | None
     symptoms: tuple[Symptom, ...] = ()
     """The newest of each class, which may be of an earlier generation."""
+    node: str = ""
 
     def symptom(self, kind: type[_S]) -> _S | None:
         return next((each for each in self.symptoms if isinstance(each, kind)), None)
@@ -70,6 +71,26 @@ class OpenFindings(Struct, frozen=True):
     ids_used: int = 0
 
 
+class EvictionTerms(Struct, frozen=True):
+    """What it would take to replace a slow host now."""
+
+    restart_seconds: float | None = None
+    """As measured in this job."""
+    steps_again: int | None = None
+    """The most steps that would be done again. None if that is unknown."""
+    is_on: bool = False
+    obstacle: str = ""
+    """Why it cannot be done, with or without --evict-stragglers."""
+    slow_anywhere: tuple[int, ...] = ()
+    """The ranks that another host did not help."""
+
+    def cost(self, step_seconds: float) -> float | None:
+        """In seconds. Without `steps_again` it is a lower bound."""
+        if self.restart_seconds is None:
+            return None
+        return self.restart_seconds + (self.steps_again or 0) * step_seconds
+
+
 class JobStatus(Struct, frozen=True, kw_only=True):
     """A job at one moment. Fields that a `Snapshot` also has mean the same there."""
 
@@ -99,6 +120,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     """The hang or the death that the job has failed of."""
     unread: UnreadRanks | None = None
     """In a large job this stands for `ranks`, until `read`."""
+    eviction: EvictionTerms = EvictionTerms()
 
     @property
     def size(self) -> int:
@@ -179,6 +201,30 @@ Observation = (
 """What control gives out among its actions. A bare `JobStatus` asks for an analysis."""
 
 
+class SlowHosts(Struct, frozen=True):
+    """Some nodes, and what replacing them all in one restart would be worth."""
+
+    ranks: dict[str, tuple[int, ...]]
+    """The slow ranks of each node, by its id."""
+    share: float
+    """How much of each step it would win back."""
+    lost_seconds: float
+    """What they have cost so far."""
+
+
+class Stragglers(Struct, frozen=True):
+    """Who is slow in a generation that runs, and has warmed up."""
+
+    generation: int
+    step_seconds: float
+    is_settled: bool
+    """No figure holds a sample of the warm-up, or of an earlier generation."""
+    slow_ranks: frozenset[int] = frozenset()
+    """For whatever reason."""
+    choices: tuple[SlowHosts, ...] = ()
+    """Each has the nodes of the one before it and more, and wins more."""
+
+
 class Conclusions(Struct, frozen=True):
     """What control takes back after each analysis."""
 
@@ -186,3 +232,4 @@ class Conclusions(Struct, frozen=True):
     step_seconds: float | None
     """The usual length of a step, by which control tells a hang from a long step."""
     open_findings: OpenFindings
+    stragglers: Stragglers | None = None

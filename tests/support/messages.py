@@ -34,6 +34,8 @@ def value_of(kind, chance):
             return _number(kind, chance)
         case inspect.StrType():
             return chance.choice(_WORDS)[: kind.max_length]
+        case inspect.BytesType():
+            return chance.randbytes(chance.choice(_NUMBERS))
         case inspect.BoolType():
             return chance.random() < 0.5
         case inspect.NoneType():

@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from nvres.wire import limits, operator
+from nvres.wire import limits, operator, profiles
 from nvres.wire.codec import FromCollector, FromOperator, Packet
 from nvres.wire.failover import StoreSpec
 from nvres.wire.merged import Merged, ids_in, split
@@ -210,6 +210,12 @@ class Collector:
             return 1
         job = run.job
         job.clock.set(self._now)
+        if isinstance(request, profiles.Request):
+            if may_control:
+                run.profiles.answer(peer, request)
+            else:
+                self.refuse(peer, "view_only", _VIEW_ONLY)
+            return 4
         if isinstance(request, operator.GetEvents):
             events = (event for event in job.events if event.number > request.after)
             job.send([peer], operator.Events(tuple(events)))

@@ -7,6 +7,7 @@ from nvres.wire.codec import Packet
 from nvres.wire.merged import Merged, MergedPulses
 from nvres.wire.nodes import NodeHello, NodePulse
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
+from nvres.wire.profiles import ProfileReport, TracePart
 from nvres.wire.restarts import Hello, Saved
 from nvres.wire.session import Ack, NoticeSeen, Welcome
 from nvres.wire.telemetry import Pulse, StackWanted
@@ -19,6 +20,7 @@ from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.operators import OperatorHandler
 from nvres_collector.control.orders import OrderSender
+from nvres_collector.control.profiles import ProfileRelay
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.reruns import RerunHandler
@@ -53,6 +55,7 @@ class Run:
         self._launchers = LauncherHandler(self.protocol, self.ranks)
         self.reruns = RerunHandler(self.protocol)
         self._operators = OperatorHandler(self.protocol, self._launchers)
+        self.profiles = ProfileRelay(job)
         self._deadlines = Deadlines(self.protocol, self._launchers)
         self._orders = OrderSender(self.protocol, self._launchers)
         self._greeted: set[int | str] = set()
@@ -184,6 +187,7 @@ class Run:
     def tick(self) -> None:
         job = self.job
         self.protocol.gates.note_endings()
+        self.profiles.tick()
         if job.phase.is_final:
             return
         is_due = job.now >= self._inspect_at and not self._restart_in_flight()
@@ -251,6 +255,8 @@ class Run:
             self.reruns.hear(body)
         elif isinstance(sender, Node):
             self._launchers.hear(sender, body)
+        elif isinstance(body, ProfileReport | TracePart):
+            self.profiles.hear(sender, body)
         elif isinstance(body, Saved):
             self._operators.on_saved(presence, body)
         else:

@@ -17,6 +17,7 @@ from nvres.wire import (
     nodes,
     numerics,
     operator,
+    profiles,
     restarts,
     session,
     stalls,
@@ -49,6 +50,7 @@ FromRank = (
     | numerics.Checksums
     | numerics.BadNumbers
     | straggler.DetectorSummary
+    | profiles.FromRank
 )
 FromNode = (
     nodes.NodeHello
@@ -67,6 +69,7 @@ FromOperator = (
     | operator.GetEvents
     | operator.GetStacks
     | operator.RestartRequest
+    | profiles.Request
 )
 ToCollector = FromRank | FromNode | FromOperator | session.NoticeSeen
 FromCollector = (
@@ -88,6 +91,7 @@ FromCollector = (
     | operator.Events
     | operator.Stacks
     | operator.Verdict
+    | profiles.FromCollector
 )
 
 

@@ -85,6 +85,7 @@ class Explanation:
 
     words: str
     advice: str
+    blames_host: bool = True
 
 
 def explain_culprit(
@@ -164,6 +165,7 @@ def _collecting(culprit: Culprit, peers: Ints, profile: StepProfile) -> Explanat
         f"garbage collection pauses it for {duration(own)} a step",
         "Call gc.freeze() once the model and data are loaded, or gc.disable() and then "
         "gc.collect() on the same step on all ranks.",
+        blames_host=False,
     )
 
 

@@ -39,6 +39,8 @@ from nvres_collector.analysis.statistics import (
 
 WARM_UP = 24
 """Samples at the start of a generation that say little about the job's speed."""
+STEADY = 0.7
+"""A rank that is slow on a smaller share of the samples is said to come and go."""
 _LEAST_COST = 0.005
 """A gap in sections that fill next to none of the step is no finding."""
 _CPU_NOISE_SECONDS, _CPU_NOISE_SHARE = 0.005, 0.15

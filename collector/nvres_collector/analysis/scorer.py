@@ -93,6 +93,8 @@ class Scorer:
         self._aligner = Aligner()
         self._measurements = Measurements(self._layout)
         self._scores = Scores()
+        self.evidence = Evidence(self._measurements, {})
+        """What the detectors were last given."""
 
     @property
     def samples(self) -> int:
@@ -163,14 +165,14 @@ class Scorer:
             pause()
             loss = buffer.take_loss()
             before = self._scores.findings
-            evidence = (
+            self.evidence = (
                 Evidence(measured, gpus, job.ranks, job.hang, before, job.generation, job.verdict)
                 if job
                 else Evidence(measured, gpus, previous=before)
             )
             self._scores = replace(
                 self._scores,
-                findings=detect(evidence, self._hooks),
+                findings=detect(self.evidence, self._hooks),
                 step_seconds=measured.window.step_seconds() if measured.knows_steps else None,
                 loss=self._scores.loss if loss is None else known(loss),
                 bad_samples=buffer.bad_samples,

@@ -5,6 +5,7 @@ from collections import Counter
 from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Policy, Saved
 from nvres.wire.text import name_ranks
+from nvres_collector.control.evictions import ASKED_BY
 from nvres_collector.control.hangs import JobProgress
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
@@ -41,13 +42,24 @@ class OperatorHandler:
         if saved.problem:
             job.state.lost_steps.note_unsaved(saved.problem)
 
+    def defer(self, request: RestartRequest) -> None:
+        """Has the ranks save. What they saved for a request that was dropped is old by now."""
+        job = self._job
+        if self._requests.pending is None and self._saved_in == job.generation:
+            self._saved_in = None
+            for member in job.members:
+                job.contact.of(member).saved_in = None
+        self._requests.defer(request)
+
     def restart_if_saved(self) -> None:
+        if self.is_saved():
+            self.restart_after_checkpoint()
+
+    def is_saved(self) -> bool:
         """Ranks that have saved stand still, so the others soon save too or wait for them."""
-        job, request = self._job, self._requests.pending
-        if request is None or self._saved_in != job.generation:
-            return
-        if job.now < self._look_at:
-            return
+        job = self._job
+        if self._saved_in != job.generation or job.now < self._look_at:
+            return False
         self._look_at = job.now + len(job.members) / _RANKS_LOOKED_AT_PER_SECOND
         progress = JobProgress.now(job)
         progress.compare_collectives()
@@ -59,7 +71,12 @@ class OperatorHandler:
             will_save = rank.pulse.atomic or rank.member.capabilities.saves_on_request
             waits = presence.pulsed > self._first_saved_at and rank.waits and rank.still > 0
             if will_save or (is_patient and not waits):
-                return
+                return False
+        return True
+
+    def restart_after_checkpoint(self) -> None:
+        job, request = self._job, self._requests.pending
+        assert request
         if problem := why_refused(job, request):
             self._requests.drop_pending()
             job.record("order", f"dropped the restart that {request.asked_by} asked for: {problem}")
@@ -68,6 +85,8 @@ class OperatorHandler:
 
     def _decide(self, request: RestartRequest) -> Verdict:
         job, pending = self._job, self._requests.pending
+        if pending and pending.asked_by == ASKED_BY:
+            pending = None  # An eviction gives way to an operator.
         if problem := why_refused(job, request):
             return Verdict("refused", problem, job.generation)
         if job.restarts.under_way:
@@ -83,7 +102,7 @@ class OperatorHandler:
         if pending:
             why = "a restart waits for the checkpoint already"
             return Verdict("merged", why, job.generation + 1)
-        self._requests.defer(request)
+        self.defer(request)
         job.record("order", f"{request.asked_by} asked for a restart after the next checkpoint")
         return Verdict("accepted", "restarting after the next checkpoint", job.generation + 1)
 

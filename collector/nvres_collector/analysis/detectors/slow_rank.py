@@ -25,12 +25,10 @@ from nvres_collector.analysis.evidence import (
     percent,
     slower,
 )
-from nvres_collector.analysis.measurements import WARM_UP, Culprit, Measurements
+from nvres_collector.analysis.measurements import STEADY, WARM_UP, Culprit, Measurements
 
 _MOST_FINDINGS = 16
 """Culprits beyond so many findings of one kind share one more."""
-_STEADY = 0.7
-"""A rank that is slow on a smaller share of the samples is said to come and go."""
 _NO_RESTART = "A restart in place would not help."
 _ADVICE = {
     "input": "Check this rank's share of the data, the storage it reads and its loader's workers.",
@@ -54,7 +52,7 @@ def describe_culprits(kind: str, culprits: list[Culprit], evidence: Evidence) ->
     culprits = [
         each
         for each in culprits
-        if ranks[each.column].rank not in stalling or each.slow_share() >= _STEADY
+        if ranks[each.column].rank not in stalling or each.slow_share() >= STEADY
     ]
     if not culprits:
         return []
@@ -158,7 +156,7 @@ def _evidence(culprit: Culprit, place: int | None, measured: Measurements) -> li
     if shown is not None and own[shown] > theirs[shown]:
         where = "outside sections" if place is None else name(profile.names[place])
         lines.append(f"{where}: {duration(own[shown])}, and its peers {duration(theirs[shown])}")
-    if (share := culprit.slow_share()) < _STEADY:
+    if (share := culprit.slow_share()) < STEADY:
         lines.append(f"it comes and goes: slow on {percent(share)} of the samples")
     waits, their_waits = (float(profile.total("wait", seconds)) for seconds in (own, theirs))
     if their_waits > waits:

@@ -1,0 +1,322 @@
+"""--evict-stragglers: replaces slow nodes with spares when that pays, and checks that it helped.
+
+Nobody knows how long a host will stay slow. Waiting until it has cost as much as a restart never
+loses more than twice what knowing would have.
+"""
+
+from statistics import median_low
+
+from nvres.wire.fault_cost import FaultCost
+from nvres.wire.operator import RestartRequest
+from nvres.wire.text import counted, duration, name_ranks, plain
+from nvres.wire.views import HostVerdict
+from nvres_collector.control.evictions import ASKED_BY, Eviction
+from nvres_collector.control.job import Job
+from nvres_collector.control.launchers import LauncherHandler
+from nvres_collector.control.members import Member
+from nvres_collector.control.nodes import Node
+from nvres_collector.control.operators import OperatorHandler, why_not_restartable
+from nvres_collector.control.protocol import RestartProtocol
+from nvres_collector.control.restarts import Trouble
+from nvres_collector.control.status import EvictionTerms, SlowHosts, Stragglers
+
+_RESTARTS_AVERAGED = 5
+_ENOUGH_OF_THE_GAIN = 0.5
+"""An eviction has helped if it wins this share of what was expected."""
+_NO_SPARE = "no spare node stands by"
+_NO_SPARE_FITS = "no spare node has as many workers, with the same --role"
+_LOSS_UNKNOWN = (
+    "nvres can neither have the script save nor tell which steps it would lose; "
+    "use nvres.Resume, or save inside a Wrapper's atomic()"
+)
+_NOT_SAVED = "the job was asked for a checkpoint, and saved none that it would go on from"
+
+
+class StragglerHandler:
+    def __init__(
+        self, protocol: RestartProtocol, launchers: LauncherHandler, operators: OperatorHandler
+    ) -> None:
+        self._job, self._protocol = protocol.job, protocol
+        self._launchers, self._operators = launchers, operators
+        self._evictions = protocol.job.state.evictions
+
+    @property
+    def awaits_checkpoint(self) -> bool:
+        pending = self._job.state.requests.pending
+        return bool(pending and pending.asked_by == ASKED_BY and self._evictions.planned)
+
+    def conclude(self, found: Stragglers | None) -> None:
+        job, evictions = self._job, self._evictions
+        is_current = found and found.generation == job.generation and job.phase.trains
+        if not (found and is_current and _is_on(job)) or job.restarts.recovery:
+            return
+        if evictions.unchecked:
+            if found.is_settled:
+                self._check(evictions.unchecked, found)
+        elif evictions.planned and self.awaits_checkpoint:
+            if not any(map(found.slow_ranks.intersection, evictions.planned.ranks.values())):
+                self._call_off(evictions.planned, "the slowness is gone")
+        elif found.choices and not job.state.requests.pending:
+            self._consider(found)
+
+    def evict_after_checkpoint(self) -> None:
+        job, eviction = self._job, self._evictions.planned
+        assert eviction
+        if not _has_usable_checkpoint(job):
+            self._evictions.note_unsaved(job.generation)
+            self._call_off(eviction, _NOT_SAVED)
+        elif problem := why_not_restartable(job) or self._why_unsettled(eviction.ranks):
+            self._call_off(eviction, problem)
+        elif spares := self._spares_for(eviction.ranks):
+            self._evict(eviction, spares)
+        else:
+            self._call_off(eviction, _NO_SPARE)
+
+    def recall_if_needed(self) -> None:
+        """A slow node is better than none."""
+        job, nodes = self._job, self._job.nodes
+        if not self._evictions.held_back or job.phase.is_over or job.phase.trains:
+            return
+        bad = {member.node for member in job.members.that_are("bad_hardware")}
+        doomed = sum(nodes.by_id[name].role == "active" for name in bad)
+        if nodes.has_enough(without=doomed - len(job.contact.spare_nodes())):
+            return
+        held_back = (nodes.by_id[name] for name in self._evictions.held_back)
+        usable = (node for node in held_back if self._may_return(node))
+        if node := next(filter(job.contact.reaches, usable), None):
+            nodes.take_back(node)
+            self._evictions.release(node.id)
+            self._evictions.end_check()
+            self._tell(f"{node.host} is slow, but is taken back: no other spare is left", [node])
+
+    # Deciding
+
+    def _consider(self, found: Stragglers) -> None:
+        job, terms = self._job, eviction_terms(self._job)
+        if (cost := terms.cost(found.step_seconds)) is None:
+            return
+        due = [each for each in found.choices if each.lost_seconds > cost]
+        if not (due := [each for each in due if not self._why_unsettled(each.ranks)]):
+            return
+        saves = _saves_first(job)
+        # Without a checkpoint, the only copy of one node's state may be on another that leaves.
+        possible = [c for c in due if (saves or len(c.ranks) == 1) and self._spares_for(c.ranks)]
+        if terms.obstacle or not possible:
+            has_fit = saves or len(due[0].ranks) == 1
+            lack = _NO_SPARE_FITS if has_fit else "without a checkpoint only one node can leave"
+            self._decline(due[0], terms.obstacle or lack)
+            return
+        slow = possible[-1]
+        why = (
+            f"{self._name(slow.ranks)} cost {slow.share:.0%} of each step and "
+            f"{duration(slow.lost_seconds)} so far, and a restart costs about {duration(cost)}"
+        )
+        if terms.steps_again:
+            why += f", with up to {counted(terms.steps_again, 'step')} done again"
+        size = job.members.active_world_size
+        eviction = Eviction(slow.ranks, why, slow.share, found.step_seconds, size)
+        if saves:
+            self._evictions.plan(eviction)
+            self._operators.defer(RestartRequest(job.state.run, "", ASKED_BY, "checkpoint"))
+            self._tell(f"an eviction waits for the next checkpoint: {why}", self._nodes(eviction))
+        else:
+            self._evict(eviction, self._spares_for(slow.ranks))
+
+    def _why_unsettled(self, slow: dict[str, tuple[int, ...]]) -> str | None:
+        """A job that is ending, or about to restart anyway, is left alone."""
+        job, nodes = self._job, self._job.nodes
+        is_done = any(member.out == "done" for member in job.members.that_are("out"))
+        if is_done or job.lifecycle.first_returned_at is not None:
+            return "the job is finishing"
+        are_active = all(
+            name in nodes.by_id and nodes.by_id[name].role == "active" for name in slow
+        )
+        if job.restarts.recovery or nodes.count("leaving") or not are_active:
+            return "the job's nodes are changing"
+        return None
+
+    def _spares_for(self, slow: dict[str, tuple[int, ...]]) -> dict[str, Node]:
+        """For each of these nodes a spare that can run the same ranks, or else none at all."""
+        chosen, free = {}, self._job.contact.spare_nodes()
+        for node in map(self._job.nodes.by_id.__getitem__, slow):
+            fitting = [spare for spare in free if _shape(spare) == _shape(node)]
+            if not fitting:
+                return {}
+            chosen[node.id] = next((s for s in fitting if s.host != node.host), fitting[0])
+            free.remove(chosen[node.id])
+        return chosen
+
+    def _decline(self, slow: SlowHosts, why: str) -> None:
+        if self._job.state.timeline.is_first_mention(f"not evicted {sorted(slow.ranks)} {why}"):
+            cost = f"{self._name(slow.ranks)} cost {slow.share:.0%} of each step"
+            self._tell(f"no eviction, although {cost}: {why}", self._nodes(slow))
+
+    def _call_off(self, eviction: Eviction, why: str) -> None:
+        self._job.state.requests.drop_pending()
+        self._tell(f"the eviction is called off: {why}", self._nodes(eviction))
+
+    def _evict(self, eviction: Eviction, spares: dict[str, Node]) -> None:
+        job, nodes = self._job, self._nodes(eviction)
+        leaving = [member for node in nodes for member in job.members.on(node) if not member.out]
+        for node in nodes:
+            text = f"evicting {node.host}, for the spare {spares[node.id].host}: {eviction.why}"
+            self._tell(text, [node], eviction.ranks[node.id], "evicted")
+        self._protocol.restart(Trouble("operator", eviction.why, leaving, asked_by=ASKED_BY))
+        job.restarts.note(charged=True)  # Nor is it a fault if its ranks then die of each other.
+        for member in leaving:
+            self._protocol.remove(member, "excluded", "evicted with its slow host")
+        for node in nodes:
+            self._launchers.evict(node, spares[node.id], "it was evicted for being slow")
+        self._evictions.begin(eviction)
+
+    # Checking
+
+    def _check(self, eviction: Eviction, found: Stragglers) -> None:
+        before, after = eviction.step_seconds, found.step_seconds
+        won = 1 - after / before
+        steps = f"a step takes {duration(after)}, and took {duration(before)}"
+        is_comparable = eviction.world_size == self._job.members.active_world_size
+        self._evictions.end_check()
+        for node in self._nodes(eviction):
+            ranks, stays_out = eviction.ranks[node.id], f"{node.host} stays out"
+            has_stayed = not found.slow_ranks.isdisjoint(ranks)
+            if not is_comparable:
+                text = f"{stays_out}, unchecked, since the job's size has changed"
+            elif won >= _ENOUGH_OF_THE_GAIN * eviction.share:
+                text = f"the eviction has won back {won:.0%} of each step: {steps}; {stays_out}"
+            elif found.slow_ranks and not has_stayed:
+                others = name_ranks(set(found.slow_ranks))
+                text = f"{stays_out}, but {others} became slow since: {steps}"
+            else:
+                self._give_back(node, ranks, steps, has_stayed=has_stayed)
+                continue
+            self._tell(text, [node])
+
+    def _give_back(
+        self, node: Node, ranks: tuple[int, ...], steps: str, *, has_stayed: bool
+    ) -> None:
+        who = name_ranks(ranks)
+        what = f"the slowness stayed with {who}" if has_stayed else "the eviction did not help"
+        text = f"{what}: {steps}. {node.host} was not at fault"
+        if self._may_return(node):
+            self._job.nodes.take_back(node)
+            text += ", and is given back as a spare"
+        self._evictions.release(node.id, ranks)
+        self._tell(f"{text}; no other host will be evicted for {who}", [node], ranks, "given_back")
+
+    def _may_return(self, node: Node) -> bool:
+        barred = (*self._job.members.excluded_hosts, *self._job.nodes.bad_hosts)
+        return node.role == "retired" and not node.written_off and node.host not in barred
+
+    # Words
+
+    def _nodes(self, slow: Eviction | SlowHosts) -> list[Node]:
+        return [self._job.nodes.by_id[name] for name in slow.ranks]
+
+    def _name(self, slow: dict[str, tuple[int, ...]]) -> str:
+        """As in "slow ranks 2-3 on n1"."""
+        hosts = sorted({self._job.nodes.by_id[name].host for name in slow})
+        ranks = [rank for each in slow.values() for rank in each]
+        return f"slow {name_ranks(ranks)} on {', '.join(hosts)}"
+
+    def _tell(
+        self,
+        text: str,
+        nodes: list[Node],
+        ranks: tuple[int, ...] = (),
+        verdict: HostVerdict | None = None,
+    ) -> None:
+        job, hosts = self._job, tuple(sorted({node.host for node in nodes}))
+        job.record("member", text, ranks, hosts=hosts, verdict=verdict)
+        job.state.timeline.say(plain(text), job.now)
+
+
+def note_startup(job: Job) -> None:
+    """Measured as a restart is, for a job that has had none."""
+    if job.state.evictions.startup_seconds is not None or job.generation or not job.phase.trains:
+        return
+    first = job.members.get(0)
+    if first and (first_step := job.contact.slowest_first_step()) is not None:
+        before = max(job.lifecycle.phase_began - first.started, 0)
+        job.state.evictions.note_startup(before + first_step)
+
+
+def eviction_terms(job: Job) -> EvictionTerms:
+    steps = 0 if _saves_first(job) else _steps_at_risk(job)
+    obstacle = ""
+    if _is_on(job):
+        unsaved = job.state.evictions.unsaved_in == job.generation
+        obstacle = (
+            why_not_restartable(job)
+            or (steps is None and (_NOT_SAVED if unsaved else _LOSS_UNKNOWN))
+            or ("" if job.contact.spare_nodes() else _NO_SPARE)
+        )
+    slow_anywhere = job.state.evictions.slow_anywhere
+    return EvictionTerms(_restart_seconds(job), steps, _is_on(job), obstacle, slow_anywhere)
+
+
+def _is_on(job: Job) -> bool:
+    return job.nodes.launcher is not None and job.nodes.launcher.evict_stragglers
+
+
+def _shape(node: Node) -> tuple[int, str]:
+    return len(node.slots), node.launcher.role if node.launcher else ""
+
+
+def _restart_seconds(job: Job) -> float | None:
+    """A spare needs new processes, so a restart in place counts only if nothing else is known."""
+    anew, in_place = [], []
+    for restart in job.restarts.history:
+        if restart.seconds is not None and restart.phases.first_step is not None:
+            seconds = restart.seconds - (restart.phases.detect or 0)
+            (in_place if restart.how == "in_process" else anew).append(seconds)
+    if not anew and (startup := job.state.evictions.startup_seconds) is not None:
+        return startup
+    return median_low((anew or in_place)[-_RESTARTS_AVERAGED:]) if anew or in_place else None
+
+
+# What a restart would lose
+
+
+def _rank_0(job: Job) -> Member | None:
+    return next((m for m in job.members if m.active_rank == 0 and not m.out), None)
+
+
+def _fault_cost(job: Job) -> FaultCost | None:
+    """Only a job whose state nvres restores by itself reports one."""
+    first = _rank_0(job)
+    costs = (
+        each
+        for each in (job.contact.of(first).symptoms if first else ())
+        if isinstance(each, FaultCost) and each.generation == job.generation
+    )
+    return next(costs, None)
+
+
+def _saves_first(job: Job) -> bool:
+    """Whether the restart can wait for a checkpoint, and so lose no step."""
+    first = _rank_0(job)
+    if first is None or job.state.evictions.unsaved_in == job.generation:
+        return False
+    saves_by_itself = job.phase.in_wrapper and not first.capabilities.reports_resume
+    return first.capabilities.saves_on_request or saves_by_itself
+
+
+def _steps_at_risk(job: Job) -> int | None:
+    """Without a checkpoint, the evicted node's state comes from its copy on another one."""
+    first, cost = _rank_0(job), _fault_cost(job)
+    if first is None or cost is None:
+        return None
+    # In a Wrapper the figure counts on survivors, and these jobs would have none.
+    ends_all = first.capabilities.hosts_store or first.capabilities.needs_new_process
+    return None if job.phase.in_wrapper and ends_all else cost.host
+
+
+def _has_usable_checkpoint(job: Job) -> bool:
+    """A trainer names its checkpoint only if the next start is sure to load it."""
+    first, trained = _rank_0(job), job.state.lost_steps.trained
+    if first is None or (trained and trained.why_unsaved):
+        return False
+    is_restored = first.capabilities.keeps_progress or _fault_cost(job) is not None
+    is_named = bool(job.nodes.checkpoint.partition("\n")[0])
+    return is_restored or is_named or not first.capabilities.reports_resume

@@ -144,6 +144,8 @@ class Collector:
             run.job.clock.set(now)
             with run.job.decision:
                 reporting.conclude(run.job, conclusions)
+            with run.job.decision:
+                run.stragglers.conclude(conclusions.stragglers)
 
     def skip(self, peer: bytes, sequence: int) -> bool:
         """Passes over an event that cannot be read. False if it is none of a known sender."""

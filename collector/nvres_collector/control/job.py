@@ -277,6 +277,15 @@ class Contact:
         heard = self.overviews(self._state.members)
         return max((each.step for each in heard if each and each.step is not None), default=None)
 
+    def slowest_first_step(self) -> float | None:
+        """The time from the generation's start until all active ranks had finished a step."""
+        slowest = 0.0
+        for pulse in self.overviews(self._state.members.active()):
+            if pulse is None or pulse.first_step is None:
+                return None
+            slowest = max(slowest, pulse.first_step)
+        return slowest
+
     def peers(self, members: Iterable[Member]) -> list[bytes]:
         return [peer for member in members if (peer := self.of(member).peer)]
 

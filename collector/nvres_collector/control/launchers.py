@@ -61,6 +61,11 @@ class LauncherHandler:
                 nodes.note_exclusion(node)
                 self._retire(node, why)
 
+    def evict(self, node: Node, spare: Node, why: str) -> None:
+        """In a restart that has begun. The node stands by, and can be taken back."""
+        self._job.nodes.choose_next_spare(spare, node.place)
+        self._retire(node, why)
+
     def write_off(self, node: Node, why: str, *, is_silent: bool = False) -> None:
         """No more will be heard of the node's workers."""
         self._job.nodes.write_off(node, is_silent=is_silent)

@@ -138,6 +138,10 @@ class Nodes(Part, frozen=True):
         self._update(spare, role="active", place=spare.place if place is None else place)
         self._change(excluded=max(0, self.excluded - 1))
 
+    def choose_next_spare(self, spare: Node, place: int) -> None:
+        """With an active node's place, it comes before other spares and gets that node's ranks."""
+        self._update(spare, place=place)
+
     def note_leaving(self, node: Node, why: str) -> None:
         self._update(node, role="leaving", why=why)
 

@@ -26,6 +26,7 @@ from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.reruns import RerunHandler
 from nvres_collector.control.state import Action, SaveEvent, SaveState, Send
 from nvres_collector.control.status import ViewRequest
+from nvres_collector.control.stragglers import StragglerHandler
 
 _MOST_SECONDS_IN_FLIGHT = 2.0
 _MOST_SECONDS_UNSAVED = 0.1
@@ -56,6 +57,7 @@ class Run:
         self.reruns = RerunHandler(self.protocol)
         self._operators = OperatorHandler(self.protocol, self._launchers)
         self.profiles = ProfileRelay(job)
+        self.stragglers = StragglerHandler(self.protocol, self._launchers, self._operators)
         self._deadlines = Deadlines(self.protocol, self._launchers)
         self._orders = OrderSender(self.protocol, self._launchers)
         self._greeted: set[int | str] = set()
@@ -278,6 +280,7 @@ class Run:
         can, is_launched = job.lifecycle.can, job.nodes.launcher is not None
         with job.decision:
             job.restarts.merge_blame()
+            self.stragglers.recall_if_needed()
             if not job.phase.in_wrapper:
                 protocol.inquire()
             if can("all_gone") and protocol.all_are_gone():
@@ -295,8 +298,11 @@ class Run:
                 if can("all_returned"):
                     protocol.finish_if_all_returned()
                     protocol.restart_if_ranks_wait()
-            if job.state.requests.pending and job.phase.trains:
-                self._operators.restart_if_saved()
+            if job.state.requests.pending and job.phase.trains and self._operators.is_saved():
+                if self.stragglers.awaits_checkpoint:
+                    self.stragglers.evict_after_checkpoint()
+                else:
+                    self._operators.restart_after_checkpoint()
 
     def _inspect(self) -> None:
         job = self.job

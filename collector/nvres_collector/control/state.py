@@ -15,6 +15,7 @@ from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef, Notice
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.control.changes import Change, ChangeLog, Part, replay
+from nvres_collector.control.evictions import Evictions
 from nvres_collector.control.members import Membership
 from nvres_collector.control.nodes import Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
@@ -120,6 +121,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     budget: Budget = field(default_factory=Budget)
     lost_steps: LostSteps = field(default_factory=LostSteps)
     requests: Requests = field(default_factory=Requests)
+    evictions: Evictions = field(default_factory=Evictions)
     timeline: Timeline = field(default_factory=Timeline)
     versions: Versions = field(default_factory=Versions)
 

@@ -19,6 +19,8 @@ def seconds(text: str) -> float:
 SWITCHES = {
     "keep-progress": "Have an unmodified Transformers or Lightning script go on, after a restart, "
     "from the step that it was at.",
+    "evict-stragglers": "Replace a slow host with a spare node, once it has cost as much as the "
+    "restart would.",
     "no-watch": "Don't turn on nvres.watch() in the workers, or recognise their trainers.",
     "no-warm-start": "Start each worker as a new interpreter. For scripts that set environment "
     "variables before they import torch.",

@@ -132,6 +132,7 @@ def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
             max_restarts=config.max_restarts,
             hang_timeout=options.hang_timeout,
             node_timeout=options.node_timeout,
+            evict_stragglers=options.evict_stragglers,
             shutdown_timeout=options.shutdown_timeout,
             first_rank=joined.rank if joined else None,
             first_size=joined.size if joined else None,

@@ -117,6 +117,7 @@ class Options:
     node_timeout: float
     collector: Address | None
     """From NVRES_COLLECTOR."""
+    evict_stragglers: bool = False
 
     @classmethod
     def of(cls, given: argparse.Namespace) -> "Options":
@@ -142,6 +143,7 @@ class Options:
             hang_timeout=given.hang_timeout,
             node_timeout=given.node_timeout,
             collector=discovery.chosen(),
+            evict_stragglers=bool(given.evict_stragglers),
         )
 
 

@@ -46,6 +46,7 @@ class Launcher(Record, frozen=True):
     first_size: Size | None = None
     node_rank: Rank | None = None
     """Its --node-rank in a static rendezvous, which it has even if it comes late."""
+    evict_stragglers: bool = False
 
 
 class NodeHello(Greeting, frozen=True, kw_only=True):

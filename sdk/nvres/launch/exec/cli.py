@@ -47,6 +47,7 @@ def parse(words: list[str]) -> tuple[ExecSettings, list[str]]:
         flags=tuple(word for word in ours if word != "--"),
         watch=not given.no_watch,
         keep_progress=given.keep_progress,
+        evict_stragglers=given.evict_stragglers,
         max_restarts=given.max_restarts,
         hang_timeout=given.hang_timeout,
     )

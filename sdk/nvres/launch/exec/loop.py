@@ -29,6 +29,10 @@ from nvres.wire.text import plain, plain_lines
 _TICK_SECONDS = 0.25
 _SECONDS_FOR_VERDICT = 5.0
 """From the command's exit until the collector has said what follows. It usually has already."""
+_NO_SPARES = (
+    "--evict-stragglers does nothing here: this command chooses its own hosts, so the job has no "
+    "spares; launch each node and a spare with torchrun, accelerate or nvres-run"
+)
 _SEVERAL_JOBS = (
     "its command runs several jobs, and running it again would repeat the others; "
     "put `nvres exec` before each of them instead"
@@ -95,6 +99,8 @@ class ExecLoop:
         self._was_called = True
         if call.problem:
             _say_unwatched(call.problem)
+        if call.job and self._settings.evict_stragglers:
+            warn_once("evict", _NO_SPARES)
         is_ending = self._job and self._job.is_ending_old_ranks(self._status)
         if is_ending or not (call.job or call.is_launcher):
             return

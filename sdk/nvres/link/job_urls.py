@@ -1,0 +1,96 @@
+"""Gets the URLs of `--notify` from a launcher to the hellos that take them to the collector.
+
+Scripts print and upload their environment and arguments, and anyone can run `ps`. So a launcher
+takes the URLs out of both, and hands them on sealed with the job's key. Unlike an inherited file,
+that also reaches the ranks that `nvres exec -- srun` starts on other hosts.
+"""
+
+import base64
+import hashlib
+import hmac
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+from nvres.link.exec_socket import ExecSettings
+from nvres.log import warn_once
+from nvres.wire import alert_urls, limits
+from nvres.wire.alert_urls import VARIABLE
+from nvres.wire.errors import UsageError
+from nvres.wire.keys import job_keys
+from nvres.wire.nodes import NodeHello
+from nvres.wire.processes import blank_in_proc
+from nvres.wire.restarts import Hello
+
+_SEALED = "sealed-"
+_TAG_BYTES = 32
+_AFTER_FLAG = re.compile(rb"\0--not(?:i|if|ify)?[=\0]([^\0]*)")
+"""argparse also takes the beginning of a flag."""
+_AFTER_VARIABLE = re.compile(rb"(?:^|\0)" + VARIABLE.encode() + rb"=([^\0]*)")
+_taken: list[str] = []
+
+
+def hide() -> None:
+    """A launcher calls this before it forks. `sys.argv` stays as it is, to be parsed."""
+    _taken.extend(os.environ.pop(VARIABLE, "").split())
+    blank_in_proc(arguments=_AFTER_FLAG, environment=_AFTER_VARIABLE)
+    words = _AFTER_FLAG.sub(b"", b"\0".join(map(os.fsencode, sys.orig_argv)))
+    sys.orig_argv[:] = map(os.fsdecode, words.split(b"\0"))
+
+
+def accept(from_flags: Iterable[str]) -> str:
+    """Checks all of the job's URLs, and returns them sealed. Empty if there are none."""
+    _taken[:] = alert_urls.checked([*from_flags, *_inherited()])
+    return _seal(" ".join(_taken).encode()) if _taken else ""
+
+
+def for_hello(hello: Hello | NodeHello) -> tuple[str, ...]:
+    """Where no launcher has checked them, it is the collector that tells of a bad one."""
+    if isinstance(hello, Hello) and hello.launched:
+        return ()  # Its agent brings them.
+    try:
+        urls = tuple(dict.fromkeys(_inherited()))
+        if len(urls) > limits.ALERT_URLS or max(map(len, urls), default=0) > limits.URL_CHARS:
+            alert_urls.checked(urls)  # The collector would refuse the whole hello.
+        return tuple(url.encode(errors="replace").decode() for url in urls)
+    except UsageError as error:
+        if isinstance(hello, Hello) and hello.initial_rank == 0:
+            warn_once("notify", f"{error}. Training goes on, and may send no alerts.")
+        return ()
+
+
+def _inherited() -> list[str]:
+    under_exec = ExecSettings.find()
+    words = [*_taken, *os.environ.get(VARIABLE, "").split()]
+    words += under_exec.notify.split() if under_exec else ()
+    return [url for w in words for url in (_unseal(w).split() if w.startswith(_SEALED) else [w])]
+
+
+def _seal(plain: bytes) -> str:
+    """SIV mode: the tag authenticates the text, and also chooses its key stream."""
+    tag = _tag(plain)
+    return _SEALED + base64.urlsafe_b64encode(tag + _with_key_stream(plain, tag)).decode()
+
+
+def _unseal(word: str) -> str:
+    with suppress(ValueError):
+        sealed = base64.urlsafe_b64decode(word.removeprefix(_SEALED))
+        tag, body = sealed[:_TAG_BYTES], sealed[_TAG_BYTES:]
+        if hmac.compare_digest(tag, _tag(plain := _with_key_stream(body, tag))):
+            return plain.decode()
+    raise UsageError(
+        "the URLs for alerts cannot be read, since `nvres exec` had another key than this "
+        "process; set NVRES_HOME or NVRES_KEY before `nvres exec`, and not inside its command"
+    )
+
+
+def _tag(plain: bytes) -> bytes:
+    return hmac.digest(job_keys().text.encode(), b"notify tag " + plain, hashlib.sha256)
+
+
+def _with_key_stream(data: bytes, tag: bytes) -> bytes:
+    seed = hmac.digest(job_keys().text.encode(), b"notify stream " + tag, hashlib.sha256)
+    stream = hashlib.shake_256(seed).digest(len(data))
+    return bytes(a ^ b for a, b in zip(data, stream, strict=True))

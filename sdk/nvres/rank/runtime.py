@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from nvres.health.checks import HealthMonitor
@@ -19,6 +20,7 @@ from nvres.rank import faults, identity
 from nvres.rank.gate import Gate
 from nvres.rank.identity import Identity, Joining, Ticket
 from nvres.rank.interrupt import Interrupt
+from nvres.rank.profiling import Profiling
 from nvres.rank.progress import Progress
 from nvres.rank.protocol import RankProtocol
 from nvres.rank.reports import Reports
@@ -32,6 +34,7 @@ from nvres.wire.address import Address
 from nvres.wire.codec import FromCollector, FromRank
 from nvres.wire.errors import UsageError
 from nvres.wire.processes import birth_of
+from nvres.wire.profiles import DisturbedSteps, ProfileOrder, TraceWanted
 from nvres.wire.restarts import (
     Fault,
     Goodbye,
@@ -46,6 +49,7 @@ from nvres.wire.text import clip, plain_lines
 from nvres.wire.views import Finding
 
 _WELCOME_SECONDS = 10.0
+_FLUSH_SECONDS = 0.5
 _M = TypeVar("_M", bound=FromCollector)
 
 
@@ -62,11 +66,16 @@ class Runtime:
         self.interrupt = Interrupt()
         self.gate = Gate()
         self.reports = Reports(self.post)
-        self.before_rerun: list[Callable[[], None]] = []
+        self._profiling = Profiling(self.recorder, self.interrupt, self.offer, self._flush)
+        self.before_rerun: list[Callable[[], None]] = [
+            partial(self._profiling.interrupt_with, "is being restarted; try again when it runs")
+        ]
         """Called on the main thread once the function is out and its communicators are aborted."""
         self.after_freeing: list[Callable[[], None]] = []
         """Called once the last run's objects are freed, and also before a finalize hook."""
-        self.after_call: list[Callable[[], None]] = []
+        self.after_call: list[Callable[[], None]] = [
+            partial(self._profiling.interrupt_with, "has left its wrapped function")
+        ]
         """Called when a call of a Wrapper ends, however it does."""
         self.keeps_random_start = False
         """Each rerun begins with the first run's random state, to build the same things."""
@@ -152,6 +161,7 @@ class Runtime:
     def disconnect(self, code: int = 0, *, is_exiting: bool = False) -> None:
         if self.needs_collector:
             return  # A goodbye from inside a wrapped function would count as a death.
+        self._profiling.interrupt_with("has ended" if is_exiting else "has called nvres.shutdown()")
         with self._lock:
             if link := self.link:
                 atexit.unregister(self._at_exit)
@@ -171,6 +181,7 @@ class Runtime:
             # The link's sockets belong to the parent, so it must never be finalised here.
             self._parent_links.append(self.link)
         self._lock = threading.Lock()
+        self._profiling.after_fork()
         self.identity = self.joining = self.exit_call = None
         self.progress.follow_this_thread()
         self._forget_link()
@@ -210,6 +221,10 @@ class Runtime:
         """Send a message that may be lost."""
         if link := self.link:
             link.offer(message)
+
+    def _flush(self) -> None:
+        if link := self.link:
+            link.pulse_now(wait=_FLUSH_SECONDS)
 
     def subscribe(self, kind: type[_M], callback: Callable[[_M], None]) -> Callable[[], None]:
         """Have the link's thread pass on these messages. Returns a function that unsubscribes."""
@@ -302,6 +317,7 @@ class Runtime:
 
     def pulse(self) -> Pulse:
         try:
+            self._profiling.check()
             self._symptoms.take_steps()
             pulse = self.progress.pulse()
         except Exception as error:  # It reads torch's private state. Silence would look like death.
@@ -328,6 +344,8 @@ class Runtime:
                 self.findings = message.findings
             case StackWanted():
                 self.offer(self.progress.stack(with_evidence=message.with_evidence))
+            case ProfileOrder() | DisturbedSteps() | TraceWanted():
+                self._profiling.receive(message, self.progress.generation)
         for callback in list(self._subscribers.get(type(message), ())):
             try:
                 callback(message)

@@ -42,6 +42,8 @@ class Backlog:
 
     def __init__(self, sections: Iterable[Section] = (), dropped: int = 0) -> None:
         self.steps: deque[Sample] = deque(maxlen=STEPS_KEPT)
+        self.left_out: tuple[range, ...] = ()
+        """Steps that a profiler disturbs. They count as dropped."""
         self._dropped = dropped
         self._next_step = 0
         self._runs_before = {section: section.count for section in sections}
@@ -51,12 +53,20 @@ class Backlog:
         """How many of the first `steps` steps were neither sent nor reported as dropped."""
         return self._dropped + max(0, steps - self._next_step)
 
+    def undisturbed(self, steps: list[Sample]) -> list[Sample]:
+        for indices in self.left_out:
+            steps = [step for step in steps if step.index not in indices]
+        return steps
+
     def batch_of_steps(self) -> Timings | None:
         if not (steps := _take(self.steps)):
             return None
         stride = _stride([step.index for step in steps])
-        kept = [step for step in steps if step.index % stride == 0]
+        kept = [step for step in self.undisturbed(steps) if step.index % stride == 0]
         due, self._next_step = steps[-1].index + 1 - self._next_step, steps[-1].index + 1
+        if not kept:
+            self._dropped += max(0, due)
+            return None
         return self._batch(kept, due - len(kept))
 
     def batch_of_runs(self, sections: tuple[Section, ...]) -> Timings | None:

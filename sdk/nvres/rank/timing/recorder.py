@@ -33,6 +33,7 @@ from nvres.wire.text import clip
 
 _STEPS_BETWEEN_LOOKS = 16
 """A job that has taken this many without a GPU seldom begins to use one."""
+_RANGES_KEPT = 3
 _UNTIMED = Section("(untimed)", "work", SectionStack(claim=lambda: False))
 
 
@@ -54,6 +55,8 @@ class Recorder:
         """Those of recognised loops, by the id of what the script calls, which may be a wrapper."""
         self.trainer: str | None = None
         """The name of the recognised trainer that ends the steps, while it trains."""
+        self.after_each_step: Callable[[Sample], None] | None = None
+        """Set only while a profile is wanted. Its time counts towards the next step."""
         self.step_numbers = StepNumbers()
         self.resets = 0
         """How often the steps have been counted from 0, by `reset` or `begin_generation`."""
@@ -219,9 +222,17 @@ class Recorder:
         """Has the training thread make this call once, with the `step_count`."""
         self._at_step_end = callback
 
+    @property
+    def last_step_seconds(self) -> float:
+        return (last.wall or 0.0) if (last := self._last) else 0.0
+
+    def leave_out(self, indices: range) -> None:
+        """Keeps these steps of this generation from being scored or searched for stalls."""
+        self._backlog.left_out = (*self._backlog.left_out[-_RANGES_KEPT:], indices)
+
     def unsent_steps(self) -> list[Sample]:
         """The steps that the next `drain` will take. Any thread may ask."""
-        return list(self._backlog.steps)
+        return self._backlog.undisturbed(list(self._backlog.steps))
 
     def drain(self) -> Timings | None:
         """Take the timings that are due. The link's thread calls this while it is connected."""
@@ -290,6 +301,8 @@ class Recorder:
         if callback := self._at_step_end:
             self._at_step_end = None
             callback(self.step_count)
+        if after_step := self.after_each_step:
+            after_step(sample)
         return sample
 
     def _note_first_step(self, gpu: GpuClock) -> None:

@@ -1,0 +1,1 @@
+"""Profiling a running job, for `nvres profile` and the dashboard. Start at `capture.py`."""

@@ -7,7 +7,7 @@ Findings and restarts carry their own text, so a new kind of either needs no cha
 import json
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 import msgspec
@@ -23,6 +23,17 @@ _MOST_RESTARTS = 5
 _STACK_LINES = 8
 _RANK_COLUMNS = "RANK HOST PID STATE STEP SCORE SLOWEST WAIT GPU NOTE"
 
+TIME_PARTS = {
+    "training": "training",
+    "startup": "before the first step",
+    "stragglers": "stragglers",
+    "other_slowdowns": "other slowdowns",
+    "stalls": "stalls",
+    "hangs": "hangs",
+    "restarts": "restarts",
+    "repeated_steps": "repeated steps",
+}
+"""The words for the fields of a report's `time_spent`."""
 HOW_RESTARTED = {
     "in_process": "in the same processes",
     "replaced": "with processes replaced",
@@ -62,6 +73,10 @@ def duration(seconds: float | None) -> str:
 
 def percent(share: float | None) -> str | None:
     return None if share is None else f"{share:.0%}"
+
+
+def fault_counts(by_cause: Mapping[str, int]) -> str | None:
+    return ", ".join(f"{count} {cause}" for cause, count in by_cause.items()) or None
 
 
 def local_time(seconds: float) -> str:

@@ -24,7 +24,7 @@ from nvres.wire.views import ENDED_STATES, Event
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.status import HostTimings, RankTimings
-from nvres_collector.journal import layout
+from nvres_collector.journal import layout, run_hosts
 from nvres_collector.journal.reader import Journal, NothingRecorded, journal_paths, recorded_runs
 from nvres_collector.journal.writer import RunRecorder
 
@@ -287,7 +287,7 @@ class Retention:
         return cls(cap=int(megabytes * 1024 * 1024), seconds=days * 86_400)
 
     def remove_old_runs(self, now: float, in_use: Container[str]) -> None:
-        """A file that does not open as a journal is left alone."""
+        """A file that does not open as a journal is left alone. Hosts' records stay."""
         total = 0
         for count, (written, size, path) in enumerate(sorted(_measured(), reverse=True), 1):
             total += size
@@ -297,8 +297,11 @@ class Retention:
                 with suppress(layout.JournalError, OSError):
                     with suppress(NothingRecorded):
                         Journal(path, purpose="list").close()
+                    with suppress(layout.JournalError):
+                        run_hosts.remember(path)
                     for file in (path, *layout.side_files(path)):
                         file.unlink(missing_ok=True)
+        run_hosts.forget_old_runs(now)
 
 
 def _measured() -> list[tuple[float, int, Path]]:

@@ -16,6 +16,7 @@ from nvres.wire.packed_timings import PackedTimings
 from nvres.wire.telemetry import Timings
 from nvres.wire.views import Restart, RunState
 from nvres_collector.control.changes import replay
+from nvres_collector.control.versions import HostsByVersion
 
 VERSION = 2
 """What is written. Every earlier format is read."""
@@ -101,6 +102,7 @@ class Decisions(msgspec.Struct, frozen=True):
     pending: object = None
     recovery: LastFault | None = None
     outcome: Outcome | None = None
+    versions: dict[str, HostsByVersion] = {}
 
 
 def folder() -> Path:
@@ -155,6 +157,7 @@ def decisions_in(entries: Iterable[bytes]) -> Decisions:
             "recovery": restarts.get("recovery"),
             "pending": state.get("requests", {}).get("pending"),
             "outcome": state.get("lifecycle", {}).get("outcome"),
+            "versions": state.get("versions", {}).get("by_name", {}),
         }
     return msgspec.convert(found, Decisions)
 

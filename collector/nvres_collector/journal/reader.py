@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from nvres.wire.packed_timings import by_rank
+from nvres.wire.packed_timings import PackedTimings, by_rank, pack
 from nvres.wire.views import Event, Snapshot
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import JobState
@@ -286,17 +286,28 @@ class Journal:
 
     def batches(self) -> Iterator[Batch]:
         """The timings that thinning has left, in the order of their arrival."""
+        for entry in self._timings():
+            if isinstance(entry, HostBatches):
+                for rank, timings in by_rank(entry.ranks, entry.timings):
+                    yield entry.generation, rank, timings
+            else:
+                yield entry
+
+    def packed_batches(self) -> Iterator[tuple[int, tuple[Sequence[int], PackedTimings]]]:
+        """The same by generation, for reading into arrays, which is much quicker."""
+        for entry in self._timings():
+            if isinstance(entry, HostBatches):
+                yield entry.generation, (entry.ranks, entry.timings)
+            else:
+                yield entry[0], ((entry[1],), pack([entry[2]]))
+
+    def _timings(self) -> Iterator[Batch | HostBatches]:
         query = "SELECT id, body FROM timings WHERE id > ? ORDER BY id LIMIT ?"
         last = 0
         with self._reading():
             while rows := self._rows(tuple[int, bytes], query, last, _BLOBS_AT_ONCE):
                 for _, body in rows:
-                    for entry in layout.unpack(body, list[Batch | HostBatches]):
-                        if isinstance(entry, HostBatches):
-                            for rank, timings in by_rank(entry.ranks, entry.timings):
-                                yield entry.generation, rank, timings
-                        else:
-                            yield entry
+                    yield from layout.unpack(body, list[Batch | HostBatches])
                 last = rows[-1][0]
 
     def timings_are_thinned(self) -> bool:

@@ -80,7 +80,7 @@ class RunReport(View, frozen=True, kw_only=True):
 
 def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunReport:
     """`others` are further journals, searched for faults on the same hosts."""
-    last, ledger = _final(journal)
+    last, ledger, _ = final_totals(journal)
     if last.time - last.started < _SHORT_RUN_SECONDS:
         _score_again(journal, last, ledger)
     return RunReport(
@@ -125,13 +125,14 @@ def time_spent(ledger: Ledger, total: float) -> TimeSpent:
     )
 
 
-def _final(journal: Journal) -> tuple[Snapshot, Ledger]:
+def final_totals(journal: Journal) -> tuple[Snapshot, Ledger, Restart | None]:
+    """The last snapshot, the ledger up to it, and the fault that ended the run if one did."""
     last, ledger, state = journal.last_snapshot(), journal.ledger(), journal.decisions()
     ledger.add(last)
     fatal = state.recovery.record if state.recovery and last.state == "failed" else None
     if fatal and fatal.generation > ledger.settled:
         ledger.blame(fatal, last.world_size)
-    return last, ledger
+    return last, ledger, fatal
 
 
 def _score_again(journal: Journal, last: Snapshot, ledger: Ledger) -> None:
@@ -214,6 +215,6 @@ def _faulty_hosts(paths: Iterable[Path]) -> Iterator[str]:
     for path in paths:
         with suppress(JournalError), Journal(path) as journal:
             failed = journal.record().state == "failed"
-            ledger = _final(journal)[1] if failed else journal.ledger()
+            ledger = final_totals(journal)[1] if failed else journal.ledger()
             for host, causes in ledger.faults.items():
                 yield from [host] * sum(causes.values())

@@ -10,14 +10,16 @@ import click
 from nvres.wire.errors import UsageError
 from nvres.wire.text import counted
 from nvres_collector.analysis.ledger import is_slowdown
-from nvres_collector.journal import Journal, layout
+from nvres_collector.journal import Journal
 from nvres_collector.journal.reader import journal_paths
 from nvres_collector.journal.report import HostRecord, RunReport, TimeSpent, report_on
 from nvres_tui.commands import json_option
-from nvres_tui.commands.runs import find_run
+from nvres_tui.commands.runs import find_run, is_csv_file
 from nvres_tui.live_jobs import NoJob
 from nvres_tui.output import (
+    TIME_PARTS,
     duration,
+    fault_counts,
     finding_lines,
     findings_section,
     local_time,
@@ -36,16 +38,6 @@ if TYPE_CHECKING:
 _MOST_RESTARTS = 20
 _MOST_ROWS = 16
 _STALLED_SECONDS = 120
-_PARTS = {
-    "training": "training",
-    "startup": "before the first step",
-    "stragglers": "stragglers",
-    "other_slowdowns": "other slowdowns",
-    "stalls": "stalls",
-    "hangs": "hangs",
-    "restarts": "restarts",
-    "repeated_steps": "repeated steps",
-}
 
 
 @click.command()
@@ -56,7 +48,7 @@ def report(job: str | None, as_json: bool, as_csv: bool) -> None:
     """Say where a run's time went, or score a CSV of timings."""
     if as_json and as_csv:
         raise UsageError("--json and --csv are two different outputs; choose one")
-    if job and _is_csv_file(job):
+    if job and is_csv_file(job):
         if as_csv:
             raise UsageError(f"--csv exports a run, and {job} is a file; leave --csv out")
         _print_file_report(job, as_json)
@@ -83,12 +75,6 @@ def report(job: str | None, as_json: bool, as_csv: bool) -> None:
         print_json(found)
     else:
         print_lines(_report_lines(found))
-
-
-def _is_csv_file(name: str) -> bool:
-    """A job is often named after its script, so a file of that name alone means nothing."""
-    is_path = name.startswith(("/", "./", "../")) and not layout.is_journal_name(name)
-    return is_path or name.lower().endswith(".csv")
 
 
 def _print_timings(journal: Journal) -> None:
@@ -136,7 +122,7 @@ def _report_lines(found: RunReport) -> list[str]:
 
 def _time_lines(spent: TimeSpent, repeated_steps: int | None) -> list[str]:
     lines = ["Where the time went"]
-    for name, words in _PARTS.items():
+    for name, words in TIME_PARTS.items():
         if (seconds := getattr(spent, name)) is None:
             lines.append(f"  {words:22}unknown: pass number= to nvres.step(), or use nvres.Resume")
             continue
@@ -148,10 +134,9 @@ def _time_lines(spent: TimeSpent, repeated_steps: int | None) -> list[str]:
 
 
 def _host_row(host: HostRecord) -> tuple[object, ...]:
-    causes = ", ".join(f"{count} {cause}" for cause, count in host.faults.items())
     return (
         host.host,
-        causes or None,
+        fault_counts(host.faults),
         host.faults_in_other_runs or None,
         duration(host.slow_seconds) if host.slow_seconds else None,
         "failed a check" if host.failed_health_check else None,

@@ -56,6 +56,12 @@ class RunReader:
             return SnapshotAnswer(journal.last_snapshot())
 
 
+def is_csv_file(name: str) -> bool:
+    """A job is often named after its script, so a file of that name alone means nothing."""
+    is_path = name.startswith(("/", "./", "../")) and not layout.is_journal_name(name)
+    return is_path or name.lower().endswith(".csv")
+
+
 def find_run(job: str | None) -> RunReader:
     """A running job comes before any that has ended, and a later run before an earlier."""
     if job and layout.is_journal_name(job):

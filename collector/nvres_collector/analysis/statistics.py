@@ -298,7 +298,7 @@ def _steadily_slow(own: Floats, group: Floats, noise: _Noise, chance: float) -> 
     # The larger of the span's and the window's, in case the job has just become noisier.
     variance = np.fmax(pooled, pooled[-1])[:, None] * noise.persistence
     members = group.shape[1]
-    threshold = _student_threshold(
+    threshold = student_threshold(
         -NormalDist().inv_cdf(chance), degrees[-1].sum() * (1 - 1 / members)
     )
     skew = np.fmax(median(group_mean[-1], low=True), 0)
@@ -344,7 +344,7 @@ def _measure_noise(gaps: Floats) -> _Noise:
     return _Noise(sd, float((1 + correlation) / (1 - correlation)))
 
 
-def _student_threshold(z: float, degrees: Floats) -> Floats:
+def student_threshold(z: float, degrees: Floats) -> Floats:
     """Student's counterpart of a normal threshold, for noise estimated from few samples."""
     degrees = np.maximum(degrees, 2)
     t: Floats = np.sqrt(degrees * np.expm1(z * z / (degrees - 0.5)))

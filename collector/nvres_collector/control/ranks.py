@@ -40,10 +40,10 @@ _MOST_GENERATION = 2**32
 
 
 def _host_verdict(before: Health | None, now: Health) -> HostVerdict | None:
-    """A check that fails for a broken process says nothing of its host."""
-    was_bad, is_bad = (
-        bool(each and each.status == "fail" and each.broken != "process") for each in (before, now)
-    )
+    """The other checks are of the process, or are the script's own."""
+    if now.check not in ("gpu", "nvlink", "nic"):
+        return None
+    was_bad, is_bad = before is not None and before.status == "fail", now.status == "fail"
     if is_bad and not was_bad:
         return "failed_check"
     return "passed_check" if was_bad and now.status == "pass" else None

@@ -22,6 +22,7 @@ _COMMANDS = {
     "explain": "nvres_tui.commands.explain",
     "restart": "nvres_tui.commands.restart",
     "stacks": "nvres_tui.commands.status",
+    "profile": "nvres_tui.commands.profile",
     "events": "nvres_tui.commands.history",
     "report": "nvres_tui.commands.report",
     "compare": "nvres_tui.commands.compare",
@@ -127,7 +128,7 @@ def collector(bind: str, metrics: str | None) -> None:
 
 
 @click.command()
-@click.option("--view-only", is_flag=True, help="A key that can watch, and not restart.")
+@click.option("--view-only", is_flag=True, help="A key that can watch, and not restart or profile.")
 def key(view_only: bool) -> None:
     """Print a key, for NVRES_KEY on hosts that share no home."""
     from nvres.wire.keys import load_keys

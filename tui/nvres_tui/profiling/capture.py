@@ -69,7 +69,7 @@ def take_profile(
             why = "the job has ended" if has_ended else error
             raise NvresError(f"{live.summary.job} was not profiled: {why}") from None
     tell(f"writing {output}")
-    profiled, breakdowns, firsts = _write(target, views, recorded, packed)
+    profiled, breakdowns, notes = _write(target, views, recorded, packed)
     own, peer = breakdowns[0], breakdowns[1] if len(views) > 1 else None
     return Summary(
         job=snapshot.job,
@@ -81,7 +81,7 @@ def take_profile(
         ranks=tuple(profiled),
         operators=tuple(losses(own.operators, peer and peer.operators)[:MOST_LOSSES]),
         kernels=tuple(losses(own.kernels, peer and peer.kernels)[:MOST_LOSSES]),
-        notes=tuple(_notes(views, profiled, breakdowns, firsts)),
+        notes=tuple(_notes(views, profiled, breakdowns, notes)),
     )
 
 
@@ -159,7 +159,7 @@ def _notes(
         if worst.finding is None and (worst.score is None or worst.score >= _AS_GOOD_AS_PEERS):
             yield "none of these ranks is known to be slow, so the differences may be noise"
         if worst.group != views[1].group:
-            yield f"ranks {worst.rank} and {views[1].rank} are in different groups, so do other work"
+            yield f"ranks {worst.rank} and {views[1].rank} are in different groups"
     if len({each.first for each in notes}) > 1:
         yield "the ranks were at different steps, so each recorded its own"
     if not all(each.knows_waits for each in breakdowns):

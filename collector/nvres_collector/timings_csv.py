@@ -40,6 +40,7 @@ _COLUMNS = (*_REQUIRED, "group", "kind")
 _TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+"""Other code pages, such as Windows-1251, can't be told from the last, and come out garbled."""
 _KINDS: dict[str, SectionKind] = {kind: kind for kind in get_args(SectionKind)}
 
 

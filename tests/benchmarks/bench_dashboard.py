@@ -7,6 +7,7 @@ The ranks are simulated, with real connections to a real collector, and share th
 
 - Key to screen is from writing a key until text that only its result holds has been read back, so
   a key that needs the collector includes the round trip. Keys come about seven times a second.
+  Sorting, filtering and jumping are the slow ones: they wait behind the hosts' reports.
 - CPU is the dashboard process's user and system time over wall time, while it only shows updates,
   on the table and on the heat map. The figure while keys are being pressed is given beside it.
 - Memory is that process's peak resident size.

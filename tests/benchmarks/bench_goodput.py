@@ -8,6 +8,9 @@ Goodput is the steps gained in the window, times the same run's mean undisturbed
 window's length. So restarts, slow first steps, repeated steps and stalls for saving all count as
 lost. What Resume adds to every step is in that mean, so it is measured apart, in one job that
 alternates between loops with and without it: with four ranks, and with two, which have a core each.
+
+Over half of what Resume adds goes to taking each rank's own state twice a step and exchanging it.
+The next largest part is reading all weights for their fingerprint, which grows with the model.
 """
 
 import itertools

@@ -7,6 +7,9 @@ compared with the bare one of its round. A second bare process shows what the me
 `Resume` runs under a `Wrapper`, and its figure includes that. With a fused AdamW it lets the device
 skip a bad update, and with torch's default one it waits for the device before each update.
 Snapshots are off, since `bench_gpu_snapshots` measures those.
+
+On the stand-in no target is judged. Its launches are Python, so a device that waits for the CPU
+idles far longer than a card would.
 """
 
 import argparse

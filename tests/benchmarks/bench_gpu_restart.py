@@ -5,6 +5,8 @@ take a step. With nvres one rank raises while the other waits in a collective. B
 variables that `Wrapper` sets. Two ranks share the card if there is only one.
 
 DNS is off, as in `bench_restart`.
+
+The stand-in makes a communicator in milliseconds, so its floor leaves out most of NCCL's.
 """
 
 import argparse

@@ -5,6 +5,10 @@ The floor is the plain script's new group, its step, and for a killed rank one c
 leaves out what the script spends on building and wrapping its model again, so that is taken off the
 restart's time for the target, and the whole time is given too. Memory is the largest rank's
 resident peak, and the undisturbed run is the plain script's.
+
+Snapshots are off, except where FSDP2 loses a rank, which takes one in each step. Most of the time
+beyond the floor that is not nvres's own is the first step of a model that was just built, which is
+slower than the floor's warm one while it gets its memory anew.
 """
 
 import os

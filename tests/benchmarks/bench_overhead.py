@@ -9,6 +9,7 @@ by round, and each round is compared with its neighbour. Time is the training th
   compute next to nothing, since each layer's call passes one check of ours. With a peer, which the
   rank is only told that it has, it also looks at gradients for NaN and takes checksums.
 - The background is every thread but the training one, at 100 steps a second of five sections.
+  Most of its cost is waking to look for stalls.
 
 No GPU is involved. `tests/gpu/test_timing.py` measures what CUDA events add.
 """

@@ -3,6 +3,10 @@
 Each host has an encrypted connection on loopback, and sends what an agent would. The collector's
 CPU time (all threads, journal included) and memory are read from the kernel. With a number of
 ranks as its argument, it measures only that size.
+
+A restart's CPU time is the median of three, and includes the steady load of those seconds. The
+simulated hosts prepare their answers to a plain restart beforehand. In a hang, their stacks are
+smaller than real ones.
 """
 
 import sqlite3

@@ -10,6 +10,9 @@ hours are quiet and half noisy, in jobs of 5 hours. `uneven_work` is true of a n
 other finding is false. To keep this short they are judged every 32 steps; `--every 1` judges
 each step as a collector does, has more chances to go wrong, and takes about half an hour.
 
+A rank that is 20% slower among noisy peers has to be named in 95 jobs of 100, and not in all. The
+threshold that decides it is also what keeps 1,024 noisy ranks free of false findings.
+
 Costs are CPU time, with 5 sections a step, 16 stages and 15% noise, which is the dearer case.
 """
 

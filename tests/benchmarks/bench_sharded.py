@@ -14,6 +14,7 @@ target allows, so the plain step is scaled by the CPU time that forward and back
 window. The figure without that is given too.
 
 torchft is left out: it heals a replica from another one, and a job that only shards has none.
+DLRover's engine is called directly, since its checkpointer is for FSDP1.
 """
 
 import itertools

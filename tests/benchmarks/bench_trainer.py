@@ -6,6 +6,9 @@ over three minutes. Goodput is the steps gained in it, times the step of the pla
 saves, over its length. So all that nvres adds to a step counts as lost, as the other's saves do.
 
 Without nvres the script saves at the interval that Young's formula gives for its measured save.
+
+Half of what nvres adds to a step on two cores is the collector and the agent, which have no core
+but the ranks' own. A fifth is the fingerprint of the weights.
 """
 
 import itertools

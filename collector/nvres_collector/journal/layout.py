@@ -1,4 +1,17 @@
-"""The stored format: where journals lie, their tables, and how values become blobs."""
+"""The stored format: where journals lie, their tables, and how values become blobs.
+
+Blobs are msgpack, and times are seconds since the epoch. Those in `snapshots` and `timings` are in
+zlib's format, and a block of them is at most 10 s. A blob of timings is a list of `Batch` and
+`HostBatches`.
+
+Each collector that takes a run over has a higher `term`, and only the `decisions` of the highest
+count. One that has been replaced writes to no other table. The first row is the whole state, as
+nested maps. Each later row is a list of changes `[location, values]`: follow the keys in `location`
+from the top, and set `values` in that map, where nil removes a key. The last step of a `location`
+may be a list of keys. Only the parts of the state that `decisions_in` reads belong to the format.
+
+Format 1 has no table `decisions`. Its document `state` holds a `Decisions` instead.
+"""
 
 import re
 import zlib

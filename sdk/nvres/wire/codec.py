@@ -1,6 +1,10 @@
 """Messages to bytes and back: one version byte, then msgpack.
 
 msgpack turns bytes into plain values, and msgspec checks that those fit a known message.
+
+A message is one ZeroMQ frame between a DEALER and the collector's ROUTER. To the collector it is a
+`Packet`, as an array, and from it a map whose `type` names a class. Unknown fields and unknown
+types are passed over, and another version is refused. `batches` packs several into one frame.
 """
 
 from collections.abc import Callable

@@ -51,7 +51,10 @@ class Checksums(Symptom, frozen=True):
 
 
 class BadNumbers(Symptom, frozen=True):
-    """The first NaN or infinity that this rank saw. A `where` of None takes a report back."""
+    """The first NaN or infinity that this rank saw. A `where` of None takes a report back.
+
+    A collector that is started after the NaN is not told of it.
+    """
 
     where: Where | None = None
     """In all but the weights, it arose while they were still finite."""

@@ -31,7 +31,11 @@ def open_store(spec: StoreSpec, keys: Keys) -> "SharedStore":
 
 
 class FolderStore:
-    """Only `set_up` makes its folder. A deleted one must not come back without its claims."""
+    """Only `set_up` makes its folder. A deleted one must not come back without its claims.
+
+    It relies on NFS's promises that a closed file is on the server, and that opening a folder shows
+    its changes. A mount with `nocto` gives neither.
+    """
 
     def __init__(self, job_key: str) -> None:
         self.spec, self._folder = StoreSpec("home", job_key), home() / FOLDER / job_key

@@ -38,7 +38,7 @@ class Action:
     views: tuple[View, ...] = ()
     """Where it applies. Empty means everywhere."""
     needs: Literal["live", "replay", "control", "restart"] | None = None
-    """`control` is the right to restart. `restart` also needs a job that can be restarted now."""
+    """`control` is the right to give orders. `restart` also needs a job that can restart now."""
     names: tuple[str, ...] = ()
     """What the palette lists for each of several calls. A single call is listed by its `help`."""
 
@@ -76,6 +76,7 @@ ACTIONS = (
     Action("R", {"R": "restart"}, "Restart; it asks first", "restart", needs="restart"),
     Action("R", {"R": "explain_no_restart"}, None, "restart (off)", needs="control"),
     Action("R", {"R": "explain_no_restart"}, None),
+    Action("P", {"P": "profile"}, "Profile; it asks first", needs="control"),
 
     Action("Space", {"space": "replay.play"}, "Play or pause the replay", "play", needs="replay"),
     Action("[ ]", {"[": "replay.wind(-10)", "]": "replay.wind(10)"}, "Back or on by 10 s", "seek",

@@ -30,6 +30,7 @@ from nvres_tui.dashboard.feed import Feed, ScreenState
 from nvres_tui.dashboard.findings import FindingList
 from nvres_tui.dashboard.header import WIDE, JobHeader
 from nvres_tui.dashboard.heat_map import HeatMapPanel
+from nvres_tui.dashboard.profile import ProfileDialog
 from nvres_tui.dashboard.rank_detail import RankPanel
 from nvres_tui.dashboard.rank_table import FilterInput, RankTable
 from nvres_tui.dashboard.replay_bar import ReplayBar
@@ -56,7 +57,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self.state = state = ScreenState(source.read_only, clock)
         self.view: View = "ranks"
         self._last_tab: View = "ranks"
-        self._feed = Feed(source, self, self._warn)
+        self._feed, self._live = Feed(source, self, self._warn), source.live
         self._header, self._tabs, self._filter = JobHeader(state), TabbedContent(), FilterInput()
         self._replay, self._footer = ReplayBar(state, self._feed), KeyFooter()
         self._table, self._heat = RankTable(state), HeatMapPanel(state)
@@ -177,6 +178,10 @@ class JobScreen(Screen[None], inherit_bindings=False):
 
     def action_explain_no_restart(self) -> None:
         self._warn(f"No restart: {self.state.why_no_restart}")
+
+    async def action_profile(self) -> None:
+        if self._live:
+            await self.app.push_screen(ProfileDialog(self._live))
 
     def action_help(self) -> None:
         self.app.push_screen(HelpDialog(self.state))

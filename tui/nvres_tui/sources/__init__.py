@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Frame, RestartRequest, Verdict, Wanted
+from nvres_tui.live_jobs import LiveJob
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Source(ABC):
 
     read_only: str | None = None
     """Why no order can be given, such as "this is a replay"."""
+    live: LiveJob | None = None
+    """For work that takes long, and so needs a connection of its own."""
 
     @abstractmethod
     def frame(self, wanted: Wanted) -> Frame:

@@ -15,7 +15,7 @@ _FRAME_SECONDS = 5.0
 class LiveSource(Source):
     def __init__(self, job: LiveJob, *, readonly: bool = False) -> None:
         self._run = job.summary.run
-        self._client = job.client()
+        self._client, self.live = job.client(), job
         if readonly:
             self.read_only = "the dashboard was started with --readonly"
         elif not job.may_restart:

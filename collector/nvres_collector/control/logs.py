@@ -1,0 +1,175 @@
+"""Relays requests for ranks' output to their agents, and keeps a dead rank's last lines."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from nvres.wire import logs
+from nvres.wire.logs import ChooseLogs, ChosenLogs, ChosenRank, GetLogs, Logs, Output, OutputWanted
+from nvres.wire.nodes import Exited
+from nvres.wire.session import Refused
+from nvres.wire.views import LastLines, Restart
+from nvres_collector.control.job import Job
+from nvres_collector.control.members import Member
+from nvres_collector.control.status import ViewRequest
+
+NOT_SHARED = (
+    "this key is view-only, and the job does not share its output; start the job with "
+    "--share-logs, or use the key that `nvres key` prints"
+)
+_MOST_SHOWN = 8
+_MOST_BLAMED_SHOWN = 3
+_MOST_DEAD = 3
+"""A restart's record has the last lines of so many ranks, and so has an answer."""
+_PIECES_PER_SECOND = 25
+"""For one host. Its agent has an allowance of messages, and needs the rest for the job."""
+
+
+class LogRelay:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._second = 0
+        self._asked: Counter[str] = Counter()
+        """By node, in that second."""
+
+    def answer(self, peer: bytes, request: logs.Request) -> int:
+        """Returns how many messages the request counts as."""
+        job = self._job
+        if isinstance(request, ChooseLogs):
+            job.send([peer], _choose(job, request.rank))
+            return 4 + len(job.members) // 200
+        member = job.members.get(request.initial_rank)
+        node = job.nodes.by_id.get(member.node) if member else None
+        agent = job.contact.of(node).peer if node and job.contact.reaches(node) else None
+        if node is None or agent is None or job.phase.is_final:
+            job.send([peer], self._logs(request, None, _why_unreachable(job, member)))
+        elif self._is_busy(node.id):
+            job.send([peer], Refused("too many are reading that host's output", retry=True))
+        else:
+            job.send([agent], OutputWanted(peer, request))
+        return 4
+
+    def hear(self, output: Output) -> None:
+        job, request = self._job, output.wanted.request
+        problem = "" if output.piece else _why_none(job, job.members.get(request.initial_rank))
+        job.send([output.wanted.peer], self._logs(request, output.piece, problem))
+
+    def _logs(self, request: GetLogs, piece: logs.Piece | None, problem: str) -> Logs:
+        job, rank, kept = self._job, request.initial_rank, piece.kept if piece else ()
+        member = job.members.get(rank)
+        recorded = {
+            each.incarnation: each
+            for record in _records(job)
+            for each in record.last_lines
+            if each.initial_rank == rank and each.incarnation not in kept
+        }
+        dead = tuple(recorded.values())[-_MOST_DEAD:]
+        return Logs(member.host if member else "", piece, problem, dead, job.phase.is_final)
+
+    def _is_busy(self, node: str) -> bool:
+        if self._second != (second := int(self._job.now)):
+            self._second = second
+            self._asked.clear()
+        self._asked[node] += 1
+        return self._asked[node] > _PIECES_PER_SECOND
+
+
+def _choose(job: Job, rank: int | None) -> ChosenLogs | Refused:
+    members = job.members
+    if not len(members):
+        return Refused("no rank has started yet; try again in a moment")
+    if rank is not None:
+        # After the job has shrunk, the number is both a dead rank's and its successor's.
+        named = (member for member in members if member.label == rank)
+        chosen = sorted(named, key=lambda member: member.out is None)
+    elif len(members) <= _MOST_SHOWN:
+        chosen = sorted(members, key=lambda member: member.label)
+    else:
+        causes = (record.ranks for record in _records(job)[-1:])
+        found = (finding.ranks for finding in job.state.timeline.open_findings.findings)
+        blamed = [rank for ranks in (*causes, *found) for rank in ranks[:_MOST_BLAMED_SHOWN]]
+        wanted = {0, *blamed[: _MOST_SHOWN - 1]}
+        chosen = sorted((m for m in members if m.label in wanted), key=lambda m: m.label)
+    if not chosen:
+        return Refused(f"the job has no rank {rank or 0}; see `nvres status`")
+    return ChosenLogs(tuple(ChosenRank(m.initial_rank, m.label) for m in chosen), len(members))
+
+
+def _why_unreachable(job: Job, member: Member | None) -> str:
+    if job.phase.is_final:
+        return "the job has ended, and only the last lines of ranks that died are kept"
+    if member is None or not job.nodes.has_log:
+        return _why_none(job, member)
+    return f"the agent on {member.host} does not answer"
+
+
+def _why_none(job: Job, member: Member | None) -> str:
+    if member is None:
+        return "it has not started yet"
+    if job.nodes.is_under_ray:
+        return "Ray keeps its workers' output; see `ray logs`"
+    if not job.nodes.has_log:
+        return "output is kept only in jobs that nvres-run or `nvres exec` has started"
+    return f"{member.host} has none: the rank has yet to start, or the job runs with --no-logs"
+
+
+def _records(job: Job) -> list[Restart]:
+    recovery = job.restarts.recovery
+    return job.restarts.history + ([recovery.record] if recovery and not recovery.begun else [])
+
+
+# Last lines
+
+
+def note_last_lines(job: Job, member: Member, exited: Exited) -> None:
+    """Call it once the exit has been blamed. Culprits displace ranks that only died with them."""
+    restarts, last = job.restarts, job.restarts.last
+    if not exited.last_lines:
+        return
+    new = LastLines(
+        rank=member.label,
+        initial_rank=member.initial_rank,
+        host=member.host,
+        incarnation=member.incarnation,
+        lines=exited.last_lines,
+    )
+    if recovery := restarts.recovery:
+        record, also = recovery.record, restarts.also_blamed
+        kept = sorted(
+            (*record.last_lines, new),
+            key=lambda each: not (_blames(record, each.rank) or each.rank in also),
+        )[:_MOST_DEAD]
+        if tuple(kept) != record.last_lines:
+            restarts.amend(last_lines=tuple(kept))
+    elif last and member.out == "lost" and member.out_at >= last.time:
+        # The others have gone on already, without waiting for this process to exit.
+        restarts.amend_past(restarts.count, last_lines=(*last.last_lines, new)[:_MOST_DEAD])
+
+
+def blamed(job: Job, members: Iterable[Member]) -> tuple[int, ...]:
+    """The incarnations whose last lines are wanted even if they exit only as they were told to."""
+    recovery = job.restarts.recovery
+    ranks = recovery.record.ranks[:_MOST_DEAD] if recovery else ()
+    return tuple(member.incarnation for member in members if member.label in ranks)
+
+
+def at_failure(job: Job) -> tuple[LastLines, ...]:
+    outcome, recovery = job.lifecycle.outcome, job.restarts.recovery
+    return recovery.record.last_lines if recovery and outcome and not outcome.ok else ()
+
+
+def without_output(asked: ViewRequest) -> ViewRequest:
+    """For a key that may not read it."""
+    status = asked.status
+    if not (status.last_lines or any(restart.last_lines for restart in status.restarts)):
+        return asked
+    restarts = tuple(replace(restart, last_lines=()) for restart in status.restarts)
+    return replace(asked, status=replace(status, restarts=restarts, last_lines=()))
+
+
+def _blames(record: Restart, rank: int) -> bool:
+    """All of a large job's ranks may be listed, and each then dies, so this does not scan."""
+    place = bisect_left(record.ranks, rank)
+    return record.ranks[place : place + 1] == (rank,)

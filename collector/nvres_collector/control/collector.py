@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from nvres.wire import limits, operator, profiles
+from nvres.wire import limits, logs, operator, profiles
 from nvres.wire.codec import FromCollector, FromOperator, Packet
 from nvres.wire.failover import StoreSpec
 from nvres.wire.merged import Merged, ids_in, split
@@ -19,6 +19,7 @@ from nvres.wire.views import Event
 from nvres_collector.control import reporting
 from nvres_collector.control.hosts import HostRanks
 from nvres_collector.control.job import Job
+from nvres_collector.control.logs import NOT_SHARED, without_output
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.run import Run, sender_of
@@ -218,11 +219,18 @@ class Collector:
             else:
                 self.refuse(peer, "view_only", _VIEW_ONLY)
             return 4
+        may_read_output = may_control or job.state.ref.shares_logs
+        if isinstance(request, logs.Request):
+            if may_read_output:
+                return run.logs.answer(peer, request)
+            self.refuse(peer, "view_only", NOT_SHARED)
+            return 4
         if isinstance(request, operator.GetEvents):
             events = (event for event in job.events if event.number > request.after)
             job.send([peer], operator.Events(tuple(events)))
         elif not isinstance(request, operator.RestartRequest):
-            job.actions.append(run.view_request(peer, request))
+            asked = run.view_request(peer, request)
+            job.actions.append(asked if may_read_output else without_output(asked))
         elif may_control:
             job.send([peer], run.request_restart(request))
         else:

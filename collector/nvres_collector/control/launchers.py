@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer, Worker
 from nvres.wire.restarts import StoreAddress
-from nvres_collector.control import inquiry
+from nvres_collector.control import inquiry, logs
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.protocol import RestartProtocol
@@ -124,6 +124,7 @@ class LauncherHandler:
         else:
             self._ranks.on_exit_without_launcher(member, exited)
         self._ranks.on_steps(member, exited.steps, is_last=True)
+        logs.note_last_lines(self._job, member, exited)
 
     def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
         job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over

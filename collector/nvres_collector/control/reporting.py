@@ -18,6 +18,7 @@ from nvres.wire.operator import (
 )
 from nvres.wire.session import Findings
 from nvres.wire.text import finding_details, plain
+from nvres_collector.control import logs
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
@@ -28,6 +29,7 @@ from nvres_collector.control.status import (
     UnreadRanks,
     ViewRequest,
 )
+from nvres_collector.control.stragglers import eviction_terms, note_startup
 
 LARGE = 8_192
 """Viewers of a job with more ranks are shown them as they were last scored."""
@@ -127,6 +129,8 @@ def _without_ranks(job: Job) -> JobStatus:
         steps_lost=state.lost_steps.total,
         steps_lost_is_pending=not outcome and state.lost_steps.is_pending(job.restarts.last),
         verdict=_verdict(job),
+        last_lines=logs.at_failure(job),
+        eviction=eviction_terms(job),
     )
 
 
@@ -148,6 +152,7 @@ def cost_of(request: object, ranks: int) -> int:
 
 def conclude(job: Job, conclusions: Conclusions) -> None:
     job.step_seconds = conclusions.step_seconds
+    note_startup(job)
     _record_findings(job, conclusions)
     _tell_rank_0(job)
 
@@ -260,6 +265,7 @@ def _process(generation: int, cutoff: float, member: Member, presence: Presence)
         tuple(presence.health.values()),
         presence.stack,
         presence.symptoms,
+        member.node,
     )
 
 

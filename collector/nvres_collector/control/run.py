@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from nvres.wire.codec import Packet
+from nvres.wire.logs import Output
 from nvres.wire.merged import Merged, MergedPulses
 from nvres.wire.nodes import NodeHello, NodePulse
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
@@ -16,6 +17,7 @@ from nvres_collector.control.deadlines import Deadlines
 from nvres_collector.control.hosts import HostHandler, HostRanks
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.launchers import LauncherHandler
+from nvres_collector.control.logs import LogRelay
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.operators import OperatorHandler
@@ -57,6 +59,7 @@ class Run:
         self.reruns = RerunHandler(self.protocol)
         self._operators = OperatorHandler(self.protocol, self._launchers)
         self.profiles = ProfileRelay(job)
+        self.logs = LogRelay(job)
         self.stragglers = StragglerHandler(self.protocol, self._launchers, self._operators)
         self._deadlines = Deadlines(self.protocol, self._launchers)
         self._orders = OrderSender(self.protocol, self._launchers)
@@ -253,6 +256,8 @@ class Run:
             self._note_seen(sender, packet.sequence)
         if isinstance(body, NoticeSeen):
             job.state.timeline.note_said(body.notice)
+        elif isinstance(body, Output):
+            self.logs.hear(body)
         elif sender is job.nodes.exec_node:
             self.reruns.hear(body)
         elif isinstance(sender, Node):

@@ -11,7 +11,7 @@ from nvres.wire.operator import Choice, GetFrame, GetSnapshot, GetStacks
 from nvres.wire.packed_timings import PackedTimings
 from nvres.wire.straggler import DetectorSummary
 from nvres.wire.telemetry import GpuReading, Health, Pulse, Timings
-from nvres.wire.views import Event, Finding, PendingRestart, Restart, RunState
+from nvres.wire.views import Event, Finding, LastLines, PendingRestart, Restart, RunState
 
 _S = TypeVar("_S", bound=Symptom)
 _RANKS_AT_ONCE = 512
@@ -118,6 +118,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     steps_lost_is_pending: bool
     verdict: Finding | None = None
     """The hang or the death that the job has failed of."""
+    last_lines: tuple[LastLines, ...] = ()
     unread: UnreadRanks | None = None
     """In a large job this stands for `ranks`, until `read`."""
     eviction: EvictionTerms = EvictionTerms()

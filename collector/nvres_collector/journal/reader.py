@@ -272,6 +272,7 @@ class Journal:
         )
         is_restarting = bool(state.restarts) and state.restarts[-1].state == "restarting"
         is_current = last.generation == record.generation and not state.outcome
+        fatal = state.recovery if state.outcome and not state.outcome.ok else None
         return msgspec.structs.replace(
             last,
             state="restarting" if is_restarting and not state.outcome else record.state,
@@ -281,6 +282,7 @@ class Journal:
             restart_count=state.restart_count,
             pending_restart=last.pending_restart if state.pending else None,
             outcome=state.outcome.summary if state.outcome else None,
+            last_lines=fatal.record.last_lines if fatal else (),
             fault_cost=last.fault_cost if is_current else None,
         )
 

@@ -53,7 +53,9 @@ class Composer:
                 ranks=(),
                 stacks=(),
                 findings=findings,
-                restarts=tuple(replace(last, traceback="") for last in snapshot.restarts[-1:]),
+                restarts=tuple(
+                    replace(last, traceback="", last_lines=()) for last in snapshot.restarts[-1:]
+                ),
             ),
             culprits=tuple(map(self._culprit, findings)),
             has_gpus=ranks.has_gpus,

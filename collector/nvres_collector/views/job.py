@@ -132,6 +132,7 @@ class JobView:
             cannot_restart=status.cannot_restart,
             pending_restart=status.pending_restart,
             outcome=status.outcome,
+            last_lines=status.last_lines,
             steps_lost=status.steps_lost,
             steps_lost_is_pending=status.steps_lost_is_pending,
             scored=ranks.scored,

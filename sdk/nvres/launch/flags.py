@@ -21,6 +21,8 @@ SWITCHES = {
     "from the step that it was at.",
     "evict-stragglers": "Replace a slow host with a spare node, once it has cost as much as the "
     "restart would.",
+    "share-logs": "Let a view-only key read the ranks' output. Also NVRES_SHARE_LOGS=1.",
+    "no-logs": "Keep no output for `nvres logs`, so that ranks write straight to its destination.",
     "no-watch": "Don't turn on nvres.watch() in the workers, or recognise their trainers.",
     "no-warm-start": "Start each worker as a new interpreter. For scripts that set environment "
     "variables before they import torch.",

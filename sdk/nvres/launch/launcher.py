@@ -120,7 +120,9 @@ def _serve(
 def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
     config, joined = options.elastic, rendezvous.round
     return NodeHello(
-        job=identity.job_ref(rendezvous.job_key, None, options.program.job_name),
+        job=identity.job_ref(
+            rendezvous.job_key, None, options.program.job_name, shares_logs=options.share_logs
+        ),
         host=identity.host_name(),
         node=secrets.token_hex(10),
         launcher=Launcher(

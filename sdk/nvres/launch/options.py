@@ -118,6 +118,8 @@ class Options:
     collector: Address | None
     """From NVRES_COLLECTOR."""
     evict_stragglers: bool = False
+    logs: bool = True
+    share_logs: bool = False
 
     @classmethod
     def of(cls, given: argparse.Namespace) -> "Options":
@@ -144,6 +146,8 @@ class Options:
             node_timeout=given.node_timeout,
             collector=discovery.chosen(),
             evict_stragglers=bool(given.evict_stragglers),
+            logs=not given.no_logs,
+            share_logs=bool(given.share_logs),
         )
 
 

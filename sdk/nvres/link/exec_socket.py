@@ -28,6 +28,8 @@ class ExecSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """As they were given, for `nvres-run`. The next ones are what a rank needs of them."""
     watch: bool = True
     keep_progress: bool = False
+    logs: bool = True
+    share_logs: bool = False
     evict_stragglers: bool = False
     max_restarts: int = 0
     hang_timeout: float | None = None

@@ -71,7 +71,11 @@ class Joining:
 
 
 def is_disabled() -> bool:
-    return os.environ.get("NVRES_DISABLE", "").lower() not in ("", "0", "false", "no")
+    return _is_set("NVRES_DISABLE")
+
+
+def _is_set(switch: str) -> bool:
+    return os.environ.get(switch, "").lower() not in ("", "0", "false", "no")
 
 
 def claim_rank(joining: Joining | None = None) -> None:
@@ -142,11 +146,13 @@ def _from_starter(joining: Joining | None) -> tuple[str, Starter | None]:
     return given.job_key, starter
 
 
-def job_ref(key: str, name: str | None, script: str) -> JobRef:
+def job_ref(key: str, name: str | None, script: str, *, shares_logs: bool = False) -> JobRef:
     slurm_name = os.environ.get("SLURM_JOB_NAME")
     fallback = Path(script).stem if script and not script.startswith("-") else "python"
     name = name or os.environ.get("NVRES_JOB") or slurm_name or fallback
-    return JobRef(key, clip(name, limits.NAME_CHARS))
+    given = ExecSettings.find()
+    shares_logs = shares_logs or _is_set("NVRES_SHARE_LOGS") or bool(given and given.share_logs)
+    return JobRef(key, clip(name, limits.NAME_CHARS), shares_logs=shares_logs)
 
 
 def host_name() -> str:

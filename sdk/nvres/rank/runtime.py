@@ -15,6 +15,7 @@ from nvres.health.checks import HealthMonitor
 from nvres.link.connection import Link
 from nvres.link.exec_socket import Call, call_exec
 from nvres.link.locator import Locator
+from nvres.link.output import capture_under_exec
 from nvres.log import log, warn_once
 from nvres.rank import faults, identity
 from nvres.rank.gate import Gate
@@ -138,6 +139,8 @@ class Runtime:
                 self.recorder.step_numbers.share(shared, self.generation)
                 self._collector, self._versions = collector, loaded_versions()
                 self.link = Link(self)
+                if ticket is None:
+                    capture_under_exec()
                 self.link.start()
                 atexit.register(self._at_exit)
                 # A forked multiprocessing child runs no atexit handler.

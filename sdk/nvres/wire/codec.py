@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from nvres.wire import (
     failover,
     fault_cost,
+    logs,
     memory,
     nodes,
     numerics,
@@ -64,6 +65,7 @@ FromNode = (
     | nodes.Exited
     | nodes.Leaving
     | nodes.OutsideStack
+    | logs.Output
     | failover.PinSeen
 )
 FromOperator = (
@@ -74,6 +76,7 @@ FromOperator = (
     | operator.GetStacks
     | operator.RestartRequest
     | profiles.Request
+    | logs.Request
 )
 ToCollector = FromRank | FromNode | FromOperator | session.NoticeSeen
 FromCollector = (
@@ -96,6 +99,7 @@ FromCollector = (
     | operator.Stacks
     | operator.Verdict
     | profiles.FromCollector
+    | logs.FromCollector
 )
 
 

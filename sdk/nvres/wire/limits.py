@@ -6,6 +6,11 @@ ANSWER_BYTES = 128 * 1024 * 1024
 NAME_CHARS = 128
 LINE_CHARS = 1_000
 TEXT_CHARS = 16_000
+LAST_LINES = 40
+LAST_LINES_CHARS = 4_000
+"""Of a dead rank's output, in its restart's record."""
+ENDED_OUTPUTS = 2
+"""For each rank of a host, the output of so many ended processes is kept there."""
 SECTIONS = 64
 """Distinct section names in one process, and in one job."""
 STEPS_PER_BATCH = 64

@@ -99,6 +99,7 @@ class Exited(Message, frozen=True):
     """A library's thread aborted it while the training thread waited for other ranks."""
     oom_kills: Count | None = None
     """How many processes of its cgroup were killed for memory while it lived."""
+    last_lines: Annotated[tuple[Line, ...], Meta(max_length=limits.LAST_LINES)] = ()
 
     def in_words(self) -> str:
         """As in "killed by SIGKILL" or "ValueError: no (exit code 1)"."""
@@ -133,6 +134,7 @@ class Watch(Record, frozen=True):
     born: Count
     end: bool = False
     """Send it TERM and CONT, then KILL."""
+    initial_rank: Rank = 0
 
 
 class Worker(Record, frozen=True):
@@ -190,3 +192,5 @@ class NodeOrder(Message, frozen=True):
     """The generation for which the command should have been started."""
     awaits_ranks: bool = False
     """The old ranks are being ended, or the new ones have yet to come."""
+    blamed: tuple[Count, ...] = ()
+    """Incarnations whose last lines are wanted, even if they exit only as they were told to."""

@@ -9,6 +9,8 @@ class JobRef(Record, frozen=True):
     """This is the same in all ranks of a launch, and differs from that of any other job."""
     name: Name
     simulated: bool = False
+    shares_logs: bool = False
+    """A view-only key may read its ranks' output."""
 
 
 class Greeting(Message, frozen=True, kw_only=True):

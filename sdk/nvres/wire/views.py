@@ -74,6 +74,17 @@ class RestartTimings(View, frozen=True, kw_only=True):
     first_step: float | None = None
 
 
+class LastLines(View, frozen=True, kw_only=True):
+    """The end of a dead rank's output."""
+
+    rank: int
+    initial_rank: int
+    host: str
+    incarnation: int
+    """Tells its process from the others that have had that rank."""
+    lines: tuple[str, ...]
+
+
 class Restart(View, frozen=True, kw_only=True):
     generation: int
     """The generation that it started."""
@@ -105,6 +116,8 @@ class Restart(View, frozen=True, kw_only=True):
     """The hang or the death that caused it."""
     blames_host: bool = True
     """False if the cause is known to lie in the script."""
+    last_lines: tuple[LastLines, ...] = ()
+    """Of a few ranks that died in it. Culprits displace those that only died with them."""
 
 
 class Event(View, frozen=True, kw_only=True):
@@ -241,6 +254,8 @@ class Snapshot(View, frozen=True, kw_only=True):
     """How many ranks have been launched, and have not been heard yet."""
     fault_cost: FaultCostView | None = None
     """None if the job has ended, or has not said since its last restart."""
+    last_lines: tuple[LastLines, ...] = ()
+    """As in a restart, for the fault that ended the job."""
 
 
 class JobSummary(View, frozen=True, kw_only=True):

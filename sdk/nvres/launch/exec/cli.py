@@ -47,6 +47,8 @@ def parse(words: list[str]) -> tuple[ExecSettings, list[str]]:
         flags=tuple(word for word in ours if word != "--"),
         watch=not given.no_watch,
         keep_progress=given.keep_progress,
+        logs=not given.no_logs,
+        share_logs=given.share_logs,
         evict_stragglers=given.evict_stragglers,
         max_restarts=given.max_restarts,
         hang_timeout=given.hang_timeout,
@@ -65,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     how_many = "How many faults may start all processes again (0, or torchelastic's own setting)."
     flags.add(parser, "max-restarts", type=int, default=0, metavar="N", help=how_many)
     elastic = parser.add_argument_group("where the command ends up in torchelastic")
-    anywhere = ("keep-progress", "no-watch", "hang-timeout")
+    anywhere = ("keep-progress", "share-logs", "no-logs", "no-watch", "hang-timeout")
     for name, meaning in flags.SWITCHES.items():
         flags.add(parser if name in anywhere else elastic, name, action="store_true", help=meaning)
     for name, details in flags.OPTIONS.items():

@@ -77,6 +77,11 @@ class Collector:
     def connections(self) -> int:
         return len(self._senders)
 
+    def job_of(self, peer: bytes) -> Job | None:
+        """None for an operator, and for a process that has not been admitted."""
+        known = self._senders.get(peer)
+        return known[0].job if known else None
+
     def recover(self, state: JobState, events: Sequence[Event] = (), moved_to: str = "") -> None:
         """Carries on with a run from the journal. An abandoned one waits until it is heard."""
         if state.lifecycle.before_silence:

@@ -14,6 +14,7 @@ from nvres.wire.operator import RestartRequest, Verdict
 from nvres.wire.restarts import Hello
 from nvres.wire.session import JobRef, Notice
 from nvres.wire.views import Event, Snapshot
+from nvres_collector.control.alert_log import AlertLog
 from nvres_collector.control.changes import Change, ChangeLog, Part, replay
 from nvres_collector.control.evictions import Evictions
 from nvres_collector.control.members import Membership
@@ -123,6 +124,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     requests: Requests = field(default_factory=Requests)
     evictions: Evictions = field(default_factory=Evictions)
     timeline: Timeline = field(default_factory=Timeline)
+    alerts: AlertLog = field(default_factory=AlertLog)
     versions: Versions = field(default_factory=Versions)
 
     def attach(self, log: ChangeLog) -> None:
@@ -169,6 +171,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
             members=Membership(size, size, size, excluded_hosts=self.members.excluded_hosts),
             restarts=Restarts(self.restarts.count, done),
             timeline=Timeline(self.timeline.events, self.timeline.open_findings),
+            alerts=self.alerts,
         )
 
     def before_silence(self) -> "JobState":

@@ -3,7 +3,9 @@
 import argparse
 import math
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
+
+from nvres.wire import alert_urls
 
 
 def seconds(text: str) -> float:
@@ -57,6 +59,17 @@ def add(group: "argparse._ActionsContainer", name: str, **details: Any) -> None:
     """Like torchrun's flags, each has a spelling with underscores too."""
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
     group.add_argument(*spellings, **details)
+
+
+def add_notify(parser: argparse.ArgumentParser, group: "argparse._ActionsContainer") -> None:
+    """Also keeps the parser's errors, which repeat what was typed, from showing a URL."""
+    add(group, "notify", action="append", default=[], metavar="URL", help=alert_urls.HELP)
+    complain = parser.error
+
+    def error(message: str) -> NoReturn:
+        complain(alert_urls.without_secrets(message))
+
+    parser.error = error  # type: ignore[method-assign]
 
 
 def add_version(group: "argparse._ActionsContainer") -> None:

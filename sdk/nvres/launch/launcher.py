@@ -5,6 +5,7 @@ the agent asks for.
 """
 
 import argparse
+import os
 import secrets
 import time
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from nvres.link.exec_socket import Call, call_exec
 from nvres.log import log
 from nvres.rank import identity
 from nvres.torch_private.fallback import Feature
-from nvres.wire import limits
+from nvres.wire import alert_urls, limits
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import lend_keys
 from nvres.wire.nodes import Launcher, NodeHello, Outcome
@@ -49,6 +50,8 @@ def launch(words: Sequence[str], server: ForkServer) -> int:
     """Like torchrun, 2 for what its parser refuses and 1 for every other failure."""
     try:
         given = parse(words)
+        if given.notify:  # They are sealed by now. The agent inherits them, and no worker does.
+            os.environ[alert_urls.VARIABLE] = given.notify
         is_plain = identity.is_disabled() or not SUPERVISING.is_on
         outcome = _plain_torchrun(given) if is_plain else _run(_checked(given), server)
     except SystemExit as parser_exit:

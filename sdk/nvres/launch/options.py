@@ -23,11 +23,12 @@ from torch.distributed.run import config_from_args, determine_local_world_size, 
 from nvres.agent import signals
 from nvres.launch import flags
 from nvres.launch.program import Kind, Program
+from nvres.link import job_urls
 from nvres.link.exec_socket import ExecSettings
 from nvres.log import log
-from nvres.wire import discovery, limits
+from nvres.wire import alert_urls, discovery, limits
 from nvres.wire.address import Address
-from nvres.wire.errors import NvresError
+from nvres.wire.errors import NvresError, UsageError
 
 _TORCHRUN_PORT = 29500
 _LOCAL_RANK_SPELLINGS = ("--local-rank", "--local_rank")
@@ -42,6 +43,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     given = _parse_up_to_script(parser, [*(under_exec.flags if under_exec else ()), *words])
     if given.pass_local_rank and given.no_python:
         parser.error("--pass-local-rank is for Python scripts; with --no-python, read LOCAL_RANK")
+    if alert_urls.is_url(given.training_script):
+        parser.error(alert_urls.ONE_TO_A_FLAG)
+    try:
+        given.notify = job_urls.accept(given.notify)
+    except UsageError as error:
+        parser.exit(2, f"nvres: {error}\n")
     return given
 
 
@@ -57,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         add(name, action=check_env, help=meaning)
     for name, details in flags.OPTIONS.items():
         add(name, action=env, **details)
+    flags.add_notify(parser, ours)
     add("pass-local-rank", action=_Spelling, help=flags.PASS_LOCAL_RANK)
     if "PET_MASTER_PORT" not in os.environ:
         parser.set_defaults(master_port=None)  # Older torch has 29500, where jobs would collide.

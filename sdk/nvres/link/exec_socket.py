@@ -33,6 +33,8 @@ class ExecSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     evict_stragglers: bool = False
     max_restarts: int = 0
     hang_timeout: float | None = None
+    notify: str = ""
+    """The URLs for alerts, sealed by `job_urls`. They are not among the flags."""
     attempt: int = 0
     job_key: str = ""
     """When the command runs again, so that its new ranks join the job of the old ones."""

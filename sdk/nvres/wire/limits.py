@@ -24,6 +24,11 @@ RANKS_PER_NUMBERING = 32_768
 WORKERS_PER_NODE = 1_024
 NOTICES = 16
 """Lines for a job's output that may wait to be printed."""
+ALERT_URLS = 16
+"""For one job, and for a standalone collector itself."""
+URL_CHARS = 2_000
+UNSENT_ALERTS = 50
+"""Of one job. The oldest gives way."""
 JOBS = 256
 PROCESSES = 262_144
 """Ranks and nodes of all jobs on one collector."""

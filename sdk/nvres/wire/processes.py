@@ -1,6 +1,7 @@
 """Looks at and signals processes on this host, which need not be our children."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from pathlib import Path
 from nvres.wire.termination import Termination
 
 _STATE, _START_TIME, _EXIT_STATUS = 0, 19, 49
+_ARGUMENTS, _ENVIRONMENT = slice(45, 47), slice(47, 49)
+"""The addresses at which they begin and end."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,16 @@ def _stat_of(pid: int) -> list[str] | None:
         return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
         return None
+
+
+def blank_in_proc(*, arguments: "re.Pattern[bytes]", environment: "re.Pattern[bytes]") -> None:
+    """Overwrites each match's group in what /proc and `ps` show of this process, if it may."""
+    stat = _stat_of(os.getpid()) or []
+    with suppress(OSError, ValueError), Path("/proc/self/mem").open("r+b", 0) as memory:
+        for pattern, fields in ((arguments, _ARGUMENTS), (environment, _ENVIRONMENT)):
+            start, end = map(int, stat[fields])
+            for found in pattern.finditer(os.pread(memory.fileno(), end - start, start)):
+                os.pwrite(memory.fileno(), b"*" * len(found[1]), start + found.start(1))
 
 
 def namespace(*kinds: str) -> str:

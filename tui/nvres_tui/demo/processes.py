@@ -159,6 +159,7 @@ class Demo:
 
     def __enter__(self) -> "Demo":
         os.environ.pop("NVRES_KEY", None)  # It is another collector's, and may be view-only.
+        os.environ.pop("NVRES_NOTIFY", None)  # Nobody is to be woken for a demo.
         keys = load_keys()
         with ExitStack() as self._cleanup:
             collector = self._start("collector", ("nvres_tui", "collector", "--bind=127.0.0.1:0"))

@@ -11,15 +11,19 @@ from typing import NoReturn
 
 from nvres.launch import flags
 from nvres.launch.exec.loop import ExecLoop
+from nvres.link import job_urls
 from nvres.link.exec_socket import ExecSettings
 from nvres.log import log
 from nvres.rank import identity
+from nvres.wire import alert_urls
+from nvres.wire.errors import NvresError
 from nvres.wire.text import plain
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 def main() -> NoReturn:
+    job_urls.hide()
     settings, command = parse(sys.argv[1:])
     try:
         if identity.is_disabled():
@@ -42,9 +46,15 @@ def parse(words: list[str]) -> tuple[ExecSettings, list[str]]:
         parser.error("give a command, as in `nvres exec -- accelerate launch train.py`")
     if not 0 <= given.max_restarts < 2**31:
         parser.error("--max-restarts must be 0 or more")
+    if alert_urls.is_url(command[0]):
+        parser.error(alert_urls.ONE_TO_A_FLAG)
+    try:
+        sealed = job_urls.accept(given.notify)
+    except NvresError as error:
+        parser.exit(2, f"nvres: {error}\n")
     settings = ExecSettings(
         id=secrets.token_hex(10),
-        flags=tuple(word for word in ours if word != "--"),
+        flags=tuple(w for w in ours if w not in ("--", *given.notify) and "--notify" not in w),
         watch=not given.no_watch,
         keep_progress=given.keep_progress,
         logs=not given.no_logs,
@@ -52,6 +62,7 @@ def parse(words: list[str]) -> tuple[ExecSettings, list[str]]:
         evict_stragglers=given.evict_stragglers,
         max_restarts=given.max_restarts,
         hang_timeout=given.hang_timeout,
+        notify=sealed,
     )
     return settings, command
 
@@ -66,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_version(parser)
     how_many = "How many faults may start all processes again (0, or torchelastic's own setting)."
     flags.add(parser, "max-restarts", type=int, default=0, metavar="N", help=how_many)
+    flags.add_notify(parser, parser)
     elastic = parser.add_argument_group("where the command ends up in torchelastic")
     anywhere = ("keep-progress", "share-logs", "no-logs", "no-watch", "hang-timeout")
     for name, meaning in flags.SWITCHES.items():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, FindingIds
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.analysis.scorer import Scorer
+from nvres_collector.analysis.slow_hosts import SlowHostTracker
 from nvres_collector.analysis.straggler_reports import Answers, StragglerReports
 from nvres_collector.control.state import SaveSnapshot, Send
 from nvres_collector.control.status import (
@@ -76,7 +77,8 @@ class Monitor:
 
 class _RunMonitor:
     def __init__(self, ledger: Ledger, hooks: AnalysisHooks) -> None:
-        self.scorer, self._pause = Scorer(hooks), hooks.pause
+        self.scorer, self._pause, self._guard = Scorer(hooks), hooks.pause, hooks.guard
+        self._slow_hosts = SlowHostTracker()
         self.view = JobView(ledger, self.scorer.breakdown, hooks.pause)
         self._ledger = ledger
         self._ids: FindingIds | None = None
@@ -100,10 +102,13 @@ class _RunMonitor:
                 self._ledger.repeats.note_step_length(timings)
         scores = self.scorer.evaluate_live(status)
         self._ids = self._ids or FindingIds(status.open_findings, status.time)
-        findings = self._ids.assign(scores.findings, status.time, self.scorer.samples)
+        stragglers, found = None, scores.findings
+        with self._guard():
+            stragglers, found = self._slow_hosts.judge(status, self.scorer.evidence, found)
+        findings = self._ids.assign(found, status.time, self.scorer.samples)
         self._pause()
         self.view.update(status, scores, findings)
-        yield Conclusions(status.run, scores.step_seconds, self._ids.open)
+        yield Conclusions(status.run, scores.step_seconds, self._ids.open, stragglers)
         if status.is_final or status.time >= self._save_at:
             interval = min(len(status.ranks) / _RANKS_SAVED_PER_SECOND, _MOST_SECONDS_UNSAVED)
             self._save_at = status.time + interval

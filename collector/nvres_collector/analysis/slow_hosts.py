@@ -48,6 +48,7 @@ class SlowHostTracker:
         """For each set of nodes, the seconds that it has cost, and when it last did."""
         self._looked_at: float | None = None
 
+    @np.errstate(all="ignore")  # Unknown is NaN throughout.
     def judge(
         self, status: JobStatus, evidence: Evidence, findings: Sequence[Finding]
     ) -> tuple[Stragglers | None, tuple[Finding, ...]]:

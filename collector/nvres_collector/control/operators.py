@@ -51,10 +51,6 @@ class OperatorHandler:
                 job.contact.of(member).saved_in = None
         self._requests.defer(request)
 
-    def restart_if_saved(self) -> None:
-        if self.is_saved():
-            self.restart_after_checkpoint()
-
     def is_saved(self) -> bool:
         """Ranks that have saved stand still, so the others soon save too or wait for them."""
         job = self._job

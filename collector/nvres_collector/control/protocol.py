@@ -315,12 +315,9 @@ class RestartProtocol:
         job, last = self.job, self.job.restarts.last
         if not last or last.generation != job.generation or last.seconds is None:
             return
-        if last.phases.first_step is None:
-            slowest = 0.0
-            for pulse in job.contact.overviews(job.members.active()):
-                if pulse is None or pulse.first_step is None:
-                    return
-                slowest = max(slowest, pulse.first_step)
+        if last.phases.first_step is not None:
+            return
+        if (slowest := job.contact.slowest_first_step()) is not None:
             phases = replace(last.phases, first_step=slowest)
             job.restarts.amend_past(
                 job.restarts.count, seconds=last.seconds + slowest, phases=phases

@@ -4,6 +4,7 @@ Nobody knows how long a host will stay slow. Waiting until it has cost as much a
 loses more than twice what knowing would have.
 """
 
+from itertools import chain
 from statistics import median_low
 
 from nvres.wire.fault_cost import FaultCost
@@ -236,7 +237,7 @@ def note_startup(job: Job) -> None:
     if job.state.evictions.startup_seconds is not None or job.generation or not job.phase.trains:
         return
     first = job.members.get(0)
-    if first and (first_step := job.contact.slowest_first_step()) is not None:
+    if first and job.step_seconds and (first_step := job.contact.slowest_first_step()) is not None:
         before = max(job.lifecycle.phase_began - first.started, 0)
         job.state.evictions.note_startup(before + first_step)
 
@@ -279,7 +280,9 @@ def _restart_seconds(job: Job) -> float | None:
 
 
 def _rank_0(job: Job) -> Member | None:
-    return next((m for m in job.members if m.active_rank == 0 and not m.out), None)
+    """It is nearly always the first, and then no other is looked at."""
+    members = chain(filter(None, [job.members.get(0)]), job.members)
+    return next((member for member in members if member.active_rank == 0 and not member.out), None)
 
 
 def _fault_cost(job: Job) -> FaultCost | None:

@@ -168,6 +168,8 @@ class Contact:
         """When a rank was last seen inside `disable_hang_protection()`."""
         self.moved_at = -math.inf
         """When some active rank is last known to have made progress."""
+        self.joined_at = -math.inf
+        """When the last process to start said its first hello."""
         self.longest_idle = self._longest_idle_until = 0.0
         """Of any active rank that can be reached."""
 

@@ -119,6 +119,8 @@ class Run:
             presence = job.contact.hear(sender)
             if hello.run:  # What was sent to it before may be lost.
                 presence.findings = None
+            elif isinstance(sender, Member):
+                job.contact.joined_at = job.now
             self._catch_up(sender, presence, packet)
         self._greeted.add(sender_of(hello))
         return sender, old_peer

@@ -52,7 +52,7 @@ _THROTTLE_FIXES = {
 }
 _OUTLIER_BELOW = 0.9
 _IDLE_BYTES = 2 * 2**30
-_TEST_FURTHER = "keep jobs off it, and run NVIDIA's diagnostics on it (`dcgmi diag -r 3`)"
+TEST_FURTHER = "keep jobs off it, and run NVIDIA's diagnostics on it (`dcgmi diag -r 3`)"
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def run_checks() -> Iterator[Result]:
         left_out = counted(len(cards) - len(visible), "GPU")
         yield Result("skip", "GPUs", f"CUDA_VISIBLE_DEVICES={listed} leaves out {left_out}")
     for selector, report in zip(visible, reports, strict=True):
-        yield from _check_gpu(selector, report, readings)
+        yield from check_gpu(selector, report, readings)
     if (torch := sys.modules.get("torch")) and torch.version.cuda:
         yield from check_speed(readings)
     yield from check_infiniband()
@@ -208,11 +208,11 @@ def check_driver() -> tuple[Result, list[nvml.Card]]:
     return Result("ok", "driver", f"{driver}, with {counted(len(cards), 'GPU')}"), cards
 
 
-def _check_gpu(
+def check_gpu(
     selector: str | int, report: GpuReport, all_gpus: Sequence[GpuReading]
 ) -> list[Result]:
     reading, health = report.reading, report.gpu
-    topic = _label(reading) if reading else f"GPU {selector}"[:12]
+    topic = label(reading) if reading else f"GPU {selector}"[:12]
     if health.status == "fail":
         return [Result("fail", topic, health.detail, _RESET)]
     if health.status == "unknown" or reading is None:
@@ -221,7 +221,7 @@ def _check_gpu(
     return warnings or [Result("ok", topic, _describe(reading))]
 
 
-def _label(reading: GpuReading) -> str:
+def label(reading: GpuReading) -> str:
     """Names a GPU by the number that nvidia-smi shows."""
     return f"GPU {'?' if reading.index is None else reading.index}"
 
@@ -273,8 +273,8 @@ def check_speed(gpus: Sequence[GpuReading]) -> Iterator[Result]:
     """Times a short matrix product on each idle GPU, in a process that may crash or hang."""
     if len(gpus) < 2:
         return
-    idle = [gpu for gpu in gpus if _is_idle(gpu)]
-    if others := [_label(gpu) for gpu in gpus if gpu not in idle]:
+    idle = [gpu for gpu in gpus if is_idle(gpu)]
+    if others := [label(gpu) for gpu in gpus if gpu not in idle]:
         yield Result("skip", "speed", f"leaves alone what may be in use: {', '.join(others)}")
     if len(idle) < 2:
         return
@@ -287,33 +287,35 @@ def check_speed(gpus: Sequence[GpuReading]) -> Iterator[Result]:
         try:
             rates[gpu] = outcome.result()
         except NvresError as error:
-            yield Result("fail", "speed", f"{_label(gpu)} {error}", _TEST_FURTHER)
-    yield from _compare_speeds(rates)
+            yield Result("fail", "speed", f"{label(gpu)} {error}", TEST_FURTHER)
+    yield from compare_speeds(rates)
 
 
-def _compare_speeds(rates: Mapping[GpuReading, float]) -> Iterator[Result]:
+def compare_speeds(
+    rates: Mapping[GpuReading, float], outlier_below: float = _OUTLIER_BELOW
+) -> Iterator[Result]:
     """Compares each GPU's operations per second with the others of its model."""
     for name in dict.fromkeys(gpu.name for gpu in rates):
         alike = {gpu: rate for gpu, rate in rates.items() if gpu.name == name}
         if len(alike) == 1:
             [(gpu, rate)] = alike.items()
-            yield Result("skip", "speed", f"{_label(gpu)} does {_tflops(rate)}, and has no peer")
+            yield Result("skip", "speed", f"{label(gpu)} does {_tflops(rate)}, and has no peer")
             continue
         typical = statistics.median_high(alike.values())
-        slow = {gpu: rate for gpu, rate in alike.items() if rate < _OUTLIER_BELOW * typical}
+        slow = {gpu: rate for gpu, rate in alike.items() if rate < outlier_below * typical}
         for gpu, rate in slow.items():
             text = (
-                f"{_label(gpu)} is an outlier: {_tflops(rate)}, "
+                f"{label(gpu)} is an outlier: {_tflops(rate)}, "
                 f"{1 - rate / typical:.0%} below its peers' {_tflops(typical)}"
             )
-            fix = f"check its cooling and power; else {_TEST_FURTHER}"
+            fix = f"check its cooling and power; else {TEST_FURTHER}"
             yield Result("fail", "speed", text, fix)
         if not slow:
             spread = f"{min(alike.values()) / 1e12:,.0f} to {_tflops(max(alike.values()))}"
             yield Result("ok", "speed", f"{counted(len(alike), 'GPU')} ({name}) do {spread}")
 
 
-def _is_idle(gpu: GpuReading) -> bool:
+def is_idle(gpu: GpuReading) -> bool:
     """False where NVML cannot tell, as under MIG, since the test might slow somebody's job."""
     if gpu.utilization is None or gpu.memory_used is None:
         return False

@@ -13,6 +13,7 @@ from nvres.wire.merged import ID_BYTES, Merged
 from nvres.wire.nodes import NodeHello
 from nvres.wire.processes import namespace
 from nvres.wire.restarts import Hello
+from nvres_collector.alerts.notifier import Notifier
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import Action, Epoch, SaveSnapshot, Send
 from nvres_collector.control.status import Conclusions
@@ -59,9 +60,11 @@ class Loop:
         backup: Backup | None,
         metrics: "Metrics | None",
         leadership: Leadership | None = None,
+        notifier: Notifier | None = None,
     ) -> None:
         self._socket, self._core, self._archive, self._metrics = peer_socket, core, archive, metrics
         self._backup, self._monitor, self._leadership = backup, monitor, leadership
+        self._notifier = notifier
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were looked for already, so that a dropped run is not read again."""
         self._spent: dict[bytes, int] = defaultdict(int)
@@ -86,16 +89,21 @@ class Loop:
                 pins = self._leadership.tick(now) if self._leadership else []
                 if not (self._leadership and self._leadership.is_holding):
                     self._core.tick(now)
+                    if self._notifier:
+                        self._notifier.tick(now)
                 self._act(self._core.flush() + pins)
         if self._last_batch < _BATCH:
             self._monitor.reading_is_done.set()
 
     def finish(self) -> None:
-        """Journal what the monitor has yet to conclude."""
+        """Journal what the monitor has yet to conclude, and which alerts did not get out."""
         self._monitor.reading_is_done.set()
         self._monitor.finish()
         with self._guard():
             self._take_results()
+            if self._notifier:
+                self._notifier.close()
+                self._act(self._core.flush())
 
     def _take_results(self) -> None:
         """Control decides on conclusions first, so that no finding's id is shown unjournalled."""
@@ -104,6 +112,8 @@ class Loop:
                 if isinstance(result, Conclusions):
                     with self._guard():
                         self._core.conclude(result, clock())
+                        if self._notifier:
+                            self._notifier.note_findings(result)
             self._act(self._core.flush() + [r for r in results if not isinstance(r, Conclusions)])
 
     @contextmanager
@@ -146,7 +156,7 @@ class Loop:
             core.receive_merged(peer, frame, now, may_control=may_control)
             return 1
         try:
-            packet = codec.decode_packet(frame)
+            packet = self._decode(frame)
         except codec.WireError as error:
             skipped = may_control and core.skip(peer, codec.sequence_of(frame))
             core.refuse(peer, "malformed", str(error), retry=skipped)
@@ -155,7 +165,19 @@ class Loop:
             self._fetch_run(packet.body)
         elif may_control and type(packet.body) is PinSeen and self._leadership:
             self._leadership.on_pin_seen(packet.body)
-        return len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
+        cost = len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
+        urls = packet.body.notify if isinstance(packet.body, _HELLOS) else ()
+        if urls and may_control and self._notifier and (job := core.job_of(peer)):
+            self._notifier.add_urls(job, urls)
+        return cost
+
+    def _decode(self, frame: bytes) -> codec.Packet:
+        """Only a hello keeps the URLs for alerts that are in it."""
+        packet = codec.decode_packet(frame)
+        if self._notifier and not isinstance(packet.body, _HELLOS):
+            if (masked := self._notifier.masked(frame)) != frame:
+                return codec.decode_packet(masked)
+        return packet
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
         """Reads a run that start-up skipped, since it was given up or served by another host."""
@@ -176,6 +198,8 @@ class Loop:
         self._monitor.give_way_to(actions)
         if self._leadership:
             actions = self._leadership.release(actions)
+        if self._notifier:
+            actions = self._notifier.release(actions)
         if self._backup:
             with self._guard():
                 self._backup.apply(actions)

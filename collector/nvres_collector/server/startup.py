@@ -10,13 +10,13 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from msgspec import msgpack
 
-from nvres.wire import discovery
+from nvres.wire import alert_urls, discovery
 from nvres.wire.address import Address, until_resolved
 from nvres.wire.background import BackgroundCall
 from nvres.wire.discovery import home
@@ -24,6 +24,7 @@ from nvres.wire.errors import NvresError
 from nvres.wire.failover import HEARTBEAT_SECONDS, StoreSpec
 from nvres.wire.keys import load_keys
 from nvres.wire.shared_stores import open_store
+from nvres_collector.alerts.notifier import Notifier
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
 from nvres_collector.failover.leadership import Leadership
@@ -33,6 +34,7 @@ from nvres_collector.server.backup import Backup
 from nvres_collector.server.loop import EPOCH, Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
 from nvres_collector.server.peer_socket import PeerSocket
+from nvres_collector.server.receivers import UrlReceiver
 from nvres_collector.server.takeover import Claimed, Superseded, recover
 
 _LINGER_SECONDS = 2.0
@@ -43,8 +45,10 @@ _HOME_SECONDS = 1.0
 _log = logging.getLogger("nvres")
 
 
-def serve(bind: Address, metrics: Address | None = None) -> None:
-    """Serve until SIGTERM or SIGINT."""
+def serve(bind: Address, metrics: Address | None = None, notify: Sequence[str] = ()) -> None:
+    """Serve until SIGTERM or SIGINT. The alerts of every job go to `notify`, and NVRES_NOTIFY."""
+    alert_urls.blank_in_this_process()
+    urls = alert_urls.checked([*notify, *os.environ.get(alert_urls.VARIABLE, "").split()])
     logging.basicConfig(format="nvres: %(message)s")
     home()  # A setting that makes no sense is reported now, and not at the first job.
     try:
@@ -65,6 +69,7 @@ def serve(bind: Address, metrics: Address | None = None) -> None:
         name,
         core,
         metrics_address=metrics,
+        notifier=_notifier(core, urls),
         is_done=lambda: bool(stopped),
         greet=True,
     )
@@ -84,8 +89,11 @@ def serve_job(
     began = clock()
     name, only_key = secrets.token_hex(3), key if only else None
     core = Collector(name, began, standalone=False, only=only_key, epoch=EPOCH)
+    notifier = _notifier(core)
 
     def is_done() -> bool:
+        if notifier.is_busy:
+            return False
         jobs = [run.job for run in core.runs.values()]
         if not jobs:
             return clock() >= began + _UNUSED_SECONDS
@@ -96,8 +104,20 @@ def serve_job(
     claimed = Claimed(key, claim, open_store(store, load_keys()), str(address)) if store else None
     with suppress(Superseded):
         _run(
-            listener, address, key, core, backup=kept, claimed=claimed, is_done=is_done, greet=False
+            listener,
+            address,
+            key,
+            core,
+            backup=kept,
+            claimed=claimed,
+            notifier=notifier,
+            is_done=is_done,
+            greet=False,
         )
+
+
+def _notifier(core: Collector, own_urls: Sequence[str] | None = None) -> Notifier:
+    return Notifier(core, UrlReceiver, BackgroundCall, load_keys().text.encode(), own_urls)
 
 
 def _run(
@@ -109,6 +129,7 @@ def _run(
     metrics_address: Address | None = None,
     backup: Backup | None = None,
     claimed: Claimed | None = None,
+    notifier: Notifier,
     is_done: Callable[[], bool],
     greet: bool,
 ) -> None:
@@ -134,7 +155,7 @@ def _run(
         if claimed:
             leadership = Leadership(core, name, claimed.number, claimed.store, BackgroundCall)
             BackgroundCall(partial(_beat_while_busy, leadership), "heartbeat")
-        loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership)
+        loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership, notifier)
         while not is_done():
             loop.turn()
             if leadership and leadership.is_superseded:

@@ -9,8 +9,6 @@ import base64
 import hashlib
 import hmac
 import os
-import re
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -21,23 +19,17 @@ from nvres.wire.alert_urls import VARIABLE
 from nvres.wire.errors import UsageError
 from nvres.wire.keys import job_keys
 from nvres.wire.nodes import NodeHello
-from nvres.wire.processes import blank_in_proc
 from nvres.wire.restarts import Hello
 
 _SEALED = "sealed-"
 _TAG_BYTES = 32
-_AFTER_FLAG = re.compile(rb"\0--not(?:i|if|ify)?[=\0]([^\0]*)")
-"""argparse also takes the beginning of a flag."""
-_AFTER_VARIABLE = re.compile(rb"(?:^|\0)" + VARIABLE.encode() + rb"=([^\0]*)")
 _taken: list[str] = []
 
 
 def hide() -> None:
     """A launcher calls this before it forks. `sys.argv` stays as it is, to be parsed."""
     _taken.extend(os.environ.pop(VARIABLE, "").split())
-    blank_in_proc(arguments=_AFTER_FLAG, environment=_AFTER_VARIABLE)
-    words = _AFTER_FLAG.sub(b"", b"\0".join(map(os.fsencode, sys.orig_argv)))
-    sys.orig_argv[:] = map(os.fsdecode, words.split(b"\0"))
+    alert_urls.blank_in_this_process()
 
 
 def accept(from_flags: Iterable[str]) -> str:

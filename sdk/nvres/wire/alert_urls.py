@@ -1,13 +1,16 @@
 """The URLs of `--notify`. Most hold a secret, so no message shows more of one than its `label`."""
 
 import logging
+import os
 import re
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from nvres.wire import limits
 from nvres.wire.errors import UsageError
+from nvres.wire.processes import blank_in_proc
 
 if TYPE_CHECKING:
     from apprise import NotifyBase
@@ -16,6 +19,9 @@ VARIABLE = "NVRES_NOTIFY"
 HELP = f"Send alerts to this web hook or Apprise URL. May be repeated. Also {VARIABLE}."
 ONE_TO_A_FLAG = "--notify takes one URL; repeat the flag for each further one"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,31})://\S*")
+_AFTER_FLAG = re.compile(rb"\0--not(?:i|if|ify)?[=\0]([^\0]*)")
+"""argparse also takes the beginning of a flag."""
+_AFTER_VARIABLE = re.compile(rb"(?:^|\0)" + VARIABLE.encode() + rb"=([^\0]*)")
 _LIBRARIES_THAT_LOG_URLS = ("apprise", "urllib3", "requests_oauthlib", "oauthlib")
 
 
@@ -38,6 +44,13 @@ def label(url: str) -> str:
 def without_secrets(text: str) -> str:
     """For a message that may repeat a mistyped command line."""
     return _URL.sub(r"\1://...", text)
+
+
+def blank_in_this_process() -> None:
+    """For `ps` and for forked workers. `sys.argv` and `os.environ` stay as they are."""
+    blank_in_proc(arguments=_AFTER_FLAG, environment=_AFTER_VARIABLE)
+    words = _AFTER_FLAG.sub(b"", b"\0".join(map(os.fsencode, sys.orig_argv)))
+    sys.orig_argv[:] = map(os.fsdecode, words.split(b"\0"))
 
 
 def checked(urls: Iterable[str]) -> tuple[str, ...]:

@@ -1,7 +1,14 @@
 """Opening and keeping a connection. A hello binds it to one process of one job."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
+from nvres.wire import limits
 from nvres.wire.base import Count, Message, Name, Record, Seconds
 from nvres.wire.views import Finding
+
+_Url = Annotated[str, Meta(max_length=limits.URL_CHARS)]
 
 
 class JobRef(Record, frozen=True):
@@ -22,6 +29,8 @@ class Greeting(Message, frozen=True, kw_only=True):
     """Names the agent that can see and signal the process."""
     run: Name = ""
     """The run that an earlier welcome named, so that reconnecting never joins another one."""
+    notify: Annotated[tuple[_Url, ...], Meta(max_length=limits.ALERT_URLS)] = ()
+    """Where the job's alerts go. These are secrets: the link adds them, and nothing stores them."""
 
 
 class Welcome(Message, frozen=True):

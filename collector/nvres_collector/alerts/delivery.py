@@ -1,0 +1,102 @@
+"""Takes one job's alerts to one receiver: in order, one at a time, and again after a failure."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from nvres.wire.failover import Call, StartCall
+from nvres.wire.text import counted, duration
+from nvres_collector.control.alert_log import Alert
+from nvres_collector.control.job import Job
+from nvres_collector.control.state import JobState
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_LONGEST_ASKED_PAUSE = 900.0
+_SECONDS_TO_TRY = 3600.0
+_TRIES_BEFORE_WARNING = 3
+
+
+class Failure(NamedTuple):
+    why: str
+    """In our own words, since those of a library or a server may repeat the URL."""
+    is_lasting: bool = False
+    retry_after: float = 0
+
+
+class Receiver(Protocol):
+    label: str
+
+    def send(self, state: JobState, alert: Alert) -> Failure | None:
+        """Runs on a thread of its own, so it reads nothing of `state` that changes."""
+
+
+class Delivery:
+    def __init__(
+        self, job: Job, id: str, receiver: Receiver, start: StartCall, warn: Callable[[str], None]
+    ) -> None:
+        """`id` stands for the URL in the job's state."""
+        self._job, self._log, self._id = job, job.state.alerts, id
+        self._receiver, self._start, self._warn = receiver, start, warn
+        self._attempt: tuple[int, Call[Failure | None]] | None = None
+        self._failure: Failure | None = None
+        """Of the last try, if that is to be repeated."""
+        self._tries, self._retry_at = 0, 0.0
+        self._warned: set[str] = set()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._log.done[self._id] < self._log.count
+
+    @property
+    def is_down(self) -> bool:
+        return self._tries >= _TRIES_BEFORE_WARNING
+
+    def advance(self, saved: int) -> None:
+        """Call it in a decision. Only alerts up to `saved` would be known to the next collector."""
+        if self._attempt and self._attempt[1].is_done:
+            (number, call), self._attempt = self._attempt, None
+            self._note_result(number, call.result())
+        if self._attempt or not self.is_behind:
+            return
+        now, done = self._job.now, self._log.done[self._id]
+        unsent = self._log.unsent.items()
+        fresh = [n for n, alert in unsent if n > done and now - alert.time < _SECONDS_TO_TRY]
+        number = min(fresh, default=self._log.count + 1)
+        if number > done + 1:
+            self._log.note_done(self._id, number - 1)
+            self._warn_once("lost", f"gave up on alerts that did not reach {self._where()}")
+        if number <= saved and now >= self._retry_at:
+            send = partial(self._receiver.send, self._job.state, self._log.unsent[number])
+            self._attempt = number, self._start(send, "alert")
+
+    def warn_if_behind(self, sequel: str) -> None:
+        if self.is_behind:
+            count = counted(self._log.count - self._log.done[self._id], "alert")
+            self._warn(f"{count} did not reach {self._where()}; {sequel}")
+
+    def _note_result(self, number: int, failure: Failure | None) -> None:
+        if failure and not failure.is_lasting:
+            pause = min(_FIRST_PAUSE * 2 ** min(self._tries, 16), _LONGEST_PAUSE)
+            pause = max(pause, min(failure.retry_after, _LONGEST_ASKED_PAUSE))
+            self._failure, self._retry_at = failure, self._job.now + pause
+            self._tries += 1
+            if self.is_down:
+                sequel = f"each is tried for {duration(_SECONDS_TO_TRY)}"
+                self._warn_once("down", f"alerts do not reach {self._where()}; {sequel}")
+            return
+        self._log.note_done(self._id, number)
+        self._failure, self._tries = None, 0
+        if failure:
+            text = f"alerts to {self._receiver.label} are lost ({failure.why}); check that URL"
+            self._warn_once(failure.why, text)
+        elif self._warned:
+            self._warned.clear()
+            self._warn(f"alerts reach {self._receiver.label} again")
+
+    def _where(self) -> str:
+        return f"{self._receiver.label} ({self._failure.why if self._failure else 'no answer yet'})"
+
+    def _warn_once(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self._warn(text)

@@ -1,0 +1,182 @@
+"""The alerts of all jobs on one collector. Their URLs are here, in memory, and nowhere else."""
+
+import hashlib
+import hmac
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+from nvres.wire import alert_urls, limits
+from nvres.wire.failover import StartCall
+from nvres.wire.text import duration
+from nvres_collector.alerts.delivery import Delivery, Receiver
+from nvres_collector.alerts.news import News
+from nvres_collector.control.collector import Collector
+from nvres_collector.control.job import Job
+from nvres_collector.control.state import Action, SaveState, Send
+from nvres_collector.control.status import Conclusions
+
+_HOLDING_SECONDS = 2.0
+_LINGERING_SECONDS = 45.0
+"""An ended run is still journalled this long, so its timeline can say what was lost."""
+_log = logging.getLogger("nvres")
+
+
+class Notifier:
+    def __init__(
+        self,
+        core: Collector,
+        open_receiver: Callable[[str], Receiver],
+        start: StartCall,
+        secret: bytes,
+        own_urls: Sequence[str] | None = None,
+    ) -> None:
+        """A standalone collector has `own_urls`, even if none. They get the alerts of every job."""
+        self._core, self._open, self._start, self._secret = core, open_receiver, start, secret
+        self._own_urls, self._outlives_jobs = own_urls or (), own_urls is not None
+        self._jobs: dict[str, _JobAlerts] = {}
+        """By run. One stays after control has forgotten it, until all is delivered."""
+        self._masks: dict[bytes, bytes] = {}
+        self._renew_masks()
+
+    @property
+    def is_busy(self) -> bool:
+        jobs = self._jobs.values()
+        return any(each.is_holding or (each.is_behind and not each.is_given_up) for each in jobs)
+
+    def add_urls(self, job: Job, urls: Iterable[str]) -> None:
+        alerts = self._alerts_of(job)
+        for url in urls:
+            if url in alerts.deliveries:
+                continue
+            if len(alerts.deliveries) >= limits.ALERT_URLS + len(self._own_urls):
+                alerts.refuse_more()
+                return
+            # A plain hash would let a reader of the journal guess a mail password.
+            id = hmac.digest(self._secret, url.encode(), hashlib.sha256).hex()[:16]
+            with job.decision:
+                job.state.alerts.add_receiver(id)
+            alerts.deliveries[url] = Delivery(job, id, self._open(url), self._start, alerts.warn)
+            self._renew_masks()
+
+    def masked(self, frame: bytes) -> bytes:
+        """A message without any URL for alerts, which a script may print or raise an error with."""
+        if self._masks and b"://" in frame:
+            for url, mask in self._masks.items():
+                frame = frame.replace(url, mask)
+        return frame
+
+    def note_findings(self, conclusions: Conclusions) -> None:
+        if alerts := self._jobs.get(conclusions.run):
+            alerts.news.findings = conclusions.open_findings.findings
+
+    def tick(self, now: float) -> None:
+        """Only while this collector is sure to be the job's."""
+        for run, each in self._core.runs.items():
+            if self._own_urls or run in self._jobs:
+                self._alerts_of(each.job)
+        for run, alerts in list(self._jobs.items()):
+            alerts.job.clock.set(now)
+            is_forgotten = run not in self._core.runs
+            with self._core.guard(), alerts.job.decision:
+                alerts.advance(is_journalled=not is_forgotten)
+                if not self._outlives_jobs:
+                    alerts.warn_at_the_end()
+            if is_forgotten and not alerts.is_behind:
+                del self._jobs[run]
+                self._renew_masks()
+
+    def release(self, actions: list[Action]) -> list[Action]:
+        """Takes the actions that are about to be journalled. Holds back the word of a job's end.
+
+        A launcher exits on that word, and a scheduler then kills the job's own collector.
+        """
+        if not self._jobs:
+            return actions
+        for action in actions:
+            if type(action) is SaveState and (alerts := self._jobs.get(action.state.run)):
+                alerts.saved = action.state.alerts.count
+        for alerts in () if self._outlives_jobs else self._jobs.values():
+            if alerts.is_holding:
+                actions = [each for each in actions if not self._holds(alerts, each)]
+            elif alerts.held:
+                actions, alerts.held = [*actions, *alerts.held], []
+        return actions
+
+    def close(self) -> None:
+        for alerts in self._jobs.values():
+            with alerts.job.decision:
+                for delivery in () if alerts.is_given_up else alerts.deliveries.values():
+                    delivery.warn_if_behind("the collector is stopping")
+
+    def _holds(self, alerts: "_JobAlerts", action: Action) -> bool:
+        peers = action.peers if type(action) is Send else ()
+        if peers and self._core.job_of(peers[0]) is alerts.job:
+            alerts.held.append(action)
+            return True
+        return False
+
+    def _alerts_of(self, job: Job) -> "_JobAlerts":
+        """Control makes a new `Job` of a run that wakes up, or whose journal has a gap."""
+        known = self._jobs.get(job.state.run)
+        if known is None or known.job is not job:
+            self._jobs[job.state.run] = _JobAlerts(job)
+            self.add_urls(job, known.deliveries if known else self._own_urls)
+        return self._jobs[job.state.run]
+
+    def _renew_masks(self) -> None:
+        """A mask is as long as its URL, so that the message stays well formed."""
+        urls = {*self._own_urls, *(url for each in self._jobs.values() for url in each.deliveries)}
+        self._masks = {}
+        for url in sorted(filter(alert_urls.is_url, urls), key=len, reverse=True):
+            shown, whole = alert_urls.label(url).removesuffix("...").encode(), url.encode()
+            self._masks[whole] = shown[: len(whole)].ljust(len(whole), b"*")
+
+
+class _JobAlerts:
+    def __init__(self, job: Job) -> None:
+        self.job, self.news = job, News(job)
+        self.deliveries: dict[str, Delivery] = {}
+        """By URL."""
+        self.saved = job.state.alerts.count
+        self.held: list[Action] = []
+        self.is_given_up = self._is_released = self._has_too_many = False
+
+    @property
+    def is_behind(self) -> bool:
+        return any(delivery.is_behind for delivery in self.deliveries.values())
+
+    @property
+    def is_holding(self) -> bool:
+        return self.job.phase.is_final and not self._is_released
+
+    def advance(self, *, is_journalled: bool) -> None:
+        self.news.tell()
+        for delivery in self.deliveries.values():
+            delivery.advance(self.saved if is_journalled else self.job.state.alerts.count)
+
+    def warn_at_the_end(self) -> None:
+        """Once before the launcher exits, and once before this collector does."""
+        job, deliveries = self.job, self.deliveries.values()
+        if self.is_holding:
+            is_worth_waiting = any(each.is_behind and not each.is_down for each in deliveries)
+            if not is_worth_waiting or job.seconds_in_phase >= _HOLDING_SECONDS:
+                self._is_released = True
+                sequel = f"the collector tries for {duration(_LINGERING_SECONDS)} more, if it lives"
+                for delivery in deliveries:
+                    delivery.warn_if_behind(sequel)
+        elif job.phase.is_final and job.seconds_in_phase >= _LINGERING_SECONDS:
+            for delivery in () if self.is_given_up else deliveries:
+                delivery.warn_if_behind("the collector has given up")
+            self.is_given_up = True
+
+    def refuse_more(self) -> None:
+        if not self._has_too_many:
+            self._has_too_many = True
+            with self.job.decision:
+                self.warn(f"alerts go only to the first {limits.ALERT_URLS} of the job's URLs")
+
+    def warn(self, text: str) -> None:
+        """In the job's output, on its timeline, and in the collector's log."""
+        self.job.record("job", text)
+        self.job.state.timeline.say(text, self.job.now)
+        _log.warning("%s: %s", self.job.state.run, text)

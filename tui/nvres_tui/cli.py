@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from nvres.wire import alert_urls
 from nvres.wire.errors import NvresError, UsageError
 from nvres.wire.text import plain
 from nvres_tui.commands import positive_seconds
@@ -116,7 +117,8 @@ def demo(
     "--bind", required=True, metavar="HOST:PORT", help="Where jobs and operators connect."
 )
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, with no key.")
-def collector(bind: str, metrics: str | None) -> None:
+@click.option("--notify", multiple=True, metavar="URL", help=alert_urls.HELP)
+def collector(bind: str, metrics: str | None, notify: tuple[str, ...]) -> None:
     """Run a standalone collector, for any number of jobs."""
     from nvres.wire.address import Address
 
@@ -124,7 +126,7 @@ def collector(bind: str, metrics: str | None) -> None:
     metrics_address = None if metrics is None else Address.parse(metrics, "--metrics")
     from nvres_collector.server import serve
 
-    serve(address, metrics_address)
+    serve(address, metrics_address, notify)
 
 
 @click.command()
@@ -156,6 +158,8 @@ def _run(command: click.Command, name: str, arguments: list[str] | None) -> NoRe
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
         problem = error.format_message().rstrip(".")
+        if path.endswith(" collector"):  # It may repeat a URL that was meant for --notify.
+            problem = alert_urls.without_secrets(problem)
         see = " See" if problem.endswith(("?", "?)")) else "; see"
         _fail(f"{problem}{see} `{path} --help`", 2)
     except NvresError as error:

@@ -18,6 +18,7 @@ import zmq
 from msgspec.structs import replace
 
 from nvres import descriptors
+from nvres.link import job_urls
 from nvres.link.batcher import is_answer
 from nvres.link.locator import Locator
 from nvres.link.outbox import Outbox
@@ -167,6 +168,7 @@ class Link:
                 self._sleep(2 * _RETRY_SECONDS)
             self._hello, self._locator = introduction
             self._keys = job_keys()
+            self._notify = job_urls.for_hello(self._hello)
             self._alone_since = time.monotonic()
             self._context = context = zmq.Context()
             self._serve()
@@ -281,7 +283,7 @@ class Link:
             size = self._hello.world_size if isinstance(self._hello, Hello) else 0
             self._hello_at = now + max(_HELLO_SECONDS, size / _HELLOS_PER_SECOND)
             run = self.welcome.run if self.welcome else self._hello.run
-            self._send(self.outbox.wrap(replace(self._hello, run=run)))
+            self._send(self.outbox.wrap(replace(self._hello, run=run, notify=self._notify)))
         if now - self._alone_since > _PATIENCE_SECONDS and not self.hopeless:
             self._owner.complain(self.problem, False)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from nvres.wire import text
 from nvres.wire.text import counted, name_ranks
-from nvres.wire.views import CollectiveView, Finding, Restart, Snapshot, StackGroup
+from nvres.wire.views import CollectiveView, Finding, LastLines, Restart, Snapshot, StackGroup
 from nvres_tui import output
 
 _MARKUP = re.compile(
@@ -55,8 +55,9 @@ def run_page(
     shown = {stack for finding in findings[:_MOST_FINDINGS] for stack in finding.evidence}
     if traceback and traceback not in shown:
         blocks += [["## Traceback"], _stack(traceback)]
+    blocks += _last_lines(snapshot.last_lines, "##")
     blocks += _stacks([group for group in snapshot.stacks if group.text not in shown])
-    blocks += _restarts(snapshot.restarts, snapshot.restart_count)
+    blocks += _restarts(snapshot.restarts, snapshot.restart_count, snapshot.last_lines)
     return _page([*blocks, *_notes(snapshot.notes)])
 
 
@@ -153,7 +154,15 @@ def _stacks(groups: Sequence[StackGroup]) -> list[Block]:
     return blocks
 
 
-def _restarts(restarts: Sequence[Restart], total: int) -> list[Block]:
+def _last_lines(dead: Sequence[LastLines], level: str, when: str = "") -> list[Block]:
+    blocks = []
+    for each in dead:
+        heading = f"Last lines of rank {each.rank} on {each.host}{when}"
+        blocks += [[f"{level} {_inline(heading)}"], _fenced(list(map(text.plain, each.lines)))]
+    return blocks
+
+
+def _restarts(restarts: Sequence[Restart], total: int, fatal: Sequence[LastLines]) -> list[Block]:
     shown = restarts[-_MOST_RESTARTS:]
     heading = f"The last {len(shown)} of {total} restarts" if total > len(shown) else "Restarts"
     lines = []
@@ -164,6 +173,9 @@ def _restarts(restarts: Sequence[Restart], total: int) -> list[Block]:
         lines += [f"  - {line}" for line in _restart_details(each)]
     traceback = next((each.traceback for each in reversed(shown) if each.traceback), None)
     last = [["The last traceback:"], _stack(traceback)] if traceback else []
+    died = next((each for each in reversed(shown) if each.last_lines), None)
+    if died and died.last_lines != fatal:
+        last += _last_lines(died.last_lines, "###", f", before generation {died.generation}")
     return [[f"## {heading}"], lines, *last] if shown else []
 
 
@@ -201,7 +213,11 @@ def _stack(stack: str) -> Block:
     lines = text.plain_lines(text.fold_stack(stack)).split("\n")
     if len(lines) > _STACK_LINES:
         lines = [*lines[:_STACK_HEAD], "  ...", *lines[_STACK_HEAD + 1 - _STACK_LINES :]]
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", stack))])
+    return _fenced(lines)
+
+
+def _fenced(lines: Block) -> Block:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "\n".join(lines)))])
     return [f"{fence}text", *lines, fence]
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from nvres.agent import signals
 from nvres.agent.collector_host import CollectorHost
+from nvres.agent.output import HostOutput
 from nvres.agent.snapshots import SnapshotServer
 from nvres.agent.succession import Following, Succession
 from nvres.agent.supervisor import (
@@ -47,6 +48,7 @@ from nvres.wire.background import BackgroundCall
 from nvres.wire.codec import FromCollector
 from nvres.wire.failover import Pin, PinSeen, own_interval
 from nvres.wire.keys import job_keys
+from nvres.wire.logs import Output, OutputWanted
 from nvres.wire.nodes import (
     Exited,
     Leaving,
@@ -81,8 +83,9 @@ class Agent:
         self._signals = signals.SignalQueue([*signals.STOPPING, *signals.FORWARDED])
         self._link = Link(self, Relay(socket.socket(fileno=settings.listener), job_keys()))
         self._locator = Locator(settings.hello.job.key, settings.collector, revives=False)
-        self._received: deque[NodeOrder | Notice | Pin] = deque()
+        self._received: deque[NodeOrder | Notice | Pin | OutputWanted] = deque()
         self._exits = ExitWatcher()
+        self._output = HostOutput(None if settings.launcher_pipe is None else os.getppid())
         self._port = MasterPort()
         name = snapshot_socket_name(settings.hello.node, settings.hello.run)
         self._snapshots = SnapshotServer(name, job_keys())
@@ -141,10 +144,14 @@ class Agent:
                 self._perform(Warn(message.text))
             elif isinstance(message, Pin):
                 self._pin(message)
+            elif isinstance(message, OutputWanted):
+                piece = self._output.piece(message.request, supervisor.order)
+                self._link.offer(Output(message, piece))
             else:
                 supervisor.handle(message, now)
         if self._succession:
             self._seek_successor(self._succession, now)
+        self._output.follow(supervisor.processes)
         # A launcher knows more of an exit than we can see, but it may be suspended.
         watched = supervisor.overdue(now) if self._launcher else supervisor.processes
         for exited in self._exits.find(watched):
@@ -179,9 +186,11 @@ class Agent:
                 self._link.post(PortOffer(launch, self._port.for_launch(launch)))
             case Warn(text):
                 log.warning("%s", plain_lines(text))
-            case Exited() if action.code in (None, -SIGKILL):
-                self._link.post(replace(action, oom_kills=self._oom_kills.lately()))
-            case Exited() | Leaving():
+            case Exited():
+                if action.code in (None, -SIGKILL):
+                    action = replace(action, oom_kills=self._oom_kills.lately())
+                self._link.post(self._output.with_last_lines(action, self._supervisor.order))
+            case Leaving():
                 self._link.post(action)
 
     def _read_launcher(self, now: float) -> list[Event] | None:
@@ -238,7 +247,7 @@ class Agent:
         return None if self._launcher and is_silent else NodePulse()
 
     def receive(self, message: FromCollector) -> None:
-        if isinstance(message, NodeOrder | Notice | Pin):
+        if isinstance(message, NodeOrder | Notice | Pin | OutputWanted):
             self._received.append(message)
             self._signals.wake()
         elif isinstance(message, OutsideStacksWanted):

@@ -12,8 +12,8 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing import Pipe
+from dataclasses import dataclass, replace
+from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from signal import Signals
@@ -31,6 +31,7 @@ from nvres.agent.supervisor import (
 )
 from nvres.launch import error_file, preload
 from nvres.launch.program import Program
+from nvres.link.output import write_to
 from nvres.rank.identity import TICKET_VARIABLE
 from nvres.wire.errors import NvresError
 from nvres.wire.keys import job_keys
@@ -66,6 +67,8 @@ class ForkRequest:
     stdout: str = ""
     stderr: str = ""
     cpus: frozenset[int] | None = None
+    captured: tuple[int, ...] = ()
+    """Descriptors that take the place of 1 and 2. The server gets copies of them."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ class ForkServer:
     def send(self, request: PreloadRequest | ForkRequest | CloseRequest) -> None:
         with suppress(OSError):  # `events` notices the server's death.
             self._pipe.send(request)
+            for descriptor in request.captured if isinstance(request, ForkRequest) else ():
+                reduction.send_handle(self._pipe, descriptor, self._pid)
 
     def events(self) -> list[LauncherEvent]:
         """What has happened since the last call. Never blocks."""
@@ -200,7 +205,8 @@ class _ForkLoop:
         try:
             if self._close_at is None and self._pipe.poll():
                 if isinstance(request := self._pipe.recv(), ForkRequest):
-                    return request
+                    ours = tuple(reduction.recv_handle(self._pipe) for _ in request.captured)
+                    return replace(request, captured=ours)
                 self._close_at = time.monotonic()
         except (EOFError, OSError):
             self._close_at = time.monotonic() + _SECONDS_FOR_THE_AGENT
@@ -217,6 +223,8 @@ class _ForkLoop:
         except OSError as error:
             self._tell(LauncherFailed(f"cannot fork a worker: {error.strerror}"))
             self._tell(Exited(request.incarnation))
+        for descriptor in request.captured:
+            os.close(descriptor)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         return False
 
@@ -253,6 +261,7 @@ def _become_worker(
     try:
         _redirect(1, request.stdout)
         _redirect(2, request.stderr)
+        write_to(request.captured)
         if request.cpus:
             os.sched_setaffinity(0, request.cpus)
         if not is_preloaded:
@@ -270,11 +279,14 @@ def _become_worker(
     return request.program
 
 
+def open_log(path: str) -> int:
+    """A replacement carries on with the log of the worker that it replaces."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
 def _redirect(descriptor: int, path: str) -> None:
     if path:
-        # A replacement carries on with the log of the worker that it replaces.
-        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(opened, descriptor)
+        os.dup2(opened := open_log(path), descriptor)
         os.close(opened)
 
 

@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,14 +20,16 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from nvres.agent.supervisor import LauncherEvent, LauncherFailed
 from nvres.launch import error_file
-from nvres.launch.fork_server import ForkRequest, ForkServer
+from nvres.launch.fork_server import ForkRequest, ForkServer, open_log
 from nvres.launch.options import Options
 from nvres.launch.rendezvous import endpoint_host, is_local_name
+from nvres.link.output import DELIVERY_SECONDS, Capture, Label, warn_no_capture
 from nvres.link.step_numbers import SharedStepNumbers
 from nvres.log import log
 from nvres.rank.identity import CHECKPOINT_VARIABLE, Ticket
 from nvres.torch_private import nccl
 from nvres.torch_private.startup import cpus_near_gpu
+from nvres.wire import limits
 from nvres.wire.nodes import Exited, NodeHello, Worker
 
 
@@ -48,19 +52,30 @@ class WorkerGroup:
         self._logs: tuple[int, _LogFiles] | None = None
         """With the restart count that they are for."""
         self._closing: list[threading.Thread] = []
+        self._captures: dict[int, Capture] = {}
+        """By incarnation. The agent finds their rings among this process's descriptors."""
+        self._ended: deque[Capture] = deque(
+            maxlen=limits.ENDED_OUTPUTS * options.elastic.nproc_per_node
+        )
 
     def start(self, worker: Worker) -> list[LauncherEvent]:
         log.info("starting rank %d of %d", worker.rank, worker.world_size)
         try:
-            self._server.send(self._fork_request(worker))
+            request = self._fork_request(worker)
         except OSError as error:
             failure = LauncherFailed(f"nvres-run cannot start workers: {error}")
             return [failure, Exited(worker.incarnation)]
+        captured = self._capture(worker, request) if self._options.logs else ()
+        self._server.send(replace(request, captured=captured))
+        for descriptor in captured:
+            os.close(descriptor)
         return []
 
     def events(self) -> list[LauncherEvent]:
         """What has happened since the last call."""
         events = self._server.events()
+        for capture in self._ended:
+            capture.copier.poll()
         if not self._server.is_alive:
             reported = {event.incarnation for event in events if isinstance(event, Exited)}
             events += [Exited(incarnation) for incarnation in self.running.keys() - reported]
@@ -74,6 +89,8 @@ class WorkerGroup:
     def _explain(self, exited: Exited) -> Exited:
         worker = self.running.pop(exited.incarnation)
         log.info("rank %d exited with %s", worker.rank, exited.code)
+        if capture := self._captures.pop(exited.incarnation, None):
+            self._ended.append(capture)
         return msgspec.structs.replace(
             error_file.read(worker.error_file),
             incarnation=exited.incarnation,
@@ -101,6 +118,21 @@ class WorkerGroup:
             cpus=cpus,
         )
 
+    def _capture(self, worker: Worker, request: ForkRequest) -> tuple[int, ...]:
+        """Returns the worker's descriptors 1 and 2, or none if it is to do without a copier."""
+        try:
+            with ExitStack() as opened:
+                destinations = []
+                for ours, path in enumerate((request.stdout, request.stderr), 1):
+                    destinations.append(open_log(path) if path else os.dup(ours))
+                    opened.callback(os.close, destinations[-1])
+                label = Label(time.time(), worker.rank, worker.incarnation)
+                capture = self._captures[worker.incarnation] = Capture.start(destinations, label)
+        except OSError as error:
+            warn_no_capture(error)
+            return ()
+        return capture.descriptors
+
     def _logs_of(self, worker: Worker) -> "_LogFiles":
         if self._logs is None or self._logs[0] != worker.restart_count:
             self._close_logs()
@@ -115,7 +147,7 @@ class WorkerGroup:
     def _close_logs(self) -> None:
         self._closing = [thread for thread in self._closing if thread.is_alive()]
         if self._logs:
-            self._closing.append(self._logs[1].close())
+            self._closing.append(self._logs[1].close(after=list(self._ended)))
             self._logs = None
 
     def _cpus(self, local_rank: int) -> frozenset[int] | None:
@@ -140,16 +172,23 @@ class _LogFiles:
         self._role = config.role
         self._prefixes = _prefixes(config, environments)
         self._open = ExitStack()
-        self._closing = threading.Thread(target=self._open.close, name="nvres-logs")
         for stream, tee in (("stdout", files.tee_stdouts), ("stderr", files.tee_stderrs)):
             self._follow(tee, getattr(sys, stream))
             if wanted := getattr(config, f"duplicate_{stream}_filters", None):
                 self._duplicate(tee, getattr(files, f"filtered_{stream}"), wanted)
 
-    def close(self) -> threading.Thread:
+    def close(self, after: Sequence[Capture]) -> threading.Thread:
         """Returns the thread that copies the last lines, so that no restart waits for it."""
-        self._closing.start()
-        return self._closing
+
+        def finish() -> None:
+            deadline = time.monotonic() + DELIVERY_SECONDS
+            for capture in after:
+                if capture.copier.returncode is None:
+                    capture.ring.await_copier(deadline)
+            self._open.close()
+
+        (closing := threading.Thread(target=finish, name="nvres-logs")).start()
+        return closing
 
     def _duplicate(self, files: dict[int, str], path: str, wanted: Sequence[str]) -> None:
         copy = self._open.enter_context(Path(path).open("w", 1, errors="replace"))  # noqa: SIM115

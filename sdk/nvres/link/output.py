@@ -113,9 +113,10 @@ class Capture:
     """The rank's new 1 and 2. The caller closes these."""
 
     @classmethod
-    def start(cls, stdout: int, stderr: int, label: Label, *, detach: bool = False) -> "Capture":
-        """Does not wait for the copier, since what the rank writes meanwhile waits for it."""
-        destinations = [stdout] if os.path.sameopenfile(stdout, stderr) else [stdout, stderr]
+    def start(cls, destinations: Sequence[int], label: Label, *, detach: bool = False) -> "Capture":
+        """Takes where 1 and 2 were to lead. What is written before the copier runs waits for it."""
+        if os.path.sameopenfile(*destinations):
+            destinations = destinations[:1]
         ring, ends, inlets = Ring.create(label), [], []
         with ExitStack() as opened:
             for destination in destinations:
@@ -143,7 +144,7 @@ def capture_under_exec() -> None:
         return
     try:
         # DeepSpeed and Ray end a rank's whole tree, and the copier has to outlive the rank.
-        capture = Capture.start(1, 2, Label(time.time()), detach=True)
+        capture = Capture.start((1, 2), Label(time.time()), detach=True)
         if capture.copier.wait() != 0:
             for descriptor in capture.descriptors:
                 os.close(descriptor)

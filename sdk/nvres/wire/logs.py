@@ -15,7 +15,6 @@ from nvres.wire.text import clip, plain_lines
 from nvres.wire.views import LastLines
 
 PIECE_BYTES = 64 * 1024
-_LAST_LINES = 40
 _LAST_LINE_CHARS = 400
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])")
 _Peer = Annotated[bytes, Meta(max_length=256)]
@@ -100,7 +99,7 @@ def line_of(data: bytes) -> str:
 def last_lines(data: bytes) -> tuple[str, ...]:
     lines: list[str] = []
     room = limits.LAST_LINES_CHARS
-    for raw in reversed(data.rstrip().rsplit(b"\n", _LAST_LINES)[-_LAST_LINES:]):
+    for raw in reversed(data.rstrip().split(b"\n")[-limits.LAST_LINES :]):
         line = clip(line_of(raw), _LAST_LINE_CHARS)
         if (room := room - len(line) - 1) < 0:
             break

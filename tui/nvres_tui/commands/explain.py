@@ -17,6 +17,8 @@ from nvres_tui.live_jobs import NoJob
 from nvres_tui.output import print_json, print_lines, print_note
 from nvres_tui.ticket import ExplainedFinding
 
+_COPIED = "schema job run state world_size step outcome restarts last_lines notes"
+
 
 @click.command()
 @click.argument("job", required=False, metavar="[JOB|FOLDER]")
@@ -83,8 +85,7 @@ def _explain_run(run: RunReader, as_json: bool) -> None:
     if not as_json:
         print_lines(ticket.run_page(snapshot, is_live, findings, traceback))
         return
-    copied = ("schema", "job", "run", "state", "world_size", "step", "outcome", "restarts", "notes")
-    fields = {name: getattr(snapshot, name) for name in copied}
+    fields = {name: getattr(snapshot, name) for name in _COPIED.split()}
     stacks = {"traceback": traceback or None, "stacks": snapshot.stacks}
     print_json(fields | {"live": is_live, "findings": findings} | stacks)
 

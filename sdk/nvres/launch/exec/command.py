@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from signal import Signals
@@ -12,11 +13,12 @@ import psutil
 import nvres.auto
 from nvres.agent import signals
 from nvres.link.exec_socket import ExecSettings
+from nvres.link.output import COPIER, DELIVERY_SECONDS, Ring
 from nvres.wire.processes import ProcessHandle, end_processes
 from nvres.wire.text import clip
 
 SITE = str(Path(nvres.auto.__file__).with_name("site"))
-_HELPERS = (["-m", "nvres_collector"], ["-m", "nvres.agent"])
+_HELPERS = (["-m", "nvres_collector"], ["-m", "nvres.agent"], COPIER)
 _SECONDS_FOR_WITNESS = 0.05
 
 
@@ -67,14 +69,27 @@ class Command:
             end_processes([ProcessHandle.of(process.pid) for process in left], grace)
         self.reap()
 
+    def await_output(self) -> None:
+        """The copier of a rank that was killed may have yet to pass on its last words."""
+        deadline = time.monotonic() + DELIVERY_SECONDS
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                for ring in Ring.held_by(child.pid) if _is_one_of(child, [COPIER]) else ():
+                    ring.await_copier(deadline)
+
     def processes(self) -> list[psutil.Process]:
         found = []
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                is_ours = process.pid == self._witness.pid or process.cmdline()[1:3] in _HELPERS
+                is_ours = process.pid == self._witness.pid or _is_one_of(process, _HELPERS)
                 if not is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+
+def _is_one_of(process: psutil.Process, programs: Sequence[list[str]]) -> bool:
+    words = process.cmdline()[1:]
+    return any(words[: len(program)] == program for program in programs)
 
 
 def _start_witness() -> "subprocess.Popen[bytes]":

@@ -72,6 +72,7 @@ class ExecLoop:
                 break
             self._look_for_unwatched()
             wait([self._signals.fileno(), self._listener], _TICK_SECONDS)
+        self._command.await_output()
         if self._job:
             self._job.close()
         elif self._saw_torch and not self._was_called:

@@ -23,6 +23,7 @@ _COMMANDS = {
     "explain": "nvres_tui.commands.explain",
     "restart": "nvres_tui.commands.restart",
     "stacks": "nvres_tui.commands.status",
+    "logs": "nvres_tui.commands.logs",
     "profile": "nvres_tui.commands.profile",
     "events": "nvres_tui.commands.history",
     "report": "nvres_tui.commands.report",

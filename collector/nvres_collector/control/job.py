@@ -261,7 +261,9 @@ class Contact:
         return node is not None and self.reaches(node)
 
     def spare_nodes(self) -> list[Node]:
-        return [node for node in self._state.nodes.with_role("spare") if self.reaches(node)]
+        """Those that can take over now."""
+        spares, unjudged = self._state.nodes.with_role("spare"), self._state.probes.unjudged
+        return [node for node in spares if self.reaches(node) and node.id not in unjudged]
 
     def pulse(self, member: Member) -> Pulse | None:
         """Its last pulse, if that is of the generation that runs now."""

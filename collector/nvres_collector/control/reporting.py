@@ -170,8 +170,10 @@ def _restarts(job: Job) -> tuple[views.Restart, ...]:
 
 
 def _verdict(job: Job) -> views.Finding | None:
-    """The hang or the death that the job has failed of."""
+    """The hang, the death or the bad hosts that the job has failed of."""
     outcome, recovery = job.lifecycle.outcome, job.restarts.recovery
+    if outcome and not job.nodes.launches and job.state.probes.finding:
+        return job.state.probes.finding
     if outcome is None or outcome.ok or recovery is None or recovery.needs_inquiry:
         return None
     finding = recovery.record.finding
@@ -190,7 +192,7 @@ def _record_findings(job: Job, conclusions: Conclusions) -> None:
     for id, finding in (now | before).items():
         if id not in before:
             _print_once(job, finding)
-        if finding.kind in ("unhealthy", "death"):  # These have events of their own.
+        if finding.kind in ("unhealthy", "death", "preflight"):  # They have events of their own.
             continue
         if id not in before:
             detail = "\n".join(finding_details(finding))
@@ -210,7 +212,8 @@ def _has_gone_on(job: Job) -> bool:
 
 def _print_once(job: Job, finding: views.Finding) -> None:
     """In the job's output. What ends a job is in its last lines anyway."""
-    if not job.nodes.has_log or (job.phase.is_over and finding.kind in ("hang", "death")):
+    is_ending = job.phase.is_over and finding.kind in ("hang", "death", "preflight")
+    if not job.nodes.has_log or is_ending:
         return
     heading = finding.kind.replace("_", " ")
     if finding.kind == "hang":

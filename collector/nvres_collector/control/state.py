@@ -20,6 +20,7 @@ from nvres_collector.control.evictions import Evictions
 from nvres_collector.control.members import Membership
 from nvres_collector.control.nodes import Nodes
 from nvres_collector.control.phases import PHASES, Lifecycle
+from nvres_collector.control.probes import Probes
 from nvres_collector.control.restarts import Budget, LostSteps, Restarts
 from nvres_collector.control.status import Observation, OpenFindings
 from nvres_collector.control.versions import Versions
@@ -118,6 +119,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     serials: Serials = field(default_factory=Serials)
     members: Membership = field(default_factory=Membership)
     nodes: Nodes = field(default_factory=Nodes)
+    probes: Probes = field(default_factory=Probes)
     restarts: Restarts = field(default_factory=Restarts)
     budget: Budget = field(default_factory=Budget)
     lost_steps: LostSteps = field(default_factory=LostSteps)

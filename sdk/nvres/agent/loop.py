@@ -60,6 +60,7 @@ from nvres.wire.nodes import (
     PortOffer,
     Watch,
 )
+from nvres.wire.preflight import HostChecked, LinkTested
 from nvres.wire.processes import ProcessHandle, is_running
 from nvres.wire.session import Notice
 from nvres.wire.shared_stores import open_store
@@ -190,7 +191,7 @@ class Agent:
                 if action.code in (None, -SIGKILL):
                     action = replace(action, oom_kills=self._oom_kills.lately())
                 self._link.post(self._output.with_last_lines(action, self._supervisor.order))
-            case Leaving():
+            case Leaving() | HostChecked() | LinkTested():
                 self._link.post(action)
 
     def _read_launcher(self, now: float) -> list[Event] | None:

@@ -25,6 +25,8 @@ SWITCHES = {
     "restart would.",
     "share-logs": "Let a view-only key read the ranks' output. Also NVRES_SHARE_LOGS=1.",
     "no-logs": "Keep no output for `nvres logs`, so that ranks write straight to its destination.",
+    "preflight": "Test each host and its links before the first step, in under 30 s, and leave "
+    "bad hosts out.",
     "no-watch": "Don't turn on nvres.watch() in the workers, or recognise their trainers.",
     "no-warm-start": "Start each worker as a new interpreter. For scripts that set environment "
     "variables before they import torch.",

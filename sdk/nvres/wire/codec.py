@@ -22,6 +22,7 @@ from nvres.wire import (
     nodes,
     numerics,
     operator,
+    preflight,
     profiles,
     restarts,
     session,
@@ -67,6 +68,8 @@ FromNode = (
     | nodes.OutsideStack
     | logs.Output
     | failover.PinSeen
+    | preflight.HostChecked
+    | preflight.LinkTested
 )
 FromOperator = (
     operator.ListJobs

@@ -20,6 +20,7 @@ from nvres.wire.base import (
     Text,
 )
 from nvres.wire.locations import Location
+from nvres.wire.preflight import Probe
 from nvres.wire.session import Greeting
 from nvres.wire.telemetry import Stack, StepRange
 
@@ -47,6 +48,7 @@ class Launcher(Record, frozen=True):
     node_rank: Rank | None = None
     """Its --node-rank in a static rendezvous, which it has even if it comes late."""
     evict_stragglers: bool = False
+    preflight: bool = False
 
 
 class NodeHello(Greeting, frozen=True, kw_only=True):
@@ -194,3 +196,5 @@ class NodeOrder(Message, frozen=True):
     """The old ranks are being ended, or the new ones have yet to come."""
     blamed: tuple[Count, ...] = ()
     """Incarnations whose last lines are wanted, even if they exit only as they were told to."""
+    probe: Probe | None = None
+    """What --preflight wants run. Without one, no probe's process is left."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from nvres.launch import flags
+from nvres.launch.exec import preflight
 from nvres.launch.exec.loop import ExecLoop
 from nvres.link import job_urls
 from nvres.link.exec_socket import ExecSettings
@@ -30,6 +31,8 @@ def main() -> NoReturn:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             os.execvp(command[0], command)
+        if "--preflight" in settings.flags and not preflight.may_start(command):
+            sys.exit(1)
         loop = ExecLoop(command, settings)
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
         advice = "; for a script, put `python` before it" if command[0].endswith(".py") else ""
@@ -79,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add(parser, "max-restarts", type=int, default=0, metavar="N", help=how_many)
     flags.add_notify(parser, parser)
     elastic = parser.add_argument_group("where the command ends up in torchelastic")
-    anywhere = ("keep-progress", "share-logs", "no-logs", "no-watch", "hang-timeout")
+    anywhere = ("keep-progress", "preflight", "share-logs", "no-logs", "no-watch", "hang-timeout")
     for name, meaning in flags.SWITCHES.items():
         flags.add(parser if name in anywhere else elastic, name, action="store_true", help=meaning)
     for name, details in flags.OPTIONS.items():

@@ -46,6 +46,7 @@ class Deadlines:
         # These run in every phase.
         yield partial(self._protocol.end_lingerers, job.timeouts.hard)
         yield self._check_vanished
+        yield self._launchers.preflight.check_deadlines
         reach = _Reach(job)
         for node in list(job.nodes) if job.nodes.launcher else ():
             if node.launcher is None or job.phase.is_final:

@@ -7,10 +7,12 @@ from signal import Signals
 from msgspec.structs import replace
 
 from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer, Worker
+from nvres.wire.preflight import HostChecked, LinkTested
 from nvres.wire.restarts import StoreAddress
 from nvres_collector.control import inquiry, logs
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
+from nvres_collector.control.preflight import Preflight
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.ranks import RankHandler
 from nvres_collector.control.restarts import Recovery, Trouble
@@ -24,6 +26,7 @@ class LauncherHandler:
     def __init__(self, protocol: RestartProtocol, ranks: RankHandler) -> None:
         self._job, self._protocol, self._ranks = protocol.job, protocol, ranks
         self._maybe_unready: list[Member] = []
+        self.preflight = Preflight(protocol, self._retire)
 
     # Nodes that come and go
 
@@ -35,6 +38,7 @@ class LauncherHandler:
             node = nodes.add(hello.node, hello.host, launcher, is_excluded=is_excluded)
             if launcher and node.role == "spare":
                 job.record("member", f"node {node.host} joined")
+            self.preflight.admit(node)
         return node
 
     def hear(self, node: Node, body: object) -> None:
@@ -51,6 +55,8 @@ class LauncherHandler:
                     self._ranks.on_outside_stack(member, body)
             case Leaving():
                 self._on_leaving(node, body)
+            case HostChecked() | LinkTested():
+                self.preflight.hear(node, body)
 
     def exclude(self, members: list[Member], hosts: Sequence[str], why: str) -> None:
         nodes, left_out = self._job.nodes, set(hosts)
@@ -163,7 +169,7 @@ class LauncherHandler:
         """Calls back just before all that was heard from the old workers is forgotten."""
         job, nodes = self._job, self._job.nodes
         self._protocol.end_old_workers()
-        if self._awaits_rendezvous() or not self._avoid_bad_gpus():
+        if self._awaits_rendezvous() or not (self.preflight.advance() and self._avoid_bad_gpus()):
             return
         for spare in self._spares_that_fit():
             nodes.activate(spare)
@@ -280,6 +286,8 @@ class LauncherHandler:
         nodes, settings = self._job.nodes, self._job.nodes.settings
         left = nodes.count("active")
         problem = f"--nnodes asks for {settings.min_nodes} nodes, and the job has {left}"
+        if self.preflight.stop_without_spare(problem):
+            return
         if self._job.clock.since(nodes.lost_at) >= settings.node_timeout:
             self._protocol.stop(problem)
         else:

@@ -65,7 +65,7 @@ class Nodes(Part, frozen=True):
     rerun: int = 0
     """The last generation for which `nvres exec` was told to run its command again."""
     returns: int = 0
-    """How often a node has come back after it was retired."""
+    """How often a node has been put behind the other spares, as when it has come back."""
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_id.values())
@@ -142,6 +142,15 @@ class Nodes(Part, frozen=True):
         """With an active node's place, it comes before other spares and gets that node's ranks."""
         self._update(spare, place=place)
 
+    def stand_by(self, node: Node) -> None:
+        """Makes it the last of the spares. It must have no workers."""
+        self._change(returns=self.returns + 1)
+        self._update(node, role="spare", place=self._last_place)
+
+    def renew_order(self, name: str) -> None:
+        self.changed.add(name)
+        self._log.renew_orders()
+
     def note_leaving(self, node: Node, why: str) -> None:
         self._update(node, role="leaving", why=why)
 
@@ -214,7 +223,7 @@ class Nodes(Part, frozen=True):
 
     @cached_property
     def changed(self) -> set[str]:
-        """Those whose role has changed. Whoever sends the orders empties it."""
+        """Those whose order has changed. Whoever sends the orders empties it."""
         return set()
 
     @cached_property

@@ -218,6 +218,7 @@ class OrderSender:
             grace=node.launcher.shutdown_timeout if job.phase.is_over else blank.grace,
             offer_port=job.nodes.launches + 1 if node is port_owner else None,
             notice=job.nodes.notice if node is first else self._why_idle(node),
+            probe=self._launchers.preflight.probe_for(node),
         )
 
     def _why_idle(self, node: Node) -> str:

@@ -73,7 +73,8 @@ class Phase(NamedTuple):
 
 
 PHASES: dict[PhaseName, Phase] = {
-    # Launchers end the old processes, if there are any, and then start new ones.
+    # Launchers end the old processes, if there are any, and then start new ones. The first time,
+    # that waits for the rendezvous, and then for --preflight.
     "launching": Phase("carry_on", ("rendezvous",), launches=True),
     # The processes run outside any Wrapper.
     "open": Phase("carry_on", ("hang",), trains=True),

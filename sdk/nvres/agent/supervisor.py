@@ -11,6 +11,7 @@ from nvres.agent.succession import Following
 from nvres.wire import limits
 from nvres.wire.failover import Heartbeat
 from nvres.wire.nodes import Exited, Launcher, Leaving, NodeOrder, Outcome, Watch, Worker
+from nvres.wire.preflight import HostChecked, LinkTested, Probe
 from nvres.wire.session import Welcome
 from nvres.wire.termination import Termination
 from nvres.wire.text import clip, name_ranks
@@ -27,7 +28,8 @@ _LEAST_SECONDS_TO_FIND_COLLECTOR = 10.0
 _CUT_OFF = "this node is cut off, and the job has gone on without it; it waits to become a spare"
 
 
-# Events. Besides these, there are the collector's `NodeOrder` and a process's `Exited`.
+# Events. Besides these, there are the collector's `NodeOrder`, a process's `Exited`, and the
+# answers of --preflight's probes.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Outage:
     """The job's store is out of reach too, so the job may have gone on without this node."""
 
 
-# Actions. Besides these, `Exited` and `Leaving` are to be sent to the collector.
+# Actions. Besides these, `Exited`, `Leaving` and those answers are to be sent to the collector.
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,16 @@ class OfferPort:
 
 
 @dataclass(frozen=True)
+class ProbeChanged:
+    """The launcher is to hear of the order's new probe at once."""
+
+
+@dataclass(frozen=True)
 class Warn:
     text: str
 
 
+ProbeAnswer = HostChecked | LinkTested
 LauncherEvent = (
     ForkServerReady
     | WorkerStarted
@@ -120,9 +128,10 @@ LauncherEvent = (
     | LauncherSignalled
     | LauncherFailed
     | SchedulerSignalled
+    | ProbeAnswer
 )
 Event = NodeOrder | LauncherEvent | LauncherKilled | StoreNews
-Action = StartWorker | SendSignal | OfferPort | Warn | Exited | Leaving
+Action = StartWorker | SendSignal | OfferPort | ProbeChanged | Warn | Exited | Leaving | ProbeAnswer
 
 
 class Supervisor(ABC):
@@ -224,6 +233,9 @@ class WorkerSupervisor(Supervisor):
         self._exits: dict[int, Exited] = {}
         """In their order, until an order shows that the collector has heard of them."""
         self._leaving: Leaving | None = None
+        self.probe: Probe | None = None
+        """What the launcher should be running for --preflight."""
+        self._answers: list[ProbeAnswer] = []
         self._can_start = False
         self._offered_for: NodeOrder | None = None
         self._notice = ""
@@ -232,6 +244,7 @@ class WorkerSupervisor(Supervisor):
     def resume(self) -> None:
         """In a new agent. The last one may have died before its reports arrived."""
         self._actions += [*([self._leaving] if self._leaving else []), *self._exits.values()]
+        self._actions += self._answers
         self._offered_for, self.is_done = None, False
 
     def handle(self, event: Event, now: float) -> None:
@@ -249,6 +262,9 @@ class WorkerSupervisor(Supervisor):
                 self.processes[incarnation] = Watch(incarnation, pid, born)
             case Exited() if event.incarnation in self._running:
                 self._report_exit(event)
+            case HostChecked() | LinkTested():
+                self._answers.append(event)
+                self._actions.append(event)
             case SchedulerSignalled():
                 self._broadcast_at[event.signal] = now
             case LauncherSignalled():
@@ -269,6 +285,9 @@ class WorkerSupervisor(Supervisor):
                 self._end_all_but((), now + self._launcher.shutdown_timeout)
             else:
                 self._obey(self.order, now)
+        if (probe := None if self.outcome else self.order.probe) != self.probe:
+            self.probe, self._answers = probe, []
+            self._actions.append(ProbeChanged())
         self._send_signals_due(now, to_group=True)
         # A second signal could interrupt the save that the scheduler's has begun.
         had = {n for n, at in self._broadcast_at.items() if now - at < _BROADCAST_SECONDS}

@@ -26,6 +26,7 @@ from nvres.launch.rendezvous import Rendezvous
 from nvres.link import locator, relay
 from nvres.log import log
 from nvres.wire.nodes import NodeHello, Outcome, Worker
+from nvres.wire.preflight import Probe
 from nvres.wire.processes import ProcessHandle
 
 TICK_SECONDS = 0.5
@@ -68,6 +69,11 @@ class AgentProcess:
 
     def descriptors(self) -> list[int]:
         return [self._pipe.fileno()] if self._pipe else []
+
+    @property
+    def probe(self) -> Probe | None:
+        """What the agent wants run for --preflight, as of the last `read`."""
+        return self._saved.supervisor.probe
 
     def read(self) -> list[Worker]:
         """The workers that the agent wants started."""

@@ -9,7 +9,9 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from multiprocessing.connection import wait
+from typing import TYPE_CHECKING
 
 from torch.distributed.run import get_args_parser
 from torch.distributed.run import run as torchrun
@@ -30,6 +32,9 @@ from nvres.wire.errors import NvresError
 from nvres.wire.keys import lend_keys
 from nvres.wire.nodes import Launcher, NodeHello, Outcome
 from nvres.wire.text import clip
+
+if TYPE_CHECKING:
+    from nvres.launch.probe_server import ProbeServer
 
 SUPERVISING = Feature(
     "nvres-run's supervision", instead="It runs as torchrun, with no monitoring or fast restarts"
@@ -53,7 +58,12 @@ def launch(words: Sequence[str], server: ForkServer) -> int:
         if given.notify:  # They are sealed by now. The agent inherits them, and no worker does.
             os.environ[alert_urls.VARIABLE] = given.notify
         is_plain = identity.is_disabled() or not SUPERVISING.is_on
-        outcome = _plain_torchrun(given) if is_plain else _run(_checked(given), server)
+        if is_plain:
+            outcome = _plain_torchrun(given)
+        else:
+            # It is forked before the options are checked, which may start CUDA.
+            with _probe_server(given) as probes:
+                outcome = _run(_checked(given), server, probes)
     except SystemExit as parser_exit:
         return int(parser_exit.code or 0)
     except NvresError as error:
@@ -74,6 +84,14 @@ def _plain_torchrun(given: argparse.Namespace) -> Outcome:
     return Outcome(True)
 
 
+def _probe_server(given: argparse.Namespace) -> AbstractContextManager["ProbeServer | None"]:
+    if not given.preflight:
+        return nullcontext()
+    from nvres.launch.probe_server import ProbeServer  # Other launchers need no NVML.
+
+    return closing(ProbeServer())
+
+
 def _checked(given: argparse.Namespace) -> Options:
     try:
         options = Options.of(given)
@@ -84,13 +102,16 @@ def _checked(given: argparse.Namespace) -> Options:
     return options
 
 
-def _run(options: Options, server: ForkServer) -> Outcome:
+def _run(options: Options, server: ForkServer, probes: "ProbeServer | None") -> Outcome:
     signals.exit_on(options.stopping)
     call_exec(Call(is_launcher=True))
     common = node_environment(options) | lend_keys()
     server.send(PreloadRequest(common, options.program, options.preload, options.stopping))
     rendezvous = join_rendezvous(options)
-    hello = _hello(options, rendezvous)
+    hello = _hello(options, rendezvous, preflight=probes is not None)
+    if probes:
+        config = options.elastic
+        probes.describe(config.nproc_per_node, config.local_addr, rendezvous.collector)
     common |= rendezvous.elastic_agent.start_watchdog()
     common |= {"NVRES_COLLECTOR": str(rendezvous.collector), "NVRES_JOB": hello.job.name}
     workers = WorkerGroup(options, server, hello, common)
@@ -98,7 +119,9 @@ def _run(options: Options, server: ForkServer) -> Outcome:
     agent = AgentProcess(hello, rendezvous, options)
     if rendezvous.is_first:
         log.warning("watch this job with: nvres-top")
-    outcome = rendezvous.elastic_agent.run_around(lambda: _serve(agent, workers, server, queue))
+    outcome = rendezvous.elastic_agent.run_around(
+        lambda: _serve(agent, workers, server, probes, queue)
+    )
     workers.close()
     if rendezvous.is_first and _others_may_come(options):
         time.sleep(max(0.0, rendezvous.ended_at + _SECONDS_FOR_LATECOMERS - time.monotonic()))
@@ -106,21 +129,30 @@ def _run(options: Options, server: ForkServer) -> Outcome:
 
 
 def _serve(
-    agent: "AgentProcess", workers: "WorkerGroup", server: ForkServer, queue: signals.SignalQueue
+    agent: "AgentProcess",
+    workers: "WorkerGroup",
+    server: ForkServer,
+    probes: "ProbeServer | None",
+    queue: signals.SignalQueue,
 ) -> Outcome:
     while agent.outcome is None:
-        failures = [event for worker in agent.read() for event in workers.start(worker)]
-        events = workers.events()
+        wanted = agent.read()
+        if probes and wanted:
+            probes.close()  # The workers get their GPUs to themselves.
+        elif probes:
+            probes.obey(agent.probe)
+        failures = [event for worker in wanted for event in workers.start(worker)]
+        events = [*workers.events(), *(probes.answers() if probes else ())]
         # Signals go first: a worker that the same signal has ended did not fail.
         agent.tell([*map(LauncherSignalled, queue.take()), *failures, *events])
         agent.keep_running(is_training=bool(workers.running))
         if agent.outcome is None:
             sources = [queue.fileno(), *agent.descriptors(), *server.descriptors()]
-            wait(sources, TICK_SECONDS)
+            wait([*sources, *(probes.descriptors() if probes else ())], TICK_SECONDS)
     return agent.outcome
 
 
-def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
+def _hello(options: Options, rendezvous: "Rendezvous", *, preflight: bool) -> NodeHello:
     config, joined = options.elastic, rendezvous.round
     return NodeHello(
         job=identity.job_ref(
@@ -138,6 +170,7 @@ def _hello(options: Options, rendezvous: "Rendezvous") -> NodeHello:
             hang_timeout=options.hang_timeout,
             node_timeout=options.node_timeout,
             evict_stragglers=options.evict_stragglers,
+            preflight=preflight,
             shutdown_timeout=options.shutdown_timeout,
             first_rank=joined.rank if joined else None,
             first_size=joined.size if joined else None,

@@ -12,12 +12,13 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from nvres.agent import signals
+from nvres.agent.supervisor import ProbeAnswer
 from nvres.health import doctor
 from nvres.health.doctor import Result
 from nvres.health.probes import DeviceProbe, HostReport, check_host
@@ -30,7 +31,6 @@ from nvres.wire.preflight import LINK_SECONDS, HostChecked, LinkTested, Pair, Pr
 from nvres.wire.telemetry import GpuReading
 from nvres.wire.text import clip
 
-Answer = HostChecked | LinkTested
 _SLOW_GPU_BELOW = 0.75
 """Further from its peers than the doctor asks, since the test is shorter and costs a host."""
 _SECONDS_TO_GET_READY = 1.0
@@ -49,18 +49,22 @@ class ProbeServer:
 
     def __init__(self) -> None:
         self._server: _Child | None = _Child(_serve)
-        self._probe: Probe | None = None
+        self._request = _Request(None)
+
+    def describe(self, workers: int, address: str | None, collector: Address) -> None:
+        """Unless this is called, all GPUs are checked. `address` is from --local-addr."""
+        self._request = _Request(None, workers, address or _address_towards(collector))
 
     def descriptors(self) -> list[int]:
         return [self._server.pipe.fileno()] if self._server else []
 
-    def obey(self, probe: Probe | None, workers: int | None, address: str = "") -> None:
+    def obey(self, probe: Probe | None) -> None:
         """Starts the probe unless it has already. With None, the probes' processes end."""
-        if probe != self._probe and self._server:
-            self._server.send(_Request(probe, workers, address))
-        self._probe = probe
+        if self._server and probe != self._request.probe:
+            self._request = replace(self._request, probe=probe)
+            self._server.send(self._request)
 
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[ProbeAnswer]:
         """Never blocks. If the server is lost, the collector finds that no answer comes."""
         answers = []
         while self._server and self._server.pipe.poll():
@@ -79,7 +83,7 @@ class ProbeServer:
             self._server = None
 
 
-def address_towards(collector: Address) -> str:
+def _address_towards(collector: Address) -> str:
     """By which the other nodes reach this one. Only the first node's name has to resolve."""
     with suppress(OSError, NvresError):
         there = collector.resolved()

@@ -1,10 +1,13 @@
 """What --preflight can do for a command whose launcher is not ours: check this host first."""
 
+import signal
 import subprocess
 import sys
 from multiprocessing.connection import wait
 from pathlib import Path
+from signal import Signals
 
+from nvres.agent import signals
 from nvres.log import log
 from nvres.rank import identity
 from nvres.wire.preflight import CHECK_SECONDS, HostChecked, Probe
@@ -24,8 +27,15 @@ def may_start(command: list[str]) -> bool:
     if _LAUNCHERS & {Path(word).name for word in command}:
         return True  # nvres-run does all of it, and can give a bad host's place to a spare.
     # A process of its own keeps torch out of this one, which lasts as long as the job.
-    checks = subprocess.run([sys.executable, "-m", __name__], stdin=subprocess.DEVNULL)
-    return checks.returncode != _BAD
+    words, tie = [sys.executable, "-m", __name__], signals.dying_with_this_process()
+    with signals.handled([Signals.SIGINT], _die_of):
+        return subprocess.call(words, stdin=subprocess.DEVNULL, preexec_fn=tie) != _BAD
+
+
+def _die_of(number: Signals) -> None:
+    """As the command would have, and without a traceback."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def _check_this_host() -> HostChecked:
@@ -34,7 +44,7 @@ def _check_this_host() -> HostChecked:
     except ImportError as error:
         return HostChecked(doubt=f"the Python of `nvres exec` has no usable torch ({error})")
     server = ProbeServer()
-    server.obey(Probe(CHECK_SECONDS), workers=None)
+    server.obey(Probe(CHECK_SECONDS))
     wait(server.descriptors(), 2 * CHECK_SECONDS)
     answers = [answer for answer in server.answers() if isinstance(answer, HostChecked)]
     server.close()
@@ -42,6 +52,7 @@ def _check_this_host() -> HostChecked:
 
 
 def _main() -> int:
+    signal.signal(Signals.SIGINT, signal.SIG_DFL)
     checked, host = _check_this_host(), identity.host_name()
     if checked.problem:
         failure = f"{host} failed its preflight, so the command is not run: {checked.problem}"

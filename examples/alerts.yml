@@ -1,4 +1,5 @@
 # Prometheus alert rules for `nvres metrics` or `nvres collector --metrics`, scraped as the job "nvres".
+# grafana.json is a dashboard for the same metrics.
 # Check changes with: promtool check rules examples/alerts.yml
 groups:
   - name: nvres
@@ -24,6 +25,38 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }} restarted three times or more in half an hour"
           action: "nvres report {{ $labels.run }}"
+
+      - alert: TrainingJobStuckRestarting
+        expr: nvres_job_state{state="restarting"} == 1
+        for: 15m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.training_job }} has been restarting for a quarter of an hour"
+          action: "nvres events {{ $labels.run }}"
+
+      - alert: TrainingNumbersWrong
+        expr: nvres_findings{kind=~"bad_numbers|diverged"} > 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.training_job }} trains on wrong numbers ({{ $labels.kind }})"
+          action: "nvres explain {{ $labels.run }}"
+
+      - alert: TrainingMemoryGrows
+        expr: nvres_findings{kind="memory_growth"} > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The memory of {{ $labels.training_job }} keeps growing"
+          action: "nvres explain {{ $labels.run }}"
+
+      - alert: TrainingJobSlowedDown
+        expr: nvres_finding_cost_ratio{kind=~"job_slowdown|stall"} > 0.1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.training_job }} loses {{ $value | humanizePercentage }} of each step ({{ $labels.kind }})"
+          action: "nvres explain {{ $labels.run }}"
 
       - alert: TrainingStraggler
         expr: nvres_finding_cost_ratio{kind=~"slow_rank|slow_input"} > 0.1

@@ -20,6 +20,7 @@ needs_promtool = pytest.mark.skipif(
     not shutil.which("promtool"), reason="promtool is missing; install Debian's prometheus"
 )
 ALERTS = ROOT / "examples/alerts.yml"
+CASES = Path(__file__).with_name("alerts_test.yml")
 
 
 @pytest.fixture
@@ -120,5 +121,10 @@ def test_promtool_accepts_the_metrics(metrics):
 @needs_promtool
 def test_promtool_accepts_the_alerts_and_they_fire():
     subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
-    cases = Path(__file__).with_name("alerts_test.yml")
-    subprocess.run(["promtool", "test", "rules", cases], check=True)
+    subprocess.run(["promtool", "test", "rules", CASES], check=True)
+
+
+def test_each_alert_has_a_case_in_which_it_fires_and_one_in_which_it_is_quiet():
+    rules, cases = set(re.findall(r"- alert: (\w+)", ALERTS.read_text())), CASES.read_text()
+    assert set(re.findall(r"alertname: (\w+), exp_alerts: \[\]", cases)) == rules
+    assert set(re.findall(r"alertname: (\w+)\s+exp_alerts:\s+- exp_labels", cases)) == rules

@@ -179,8 +179,6 @@ def _fact_rows(found: Comparison) -> Iterator[tuple[str, ...]]:
     yield _fact("hosts", *counts, remark=_hosts_remark(first, second))
     for each in found.versions:
         yield _fact(each.name, ", ".join(each.first) or None, ", ".join(each.second) or None)
-    if not found.versions:
-        yield _fact("versions", None, None)
 
 
 def _fact(name: str, *values: object, remark: str | None = None) -> tuple[str, ...]:

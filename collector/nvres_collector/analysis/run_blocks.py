@@ -19,7 +19,7 @@ from nvres_collector.analysis.statistics import Floats, Ints, places_among
 from nvres_collector.analysis.unpacking import Report, unpack_all
 
 OUTSIDE = "(outside sections)"
-PAUSE = 3
+PAUSE = 2
 """What a step takes beyond so many times the median is a pause, as for a checkpoint."""
 LEAST_STEPS = 12
 
@@ -115,7 +115,8 @@ def _rows(read: Read, kinds: dict[str, SectionKind], by_sections: bool) -> Itera
         seconds = new.seconds(on_gpu)
         seconds = np.where((seconds >= 0) & (seconds <= LONGEST), seconds, 0)
         timed = seconds.sum(1)
-        wall = timed if by_sections else np.where(on_gpu, steps["gpu_wall"], steps["wall"])
+        wall = np.where(steps["gpu_wall"] == ABSENT, steps["wall"], steps["gpu_wall"])
+        wall = timed if by_sections else wall
         is_sound = (wall > 0) & (wall <= LONGEST)
         ordinal = ordinals.setdefault(generation, len(ordinals))
         key = steps["index"] + (ordinal << _INDEX_BITS) + np.where(on_gpu, 0, -(1 << 62))
@@ -144,7 +145,7 @@ def _chunks(timings: Iterable[tuple[int, Report]]) -> Iterator[tuple[int, list[R
 def _steps(chunks: Iterable[_Rows], by_sections: bool) -> tuple[Ints, Floats, Ints]:
     """Each step's key and length, in order, and all ranks."""
     ranks: set[int] = set()
-    parts = [(np.zeros(0, np.intp), np.zeros((3, 0)))]
+    parts: list[tuple[Ints, Floats]] = [(np.zeros(0, np.intp), np.zeros((3, 0)))]
     for rows in chunks:
         ranks.update(np.unique(rows.rank).tolist())
         parts.append(_merged(rows.key, np.stack([np.ones(len(rows.key)), rows.wall, rows.wall])))

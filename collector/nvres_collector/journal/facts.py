@@ -6,6 +6,8 @@ As JSON this is a public format: add fields, never change them.
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec import field
+
 from nvres.wire.views import RunState, View
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.versions import HostsByVersion, Versions
@@ -27,7 +29,7 @@ class RunFacts(View, frozen=True, kw_only=True):
     restart_count: int | None = None
     hosts: tuple[str, ...] | None = None
     """Those that had ranks at its end."""
-    versions: dict[str, HostsByVersion] = {}
+    versions: dict[str, HostsByVersion] = field(default_factory=dict)
     """With "gpu" for the GPUs' model."""
 
 
@@ -62,7 +64,7 @@ def facts_of(journal: Journal) -> tuple[RunFacts, dict[int, str]]:
 
 
 def version_changes(first: RunFacts, second: RunFacts) -> Iterator[VersionChange]:
-    for name in first.versions | second.versions:
+    for name in dict.fromkeys(("nvres", "python", "torch", *first.versions, *second.versions)):
         before, after = (tuple(sorted(run.versions.get(name, ()))) for run in (first, second))
         if before and after:
             verdict: Literal["changed", "same"] = "same" if before == after else "changed"

@@ -16,11 +16,7 @@ _JUDGED_SECONDS = 30 * 86_400
 """A host that is left out has no run in which to clear its name, so incidents expire."""
 _CHANCE, _CHANCE_OF_HARDWARE = 0.05, 0.5
 """How many hosts would be struck that often by chance. Faults of hardware leave less doubt."""
-_PROOFS = {
-    "failed_preflight": "failed preflight",
-    "failed_check": "failed a health check",
-    "evicted": "was evicted",
-}
+_PROOFS = ("failed_preflight", "failed_check", "evicted")
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
@@ -129,32 +125,34 @@ def _judge(tally: _Tally, now: float) -> tuple[bool, str | None]:
         return False, f"has since {how}" if recent else None
     for run, incident in reversed(open_):
         if incident.kind in _PROOFS:
-            return True, f"{_PROOFS[incident.kind]} in {run.run}: {incident.words}"
+            return True, f"in {run.run}, {incident.words}"
     (run, last), runs = open_[-1], [each for each in tally.runs if each.updated > since]
-    alike = [incident for _, incident in recent if incident.kind == last.kind]
+    alike = [each for each in recent if each[1].kind == last.kind]
     what = f"{'was slow' if last.kind == 'slow' else 'had a fault'} in {counted(len(alike), 'run')}"
     if doubt := _doubt(alike, runs):
         return False, f"{what}, {doubt}: {last.words}"
     return True, f"{what}, last in {run.run}: {last.words}"
 
 
-def _doubt(incidents: Sequence[Incident], runs: Sequence[RunHosts]) -> str | None:
+def _doubt(seen: Sequence[_Seen], runs: Sequence[RunHosts]) -> str | None:
     """The incidents are of one kind, and each is of another run."""
-    hosts = max(len(run.seconds) for run in runs)
-    if len(incidents) < 2:
+    if len(seen) < 2:
         return "which is too few to tell"
-    places = Counter(each.place for each in incidents)
-    of_hardware = places.pop(None, 0)
-    if of_hardware + len(places) < 2:
+    of_hardware = [run.run for run, incident in seen if incident.place is None]
+    by_place = {incident.place: run.run for run, incident in seen if incident.place is not None}
+    if len(telling := {*of_hardware, *by_place.values()}) < 2:
         return "always with the same ranks, so it may be the script"
+    repeats = {run.run for run, _ in seen} - telling
     shares = [
-        sum(each.kind == incidents[0].kind for each in run.incidents) / len(run.seconds)
+        sum(each.kind == seen[0][1].kind for each in run.incidents) / len(run.seconds)
         for run in runs
+        if run.run not in repeats
     ]
+    hosts = max(len(run.seconds) for run in runs)
     # A host that ran alone had no other to be struck instead.
-    by_chance = hosts * _chance_of(of_hardware, shares) if hosts > 1 else 0
-    is_hardware = of_hardware >= 2 and by_chance <= _CHANCE_OF_HARDWARE
-    if is_hardware or hosts * _chance_of(of_hardware + len(places), shares) <= _CHANCE:
+    by_chance = hosts * _chance_of(len(of_hardware), shares) if hosts > 1 else 0
+    is_hardware = len(of_hardware) >= 2 and by_chance <= _CHANCE_OF_HARDWARE
+    if is_hardware or hosts * _chance_of(len(telling), shares) <= _CHANCE:
         return None
     return "which may be chance"
 

@@ -8,7 +8,7 @@ import re
 import tempfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -30,8 +30,12 @@ _SNAPSHOTS_READ = 8
 _WORDS_CHARS = 200
 _LONG_RUN_SECONDS = 600
 _SLOW_SECONDS = 60
-_OF_HARDWARE = re.compile(r"node was silent|\b(ECC|NVLink|Xid|thermal slowdown|power brake)\b")
+_OF_HARDWARE = re.compile(r"\b(ECC|NVLink|Xid|thermal slowdown|power brake)\b")
 """What no script causes, in the words of a restart or a finding."""
+_LOST_HOST = re.compile(
+    r"node (.+) is out: its node was silent.*|rank \d+ on (.+): .* within heartbeat_timeout"
+)
+"""Only the timeline tells this, since a restart may have begun as a hang."""
 
 IncidentKind = Literal["failed_preflight", "failed_check", "evicted", "fault", "slow"]
 
@@ -75,12 +79,14 @@ def summarise(journal: Journal) -> RunHosts:
     places = _Places(_spans(journal, last))
     if last.simulated or (last.job == "demo" and len(places.seconds) <= 1):
         return RunHosts(run=last.run, started=last.started, updated=last.time)
-    verdicts = [event for event in journal.events() if event.verdict]
+    events = [event for event in journal.events() if event.verdict or event.kind == "member"]
+    verdicts = [event for event in events if event.verdict]
+    lost = {said[1] or said[2] for event in events if (said := _LOST_HOST.fullmatch(event.text))}
     slowdowns = _slowdowns(ledger, verdicts)
     restarts = (*last.restarts, fatal) if fatal else last.restarts
     found = [
         *_standing(verdicts),
-        *_faults(restarts, last.world_size, places),
+        *_faults(restarts, last.world_size, places, lost),
         *_slow(slowdowns, ledger.seen - last.started, places),
     ]
     slow_seconds = _slow_seconds(slowdowns)
@@ -169,16 +175,19 @@ def _standing(verdicts: Iterable[Event]) -> list[Incident]:
     return [incident for each in standing.values() for incident in each[-1:]]
 
 
-def _faults(restarts: Iterable[Restart], world_size: int, places: _Places) -> Iterator[Incident]:
+def _faults(
+    restarts: Iterable[Restart], world_size: int, places: _Places, lost: Container[str]
+) -> Iterator[Incident]:
     for each in restarts:
         is_blamed = each.blames_host and each.cause not in BLAMELESS_CAUSES
+        if not (is_blamed and len(each.hosts) == 1 and len(each.ranks) < max(world_size, 2)):
+            continue
+        [host], words = each.hosts, clip(each.detail or each.cause, _WORDS_CHARS)
+        place = None if host in lost else places.of(host, each.ranks, words)
         # A signal may be anyone's, and a failed check may be the script's own.
-        is_crash = each.finding is not None and each.finding.reason != "killed"
-        is_telling = is_crash or each.cause == "hang" or _OF_HARDWARE.search(each.detail)
-        is_of_one_host = len(each.hosts) == 1 and len(each.ranks) < max(world_size, 2)
-        if is_blamed and is_telling and is_of_one_host:
-            [host], words = each.hosts, clip(each.detail or each.cause, _WORDS_CHARS)
-            yield Incident("fault", host, each.time, words, places.of(host, each.ranks, words))
+        is_diagnosed = each.finding is not None and each.finding.reason != "killed"
+        if is_diagnosed or each.cause == "hang" or place is None:
+            yield Incident("fault", host, each.time, words, place)
 
 
 def _slowdowns(ledger: Ledger, verdicts: Iterable[Event]) -> list[Episode]:

@@ -21,7 +21,7 @@ _DRIVER = Path("/sys/module/nvidia/version")
 
 
 def loaded_versions() -> tuple[tuple[str, str], ...]:
-    """With their names. What the script has not imported, or the host does not have, is left out."""
+    """With their names. What the script has not imported, or the host lacks, is left out."""
     found: dict[str, object] = {"python": sys.version.partition(" ")[0]}
     for name in _PACKAGES:
         found[name] = getattr(sys.modules.get(name), "__version__", None)

@@ -78,6 +78,7 @@ class ProfileRelay:
         """The ids of earlier profiles, and why they ended."""
         self._busy: dict[int, tuple[int, float]] = {}
         """By a rank's incarnation: in which generation, and since when."""
+        self._busy_at = -math.inf
 
     def answer(self, peer: bytes, request: profiles.Request) -> None:
         """For an operator who may control the job."""
@@ -113,7 +114,7 @@ class ProfileRelay:
             if generation != job.generation:
                 del self._busy[key]
             elif job.clock.since(since) < _BUSY_SECONDS:
-                job.contact.protected_at = job.now
+                job.contact.protected_at = self._busy_at = job.now
         if (profile := self._profile) and (problem := self._why_over(profile)):
             self._end(profile, problem)
 
@@ -182,6 +183,8 @@ class ProfileRelay:
     def _send_orders(self, profile: _Profile, *, is_wanted: bool = True) -> None:
         job, request = self._job, profile.request
         for each in profile.chosen.values():
+            if self._is_gone(each.member):
+                continue
             order = ProfileOrder(
                 request.id, request.generation, request.steps, job.now, each.first, is_wanted
             )
@@ -224,17 +227,18 @@ class ProfileRelay:
             return "the job was restarted; try again"
         longest = max(_STANDSTILL_SECONDS, _STANDSTILL_STEPS * (job.step_seconds or 0))
         for rank, chosen in profile.chosen.items():
-            member, report = job.members.get(chosen.member.initial_rank), chosen.report
-            if not member or member.incarnation != chosen.member.incarnation or member.out:
+            if self._is_gone(chosen.member):
                 return "the job has ended" if job.phase.is_over else f"rank {rank} has ended"
-            if report is None:
+            if (report := chosen.report) is None:
                 if since(chosen.moved_at) >= profiles.PATIENCE_SECONDS:
                     return f"rank {rank} does not answer; its nvres may be older than this one"
-            elif report.stage != "done":
-                patience = max(longest, _BUSY_SECONDS) if report.is_busy else longest
-                if since(chosen.moved_at) >= patience:
-                    return f"rank {rank} has ended no step for {patience:.0f} s; try again later"
+            elif report.stage != "done" and since(max(chosen.moved_at, self._busy_at)) >= longest:
+                return f"rank {rank} has ended no step for {longest:.0f} s; try again later"
         return None
+
+    def _is_gone(self, member: Member) -> bool:
+        now = self._job.members.get(member.initial_rank)
+        return now is None or now.incarnation != member.incarnation or now.out is not None
 
     def _end(self, profile: _Profile, why: str) -> None:
         self._profile = None

@@ -210,10 +210,9 @@ class _Capture:
             self.give_up("was told to stop")
 
     def check(self) -> None:
-        now = time.monotonic()
-        if not self._problem and now - self._ordered_at >= _ORDER_SECONDS:
+        if not self._problem and time.monotonic() - self._ordered_at >= _ORDER_SECONDS:
             self.give_up(f"heard nothing of the profile for {_ORDER_SECONDS:g} s")
-        if self._problem and now - self._failed_at >= _STEP_END_SECONDS:
+        if self._problem and time.monotonic() - self._failed_at >= _STEP_END_SECONDS:
             self._signal()
 
     # For the training thread.

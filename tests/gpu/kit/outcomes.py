@@ -17,7 +17,7 @@ SKIPPED = "skipped"
 GROUPS = {
     # These measure short times, or the card's free memory.
     "timing": r"test_timing\.py|test_groups_are_aborted_and_made_again",
-    "scores": r"test_scores\.py",
+    "scores": r"test_scores\.py|test_profile\.py",
     "scenarios": "",
 }
 """A test belongs to the first whose pattern is in its name."""

@@ -12,6 +12,7 @@ from nvres_tui.live_jobs import pick_job
 from nvres_tui.output import print_json, print_lines, print_note
 from nvres_tui.profiling.capture import DEFAULT_STEPS, take_profile
 from nvres_tui.profiling.summary import summary_lines
+from nvres_tui.profiling.traces import writable
 
 
 def rank_list(text: str) -> tuple[int, ...]:
@@ -54,6 +55,7 @@ def profile(
     """Profile a few steps of a running job."""
     if job and layout.is_journal_name(job):
         raise UsageError(f"{job} is a journal; name a running job, as `nvres jobs` lists them")
+    writable(output)
     told: set[str] = set()
 
     def tell(doing: str) -> None:

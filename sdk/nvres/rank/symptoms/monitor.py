@@ -87,7 +87,7 @@ class SymptomMonitor:
                     self._tell(Stalls(generation, stalls), bool(stalls), now)
             if is_last:
                 return False
-            if now >= memory_due:
+            if now >= memory_due and not recorder.is_disturbed:  # A profiler's events pile up.
                 memory_due = now + _MEMORY_SECONDS
                 growth = memory.sample(now, recorder.step_count, self._progress.gpu)
                 symptom = replace(growth or MemoryGrowth(0), generation=generation)

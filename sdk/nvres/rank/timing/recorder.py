@@ -230,6 +230,10 @@ class Recorder:
         """Keeps these steps of this generation from being scored or searched for stalls."""
         self._backlog.left_out = (*self._backlog.left_out[-_RANGES_KEPT:], indices)
 
+    @property
+    def is_disturbed(self) -> bool:
+        return any(self.step_count in indices for indices in self._backlog.left_out)
+
     def unsent_steps(self) -> list[Sample]:
         """The steps that the next `drain` will take. Any thread may ask."""
         return self._backlog.undisturbed(list(self._backlog.steps))

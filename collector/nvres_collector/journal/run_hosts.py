@@ -215,7 +215,7 @@ def _slow(slowdowns: Iterable[Episode], run_seconds: float, places: _Places) -> 
             [host], ranks = each.hosts, each.finding.ranks
             words = clip(f"{each.finding.summary}, for {duration(each.seconds)}", _WORDS_CHARS)
             is_whole = len(ranks) == len(places.ranks.get(host, ())) > 1
-            place = None if is_whole else places.of(host, ranks, words)
+            place = None if is_whole and len(places.ranks) > 1 else places.of(host, ranks, words)
             yield Incident("slow", host, each.last_seen, words, place)
 
 
@@ -234,7 +234,10 @@ def remember(journal: Path) -> RunHosts:
             return stored.hosts
     with Journal(journal) as opened:
         hosts = summarise(opened)
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=private_folder(_FOLDER)) as drafts:
+    with (
+        suppress(OSError, ValueError, OverflowError),
+        tempfile.TemporaryDirectory(dir=private_folder(_FOLDER)) as drafts,
+    ):
         (draft := Path(drafts, path.name)).write_bytes(layout.pack(_Stored(stamp, hosts)))
         os.utime(draft, (hosts.updated, hosts.updated))  # Its age is its run's.
         draft.replace(path)

@@ -76,6 +76,7 @@ def test_a_mistake_is_never_a_pass_or_a_slower_step(nvres, tmp_path):
         (("missing.csv", "llama"), "can't be read"),
     ]:
         assert nvres("compare", *names, "--fail-above", 5).failed_with(2, words)
+    assert nvres("compare", "bert", "llama").failed_with(1, "bert")
     for limit in ("nan", "-1", "inf", "five"):
         assert nvres("compare", "llama-1", "llama", "--fail-above", limit).failed_with(2, limit)
 

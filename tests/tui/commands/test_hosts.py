@@ -186,6 +186,7 @@ def test_what_no_script_causes_is_enough_in_two_runs(nvres, run, trouble):
     [
         {"slow": slow(6, 7, kind="slow_input")},
         {"slow": slow(0)},
+        {"slow": slow(0, 1), "hosts": HOSTS[:1]},
         {"events": [verdict("failed_check", host) for host in HOSTS[:5]]},
         {"events": [verdict("failed_preflight", *HOSTS)]},
         {"events": [verdict("evicted", "n3")], "simulated": True},

@@ -11,7 +11,6 @@ from nvres.wire.errors import NvresError, UsageError
 from nvres_collector.journal import Journal, recorded_runs
 from nvres_tui.commands import json_option
 from nvres_tui.commands.runs import find_run, is_csv_file
-from nvres_tui.live_jobs import NoJob
 from nvres_tui.output import print_json, print_lines, print_note
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def compare(names: tuple[str, str], fail_above: float | None, as_json: bool) -> 
     from nvres_tui import comparison
 
     with ExitStack() as stack:
-        sources = [_open(name, stack) for name in names]
+        sources = [_open(name, stack, fail_above is not None) for name in names]
         _refuse_one_run(names, sources)
         found = comparison.compare(sources, fail_above)
     if as_json:
@@ -51,15 +50,17 @@ def compare(names: tuple[str, str], fail_above: float | None, as_json: bool) -> 
     _end_with_gate(found)
 
 
-def _open(name: str, stack: ExitStack) -> Journal | Path:
+def _open(name: str, stack: ExitStack, is_gate: bool) -> Journal | Path:
     if is_csv_file(name):
         return Path(name)
     if not name:  # As from a variable that is not set. It would mean the latest run of all.
         raise UsageError("a RUN is empty; `nvres jobs` lists the runs")
     try:
         return stack.enter_context(find_run(name).journal())
-    except NoJob as error:  # A gate's exit code 1 is for a slower step.
-        raise UsageError(str(error)) from None
+    except NvresError as error:
+        if is_gate:  # Its exit code 1 is for a slower step.
+            raise UsageError(str(error)) from None
+        raise
 
 
 def _refuse_one_run(names: tuple[str, str], sources: list[Journal | Path]) -> None:

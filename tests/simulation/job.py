@@ -15,6 +15,8 @@ TIMEOUTS = Timeouts(soft=6, hard=10, grace=1, heartbeat=8, barrier=40, completio
 
 class Job:
     rank_type = Rank
+    capabilities = None
+    """What its ranks declare, if anything."""
 
     def __init__(self, world, hosts=2, each=2, assignment=None, launcher=None, wrapped=True):
         """`launcher` holds Launcher's fields; hosts beyond its min_nodes come late."""

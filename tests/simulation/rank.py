@@ -94,6 +94,8 @@ class Rank(Client):
     def welcomed(self):
         if not self.node.hello.run and not self.node.hello.launcher:
             self.node.hello = replace(self.node.hello, run=self.hello.run)
+        if self.job.capabilities:
+            self.post(self.job.capabilities)
         self.protocol.welcomed()
         self._send_outgoing()
 

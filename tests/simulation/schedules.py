@@ -7,7 +7,7 @@ from functools import partial
 
 from nvres.inprocess import Compose
 from nvres.inprocess import rank_assignment as policies
-from tests.simulation import moving_schedules
+from tests.simulation import eviction_schedules, moving_schedules
 from tests.simulation.gpu_job import GpuJob
 from tests.simulation.job import Job
 from tests.simulation.moving import MovingWorld
@@ -52,11 +52,20 @@ def is_moving(seed):
     return seed % 10 in (3, 7) or seed % 20 == 9
 
 
-def _job(world, on_gpus):
+def is_evicting(seed):
+    return seed % 20 in (2, 6, 13)
+
+
+def _job(world, on_gpus, evicts):
     chance, kind = world.random, Job
     if on_gpus:
         shares, calls = chance.choice([0, 0.05, 0.2]), chance.choice([1, 1, 2])
         kind = partial(GpuJob, save_share=shares, calls=calls)
+    if evicts:
+        wrapped = on_gpus or world.flip()
+        return eviction_schedules.new_job(
+            world, kind, assignment=_assignment(chance), wrapped=wrapped
+        )
     if isinstance(world, MovingWorld):
         world.lost_answers = chance.choice([0, 0, 0.3])
         wrapped = on_gpus or chance.random() < 0.7
@@ -189,7 +198,9 @@ def play(seed, world=None):
         return _play_harmless(world, GpuJob(world) if is_on_gpus(seed) else Job(world))
     if seed % 50 == 3:
         return moving_schedules.play_loss_of_first_node(world, wrapped=world.flip())
-    job = _job(world, is_on_gpus(seed))
+    if seed % 100 == 2:
+        return eviction_schedules.play_without_faults(world, Job, wrapped=world.flip())
+    job = _job(world, is_on_gpus(seed), is_evicting(seed))
     moment = 0
     for _ in range(chance.randint(1, 7)):
         # Half of the faults come hard on the heels of another.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from nvres_collector.control.changes import Part
 
@@ -20,19 +20,24 @@ class Eviction(Struct, frozen=True):
     """How much of each step their replacement is expected to win back."""
     step_seconds: float
     world_size: int
+    is_trainer: bool = False
+    """A trainer saves its checkpoint, and may not be one that would load it."""
 
 
 class Evictions(Part, frozen=True):
     startup_seconds: float | None = None
-    """From starting the first workers until all had finished a step."""
+    """From the start of the first workers until all had finished a step."""
     planned: Eviction | None = None
     """It counts only while its request waits for a checkpoint."""
+    untried: dict[str, str] = field(default_factory=dict)
+    """The spare that each evicted node gave way to, until the job has finished a step again."""
     unchecked: Eviction | None = None
     """It has been carried out, and whether it helped is not known yet."""
     held_back: tuple[str, ...] = ()
-    """The evicted nodes that are still out of the job."""
+    """The nodes that an eviction has put out of the job, and that may yet be needed."""
     slow_anywhere: tuple[int, ...] = ()
     """The ranks that another host did not help."""
+    called_off_at: float | None = None
     unsaved_in: int | None = None
     """The generation in which a request for a checkpoint gave none to go on from."""
 
@@ -42,14 +47,23 @@ class Evictions(Part, frozen=True):
     def plan(self, eviction: Eviction) -> None:
         self._change(planned=eviction)
 
+    def call_off(self, now: float) -> None:
+        self._change(planned=None, called_off_at=now)
+
     def note_unsaved(self, generation: int) -> None:
         self._change(unsaved_in=generation)
 
-    def begin(self, eviction: Eviction) -> None:
-        self._change(planned=None, unchecked=eviction, held_back=(*self.held_back, *eviction.ranks))
+    def begin(self, eviction: Eviction, spares: dict[str, str]) -> None:
+        self._change(planned=None, untried=spares, unchecked=eviction)
+
+    def note_first_step(self) -> None:
+        self._change(untried={})
 
     def end_check(self) -> None:
-        self._change(unchecked=None)
+        self._change(untried={}, unchecked=None)
+
+    def hold_back(self, node: str) -> None:
+        self._change(held_back=(*self.held_back, node))
 
     def release(self, node: str, slow_anywhere: Iterable[int] = ()) -> None:
         self._change(

@@ -182,9 +182,11 @@ class RestartProtocol:
         must_leave = job.members.count("needs_new_process")
         if not (recovery.is_fault or (recovery.peer_died and not must_leave)):
             return True
-        if job.state.budget.is_spent:
-            return False
-        job.state.budget.spend()
+        # A fault before the first step after an eviction is the eviction's, which is then undone.
+        if not (job.state.evictions.untried and recovery.is_fault):
+            if job.state.budget.is_spent:
+                return False
+            job.state.budget.spend()
         job.restarts.note(charged=True)
         return True
 

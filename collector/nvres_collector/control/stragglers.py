@@ -24,8 +24,10 @@ from nvres_collector.control.status import EvictionTerms, SlowHosts, Stragglers
 _RESTARTS_AVERAGED = 5
 _ENOUGH_OF_THE_GAIN = 0.5
 """An eviction has helped if it wins this share of what was expected."""
+_SECONDS_BETWEEN_REQUESTS = 60.0
+"""A host that comes and goes must not have the job save again and again."""
 _NO_SPARE = "no spare node stands by"
-_NO_SPARE_FITS = "no spare node has as many workers, with the same --role"
+_NO_SPARE_FITS = "too few spare nodes have as many workers, and the same --role"
 _LOSS_UNKNOWN = (
     "nvres can neither have the script save nor tell which steps it would lose; "
     "use nvres.Resume, or save inside a Wrapper's atomic()"
@@ -48,22 +50,27 @@ class StragglerHandler:
 
     def conclude(self, found: Stragglers | None) -> None:
         job, evictions = self._job, self._evictions
-        is_current = found and found.generation == job.generation and job.phase.trains
-        if not (found and is_current and _is_on(job)) or job.restarts.recovery:
+        if not (_is_on(job) and job.phase.trains) or job.restarts.recovery:
+            return
+        if evictions.untried and job.contact.slowest_first_step() is not None:
+            evictions.note_first_step()
+        if found is None or found.generation != job.generation:
             return
         if evictions.unchecked:
             if found.is_settled:
                 self._check(evictions.unchecked, found)
         elif evictions.planned and self.awaits_checkpoint:
-            if not any(map(found.slow_ranks.intersection, evictions.planned.ranks.values())):
+            if any(map(found.slow_ranks.isdisjoint, evictions.planned.ranks.values())):
                 self._call_off(evictions.planned, "the slowness is gone")
         elif found.choices and not job.state.requests.pending:
-            self._consider(found)
+            last = evictions.called_off_at
+            if last is None or job.now - last >= _SECONDS_BETWEEN_REQUESTS:
+                self._consider(found)
 
     def evict_after_checkpoint(self) -> None:
         job, eviction = self._job, self._evictions.planned
         assert eviction
-        if not _has_usable_checkpoint(job):
+        if not _has_usable_checkpoint(job, eviction):
             self._evictions.note_unsaved(job.generation)
             self._call_off(eviction, _NOT_SAVED)
         elif problem := why_not_restartable(job) or self._why_unsettled(eviction.ranks):
@@ -74,21 +81,15 @@ class StragglerHandler:
             self._call_off(eviction, _NO_SPARE)
 
     def recall_if_needed(self) -> None:
-        """A slow node is better than none."""
-        job, nodes = self._job, self._job.nodes
-        if not self._evictions.held_back or job.phase.is_over or job.phase.trains:
-            return
-        bad = {member.node for member in job.members.that_are("bad_hardware")}
-        doomed = sum(nodes.by_id[name].role == "active" for name in bad)
-        if nodes.has_enough(without=doomed - len(job.contact.spare_nodes())):
-            return
-        held_back = (nodes.by_id[name] for name in self._evictions.held_back)
-        usable = (node for node in held_back if self._may_return(node))
-        if node := next(filter(job.contact.reaches, usable), None):
-            nodes.take_back(node)
-            self._evictions.release(node.id)
-            self._evictions.end_check()
-            self._tell(f"{node.host} is slow, but is taken back: no other spare is left", [node])
+        """A slow node is better than one that fails, or none."""
+        job, evictions = self._job, self._evictions
+        if job.phase.is_starting and evictions.untried and self._has_failed_to_start():
+            self._undo()
+        elif job.phase.is_starting and evictions.held_back and self._lacks_node():
+            held_back = map(job.nodes.by_id.__getitem__, evictions.held_back)
+            if node := next(filter(self._can_step_in, held_back), None):
+                evictions.end_check()
+                self._recall(node, "no other spare is left")
 
     # Deciding
 
@@ -115,11 +116,13 @@ class StragglerHandler:
         if terms.steps_again:
             why += f", with up to {counted(terms.steps_again, 'step')} done again"
         size = job.members.active_world_size
-        eviction = Eviction(slow.ranks, why, slow.share, found.step_seconds, size)
+        eviction = Eviction(slow.ranks, why, slow.share, found.step_seconds, size, _is_trainer(job))
         if saves:
             self._evictions.plan(eviction)
             self._operators.defer(RestartRequest(job.state.run, "", ASKED_BY, "checkpoint"))
-            self._tell(f"an eviction waits for the next checkpoint: {why}", self._nodes(eviction))
+            asked = job.members.count("saves_on_request")
+            when = "a checkpoint" if asked else "the script's next atomic() block"
+            self._tell(f"{self._name(slow.ranks)} will be evicted after {when}", self._nodes(slow))
         else:
             self._evict(eviction, self._spares_for(slow.ranks))
 
@@ -154,6 +157,7 @@ class StragglerHandler:
 
     def _call_off(self, eviction: Eviction, why: str) -> None:
         self._job.state.requests.drop_pending()
+        self._evictions.call_off(self._job.now)
         self._tell(f"the eviction is called off: {why}", self._nodes(eviction))
 
     def _evict(self, eviction: Eviction, spares: dict[str, Node]) -> None:
@@ -168,7 +172,56 @@ class StragglerHandler:
             self._protocol.remove(member, "excluded", "evicted with its slow host")
         for node in nodes:
             self._launchers.evict(node, spares[node.id], "it was evicted for being slow")
-        self._evictions.begin(eviction)
+            self._evictions.hold_back(node.id)
+        self._evictions.begin(eviction, {name: spare.id for name, spare in spares.items()})
+
+    # Taking a node back
+
+    def _has_failed_to_start(self) -> bool:
+        recovery = self._job.restarts.recovery
+        return bool(recovery and recovery.is_fault) or bool(self._lost_on_spares())
+
+    def _lost_on_spares(self) -> list[Member]:
+        spares = self._evictions.untried.values()
+        return [
+            m for m in self._job.members.that_are("out") if m.out == "lost" and m.node in spares
+        ]
+
+    def _undo(self) -> None:
+        """Goes back to the nodes that are known to work, at no charge to --max-restarts."""
+        job, by_id = self._job, self._job.nodes.by_id
+        pairs = [(by_id[old], by_id[new]) for old, new in self._evictions.untried.items()]
+        workers = (member.worker for member in self._lost_on_spares() if member.worker)
+        job.restarts.note(charged=True)
+        # As for any replacement that never reached the Wrapper: it may need its peers to.
+        if job.phase.at_barrier and any(each.generation == job.generation for each in workers):
+            self._protocol.restart_all()
+        self._evictions.end_check()
+        for node, spare in pairs:
+            if self._can_step_in(node):
+                why = f"the job failed before its first step with {spare.host}"
+                self._recall(node, why)
+                if spare.role == "active":
+                    self._launchers.evict(spare, node, why)
+                    self._evictions.hold_back(spare.id)
+
+    def _lacks_node(self) -> bool:
+        job, nodes = self._job, self._job.nodes
+        bad = {member.node for member in job.members.that_are("bad_hardware")}
+        doomed = sum(nodes.by_id[name].role == "active" for name in bad)
+        return not nodes.has_enough(without=doomed - len(job.contact.spare_nodes()))
+
+    def _recall(self, node: Node, why: str) -> None:
+        self._job.nodes.take_back(node)
+        self._evictions.release(node.id)
+        self._tell(f"{node.host} is taken back, since {why}", [node])
+
+    def _can_step_in(self, node: Node) -> bool:
+        return self._may_return(node) and self._job.contact.reaches(node)
+
+    def _may_return(self, node: Node) -> bool:
+        barred = (*self._job.members.excluded_hosts, *self._job.nodes.bad_hosts)
+        return node.role == "retired" and not node.written_off and node.host not in barred
 
     # Checking
 
@@ -205,10 +258,6 @@ class StragglerHandler:
         self._evictions.release(node.id, ranks)
         self._tell(f"{text}; no other host will be evicted for {who}", [node], ranks, "given_back")
 
-    def _may_return(self, node: Node) -> bool:
-        barred = (*self._job.members.excluded_hosts, *self._job.nodes.bad_hosts)
-        return node.role == "retired" and not node.written_off and node.host not in barred
-
     # Words
 
     def _nodes(self, slow: Eviction | SlowHosts) -> list[Node]:
@@ -236,10 +285,11 @@ def note_startup(job: Job) -> None:
     """Measured as a restart is, for a job that has had none."""
     if job.state.evictions.startup_seconds is not None or job.generation or not job.phase.trains:
         return
-    first = job.members.get(0)
-    if first and job.step_seconds and (first_step := job.contact.slowest_first_step()) is not None:
-        before = max(job.lifecycle.phase_began - first.started, 0)
-        job.state.evictions.note_startup(before + first_step)
+    if job.step_seconds and (first_step := job.contact.slowest_first_step()) is not None:
+        # Until the last worker had started, fork servers were importing what a spare's has already.
+        began = max(job.contact.joined_at, job.state.started)
+        to_wrapper = max(job.lifecycle.phase_began - began, 0)
+        job.state.evictions.note_startup(min(to_wrapper + first_step, job.now - began))
 
 
 def eviction_terms(job: Job) -> EvictionTerms:
@@ -315,11 +365,16 @@ def _steps_at_risk(job: Job) -> int | None:
     return None if job.phase.in_wrapper and ends_all else cost.host
 
 
-def _has_usable_checkpoint(job: Job) -> bool:
-    """A trainer names its checkpoint only if the next start is sure to load it."""
-    first, trained = _rank_0(job), job.state.lost_steps.trained
-    if first is None or (trained and trained.why_unsaved):
+def _is_trainer(job: Job) -> bool:
+    """Whether a trainer decides what the next start loads, and not nvres or the script itself."""
+    first = _rank_0(job)
+    if first is None or first.capabilities.keeps_progress or _fault_cost(job):
         return False
-    is_restored = first.capabilities.keeps_progress or _fault_cost(job) is not None
-    is_named = bool(job.nodes.checkpoint.partition("\n")[0])
-    return is_restored or is_named or not first.capabilities.reports_resume
+    return first.capabilities.reports_resume
+
+
+def _has_usable_checkpoint(job: Job, eviction: Eviction) -> bool:
+    """A trainer's checkpoint is named to the collector only if the next start will load it."""
+    if (trained := job.state.lost_steps.trained) and trained.why_unsaved:
+        return False
+    return not eviction.is_trainer or bool(job.nodes.checkpoint.partition("\n")[0])

@@ -80,8 +80,8 @@ class RankLog:
             yield from self.finish()
             if before:
                 self._dead_shown.add(before.incarnation)
-            what = "a new process" if before else "a process"
-            yield Line(f"{what}, from {local_time(piece.started)}", host, True)
+            what = "a new process" if before else "output"
+            yield Line(f"{what} since {local_time(piece.started)}", host, True)
             self._is_mid_line, before = False, Cursor(start.incarnation, 0)
         if missed := max(start.offset - before.offset, 0):
             yield from self.finish()

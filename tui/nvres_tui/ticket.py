@@ -55,7 +55,7 @@ def run_page(
     shown = {stack for finding in findings[:_MOST_FINDINGS] for stack in finding.evidence}
     if traceback and traceback not in shown:
         blocks += [["## Traceback"], _stack(traceback)]
-    blocks += _last_lines(snapshot.last_lines, "##")
+    blocks += _last_lines(snapshot.last_lines, findings[0].ranks if findings else (), "##")
     blocks += _stacks([group for group in snapshot.stacks if group.text not in shown])
     blocks += _restarts(snapshot.restarts, snapshot.restart_count, snapshot.last_lines)
     return _page([*blocks, *_notes(snapshot.notes)])
@@ -154,12 +154,15 @@ def _stacks(groups: Sequence[StackGroup]) -> list[Block]:
     return blocks
 
 
-def _last_lines(dead: Sequence[LastLines], level: str, when: str = "") -> list[Block]:
-    blocks = []
-    for each in dead:
-        heading = f"Last lines of rank {each.rank} on {each.host}{when}"
-        blocks += [[f"{level} {_inline(heading)}"], _fenced(list(map(text.plain, each.lines)))]
-    return blocks
+def _last_lines(
+    dead: Sequence[LastLines], culprits: Sequence[int], level: str, when: str = ""
+) -> list[Block]:
+    """One rank's, since the others mostly died of it or like it."""
+    if not dead:
+        return []
+    shown = min(dead, key=lambda each: each.rank not in culprits)
+    heading = f"Last lines of rank {shown.rank} on {shown.host}{when}"
+    return [[f"{level} {_inline(heading)}"], _fenced(list(map(text.plain, shown.lines)))]
 
 
 def _restarts(restarts: Sequence[Restart], total: int, fatal: Sequence[LastLines]) -> list[Block]:
@@ -175,7 +178,9 @@ def _restarts(restarts: Sequence[Restart], total: int, fatal: Sequence[LastLines
     last = [["The last traceback:"], _stack(traceback)] if traceback else []
     died = next((each for each in reversed(shown) if each.last_lines), None)
     if died and died.last_lines != fatal:
-        last += _last_lines(died.last_lines, "###", f", before generation {died.generation}")
+        last += _last_lines(
+            died.last_lines, died.ranks, "###", f", before generation {died.generation}"
+        )
     return [[f"## {heading}"], lines, *last] if shown else []
 
 

@@ -155,7 +155,8 @@ def _print_recorded(run: RunReader, rank: int | None, as_json: bool) -> None:
         raise NvresError(f"{_ONLY_DEATHS}, and this run has {others}; see the job's own output")
     shown: Sequence[LastLines] = deaths if rank is not None else deaths[-_MOST_RECORDED:]
     for dead in shown:
-        reader = _Reader(ChosenRank(dead.initial_rank, dead.rank), as_json, is_whole=True)
+        chosen = ChosenRank(dead.initial_rank, dead.rank)
+        reader = _Reader(chosen, as_json, is_whole=rank is not None)
         reader.print(reader.log.take_last_lines([dead]))
     more = len(deaths) - len(shown)
     print_note(

@@ -17,13 +17,14 @@ from nvres_tui.dashboard.feed import ScreenState
 from nvres_tui.dashboard.text import BLANK, BOLD, DIM, HEADING, fit, flow, line, pad, paragraph
 from nvres_tui.dashboard.widgets import TO_THE_END, TextView
 
-View = Literal["ranks", "heat", "findings", "stacks", "timeline", "rank"]
+View = Literal["ranks", "heat", "findings", "stacks", "timeline", "logs", "rank"]
 TABS: dict[View, str] = {
     "ranks": "Ranks",
     "heat": "Heat map",
     "findings": "Findings",
     "stacks": "Stacks",
     "timeline": "Timeline",
+    "logs": "Logs",
 }
 
 
@@ -61,12 +62,14 @@ class Action:
 # Where several actions have the same key, the first one that applies runs.
 # fmt: off
 ACTIONS = (
-    Action("1-5", {str(n): f"show('{view}')" for n, view in enumerate(TABS, 1)}, "Show that view",
+    Action("1-6", {str(n): f"show('{view}')" for n, view in enumerate(TABS, 1)}, "Show that view",
            names=tuple(f"Show the {name.lower()}" for name in TABS.values())),
     Action("Tab", {"tab": "next_view(1)", "shift+tab": "next_view(-1)"}, "The next view"),
     Action("↑ ↓ k j", {"up,k": "panel.move(-1)", "down,j": "panel.move(1)"}, "Move, or scroll"),
     Action("← → h l", {"left,h": "heat.sideways(-1)", "right,l": "heat.sideways(1)"},
            "Walk the heat map", views=("heat",)),
+    Action("← →", {"left": "panel.sideways(-1)", "right": "panel.sideways(1)"},
+           "Another rank's logs", "other rank", ("logs",)),
     Action("PgUp PgDn", {"pageup": "panel.page(-1)", "pagedown": "panel.page(1)"},
            "A page at a time"),
     Action("Home End",

@@ -30,6 +30,7 @@ from nvres_tui.dashboard.feed import Feed, ScreenState
 from nvres_tui.dashboard.findings import FindingList
 from nvres_tui.dashboard.header import WIDE, JobHeader
 from nvres_tui.dashboard.heat_map import HeatMapPanel
+from nvres_tui.dashboard.logs import LogsPanel
 from nvres_tui.dashboard.profile import ProfileDialog
 from nvres_tui.dashboard.rank_detail import RankPanel
 from nvres_tui.dashboard.rank_table import FilterInput, RankTable
@@ -63,12 +64,14 @@ class JobScreen(Screen[None], inherit_bindings=False):
         self._table, self._heat = RankTable(state), HeatMapPanel(state)
         self._stacks, self._rank = StacksPanel(state), RankPanel(state)
         self._timeline, self._event = EventList(state), EventPanel(state)
+        self._logs = LogsPanel(state, source)
         self._panels: dict[View, Panel] = {
             "ranks": self._table,
             "heat": self._heat,
             "findings": FindingList(state),
             "stacks": self._stacks,
             "timeline": self._timeline,
+            "logs": self._logs,
             "rank": self._rank,
         }
         # These three fill the room that a view leaves.
@@ -266,6 +269,7 @@ class JobScreen(Screen[None], inherit_bindings=False):
     def _update(self) -> None:
         """Brings the layout, the visible panels and what the feed asks for up to date."""
         self._arrange()
+        self._logs.set_shown(self.view == "logs")
         for panel in self._shown:
             panel.redraw()
         if not self._dialog:  # The dialog offers to leave out the rank that was selected.

@@ -90,6 +90,10 @@ class EventPanel(TextPanel):
             lines += phases(restart.phases, width)
         if stack := (restart and restart.traceback) or event.detail:
             lines += [text.BLANK, *stack_lines(stack, width, self.is_unfolded)]
+        for dead in restart.last_lines if restart else ():
+            heading = f"Last lines of rank {dead.rank} on {dead.host}"
+            lines += [text.BLANK, line((heading, text.HEADING))]
+            lines += paragraph("\n".join(dead.lines), width, lead=("  ", ""))
         return lines
 
 

@@ -1,10 +1,12 @@
 """Where the dashboard gets its frames: a live collector, or a journal."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nvres.wire.errors import NvresError
 from nvres.wire.operator import Frame, RestartRequest, Verdict, Wanted
+from nvres.wire.views import LastLines
 from nvres_tui.live_jobs import LiveJob
 
 
@@ -48,6 +50,10 @@ class Source(ABC):
 
     def restart(self, request: RestartRequest) -> Verdict:
         raise NvresError("only a live job can be restarted")
+
+    def last_lines(self) -> Sequence[LastLines]:
+        """For a replay, those of the ranks that had died by the last frame. It never blocks."""
+        return ()
 
     def playback(self) -> Playback | None:
         """As of the last frame, seek or change of speed. None for a live job."""

@@ -5,10 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from nvres.wire.operator import Frame, Wanted
+from nvres.wire.views import LastLines
 from nvres_collector.journal import Journal
 from nvres_collector.views.columns import RankColumns
 from nvres_collector.views.frames import Composer
 from nvres_collector.views.history import SAMPLES, History
+from nvres_tui.logs import deaths_in
 from nvres_tui.sources import Playback, Source
 
 _RANKS_PER_SEEK = 32_768
@@ -44,6 +46,9 @@ class Replay(Source):
         self._show(max(bisect_right(self._times, position) - 1, 0))
         events = self._events[: bisect_right(self._event_times, position)]
         return self._composer.frame(self._snapshot, self._history, events, wanted)
+
+    def last_lines(self) -> list[LastLines]:
+        return deaths_in(self._snapshot)
 
     def playback(self) -> Playback:
         return self._playback

@@ -38,9 +38,12 @@ class Delivery:
         self._job, self._log, self._id = job, job.state.alerts, id
         self._receiver, self._start, self._warn = receiver, start, warn
         self._attempt: tuple[int, Call[Failure | None]] | None = None
+        self._ahead: tuple[int, Call[Failure | None]] | None = None
+        """A try out of turn. It becomes the `_attempt` when its alert's turn comes."""
         self._failure: Failure | None = None
         """Of the last try, if that is to be repeated."""
         self._tries, self._retry_at = 0, 0.0
+        self._has_hurried = False
         self._warned: set[str] = set()
 
     @property
@@ -50,6 +53,14 @@ class Delivery:
     @property
     def is_down(self) -> bool:
         return self._tries >= _TRIES_BEFORE_WARNING
+
+    @property
+    def is_worth_waiting(self) -> bool:
+        """Whether the newest alert may be about to arrive."""
+        tries = filter(None, [self._attempt, self._ahead])
+        if any(number == self._log.count and not call.is_done for number, call in tries):
+            return True
+        return self.is_behind and not (self.is_down and self._has_hurried)
 
     def advance(self, saved: int) -> None:
         """Call it in a decision. Only alerts up to `saved` would be known to the next collector."""
@@ -65,14 +76,28 @@ class Delivery:
         if number > done + 1:
             self._log.note_done(self._id, number - 1)
             self._warn_once("lost", f"gave up on alerts that did not reach {self._where()}")
-        if number <= saved and now >= self._retry_at:
-            send = partial(self._receiver.send, self._job.state, self._log.unsent[number])
-            self._attempt = number, self._start(send, "alert")
+        if self._ahead and self._ahead[0] <= number:
+            self._attempt, self._ahead = self._ahead, None
+        elif number <= saved and now >= self._retry_at:
+            self._attempt = self._try(number)
+
+    def send_newest_now(self, saved: int) -> None:
+        """Once, and ahead of older ones, unless the receiver has asked for a pause."""
+        number = self._log.count
+        if self.is_behind and number <= saved and not self._has_hurried:
+            self._has_hurried = True
+            is_under_way = self._attempt and self._attempt[0] == number
+            if not (is_under_way or (self._failure and self._failure.retry_after)):
+                self._ahead = self._try(number)
 
     def warn_if_behind(self, sequel: str) -> None:
-        if self.is_behind:
-            count = counted(self._log.count - self._log.done[self._id], "alert")
-            self._warn(f"{count} did not reach {self._where()}; {sequel}")
+        has_arrived = self._ahead and self._ahead[1].is_done and not self._ahead[1].result()
+        if count := self._log.count - self._log.done[self._id] - bool(has_arrived):
+            self._warn(f"{counted(count, 'alert')} may not have reached {self._where()}; {sequel}")
+
+    def _try(self, number: int) -> tuple[int, Call[Failure | None]]:
+        send = partial(self._receiver.send, self._job.state, self._log.unsent[number])
+        return number, self._start(send, "alert")
 
     def _note_result(self, number: int, failure: Failure | None) -> None:
         if failure and not failure.is_lasting:
@@ -84,7 +109,7 @@ class Delivery:
                 sequel = f"each is tried for {duration(_SECONDS_TO_TRY)}"
                 self._warn_once("down", f"alerts do not reach {self._where()}; {sequel}")
             return
-        self._log.note_done(self._id, number)
+        self._log.note_done(self._id, max(number, self._log.done[self._id]))
         self._failure, self._tries = None, 0
         if failure:
             text = f"alerts to {self._receiver.label} are lost ({failure.why}); check that URL"

@@ -111,7 +111,7 @@ class News:
         job, log = self._job, self._log
         new = list(takewhile(lambda event: event.number > self._event_seen, reversed(job.events)))
         self._event_seen = new[0].number if new else self._event_seen
-        self._verdicts += (e for e in reversed(new) if e.verdict not in (None, "passed_preflight"))
+        self._verdicts += (e for e in reversed(new) if e.verdict in wording.VERDICT_ADVICE)
         if self._verdicts and self._is_due(str(self._verdicts[0].verdict), self._verdicts[0].time):
             events, self._verdicts = self._verdicts, []
             for verdict in dict.fromkeys(event.verdict for event in events):
@@ -143,10 +143,11 @@ class News:
         """A rank's late exit code may turn a job that had finished into one that failed."""
         job, log, outcome = self._job, self._log, self._job.lifecycle.outcome
         is_cut_short = job.lifecycle.signalled and job.seconds_in_phase >= _SIGNALLED_SECONDS
-        if outcome and (job.phase.is_final or is_cut_short):
-            if log.end is None or (log.end == "finished" and not outcome.ok):
-                log.add(wording.ended(job, outcome))
-                log.note_end("finished" if outcome.ok else "failed")
+        if outcome is None or not (job.phase.is_final or is_cut_short):
+            return
+        if log.end is None or (log.end == "finished" and not outcome.ok):
+            log.add(wording.ended(job, outcome))
+            log.note_end("finished" if outcome.ok else "failed")
 
 
 class _Hosts:

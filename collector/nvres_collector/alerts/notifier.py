@@ -80,7 +80,7 @@ class Notifier:
             with self._core.guard(), alerts.job.decision:
                 alerts.advance(is_journalled=not is_forgotten)
                 if not self._outlives_jobs:
-                    alerts.warn_at_the_end()
+                    alerts.hurry_at_the_end()
             if is_forgotten and not alerts.is_behind:
                 del self._jobs[run]
                 self._renew_masks()
@@ -129,7 +129,7 @@ class Notifier:
         self._masks = {}
         for url in sorted(filter(alert_urls.is_url, urls), key=len, reverse=True):
             shown, whole = alert_urls.label(url).removesuffix("...").encode(), url.encode()
-            self._masks[whole] = shown[: len(whole)].ljust(len(whole), b"*")
+            self._masks[whole] = shown[: len(whole)].ljust(len(whole), b".")
 
 
 class _JobAlerts:
@@ -154,11 +154,14 @@ class _JobAlerts:
         for delivery in self.deliveries.values():
             delivery.advance(self.saved if is_journalled else self.job.state.alerts.count)
 
-    def warn_at_the_end(self) -> None:
-        """Once before the launcher exits, and once before this collector does."""
+    def hurry_at_the_end(self) -> None:
+        """It tells of what is unsent before the launcher exits, and before this collector does."""
         job, deliveries = self.job, self.deliveries.values()
         if self.is_holding:
-            is_worth_waiting = any(each.is_behind and not each.is_down for each in deliveries)
+            for delivery in deliveries:
+                if delivery.is_down or job.seconds_in_phase >= _HOLDING_SECONDS / 2:
+                    delivery.send_newest_now(self.saved)
+            is_worth_waiting = any(each.is_worth_waiting for each in deliveries)
             if not is_worth_waiting or job.seconds_in_phase >= _HOLDING_SECONDS:
                 self._is_released = True
                 sequel = f"the collector tries for {duration(_LINGERING_SECONDS)} more, if it lives"

@@ -32,7 +32,7 @@ _MARKUP = re.compile(
     r"|\|(?=\|)"  # Spoilers.
 )
 _TO_FULL_WIDTH = 0xFEE0
-_TITLE_CHARS, _LINE_CHARS = 150, 400
+_TITLE_CHARS, _LINE_CHARS = 150, 600
 _MOST_NAMED = 4
 _MOST_IN_JSON = 32
 _COSTS = {
@@ -42,11 +42,12 @@ _COSTS = {
     "memory_growth": "the job will die when memory runs out",
     "unhealthy": "the job may slow down or die",
 }
-_VERDICTS = {
+VERDICT_ADVICE = {
     "failed_preflight": "Have the host looked at; nvres hosts --bad lists those to leave out.",
     "evicted": "Have the host looked at, unless a later alert says that it was given back.",
     "given_back": "The host is not to blame. Look at the rank's own work, with nvres profile.",
 }
+"""The verdicts on hosts that are news. A health check that fails is a finding already."""
 _HOW = {
     "in_process": "in place",
     "replaced": "with some new processes",
@@ -93,7 +94,7 @@ def cleared(job: Job, told: Sequence[ToldFinding], *, is_last_of_kind: bool) -> 
 def judged(job: Job, events: Sequence[Event]) -> Alert:
     """For events with one verdict on hosts. A web hook gets them as findings of that kind."""
     kind = str(events[0].verdict)
-    advice = _VERDICTS.get(kind, "")
+    advice = VERDICT_ADVICE[kind]
     findings = tuple(
         Finding(kind=kind, ranks=e.ranks, summary=e.text, advice=advice, id=f"{kind}-{e.number}")
         for e in events[:_MOST_IN_JSON]

@@ -174,10 +174,10 @@ class Loop:
     def _decode(self, frame: bytes) -> codec.Packet:
         """Only a hello keeps the URLs for alerts that are in it."""
         packet = codec.decode_packet(frame)
-        if self._notifier and not isinstance(packet.body, _HELLOS):
-            if (masked := self._notifier.masked(frame)) != frame:
-                return codec.decode_packet(masked)
-        return packet
+        if self._notifier is None or isinstance(packet.body, _HELLOS):
+            return packet
+        masked = self._notifier.masked(frame)
+        return packet if masked == frame else codec.decode_packet(masked)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
         """Reads a run that start-up skipped, since it was given up or served by another host."""

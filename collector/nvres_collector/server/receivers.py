@@ -45,6 +45,8 @@ class UrlReceiver:
             return Failure(str(error).removeprefix(f"cannot send alerts to {self.label}: "), True)
         except Exception as error:
             cause = error.reason if isinstance(error, urllib.error.URLError) else error
+            if isinstance(cause, TimeoutError):
+                return Failure("it does not answer")
             return Failure((isinstance(cause, OSError) and cause.strerror) or type(cause).__name__)
 
 
@@ -95,8 +97,10 @@ class _Service:
 
     def __init__(self, url: str) -> None:
         service: Any = alert_urls.apprise_service(url)
-        from apprise import Apprise
+        from apprise import Apprise, OverflowMode
 
+        if service.overflow_mode == OverflowMode.UPSTREAM:  # Which may refuse a long text.
+            service.overflow_mode = OverflowMode.TRUNCATE
         self._pages = "map" in service.template_args.get("action", {}).get("values", ())
         if self._pages and "action" not in parse_qs(url.partition("?")[2]):
             service.action = "map"

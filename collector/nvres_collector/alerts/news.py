@@ -166,8 +166,9 @@ class _Hosts:
 
 
 def _matters(finding: Finding) -> bool:
-    """A death is told with its restart, or with the job's end."""
-    return finding.kind != "death" and (finding.cost is None or finding.cost >= _LEAST_COST)
+    """A death is told with its restart, or with the job's end, as is a failed preflight."""
+    is_told = finding.kind in ("death", "preflight")
+    return not is_told and (finding.cost is None or finding.cost >= _LEAST_COST)
 
 
 def _key(finding: Finding) -> str:

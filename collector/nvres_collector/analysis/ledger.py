@@ -21,7 +21,7 @@ from nvres_collector.diagnosis.hangs import blames_host
 Loss = Literal["startup", "stragglers", "other_slowdowns", "hangs", "restarts"]
 STRAGGLERS = ("slow_rank", "slow_input")
 _STANDSTILLS: tuple[Loss, ...] = ("startup", "hangs", "restarts")
-ENDINGS = ("hang", "death")
+ENDINGS = ("hang", "death", "preflight")
 _BEST_WORDED_LAST = ("stall", "memory_growth", *ENDINGS)
 _MOST_EPISODES = 200
 _MOST_GAPS = 32

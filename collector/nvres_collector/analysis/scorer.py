@@ -146,7 +146,7 @@ class Scorer:
         layout, buffer, measured = self._layout, self._buffer, self._measurements
         pause = self._hooks.pause
         buffer.read_waiting()
-        if not layout.ranks:
+        if not (layout.ranks or (job and job.verdict)):  # It may fail before it has a rank.
             return self._scores
         with np.errstate(all="ignore"):  # Unknown is NaN throughout.
             pause()

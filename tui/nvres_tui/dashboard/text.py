@@ -29,7 +29,7 @@ _RANK_STATE_STYLES = {
     "starting": ACCENT,
 }
 _JOB_STATE_STYLES = {"running": GOOD, "finished": GOOD, "hung": BAD, "failed": BAD}
-_GRAVE_KINDS = ("hang", "death", "unhealthy", "bad_numbers", "diverged")
+_GRAVE_KINDS = ("hang", "death", "preflight", "unhealthy", "bad_numbers", "diverged")
 _SHORT_KINDS = {"slow_rank": "slow", "memory_growth": "memory"}
 """For the rank table's narrow column."""
 BLANK = Content()

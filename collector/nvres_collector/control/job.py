@@ -307,6 +307,8 @@ class Job:
         self.actions: list[Action] = []
         self.decision = Decision(self.log, self.actions, state.serials.advance)
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self.must_save = False
+        """The changes so far are not to wait for the next routine save."""
         self.hang: Hang | None = None
         self.step_seconds: float | None = None
         """The usual length of a step, as analysis last gave it."""

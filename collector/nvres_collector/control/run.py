@@ -242,13 +242,14 @@ class Run:
             save = SaveState(job.state)
         elif job.log.unsaved and (
             is_last
+            or job.must_save
             or job.now - self._saved_at >= _MOST_SECONDS_UNSAVED
             or any(type(action) in (Send, SaveEvent) for action in actions)
         ):
             save = SaveState(job.state, job.log.unsaved, self._saves)
         else:
             return None
-        self._saved_at, job.log.unsaved = job.now, []
+        self._saved_at, job.log.unsaved, job.must_save = job.now, [], False
         self._saves += 1
         return save
 

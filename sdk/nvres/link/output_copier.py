@@ -80,10 +80,10 @@ class _Stream:
         os.close(self._destination)
 
     def _read(self) -> tuple[bytes, bool]:
-        """Takes all that is there, since a terminal gives out one write in several pieces."""
+        """Takes all that is there, or in a flood stops at a line's end, so as to split no write."""
         data = b""
         try:
-            while len(data) < CHUNK_BYTES:
+            while len(data) < (CHUNK_BYTES // 2 if data.endswith(b"\n") else CHUNK_BYTES):
                 if not (more := os.read(self.source, CHUNK_BYTES - len(data))):
                     return data, False
                 data += more

@@ -6,10 +6,12 @@ the jobs need next to no CPU: they start one after another, and then run side by
 
 Throughput is the steps gained in the three minutes after a job's first step, so the slow steps
 before the eviction, its checkpoint and its restart all count. `--seconds` shortens that.
+
+Then recorded and simulated timings go through the real analysis and control, in a job with a spare
+whose restart costs only a second. None but the trace with a slow worker may lead to an eviction.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -18,20 +20,24 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.benchmarks.eviction_job import steps_in
 from tests.benchmarks.targets import Targets
+from tests.collector.control.launchers.timed import TimedSite, TraceSite
 from tests.support.ports import free_port
+from tests.support.simulation import NOISY
+from tests.support.traces import TRACES
 from tests.support.waiting import until
 from tests.support.zygote import search_path
 
 JOB = Path(__file__).with_name("eviction_job.py")
-SLOWER, STEP_SECONDS, FLAG = 1.3, 0.1, "--evict-stragglers"
+SLOWER, FLAG = 1.3, "--evict-stragglers"
 
 
 class Job:
     def __init__(self, stack, loop, slower, *flags):
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._stack, self._nodes, self._port = stack, [], free_port()
-        self._words = [*flags, JOB, loop, str(STEP_SECONDS), str(10**9)]
+        self._words = [*flags, JOB, loop]
         self._start_node(1)
         self._start_node(slower)
         # The spare has to come last, but is to be there from the first step or soon after.
@@ -50,8 +56,7 @@ class Job:
         return max(step for step, at, _ in self._steps() if at <= began + seconds) - first
 
     def _steps(self):
-        path = self._folder / "steps"
-        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+        return steps_in(self._folder)
 
     def _await(self, condition):
         until(lambda: condition() or self._has_ended(), lambda: self.output, 120)
@@ -96,6 +101,25 @@ def measure(targets, loop, seconds):
         targets.at_most("evictions in the healthy job", evictions, 0)
 
 
+def replay(targets, steps):
+    def evictions(site):
+        site.wait(steps)
+        return sum(verdict == "evicted" for verdict, _ in site.verdicts())
+
+    uneven = TimedSite(8)
+    uneven.noise = NOISY
+    targets.at_most(f"evictions in {steps} simulated steps of uneven work", evictions(uneven), 0)
+    if not TRACES.exists():
+        targets.note("the production traces are left out", f"{TRACES} is absent")
+        return
+    healthy, heavy = TraceSite("slow-worker.csv", healthy=True), TraceSite("heavy-last-stage.csv")
+    targets.at_most("in the slow worker's trace, with a peer's times", evictions(healthy), 0)
+    targets.at_most("in the trace with a heavy last stage", evictions(heavy), 0)
+    targets.at_least(
+        "in the slow worker's trace as it is", evictions(TraceSite("slow-worker.csv")), 1
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=180)
@@ -104,6 +128,7 @@ def main():
     with Targets() as targets:
         for loop in given.loop or ("wrapped", "plain"):
             measure(targets, loop, given.seconds)
+        replay(targets, steps=round(3 * given.seconds))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +21,7 @@ _MOST_BYTES = {"cpu": 2**22, "cuda": 2**27}
 _LONG_ENOUGH_SECONDS = 0.05
 """A collective that takes this long shows the link's bandwidth and not its latency."""
 _MEASURING_SECONDS, _MOST_SECONDS = 0.4, 1.0
-_LEAST_COLLECTIVES = 3
+_LEAST_REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ def check_host(workers: int | None) -> HostReport:
     results += [driver, *doctor.check_infiniband()]
     for selector, report in zip(used, reports, strict=True):
         results += doctor.check_gpu(selector, report, gpus)
+    if busy := [doctor.label(gpu) for gpu in gpus if gpu.utilization and not doctor.is_idle(gpu)]:
+        results.append(Result("warn", ", ".join(busy), "in use already, so not timed"))
     if workers and 0 < len(used) < workers:
         text = f"it has {counted(len(used), 'GPU')} for {workers} workers"
         results.append(Result("unknown", "GPUs", text))
@@ -80,44 +81,53 @@ class DeviceProbe:
     def warm_up(self) -> None:
         """NCCL's first communicator takes seconds, which are not to count against a link."""
         if self._gpu:
-            self._join(dist.HashStore(), rank=0, size=1, device=self._device)
+            self._join(dist.HashStore(), rank=0, size=1)
             dist.destroy_process_group()
 
     def test_link(self, pair: Pair) -> float:
         """The bytes a second that all-reduce moves in each direction."""
-        device = self._device if pair.gpus else torch.device("cpu")
         store = dist.TCPStore("127.0.0.1" if pair.leads else pair.address, pair.port)
         own_keys = dist.PrefixStore(f"{pair.number}/{self._slot}", store)
-        self._join(own_keys, rank=0 if pair.leads else 1, size=2, device=device)
-        # Other work on a host only ever slows a collective, so the best one is the link's own.
-        rate = max(_all_reduce_rates(device))
+        self._join(own_keys, rank=0 if pair.leads else 1, size=2)
+        rate = _all_reduce_rate(self._device)
         dist.destroy_process_group()
         return rate
 
-    @staticmethod
-    def _join(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
-        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    def _join(self, store: dist.Store, rank: int, size: int) -> None:
+        backend, gpu = ("nccl", self._device) if self._gpu else ("gloo", None)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=gpu)
 
 
-def _all_reduce_rates(device: torch.device) -> Iterator[float]:
-    """Begins small, so that a very slow link gets a figure too."""
-    whole = torch.empty(_MOST_BYTES[device.type] // 4, dtype=torch.int32, device=device)
+def _all_reduce_rate(device: torch.device) -> float:
+    """Begins small, so that a very slow link gets a figure too.
+
+    Only the largest size counts, since a throttled link lets a short burst through. And only its
+    best time, since other work on a host can slow a collective but never speed it up.
+    """
+    most = _MOST_BYTES[device.type]
+    whole = torch.empty(most // 4, dtype=torch.int32, device=device)
     _longer_of_both(0, device)  # NCCL connects in its first collective.
-    size, count, spent, first = _FIRST_BYTES, 0, 0.0, time.perf_counter()
-    while spent < _MEASURING_SECONDS or (count < _LEAST_COLLECTIVES and spent < _MOST_SECONDS):
-        data = whole[: size // 4].fill_(dist.get_rank() + 1)
-        spent = _longer_of_both(time.perf_counter() - first, device)
-        began = time.perf_counter()
-        dist.all_reduce(data)
-        data[0].item()  # Waits for the device.
-        seconds = _longer_of_both(time.perf_counter() - began, device)
-        if not data.eq(1 + 2).all():
-            raise NvresError("an all-reduce gave a wrong sum")
-        yield size / seconds
-        spent, count = spent + seconds, count + 1
-        if seconds < _LONG_ENOUGH_SECONDS:
-            size = min(2 * size, _MOST_BYTES[device.type])
+    size, began = _FIRST_BYTES, time.perf_counter()
+    times: list[float] = []
+    while True:
+        times.append(_time_all_reduce(whole[: size // 4]))
+        spent = _longer_of_both(time.perf_counter() - began, device)
+        if spent >= (_MEASURING_SECONDS if len(times) >= _LEAST_REPEATS else _MOST_SECONDS):
+            return size / min(times)
+        if times[-1] < _LONG_ENOUGH_SECONDS and size < most:
+            size, times = 2 * size, []
+
+
+def _time_all_reduce(data: torch.Tensor) -> float:
+    data.fill_(dist.get_rank() + 1)
+    _longer_of_both(0, data.device)  # So that both begin together.
+    began = time.perf_counter()
+    dist.all_reduce(data)
+    data[0].item()  # Waits for the device.
+    seconds = _longer_of_both(time.perf_counter() - began, data.device)
+    if not data.eq(1 + 2).all():
+        raise NvresError("an all-reduce gave a wrong sum")
+    return seconds
 
 
 def _longer_of_both(seconds: float, device: torch.device) -> float:

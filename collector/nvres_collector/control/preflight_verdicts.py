@@ -1,0 +1,203 @@
+"""What --preflight concludes of each host, what it then does with the host, and what it says."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nvres.wire import limits
+from nvres.wire.text import clip, counted, plain, size
+from nvres.wire.views import Finding
+from nvres_collector.control.job import Job
+from nvres_collector.control.nodes import Node
+from nvres_collector.control.pairing import Link, Links
+from nvres_collector.control.probes import Verdict
+
+_MOST_NAMED = 5
+_CHECK_THE_LINK = "check its cables, adapters, switch ports and firewall"
+
+
+class _Judged(NamedTuple):
+    node: Node
+    verdict: Verdict
+    why: str = ""
+    """For one that has passed, a warning."""
+    fix: str = ""
+
+
+class Verdicts:
+    def __init__(self, job: Job, retire: Callable[[Node, str], None]) -> None:
+        self._job, self._probes, self._retire = job, job.state.probes, retire
+
+    def give(self, nodes: list[Node], links: Links, seconds: float) -> None:
+        """Before the first launch. If a spare comes and it is called again, it tells only news."""
+        probes = self._probes
+        checks = [probes.by_node[node.id].checked for node in nodes]
+        has_partners = sum(bool(checked and checked.port) for checked in checks) > 1
+        judged = [self._judge(node, links if has_partners else None) for node in nodes]
+        news = [each for each in judged if each.verdict != probes.by_node[each.node.id].verdict]
+        for each in judged:
+            probes.judge(each.node.id, each.verdict)
+        for gone in sorted(probes.unjudged.keys() - probes.checking.keys()):
+            probes.judge(gone, "unknown")
+        self._leave_out(_those(news, "failed"), of=len(judged))
+        self._tell_of_doubts(_those(news, "unknown"), links)
+        self._prefer_passed(judged)
+        if passed := _those(news, "passed"):
+            count, total = len(_those(judged, "passed")), len(self._job.nodes.by_id)
+            hosts = ("" if count == total else f"{count:,} of ") + counted(total, "host")
+            self._tell_of_passed(passed, f"{hosts} passed in {seconds:.1f} s{self._rates(links)}")
+
+    def give_late(self, node: Node) -> None:
+        """Collectives with hosts that train would slow them, and take their GPUs' memory."""
+        judged = self._judge(node, None)
+        self._probes.judge(node.id, judged.verdict)
+        self._job.nodes.renew_order(node.id)
+        if node.role != "spare":
+            return
+        if why := self._probes.slow_hosts.get(node.host):
+            self._retire(node, f"it failed its preflight: {why}")
+        elif judged.verdict == "failed":
+            self._leave_out([judged], of=1)
+        elif judged.verdict == "unknown":
+            self._tell_of_doubts([judged], Links({}))
+            self._job.nodes.stand_by(node)
+        else:
+            # It gets no verdict, which would clear its record of a slow link.
+            text = f"{node.host} passed its own checks; it came too late for a test of its links"
+            self._record_and_say([f"preflight: {text}", *_warnings([judged])])
+
+    def _judge(self, node: Node, links: Links | None) -> _Judged:
+        if (checked := self._probes.by_node[node.id].checked) is None:
+            return _Judged(node, "unknown", "it did not answer")
+        if checked.problem:
+            return _Judged(node, "failed", checked.problem, checked.fix)
+        if links and links.is_bad(node.id):
+            strikes = links.strikes(node.id)
+            partners = counted(len({link.partner for link in strikes}), "good host")
+            why = f"{_result(strikes, partners)}, while others reach {_speed(links.typical)}"
+            self._probes.note_slow_host(node.host, why)
+            return _Judged(node, "failed", why, _CHECK_THE_LINK)
+        if checked.doubt:
+            return _Judged(node, "unknown", checked.doubt)
+        if links is None:
+            return _Judged(node, "passed", checked.warning)
+        if node.id not in links.good:
+            own = links.by_host[node.id]
+            return _Judged(
+                node, "unknown", self._named(own) if own else "its links were not tested"
+            )
+        if bad := [link for link in links.bad_links(node.id) if not links.is_bad(link.partner)]:
+            why = f"{self._named(bad)}, and either end may be at fault"
+            return _Judged(node, "passed" if all(link.rate for link in bad) else "unknown", why)
+        return _Judged(node, "passed", checked.warning)
+
+    def _leave_out(self, failed: list[_Judged], of: int) -> None:
+        if not failed:
+            return
+        job, first = self._job, failed[0]
+        lines = [f"{each.node.host} failed its preflight: {each.why}" for each in failed]
+        advice = f"On {first.node.host}, {first.fix}. Until then, leave it out or add a spare."
+        if len(failed) == of and len(_hosts(failed)) > 1 and len({x.why for x in failed}) == 1:
+            # What all hosts have in common lies in the job's software or settings.
+            lines, advice = [f"every host failed its preflight: {first.why}"], f"Fix: {first.fix}."
+            job.record("health", lines[0])
+        else:
+            for each, line in zip(failed, lines, strict=True):
+                job.record("health", line, hosts=(each.node.host,), verdict="failed_preflight")
+        for each in failed:
+            self._retire(each.node, f"it failed its preflight: {each.why}")
+        self._say(lines)
+        if not job.nodes.launches:
+            old = self._probes.finding
+            lines = _first_of([*((old.evidence or [old.summary]) if old else ()), *lines])
+            evidence = tuple(lines) if len(lines) > 1 else ()
+            finding = Finding(kind="preflight", summary=lines[0], advice=advice, evidence=evidence)
+            self._probes.note_finding(finding)
+
+    def _tell_of_doubts(self, unknown: list[_Judged], links: Links) -> None:
+        lines = []
+        if not links.good and (linked := [x for x in unknown if links.by_host.get(x.node.id)]):
+            results = [link for each in linked for link in links.by_host[each.node.id]]
+            lines.append(
+                f"preflight: {_result(results, _names(_hosts(linked)), 'between')}. With no good "
+                "host to pair them with, none is blamed or left out"
+            )
+            unknown = [each for each in unknown if not links.by_host[each.node.id]]
+        lines += [f"preflight: {x.node.host} could not be judged: {x.why}" for x in unknown]
+        self._record_and_say(lines)
+
+    def _tell_of_passed(self, passed: list[_Judged], text: str) -> None:
+        text, hosts = f"preflight: {text}", tuple(_hosts(passed))
+        self._job.record("health", text, hosts=hosts, verdict="passed_preflight")
+        self._say([text])
+        self._record_and_say(_warnings(passed))
+
+    def _prefer_passed(self, judged: list[_Judged]) -> None:
+        """A host that could not be judged is not blamed, but used only if no other is there."""
+        job, nodes = self._job, self._job.nodes
+        unknown = [each.node for each in _those(judged, "unknown")]
+        passed = {each.node.id for each in _those(judged, "passed")}
+        extra = sum(node.id in passed for node in job.contact.spare_nodes()) - nodes.room()
+        active = [node for node in unknown if node.role == "active"][: max(0, extra)]
+        for node in [node for node in unknown if node.role == "spare"] + active:
+            nodes.stand_by(node)
+        if active:
+            nodes.choose_master(None)
+        self._record_and_say([f"preflight: a spare takes the place of {n.host}" for n in active])
+
+    def _rates(self, links: Links) -> str:
+        if not links.good:
+            return "" if self._probes.rounds else ", with no link to test"
+        backend = "NCCL, for each GPU" if self._probes.on_gpus else "gloo"
+        typical, rates = links.typical, [links.best[host] for host in links.good]
+        text = f"; all-reduce between two hosts runs at {_speed(typical)} ({backend})"
+        if max(rates) > 1.5 * min(rates):
+            text += f"; hosts range from {_speed(min(rates))} to {_speed(max(rates))}"
+        return text
+
+    def _named(self, links: Sequence[Link]) -> str:
+        hosts = {self._job.nodes.by_id[link.partner].host for link in links}
+        return _result(links, _names(sorted(hosts)))
+
+    def _record_and_say(self, lines: list[str]) -> None:
+        for line in _first_of(lines):
+            self._job.record("health", line)
+        self._say(lines)
+
+    def _say(self, lines: list[str]) -> None:
+        if lines:
+            self._job.state.timeline.say("\n".join(_first_of(lines)), self._job.now)
+
+
+def _those(judged: list[_Judged], verdict: Verdict) -> list[_Judged]:
+    return [each for each in judged if each.verdict == verdict]
+
+
+def _warnings(passed: list[_Judged]) -> list[str]:
+    return [f"preflight: a warning for {x.node.host}: {x.why}" for x in passed if x.why]
+
+
+def _result(links: Sequence[Link], others: str, preposition: str = "with") -> str:
+    """As in "all-reduce with node1 and node3 ran at 2 MB/s at best"."""
+    best = max(link.rate for link in links)
+    how = f"ran at {_speed(best)} at best" if best else f"failed ({links[-1].problem})"
+    return f"all-reduce {preposition} {others} {how}"
+
+
+def _first_of(lines: list[str]) -> list[str]:
+    shown = [clip(plain(line), limits.LINE_CHARS) for line in lines[:_MOST_NAMED]]
+    return shown + [f"and {len(lines) - _MOST_NAMED:,} more"] * (len(lines) > _MOST_NAMED)
+
+
+def _hosts(judged: list[_Judged]) -> list[str]:
+    return sorted({each.node.host for each in judged})
+
+
+def _names(hosts: list[str]) -> str:
+    *others, last = hosts[:_MOST_NAMED]
+    if more := len(hosts[_MOST_NAMED:]):
+        others, last = [*others, last], f"{more:,} more"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _speed(rate: float) -> str:
+    return f"{size(rate)}/s"

@@ -1,0 +1,309 @@
+"""--preflight's decisions, among nodes whose probes give made-up results."""
+
+import random
+import sys
+from itertools import combinations
+
+import pytest
+from msgspec import msgpack
+
+from nvres.agent.supervisor import ProbeChanged
+from nvres.wire.preflight import LINK_SECONDS, HostChecked, LinkTested
+from nvres_collector.control.collector import Collector
+from nvres_collector.control.state import JobState
+from tests.collector.control.launchers import pretend
+
+FAST, SLOW = 2e9, 1e8
+HANGS = None
+
+
+class Node(pretend.Node):
+    """Its probes take a second, or all of their time if they hang."""
+
+    def __init__(self, site, host, launcher):
+        self.probe = self.due = None
+        super().__init__(site, host, launcher)
+
+    def tell(self, event):
+        super().tell(event)
+        if self.supervisor.probe != self.probe:
+            self.probe = self.supervisor.probe
+            self.due = self.probe and self.site.result_of(self)
+
+    def pulse(self):
+        super().pulse()
+        if self.due and self.site.now >= self.due[0]:
+            self.say(self.due[1])
+            self.due = None
+
+
+class Site(pretend.Site):
+    """`rate(a, b, round)` is a link's. `checks` has the answers that are not the usual one."""
+
+    def __init__(self, nodes, rate=lambda *_: FAST, checks=None, spares=0, **settings):
+        self.rate, self.checks, self.launched_at = rate, checks or {}, None
+        super().__init__(nodes, preflight=True, **settings)
+        self.nodes += [self.join() for _ in range(spares)]
+
+    def join(self, host=None, **place):
+        host = host or next(self._names)
+        return Node(self, host, pretend.replace(self._launcher, address=host, **place))
+
+    def result_of(self, node):
+        if (pair := node.probe.pair) is None:
+            answer = self.checks.get(node.host, HostChecked(address=node.host, port=1))
+            return answer and (self.now + 1, answer)
+        _, partner = self.state.probes.by_node[node.id].partners[-1]
+        hosts = sorted([node.host, self.state.nodes.by_id[partner].host])
+        assert pair.address == (node.host if pair.leads else self.state.nodes.by_id[partner].host)
+        if rate := self.rate(*hosts, pair.number):
+            return self.now + 1, LinkTested(pair.number, rate, seconds=1)
+        return self.now + LINK_SECONDS, LinkTested(pair.number, None, "no answer", LINK_SECONDS)
+
+    def start(self):
+        """Waits until the job has workers, or has ended."""
+        while not (self.state.nodes.launches or self.state.has_ended):
+            assert self.now < 30
+            self.wait(1)
+        return self
+
+    @property
+    def events(self):
+        assert self.state
+        return list(self._run.job.events)
+
+    def judged(self, verdict):
+        return sorted(host for e in self.events if e.verdict == verdict for host in e.hosts)
+
+    @property
+    def blamed(self):
+        return self.judged("failed_preflight")
+
+    @property
+    def said(self):
+        return "\n".join(event.text for event in self.events if event.kind == "health")
+
+    @property
+    def trains_on(self):
+        return sorted(set(self.hosts()))
+
+
+def bad(*hosts, rate=SLOW):
+    return lambda a, b, _: rate if a in hosts or b in hosts else FAST
+
+
+def names(count):
+    return [f"n{number}" for number in range(count)]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8])
+def test_healthy_hosts_pass_with_one_line(count):
+    site = Site(count).start()
+    assert site.trains_on == site.judged("passed_preflight") == names(count)
+    assert "\n" not in site.said
+    assert ("runs at 2 GB/s (gloo)" if count > 1 else "no link to test") in site.said
+    assert not any(node.probe for node in site.nodes)
+
+
+@pytest.mark.parametrize("rate", [SLOW, 1e6, HANGS])
+@pytest.mark.parametrize(("count", "culprit"), [(n, i) for n in (2, 3, 4) for i in range(n + 1)])
+def test_any_one_bad_host_is_found_and_gives_way(count, culprit, rate):
+    site = Site(count, bad(f"n{culprit}", rate=rate), spares=1).start()
+    assert site.blamed == [f"n{culprit}"]
+    assert site.trains_on == [name for name in names(count + 1) if name != f"n{culprit}"]
+    assert site.finish().ok
+
+
+@pytest.mark.parametrize("culprits", list(combinations(names(4), 2)))
+def test_two_bad_hosts_of_four(culprits):
+    site = Site(4, bad(*culprits), least=2).start()
+    assert site.blamed == list(culprits) and len(site.trains_on) == 2
+
+
+def test_the_new_first_node_serves_as_the_master():
+    site = Site(3, bad("n0"), spares=1).start()
+    assert {process.worker.master_addr for process in site.processes()} == {"n1"}
+
+
+def test_without_a_spare_the_job_stops_and_says_which_host_and_why():
+    site = Site(3, bad("n1")).start()
+    outcome = site.state.lifecycle.outcome
+    assert not outcome.ok and not any(node.started for node in site.nodes)
+    why = "all-reduce with 2 good hosts ran at 100 MB/s at best, while others reach 2 GB/s"
+    assert outcome.summary.startswith(f"n1 failed its preflight: {why}\n")
+    assert "no spare" in outcome.summary
+    assert all(node.supervisor.outcome == outcome for node in site.nodes)
+
+
+def test_most_hosts_may_be_bad():
+    culprits = [name for number, name in enumerate(names(12)) if number not in (4, 5, 6, 7)]
+    site = Site(12, bad(*culprits, rate=1e6), least=4).start()
+    assert site.blamed == sorted(culprits)
+
+
+def test_a_few_faster_hosts_put_no_blame_on_the_rest():
+    site = Site(8, lambda a, b, _: 20 * FAST if (a, b) == ("n0", "n1") else FAST).start()
+    assert site.trains_on == site.judged("passed_preflight") == names(8)
+
+
+@pytest.mark.parametrize("rate", [1e6, HANGS])
+def test_one_bad_link_between_two_hosts_names_both_and_blames_neither(rate):
+    site = Site(2, lambda *_: rate).start()
+    assert site.trains_on == names(2) and not site.blamed + site.judged("passed_preflight")
+    assert "between n0 and n1" in site.said and "none is blamed" in site.said
+
+
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("rate", [SLOW, HANGS])
+def test_one_bad_link_between_good_hosts_is_told_of(rate, count):
+    site = Site(count, lambda a, b, _: rate if (a, b) == ("n0", "n1") else FAST).start()
+    assert not site.blamed and site.trains_on == names(count)
+    assert site.said.count("either end may be at fault") == 2
+
+
+def test_a_host_that_reaches_only_one_other_is_blamed():
+    site = Site(4, lambda a, b, _: HANGS if "n2" in (a, b) and a != "n0" else FAST, least=3)
+    assert site.start().blamed == ["n2"]
+
+
+def test_two_halves_that_cannot_reach_each_other_blame_nobody():
+    site = Site(4, lambda a, b, _: FAST if (a < "n2") == (b < "n2") else HANGS).start()
+    assert not site.blamed
+
+
+@pytest.mark.parametrize("count", [3, 4, 5, 9])
+@pytest.mark.parametrize("busy", [{1}, {1, 2}, {2, 3}, {2, 3, 4}, range(2, 99)])
+def test_a_busy_spell_blames_nobody(count, busy):
+    site = Site(count, lambda a, b, number: SLOW if number in busy else FAST).start()
+    assert not site.blamed and site.trains_on == names(count)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_blames_nobody_and_hides_nobody(seed):
+    def rate(a, b, number):
+        noise = random.Random(f"{seed}{a}{b}{number}")
+        usual = FAST * noise.uniform(0.5, 1) * (0.1 if noise.random() < 0.1 else 1)
+        return 2e7 if "n5" in (a, b) else usual
+
+    assert Site(16, rate, spares=1).start().blamed == ["n5"]
+
+
+def test_a_host_that_fails_its_own_checks_meets_nobody():
+    checks = {"n1": HostChecked("GPU 3: Xid 79", "reset it")}
+    site = Site(3, checks=checks, spares=1).start()
+    assert site.blamed == ["n1"] and "n1 failed its preflight: GPU 3: Xid 79" in site.said
+    assert site.state.probes.by_node[site.nodes[1].id].partners == ()
+
+
+def test_what_all_hosts_fail_alike_goes_on_no_record():
+    site = Site(2, checks=dict.fromkeys(names(2), HostChecked("torch: too old", "update"))).start()
+    assert "every host failed its preflight: torch" in site.state.lifecycle.outcome.summary
+    assert not site.blamed
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_host_that_never_answers_is_not_blamed_but_a_spare_is_preferred(spares):
+    site = Site(3, checks={"n0": None}, spares=spares).start()
+    assert not site.blamed and "n0 could not be judged: it did not answer" in site.said
+    assert site.trains_on == names(3 + spares)[spares:]
+
+
+def test_a_host_that_dies_in_a_round_casts_no_blame_on_its_partner():
+    site = Site(4, bad("n1", rate=HANGS), spares=1)
+    site.wait(2)
+    site.nodes[1].partition()
+    assert not site.start().blamed
+    assert site.trains_on == ["n0", "n2", "n3", "n4"]
+
+
+def test_gloo_is_not_compared_with_nccl():
+    checks = {name: HostChecked(gpus=2, address=name, port=1) for name in names(3)}
+    site = Site(4, bad("n3"), checks=checks).start()
+    assert not site.blamed and "NCCL" in site.said and "n3 could not be judged" in site.said
+
+
+@pytest.mark.parametrize("seconds", [2, 10])
+@pytest.mark.parametrize("is_bad", [False, True])
+def test_a_spare_that_comes_late_is_tested_before_it_takes_over(seconds, is_bad):
+    site = Site(3, bad("n1", *["n3"] * is_bad))
+    site.wait(seconds)
+    site.join()
+    assert site.start().blamed == ["n1", *["n3"] * is_bad]
+    assert site.trains_on == ([] if is_bad else ["n0", "n2", "n3"])
+
+
+def test_a_node_that_joins_a_running_job_checks_itself_first():
+    site = Site(2, most=4, checks={"n2": HostChecked("GPU 0: Xid 48", "reset it")}).start()
+    site.join()
+    site.wait(5)
+    assert site.blamed == ["n2"] and site.state.lifecycle.generation == 0
+    late = site.join()
+    site.wait(0)
+    assert late.probe and not late.started
+    site.wait(5)
+    assert site.trains_on == ["n0", "n1", "n3"] and "too late for a test of its links" in site.said
+
+
+def test_a_slow_host_does_not_return_by_starting_its_launcher_again():
+    site = Site(3, bad("n1"), least=2).start()
+    site.join("n1")
+    site.wait(5)
+    assert site.trains_on == ["n0", "n2"]
+
+
+def test_a_short_node_timeout_does_not_cut_the_tests_short():
+    site = Site(3, bad("n2", rate=HANGS), spares=1, node_timeout=4, hang_timeout=2).start()
+    assert site.trains_on == ["n0", "n1", "n3"]
+
+
+@pytest.mark.parametrize("seconds", range(1, 5))
+def test_a_new_collector_carries_on(seconds):
+    site = Site(3, bad("n1"), spares=1)
+    site.wait(seconds)
+    state, events = msgpack.decode(msgpack.encode(site.state), type=JobState), site.events
+    site.core = Collector("next", site.now, standalone=False)
+    site.core.recover(state, events)
+    for node in site.nodes:
+        node.say(node.hello)
+    assert site.start().blamed == ["n1"] and site.trains_on == ["n0", "n2", "n3"]
+
+
+def test_a_new_agent_repeats_the_answer_that_its_launcher_gave():
+    [node] = Site(1).nodes
+    answer = HostChecked(port=1)
+    node.supervisor.handle(answer, 0)
+    assert node.supervisor.advance(0) == [answer]
+    node.supervisor.resume()
+    assert node.supervisor.advance(0) == [answer]
+    node.supervisor.handle(pretend.supervisor.LauncherSignalled(pretend.SIGTERM), 0)
+    assert ProbeChanged() in node.supervisor.advance(0) and node.supervisor.probe is None
+
+
+def unlucky_site(count):
+    """One host is slow, one hangs in its collectives, one never answers, and one dies."""
+
+    def rate(a, b, _):
+        return HANGS if "n7" in (a, b) else SLOW if "n20" in (a, b) else FAST
+
+    site = Site(count, rate, checks={"n30": None}, spares=4)
+    site.nodes[40].partition()
+    return site
+
+
+def test_thousands_of_hosts_take_under_30_seconds():
+    site = unlucky_site(2000).start()
+    assert site.blamed == ["n20", "n7"] and len(site.trains_on) == 2000
+    assert not {"n7", "n20", "n30", "n40"} & set(site.trains_on)
+
+
+def test_the_work_grows_only_as_the_hosts_do():
+    def calls(count):
+        site, made = unlucky_site(count), [0]
+        sys.setprofile(lambda *_: made.__setitem__(0, made[0] + 1))
+        try:
+            site.start()
+        finally:
+            sys.setprofile(None)
+        return made[0]
+
+    assert calls(132) < 3.2 * calls(44)

@@ -130,7 +130,8 @@ def restarted(job: Job, restarts: Sequence[Restart], count: int, *, is_sequel: b
     lines.append(f"Next: {advice} {state}" if job.state.alerts.end is None else "")
     name = f"restart-{last.generation}{'/outcome' if is_sequel else ''}"
     alert = _alert(job, "restart", name, heading, lines)
-    newest = tuple(reversed(restarts[-_MOST_IN_JSON:]))
+    # A rank's output may hold secrets, so it goes to no receiver.
+    newest = tuple(replace(each, last_lines=()) for each in reversed(restarts[-_MOST_IN_JSON:]))
     return replace(alert, hosts=last.hosts, restarts=newest, topics=("restart",))
 
 

@@ -110,6 +110,7 @@ class Delivery:
                 self._warn_once("down", f"alerts do not reach {self._where()}; {sequel}")
             return
         self._log.note_done(self._id, max(number, self._log.done[self._id]))
+        self._job.must_save = True  # Until then, the next collector would send it again.
         self._failure, self._tries = None, 0
         if failure:
             text = f"alerts to {self._receiver.label} are lost ({failure.why}); check that URL"

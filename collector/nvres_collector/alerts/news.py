@@ -43,7 +43,10 @@ class News:
 
     def tell(self) -> None:
         """Adds the alerts that are due to the job's log. Call it in a decision."""
-        holding = {_key(finding): finding for finding in reversed(self.findings)}
+        # A hang keeps its id while its culprit goes round a loop, and so from line to line.
+        known = {told.finding.id: key for key, told in self._log.findings.items()}
+        known |= {finding.id: key for key, (_, finding) in self._waiting.items()}
+        holding = {known.get(each.id) or _key(each): each for each in reversed(self.findings)}
         self._tell_findings(holding)
         self._tell_verdicts()
         self._tell_restarts()

@@ -40,7 +40,8 @@ class Notifier:
 
     @property
     def is_busy(self) -> bool:
-        jobs = self._jobs.values()
+        """Whether a job's own collector has to stay, although its jobs have ended."""
+        jobs = () if self._outlives_jobs else self._jobs.values()
         return any(each.is_holding or (each.is_behind and not each.is_given_up) for each in jobs)
 
     def add_urls(self, job: Job, urls: Iterable[str]) -> None:

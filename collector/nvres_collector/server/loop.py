@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ from nvres_collector.journal import Archive
 from nvres_collector.server.backup import Backup
 from nvres_collector.server.monitor_thread import MonitorThread
 from nvres_collector.server.peer_socket import PeerSocket
+from nvres_collector.server.receivers import Attempts, UrlReceiver
 
 if TYPE_CHECKING:
     from nvres_collector.metrics import Metrics
@@ -60,11 +61,14 @@ class Loop:
         backup: Backup | None,
         metrics: "Metrics | None",
         leadership: Leadership | None = None,
-        notifier: Notifier | None = None,
+        notify: Sequence[str] | None = None,
     ) -> None:
+        """`notify` holds a standalone collector's own URLs for alerts."""
         self._socket, self._core, self._archive, self._metrics = peer_socket, core, archive, metrics
         self._backup, self._monitor, self._leadership = backup, monitor, leadership
-        self._notifier = notifier
+        self._attempts = Attempts()
+        secret = peer_socket.keys.text.encode()
+        self.notifier = Notifier(core, UrlReceiver, self._attempts, secret, notify)
         self._sought: deque[str] = deque(core.runs, maxlen=limits.JOBS)
         """Runs whose journals were looked for already, so that a dropped run is not read again."""
         self._spent: dict[bytes, int] = defaultdict(int)
@@ -76,6 +80,7 @@ class Loop:
         """At some time since the pace was last set, no message was waiting."""
         core.guard = self._guard
         peer_socket.wake_on(monitor.has_results)
+        peer_socket.wake_on(self._attempts.wakeup)
 
     def turn(self) -> None:
         with self._guard():
@@ -83,14 +88,13 @@ class Loop:
         with self._guard():
             self._act(self._core.flush())
             self._take_results()
-            if (now := clock()) >= self._tick_at:
+            if (now := clock()) >= self._tick_at or self._attempts.has_one_ended():
                 self._tick_at = now + _TICK_SECONDS
                 self._update_rates(now)
                 pins = self._leadership.tick(now) if self._leadership else []
                 if not (self._leadership and self._leadership.is_holding):
                     self._core.tick(now)
-                    if self._notifier:
-                        self._notifier.tick(now)
+                    self.notifier.tick(now)
                 self._act(self._core.flush() + pins)
         if self._last_batch < _BATCH:
             self._monitor.reading_is_done.set()
@@ -101,9 +105,8 @@ class Loop:
         self._monitor.finish()
         with self._guard():
             self._take_results()
-            if self._notifier:
-                self._notifier.close()
-                self._act(self._core.flush())
+            self.notifier.close()
+            self._act(self._core.flush())
 
     def _take_results(self) -> None:
         """Control decides on conclusions first, so that no finding's id is shown unjournalled."""
@@ -112,8 +115,7 @@ class Loop:
                 if isinstance(result, Conclusions):
                     with self._guard():
                         self._core.conclude(result, clock())
-                        if self._notifier:
-                            self._notifier.note_findings(result)
+                        self.notifier.note_findings(result)
             self._act(self._core.flush() + [r for r in results if not isinstance(r, Conclusions)])
 
     @contextmanager
@@ -167,16 +169,14 @@ class Loop:
             self._leadership.on_pin_seen(packet.body)
         cost = len(frame) // 4096 + core.receive(peer, packet, now, may_control=may_control)
         urls = packet.body.notify if isinstance(packet.body, _HELLOS) else ()
-        if urls and may_control and self._notifier and (job := core.job_of(peer)):
-            self._notifier.add_urls(job, urls)
+        if urls and may_control and (job := core.job_of(peer)):
+            self.notifier.add_urls(job, urls)
         return cost
 
     def _decode(self, frame: bytes) -> codec.Packet:
         """Only a hello keeps the URLs for alerts that are in it."""
         packet = codec.decode_packet(frame)
-        if self._notifier is None or isinstance(packet.body, _HELLOS):
-            return packet
-        masked = self._notifier.masked(frame)
+        masked = frame if isinstance(packet.body, _HELLOS) else self.notifier.masked(frame)
         return packet if masked == frame else codec.decode_packet(masked)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:
@@ -198,8 +198,7 @@ class Loop:
         self._monitor.give_way_to(actions)
         if self._leadership:
             actions = self._leadership.release(actions)
-        if self._notifier:
-            actions = self._notifier.release(actions)
+        actions = self.notifier.release(actions)
         if self._backup:
             with self._guard():
                 self._backup.apply(actions)

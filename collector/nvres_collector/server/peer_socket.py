@@ -26,6 +26,7 @@ class PeerSocket:
     def __init__(self, listener: socket.socket, keys: Keys) -> None:
         if keys.server is None or keys.control is None:
             raise UsageError("a collector needs the secret; NVRES_KEY holds a view-only key")
+        self.keys = keys
         roles = {keys.control.public: _CONTROL, keys.viewer.public: _VIEWER}
         self._server = ServerSocket(
             listener, keys, roles, limits.MESSAGE_BYTES, most_unread=_MOST_UNREAD

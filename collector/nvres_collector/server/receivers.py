@@ -2,11 +2,13 @@
 
 import base64
 import re
+import socket
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qs, unquote_to_bytes, urlsplit
 
 from msgspec import json
@@ -19,6 +21,7 @@ from nvres_collector.alerts.delivery import Failure
 from nvres_collector.control.alert_log import Alert
 from nvres_collector.control.state import JobState
 
+_T = TypeVar("_T")
 _TIMEOUT_SECONDS = 30
 """It is long, since a slow receiver that is asked again gets the alert twice."""
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
@@ -30,6 +33,26 @@ _NOTIFY_TYPES = {
     "cleared": "success",
     "finished": "success",
 }
+
+
+class Attempts:
+    """Starts each try on a thread, and wakes the deciding thread as soon as one is over."""
+
+    def __init__(self) -> None:
+        self.wakeup, self._signal = socket.socketpair()
+        self.wakeup.setblocking(False)
+
+    def __call__(self, function: Callable[[], _T], name: str) -> BackgroundCall[_T]:
+        call = BackgroundCall(function, name)
+        BackgroundCall(lambda: call.wait() and self._signal.send(b"!"), name)
+        return call
+
+    def has_one_ended(self) -> bool:
+        """Since the last call."""
+        try:
+            return bool(self.wakeup.recv(4096))
+        except BlockingIOError:
+            return False
 
 
 class UrlReceiver:

@@ -24,7 +24,6 @@ from nvres.wire.errors import NvresError
 from nvres.wire.failover import HEARTBEAT_SECONDS, StoreSpec
 from nvres.wire.keys import load_keys
 from nvres.wire.shared_stores import open_store
-from nvres_collector.alerts.notifier import Notifier
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.collector import Collector
 from nvres_collector.failover.leadership import Leadership
@@ -34,7 +33,6 @@ from nvres_collector.server.backup import Backup
 from nvres_collector.server.loop import EPOCH, Loop, clock
 from nvres_collector.server.monitor_thread import MonitorThread
 from nvres_collector.server.peer_socket import PeerSocket
-from nvres_collector.server.receivers import UrlReceiver
 from nvres_collector.server.takeover import Claimed, Superseded, recover
 
 _LINGER_SECONDS = 2.0
@@ -69,7 +67,7 @@ def serve(bind: Address, metrics: Address | None = None, notify: Sequence[str] =
         name,
         core,
         metrics_address=metrics,
-        notifier=_notifier(core, urls),
+        notify=urls,
         is_done=lambda: bool(stopped),
         greet=True,
     )
@@ -89,11 +87,8 @@ def serve_job(
     began = clock()
     name, only_key = secrets.token_hex(3), key if only else None
     core = Collector(name, began, standalone=False, only=only_key, epoch=EPOCH)
-    notifier = _notifier(core)
 
     def is_done() -> bool:
-        if notifier.is_busy:
-            return False
         jobs = [run.job for run in core.runs.values()]
         if not jobs:
             return clock() >= began + _UNUSED_SECONDS
@@ -110,14 +105,9 @@ def serve_job(
             core,
             backup=kept,
             claimed=claimed,
-            notifier=notifier,
             is_done=is_done,
             greet=False,
         )
-
-
-def _notifier(core: Collector, own_urls: Sequence[str] | None = None) -> Notifier:
-    return Notifier(core, UrlReceiver, BackgroundCall, load_keys().text.encode(), own_urls)
 
 
 def _run(
@@ -129,7 +119,7 @@ def _run(
     metrics_address: Address | None = None,
     backup: Backup | None = None,
     claimed: Claimed | None = None,
-    notifier: Notifier,
+    notify: Sequence[str] | None = None,
     is_done: Callable[[], bool],
     greet: bool,
 ) -> None:
@@ -155,8 +145,8 @@ def _run(
         if claimed:
             leadership = Leadership(core, name, claimed.number, claimed.store, BackgroundCall)
             BackgroundCall(partial(_beat_while_busy, leadership), "heartbeat")
-        loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership, notifier)
-        while not is_done():
+        loop = Loop(peer_socket, core, monitor, archive, backup, metrics, leadership, notify)
+        while not is_done() or loop.notifier.is_busy:
             loop.turn()
             if leadership and leadership.is_superseded:
                 raise Superseded

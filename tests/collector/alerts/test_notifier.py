@@ -4,6 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from nvres.wire import limits
+from nvres.wire.locations import Location
 from nvres.wire.restarts import Resumed
 from nvres.wire.views import Finding
 from nvres_collector.alerts import wording
@@ -89,11 +90,19 @@ class NotifyingSite(Site):
         self.core.recover(self.saved(), events)
         self._attach()
 
-    def find(self, *findings, seconds=3):
+    def find(self, *findings, seconds=3, line=None):
         """Each is a kind, a rank and a cost."""
         self._ids = {each: self._ids.get(each) or self._next_id(each[0]) for each in findings}
         found = tuple(
-            Finding(kind=kind, ranks=(rank,), cost=cost, id=id, summary=id, advice="Mend it.")
+            Finding(
+                kind=kind,
+                ranks=(rank,),
+                cost=cost,
+                id=id,
+                summary=id,
+                advice="Mend it.",
+                location=line and Location("train.py", line, "main"),
+            )
             for (kind, rank, cost), id in self._ids.items()
         )
         conclusions = Conclusions(self.state.run, 1.0, OpenFindings(found, self._used))
@@ -140,6 +149,13 @@ def test_a_small_cost_is_no_news_until_it_grows():
     site._ids = {SLOW: "slow_rank-1"}
     site.find(SLOW)
     assert [alert["finding"].id for alert in site.inbox.alerts] == ["slow_rank-1"]
+
+
+def test_a_hang_whose_culprit_goes_from_line_to_line_is_one_hang():
+    site = NotifyingSite()
+    for line in range(1, 20):
+        site.find(("hang", 3, 1.0), seconds=1, line=line)
+    assert site.inbox.events == ["finding"]
 
 
 def test_a_burst_is_one_alert_and_only_the_last_to_clear_closes_its_incident():

@@ -7,6 +7,9 @@ import psutil
 import pytest
 
 from nvres.wire import discovery
+from nvres.wire.processes import ProcessHandle
+from nvres_collector.journal import layout
+from nvres_collector.journal.reader import Journal
 from tests.sdk.launch.scripts import PLAIN, stepped
 from tests.support.collectors import start_collector
 from tests.support.jobs import processes_of
@@ -56,12 +59,17 @@ def files_with_the_secret(home):
     return [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
-def collector_pid():
-    return until(lambda: [file.pid for file in discovery.announced() if file.is_alive])[0]
+def collector():
+    return ProcessHandle.of(until(lambda: [f.pid for f in discovery.announced() if f.is_alive])[0])
+
+
+def is_all_noted_as_sent(run):
+    with Journal(layout.path_of(run), purpose="recover") as journal:
+        return not journal.state().alerts.unsent
 
 
 def test_a_job_s_alerts_arrive_once_each_across_a_new_collector(nvres_run, hook, home, tmp_path):
-    script = PLAIN.replace('ValueError("asked")', 'ValueError("@here " + Path("url").read_text())')
+    script = PLAIN.replace('"asked"', '"@here " + Path("url").read_text()')
     (tmp_path / "url").write_text(hook.url)
     with WebHook() as silent:
         silent.answers.clear()
@@ -72,7 +80,8 @@ def test_a_job_s_alerts_arrive_once_each_across_a_new_collector(nvres_run, hook,
         (tmp_path / "raise1").touch()
         stepped(run, 1, 2)
         run.until(lambda: hook.requests)
-        psutil.Process(collector_pid()).kill()
+        (first := collector()).send_signal(signal.SIGKILL)
+        until(lambda: not first.is_alive)
         hook.statuses.clear()
         restart = hook.first("restart")
         (tmp_path / "raise0").touch()
@@ -89,16 +98,16 @@ def test_a_job_s_alerts_arrive_once_each_across_a_new_collector(nvres_run, hook,
 
 def test_plain_ranks_and_a_standalone_collector_each_bring_their_urls(start_job, hook, home):
     with WebHook() as own:
-        collector = start_collector("127.0.0.1:0", "--notify", own.url)
-        assert SECRET not in str(psutil.Process(collector.pid).cmdline())
-        env = {"NVRES_COLLECTOR": str(collector.address)}
+        standalone = start_collector("127.0.0.1:0", "--notify", own.url)
+        assert SECRET not in str(psutil.Process(standalone.pid).cmdline())
+        env = {"NVRES_COLLECTOR": str(standalone.address)}
         urls = f"{hook.url} {own.url} nonsense-{SECRET}"
         first = start_job(TIMES_A_STEP, 2, env=env | {"NVRES_NOTIFY": urls, "NVRES_JOB": "one"})
         second = start_job(TIMES_A_STEP, 1, env=env | {"NVRES_JOB": "two"})
         assert first.wait() + second.wait() == [0, 0, 0]
         until(lambda: len(own.alerts) == 2 and hook.alerts)
-        collector.terminate()
-        log = collector.communicate()[1]
+        standalone.terminate()
+        log = standalone.communicate()[1]
     assert sorted(alert["job"] for alert in own.alerts) == ["one", "two"]
     assert [(alert["job"], alert["event"]) for alert in hook.alerts] == [("one", "finished")]
     assert "take URLs without spaces" in log and SECRET not in log
@@ -159,12 +168,13 @@ def test_a_hang_is_told_once_although_the_collector_moves(nvres_run, hook, home,
     stepped(runs, 0, 2)
     (tmp_path / "hang1").touch()
     found = hook.first("finding")
-    psutil.Process(collector_pid()).suspend()
+    until(lambda: is_all_noted_as_sent(found["run"]))
+    collector().send_signal(signal.SIGSTOP)
     runs[0].until(lambda: any("has moved to" in run.output for run in runs))
     assert not files_with_the_secret(home)
     (tmp_path / "go").touch()
     cleared = hook.first("cleared")
     (tmp_path / "finish").touch()
     assert [run.wait() for run in runs] == [0, 0]
-    assert hook.events == ["finding", "cleared", "finished"]
+    assert hook.events == ["finding", "cleared", "finished"], hook.alerts
     assert found["finding"] == cleared["finding"] and found["finding"]["ranks"] == [1]

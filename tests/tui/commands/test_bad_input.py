@@ -120,7 +120,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"numpy", "textual", "torch", "prometheus_client"}
-    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 15
+    assert len(done.stdout.partition("Commands:\n")[2].splitlines()) == 19
 
 
 def test_a_restart_that_will_never_come_is_not_waited_for():

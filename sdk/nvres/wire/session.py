@@ -9,6 +9,8 @@ from nvres.wire.base import Count, Message, Name, Record, Seconds
 from nvres.wire.views import Finding
 
 _Url = Annotated[str, Meta(max_length=limits.URL_CHARS)]
+AlertUrls = Annotated[tuple[_Url, ...], Meta(max_length=limits.ALERT_URLS)]
+"""Where a job's alerts go. They are secrets: the link adds them to a hello, and none is stored."""
 
 
 class JobRef(Record, frozen=True):

@@ -21,7 +21,7 @@ from nvres.wire.base import (
 )
 from nvres.wire.locations import Location
 from nvres.wire.preflight import Probe
-from nvres.wire.session import Greeting
+from nvres.wire.session import AlertUrls, Greeting
 from nvres.wire.telemetry import Stack, StepRange
 
 _SIGNALS = {number.value: number.name for number in Signals}
@@ -56,6 +56,7 @@ class NodeHello(Greeting, frozen=True, kw_only=True):
     """None on a node without `nvres-run`, whose agent watches processes and starts none."""
     runs_command: bool = False
     """The sender is no agent, but the `nvres exec` whose command has started rank 0."""
+    notify: AlertUrls = ()
 
 
 class CommandStatus(Message, frozen=True):

@@ -20,7 +20,7 @@ from nvres.wire.base import (
 )
 from nvres.wire.hangs import Departure
 from nvres.wire.locations import Location
-from nvres.wire.session import Greeting
+from nvres.wire.session import AlertUrls, Greeting
 from nvres.wire.telemetry import StepRange
 
 
@@ -201,6 +201,7 @@ class Hello(Greeting, frozen=True, kw_only=True):
     starter: Starter | None = None
     versions: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=limits.VERSIONS)] = ()
     """The name and the version of Python, the GPU's driver and the main packages it has loaded."""
+    notify: AlertUrls = ()
 
 
 class Roster(Record, frozen=True):

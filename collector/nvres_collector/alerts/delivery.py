@@ -36,7 +36,7 @@ class Delivery:
     ) -> None:
         """`id` stands for the URL in the job's state."""
         self._job, self._log, self._id = job, job.state.alerts, id
-        self._receiver, self._start, self._warn = receiver, start, warn
+        self.receiver, self._start, self._warn = receiver, start, warn
         self._attempt: tuple[int, Call[Failure | None]] | None = None
         self._ahead: tuple[int, Call[Failure | None]] | None = None
         """A try out of turn. It becomes the `_attempt` when its alert's turn comes."""
@@ -96,7 +96,7 @@ class Delivery:
             self._warn(f"{counted(count, 'alert')} may not have reached {self._where()}; {sequel}")
 
     def _try(self, number: int) -> tuple[int, Call[Failure | None]]:
-        send = partial(self._receiver.send, self._job.state, self._log.unsent[number])
+        send = partial(self.receiver.send, self._job.state, self._log.unsent[number])
         return number, self._start(send, "alert")
 
     def _note_result(self, number: int, failure: Failure | None) -> None:
@@ -113,14 +113,14 @@ class Delivery:
         self._job.must_save = True  # Until then, the next collector would send it again.
         self._failure, self._tries = None, 0
         if failure:
-            text = f"alerts to {self._receiver.label} are lost ({failure.why}); check that URL"
+            text = f"alerts to {self.receiver.label} are lost ({failure.why}); check that URL"
             self._warn_once(failure.why, text)
         elif self._warned:
             self._warned.clear()
-            self._warn(f"alerts reach {self._receiver.label} again")
+            self._warn(f"alerts reach {self.receiver.label} again")
 
     def _where(self) -> str:
-        return f"{self._receiver.label} ({self._failure.why if self._failure else 'no answer yet'})"
+        return f"{self.receiver.label} ({self._failure.why if self._failure else 'no answer yet'})"
 
     def _warn_once(self, key: str, text: str) -> None:
         if key not in self._warned:

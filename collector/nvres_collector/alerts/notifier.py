@@ -5,7 +5,7 @@ import hmac
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from nvres.wire import alert_urls, limits
+from nvres.wire import limits
 from nvres.wire.failover import StartCall
 from nvres.wire.text import duration
 from nvres_collector.alerts.delivery import Delivery, Receiver
@@ -36,7 +36,6 @@ class Notifier:
         self._jobs: dict[str, _JobAlerts] = {}
         """By run. One stays after control has forgotten it, until all is delivered."""
         self._masks: dict[bytes, bytes] = {}
-        self._renew_masks()
 
     @property
     def is_busy(self) -> bool:
@@ -126,11 +125,13 @@ class Notifier:
 
     def _renew_masks(self) -> None:
         """A mask is as long as its URL, so that the message stays well formed."""
-        urls = {*self._own_urls, *(url for each in self._jobs.values() for url in each.deliveries)}
-        self._masks = {}
-        for url in sorted(filter(alert_urls.is_url, urls), key=len, reverse=True):
-            shown, whole = alert_urls.label(url).removesuffix("...").encode(), url.encode()
-            self._masks[whole] = shown[: len(whole)].ljust(len(whole), b".")
+        known = (item for each in self._jobs.values() for item in each.deliveries.items())
+        labels = {url.encode(): delivery.receiver.label.encode() for url, delivery in known}
+        self._masks = {
+            url: labels[url][: len(url)].ljust(len(url), b".")
+            for url in sorted(labels, key=len, reverse=True)
+            if b"://" in url
+        }
 
 
 class _JobAlerts:

@@ -31,8 +31,6 @@ class Greeting(Message, frozen=True, kw_only=True):
     """Names the agent that can see and signal the process."""
     run: Name = ""
     """The run that an earlier welcome named, so that reconnecting never joins another one."""
-    notify: Annotated[tuple[_Url, ...], Meta(max_length=limits.ALERT_URLS)] = ()
-    """Where the job's alerts go. These are secrets: the link adds them, and nothing stores them."""
 
 
 class Welcome(Message, frozen=True):

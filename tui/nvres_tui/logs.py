@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from nvres.wire import text
 from nvres.wire.logs import Cursor, GetLogs, Logs, Piece, line_of
@@ -78,8 +79,8 @@ class RankLog:
         before, start = self._cursor, piece.start
         if before is None or before.incarnation != start.incarnation:
             yield from self.finish()
-            if before:
-                self._dead_shown.add(before.incarnation)
+            passed = takewhile(lambda each: each != start.incarnation, piece.kept)
+            self._dead_shown.update(passed, [before.incarnation] if before else [])
             what = "a new process" if before else "output"
             yield Line(f"{what} since {local_time(piece.started)}", host, True)
             self._is_mid_line, before = False, Cursor(start.incarnation, 0)

@@ -154,7 +154,8 @@ class ProfileRelay:
         if unknown := wanted - members.keys():
             return Refused(f"the job has no active {name_ranks(unknown)}; see `nvres status`")
         if silent := [rank for rank, each in members.items() if not job.contact.reaches(each)]:
-            return Refused(f"{name_ranks(silent)} cannot be reached; see `nvres status`")
+            who = name_ranks(silent)
+            return Refused(f"{who} cannot be reached, or may still be starting; see `nvres status`")
         what = f"{name_ranks(wanted)} for {counted(request.steps, 'step')}"
         with job.decision:
             job.record("order", f"{request.asked_by} asked to profile {what}")

@@ -351,7 +351,7 @@ class _Capture:
                 first=warm_up.index + 1,
                 after_step=warm_up.index + 1 if warm_up.number is None else warm_up.number,
                 boundaries=tuple(self._boundaries),
-                sections=tuple((at, each and (each.name, each.kind)) for at, each in sections),
+                sections=tuple((at, (s.name, s.kind) if s else None) for at, s in sections),
                 on_gpu=_uses_cuda(),
             )
             parts += [packer.compress(b"\0" + msgspec.json.encode(notes)), packer.flush()]

@@ -20,9 +20,8 @@ from nvres.wire.profiles import (
 )
 from nvres.wire.text import duration, name_ranks, size
 from nvres.wire.views import ENDED_STATES, RankView
-from nvres_collector.journal import layout
+from nvres_collector.journal import Journal, layout
 from nvres_tui.client import Client, Refusal, Unreachable
-from nvres_tui.commands.runs import RunReader
 from nvres_tui.live_jobs import LiveJob
 from nvres_tui.profiling import traces
 from nvres_tui.profiling.losses import Breakdown, break_down, losses
@@ -79,14 +78,16 @@ def take_profile(
         slow_rank=numbers[0],
         peer_rank=numbers[1] if peer else None,
         ranks=tuple(profiled),
-        operators=tuple(losses(own.operators, peer and peer.operators)[:MOST_LOSSES]),
-        kernels=tuple(losses(own.kernels, peer and peer.kernels)[:MOST_LOSSES]),
+        operators=tuple(losses(own.operators, peer.operators if peer else None)[:MOST_LOSSES]),
+        kernels=tuple(losses(own.kernels, peer.kernels if peer else None)[:MOST_LOSSES]),
         notes=tuple(_notes(views, profiled, breakdowns, notes)),
     )
 
 
 def _has_ended(run: str) -> bool:
-    return RunReader(None, layout.path_of(run)).has_ended()
+    with suppress(NvresError), Journal(layout.path_of(run)) as journal:
+        return journal.record().ended
+    return False
 
 
 def _record(client: Client, request: StartProfile, tell: Tell) -> Sequence[RankProfile]:

@@ -24,7 +24,7 @@ def value_of(kind, chance):
         case inspect.LiteralType():
             return chance.choice(kind.values)
         case inspect.VarTupleType():
-            length = min(chance.choice(_NUMBERS), kind.max_length or 3)
+            length = min(max(chance.choice(_NUMBERS), kind.min_length or 0), kind.max_length or 3)
             return tuple(value_of(kind.item_type, chance) for _ in range(length))
         case inspect.TupleType():
             return tuple(value_of(each, chance) for each in kind.item_types)

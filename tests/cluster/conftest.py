@@ -6,7 +6,18 @@ import pytest
 
 from tests.cluster.network import Network
 
-_TOOLS = ("ip", "nft", "unshare", "nsenter", "munged", "slurmctld", "slurmd", "sbatch", "etcd")
+_TOOLS = (
+    "ip",
+    "tc",
+    "nft",
+    "unshare",
+    "nsenter",
+    "munged",
+    "slurmctld",
+    "slurmd",
+    "sbatch",
+    "etcd",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -69,6 +69,11 @@ class Host:
     def heal(self):
         self.run("nft", "delete", "table", "inet", "partition")
 
+    def throttle(self, rate):
+        """Limits what it sends, as in "20mbit"."""
+        limit = ["rate", rate, "burst", "32kb", "latency", "100ms"]
+        self.run("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", *limit)
+
     def close(self):
         self.kill()
         self._holder.communicate()

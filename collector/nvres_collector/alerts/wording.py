@@ -113,18 +113,17 @@ def restarted(job: Job, restarts: Sequence[Restart], count: int, *, is_sequel: b
     heading = "restarted" if is_done else "restarting"
     cost = f"it has not run for {duration(job.now - last.time)}, and is still restarting"
     if is_done:
-        cost = f"{duration(last.seconds or 0)} to restart {_HOW[last.how]}; {what_was_lost(last)}"
+        cost = f"{_time_of([last])} to restart {_HOW[last.how]}; {what_was_lost(last)}"
     lines = [f"Cause: {in_words(last)}"]
     if last.cause not in BLAMELESS_CAUSES:
         lines.append(_culprit(last.ranks, last.hosts))
     lines.append(f"Cost: {cost}")
     if count > 1:
         heading = f"restarted {count} times"
-        seconds = sum(each.seconds or 0 for each in restarts)
         lost = [each.steps_lost for each in restarts]
         is_exact = len(restarts) == count and None not in lost
         steps = f"{'' if is_exact else 'at least '}{counted(sum(filter(None, lost)), 'step')}"
-        lines.append(f"That was the last. In all they took {duration(seconds)}, and lost {steps}.")
+        lines.append(f"That was the last. They took {_time_of(restarts)}, and lost {steps}.")
     advice = last.finding.advice if last.finding else ""
     state = f"It runs again{job.state.budget.in_words()}." if is_done else "See what it waits for."
     lines.append(f"Next: {advice} {state}" if job.state.alerts.end is None else "")
@@ -199,6 +198,12 @@ def _culprit(ranks: tuple[int, ...], hosts: Sequence[str]) -> str:
 
 def _cost(finding: Finding) -> str:
     return step_cost(finding).removeprefix("costs ") or _COSTS.get(finding.kind, "not known")
+
+
+def _time_of(restarts: Sequence[Restart]) -> str:
+    """A restart's time goes on until all ranks have finished a step."""
+    is_whole = all(each.phases.first_step is not None for each in restarts)
+    return f"{'' if is_whole else 'at least '}{duration(sum(r.seconds or 0 for r in restarts))}"
 
 
 def _in_brief(told: ToldFinding) -> str:

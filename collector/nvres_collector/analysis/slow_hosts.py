@@ -183,7 +183,8 @@ def _price(terms: EvictionTerms, share: float, step: float) -> str:
 
 def _next_step(terms: EvictionTerms) -> str:
     if not terms.is_on:
-        return "With a spare node, nvres-run --evict-stragglers does that."
+        needs = "a spare node" + " and nvres.Resume" * (terms.steps_again is None)
+        return f"With {needs}, nvres-run --evict-stragglers does that."
     if terms.obstacle:
         return f"--evict-stragglers cannot do that, since {terms.obstacle}."
     return "--evict-stragglers does that once the slowness has cost as much as the restart."

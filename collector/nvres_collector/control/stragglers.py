@@ -171,7 +171,8 @@ class StragglerHandler:
         for member in leaving:
             self._protocol.remove(member, "excluded", "evicted with its slow host")
         for node in nodes:
-            self._launchers.evict(node, spares[node.id], "it was evicted for being slow")
+            why = f"it was evicted for being slow, and {spares[node.id].host} takes over"
+            self._launchers.evict(node, spares[node.id], why)
             self._evictions.hold_back(node.id)
         self._evictions.begin(eviction, {name: spare.id for name, spare in spares.items()})
 
@@ -316,7 +317,8 @@ def _shape(node: Node) -> tuple[int, str]:
 
 def _restart_seconds(job: Job) -> float | None:
     """A spare needs new processes, so a restart in place counts only if nothing else is known."""
-    anew, in_place = [], []
+    anew: list[float] = []
+    in_place: list[float] = []
     for restart in job.restarts.history:
         if restart.seconds is not None and restart.phases.first_step is not None:
             seconds = restart.seconds - (restart.phases.detect or 0)

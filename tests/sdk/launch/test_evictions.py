@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import eviction_job
+from tests.launchers.test_exec import ALONE
 from tests.support.ports import free_port
 
 SLOW = {"SLOWER": "3"}
@@ -91,3 +92,9 @@ def test_the_slow_node_returns_if_the_spare_cannot_run_the_script(nvres_run, tmp
     nodes[0].while_running(lambda: len(eviction_job.steps_in(tmp_path)) > before)
     steps = finish(nodes, tmp_path)
     assert steps == list(range(len(steps)))
+
+
+@long
+def test_nvres_exec_says_that_a_command_without_torchelastic_has_no_spares(command):
+    run = command("nvres", "exec", "--evict-stragglers", "--", "python", "-c", ALONE)
+    assert run.wait() == 0 and "--evict-stragglers does nothing here" in run.output

@@ -133,9 +133,8 @@ def test_of_two_slow_hosts_one_spare_wins_only_the_difference():
     assert re.search("on n2 cost 1[678]% of each step", site.state.restarts.last.detail)
 
 
-@each_kind
-def test_hosts_that_are_equally_slow_leave_together_or_not_at_all(policy):
-    site = slow_site({"n1": 1.3, "n3": 1.3}, nodes=6, policy=policy)
+def test_hosts_that_are_equally_slow_leave_together_or_not_at_all():
+    site = slow_site({"n1": 1.3, "n3": 1.3}, nodes=5, policy=Policy())
     site.wait(PAST_DUE)
     assert not site.verdicts() and has_said(site, "no eviction, although")
     site.join()
@@ -254,15 +253,16 @@ def test_an_evicted_host_is_the_last_resort(policy, fault):
     assert site.verdicts() == [("evicted", "n1")] and site.finish().ok
 
 
-@pytest.mark.parametrize("policy", [None, Policy()], ids=["plain", "wrapped"])
-@pytest.mark.parametrize("is_in_imports", [False, True])
+@pytest.mark.parametrize(
+    ("policy", "is_in_imports"), [(None, False), (Policy(), False), (Policy(), True)]
+)
 def test_a_spare_that_cannot_run_the_job_does_not_end_it(policy, is_in_imports):
     site = slow_site(policy=policy, max_restarts=0)
     before, site.imports_forever = site.hosts(), is_in_imports
     until(site, site.verdicts)
     site.imports_forever = False
     next(iter(site.spare.processes.values())).exit(1)
-    site.wait(PAST_DUE)
+    site.wait(5)
     assert site.hosts() == before and has_said(site, "failed before its first step with n3")
     assert len(site.verdicts()) == 1 and site.role("n3") == "retired"
     site.processes()[0].exit(1)

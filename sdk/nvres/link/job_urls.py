@@ -6,11 +6,10 @@ that also reaches the ranks that `nvres exec -- srun` starts on other hosts.
 """
 
 import base64
-import hashlib
 import hmac
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from nvres.link.exec_socket import ExecSettings
 from nvres.log import warn_once
@@ -21,8 +20,10 @@ from nvres.wire.keys import job_keys
 from nvres.wire.nodes import NodeHello
 from nvres.wire.restarts import Hello
 
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
+
 _SEALED = "sealed-"
-_TAG_BYTES = 32
 _taken: list[str] = []
 
 
@@ -35,7 +36,7 @@ def hide() -> None:
 def accept(from_flags: Iterable[str]) -> str:
     """Checks all of the job's URLs, and returns them sealed. Empty if there are none."""
     _taken[:] = alert_urls.checked([*from_flags, *_inherited()])
-    return _seal(" ".join(_taken).encode()) if _taken else ""
+    return _seal(" ".join(_taken)) if _taken else ""
 
 
 def for_hello(hello: Hello | NodeHello) -> tuple[str, ...]:
@@ -60,29 +61,24 @@ def _inherited() -> list[str]:
     return [url for w in words for url in (_unseal(w).split() if w.startswith(_SEALED) else [w])]
 
 
-def _seal(plain: bytes) -> str:
-    """SIV mode: the tag authenticates the text, and also chooses its key stream."""
-    tag = _tag(plain)
-    return _SEALED + base64.urlsafe_b64encode(tag + _with_key_stream(plain, tag)).decode()
+def _seal(text: str) -> str:
+    return _SEALED + _cipher().encrypt(text.encode()).decode()
 
 
 def _unseal(word: str) -> str:
-    with suppress(ValueError):
-        sealed = base64.urlsafe_b64decode(word.removeprefix(_SEALED))
-        tag, body = sealed[:_TAG_BYTES], sealed[_TAG_BYTES:]
-        if hmac.compare_digest(tag, _tag(plain := _with_key_stream(body, tag))):
-            return plain.decode()
-    raise UsageError(
-        "the URLs for alerts cannot be read, since `nvres exec` had another key than this "
-        "process; set NVRES_HOME or NVRES_KEY before `nvres exec`, and not inside its command"
-    )
+    from cryptography.fernet import InvalidToken
+
+    try:
+        return _cipher().decrypt(word.removeprefix(_SEALED).encode(errors="replace")).decode()
+    except InvalidToken:
+        raise UsageError(
+            "the URLs for alerts cannot be read, since `nvres exec` had another key than this "
+            "process; set NVRES_HOME or NVRES_KEY before `nvres exec`, and not inside its command"
+        ) from None
 
 
-def _tag(plain: bytes) -> bytes:
-    return hmac.digest(job_keys().text.encode(), b"notify tag " + plain, hashlib.sha256)
+def _cipher() -> "Fernet":
+    from cryptography.fernet import Fernet  # Only a job with alerts pays for the import.
 
-
-def _with_key_stream(data: bytes, tag: bytes) -> bytes:
-    seed = hmac.digest(job_keys().text.encode(), b"notify stream " + tag, hashlib.sha256)
-    stream = hashlib.shake_256(seed).digest(len(data))
-    return bytes(a ^ b for a, b in zip(data, stream, strict=True))
+    key = hmac.digest(job_keys().text.encode(), b"alert urls", "sha256")
+    return Fernet(base64.urlsafe_b64encode(key))

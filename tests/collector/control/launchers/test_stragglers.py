@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from nvres.wire.fault_cost import FaultCost
 from nvres.wire.restarts import Capabilities, LastCheckpoint, Policy, Resumed, Saved
-from nvres.wire.telemetry import Health
+from nvres.wire.telemetry import Health, PackedGpuReading
 from tests.collector.control.launchers.pretend import Node
 from tests.collector.control.launchers.timed import RESUME, TimedSite, TraceSite
 from tests.support.traces import TRACES
@@ -124,6 +124,17 @@ def test_a_slow_rank_that_a_heavier_stage_hides_is_left_alone():
     site.groups = dict(enumerate("aaabbb"))
     site.wait(PAST_DUE)
     assert not site.state.restarts.count and "would win next to nothing" in advice(site)
+
+
+def test_a_stage_of_one_rank_is_evicted_only_if_its_gpu_shows_why_it_became_slow():
+    site = TimedSite()
+    site.groups = dict(enumerate("abcdef"))
+    site.wait(15)
+    site.slow = {2: 1.4}
+    site.wait(30)
+    assert "slow_rank" in {each.kind for each in site.findings} and not site.verdicts()
+    site.gpus = {2: PackedGpuReading("GPU-2", throttle_reasons=("thermal slowdown",))}
+    until(site, site.verdicts, 10)
 
 
 def test_of_two_slow_hosts_one_spare_wins_only_the_difference():

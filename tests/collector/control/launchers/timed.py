@@ -31,7 +31,7 @@ class TimedSite(Site):
 
     def __init__(self, nodes=3, first_step=1, script=RESUME, cost=NO_LOSS, **settings):
         self.script, self.cost, self.first_step, self.noise = script, cost, first_step, 0.01
-        self.slow, self.loading, self.outside, self.groups = {}, {}, {}, {}
+        self.slow, self.loading, self.outside, self.groups, self.gpus = {}, {}, {}, {}, {}
         self.save = lambda process: process.say(Saved(self.state.lifecycle.generation))
         self.findings, self.said = (), []
         self._random, self._index, self._saved = np.random.default_rng(0), {}, set()
@@ -87,7 +87,8 @@ class TimedSite(Site):
         process.say(self.script)
         if self.cost:
             process.say(replace(self.cost, generation=generation))
-        process.say(Pulse(generation, index + 1, first_step=self.first_step, timings=timings))
+        pulse = Pulse(generation, index + 1, first_step=self.first_step, timings=timings)
+        process.say(replace(pulse, gpu=self.gpus.get(process.worker.rank)))
         if not (process.order and process.order.save):
             self._saved.discard(process)
         elif process not in self._saved:

@@ -167,7 +167,7 @@ class StragglerHandler:
             text = f"evicting {node.host}, for the spare {spares[node.id].host}: {eviction.why}"
             self._tell(text, [node], eviction.ranks[node.id], "evicted")
         self._protocol.restart(Trouble("operator", eviction.why, leaving, asked_by=ASKED_BY))
-        job.restarts.note(charged=True)  # Nor is it a fault if its ranks then die of each other.
+        job.restarts.note(charged=True)  # Even if a survivor fails to abort, and is replaced too.
         for member in leaving:
             self._protocol.remove(member, "excluded", "evicted with its slow host")
         for node in nodes:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from nvres.wire.preflight import CHECK_SECONDS, LINK_SECONDS, HostChecked, LinkTested, Pair, Probe
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.pairing import Link, Links
-from nvres_collector.control.preflight_verdicts import Verdicts
+from nvres_collector.control.preflight_verdicts import Verdicts, is_silent
 from nvres_collector.control.protocol import RestartProtocol
 
 _MOST_SECONDS = 28.0
@@ -56,7 +56,7 @@ class Preflight:
         for name, asked in (probes.checking | probes.testing).items():
             node = job.nodes.by_id[name]
             allowed = probe.seconds + _DELIVERY_SECONDS if (probe := self.probe_for(node)) else 0
-            if job.clock.since(asked) >= allowed or not self._is_heard(node):
+            if job.clock.since(asked) >= allowed or is_silent(job, node):
                 probes.stop_waiting(name)
         if job.nodes.launches and not job.phase.is_over:
             for name in sorted(probes.unjudged.keys() - probes.checking.keys()):
@@ -127,7 +127,9 @@ class Preflight:
 
     def _able(self) -> Iterator[tuple[str, HostChecked]]:
         for node in self._candidates():
-            if (checked := self._probes.by_node[node.id].checked) and self._is_heard(node):
+            if (checked := self._probes.by_node[node.id].checked) and not is_silent(
+                self._job, node
+            ):
                 yield node.id, checked
 
     def _can_tell_more(self, links: Links, one: str, other: str) -> bool:
@@ -158,6 +160,3 @@ class Preflight:
     def _candidates(self) -> list[Node]:
         nodes = (self._job.nodes.by_id[name] for name in self._probes.by_node)
         return sorted((n for n in nodes if n.role in ("active", "spare")), key=lambda n: n.host)
-
-    def _is_heard(self, node: Node) -> bool:
-        return self._job.contact.silence(node) < self._job.contact.reach_seconds

@@ -76,6 +76,8 @@ class Verdicts:
             why = f"{_result(strikes, partners)}, while others reach {_speed(links.typical)}"
             self._probes.note_slow_host(node.host, why)
             return _Judged(node, "failed", why, _CHECK_THE_LINK)
+        if is_silent(self._job, node):
+            return _Judged(node, "unknown", "it has fallen silent")
         if checked.doubt:
             return _Judged(node, "unknown", checked.doubt)
         if links is None:
@@ -136,6 +138,11 @@ class Verdicts:
         job, nodes = self._job, self._job.nodes
         unknown = [each.node for each in _those(judged, "unknown")]
         passed = {each.node.id for each in _those(judged, "passed")}
+        # Workers on a silent host would only cost a restart. If it is heard again, it is a spare.
+        if silent := [node for node in unknown if node.role == "active" and is_silent(job, node)]:
+            nodes.choose_master(None)
+        for node in silent:
+            nodes.stand_by(node)
         extra = sum(node.id in passed for node in job.contact.spare_nodes()) - nodes.room()
         active = [node for node in unknown if node.role == "active"][: max(0, extra)]
         for node in [node for node in unknown if node.role == "spare"] + active:
@@ -166,6 +173,11 @@ class Verdicts:
     def _say(self, lines: list[str]) -> None:
         if lines:
             self._job.state.timeline.say("\n".join(_first_of(lines)), self._job.now)
+
+
+def is_silent(job: Job, node: Node) -> bool:
+    """Unlike being out of reach, this is false of nodes that a new collector has yet to hear."""
+    return job.contact.silence(node) >= job.contact.reach_seconds
 
 
 def _those(judged: list[_Judged], verdict: Verdict) -> list[_Judged]:

@@ -216,6 +216,15 @@ def test_a_host_that_dies_in_a_round_casts_no_blame_on_its_partner():
     assert site.trains_on == ["n0", "n2", "n3", "n4"]
 
 
+@pytest.mark.parametrize("dead", [0, 2])
+def test_no_worker_is_started_on_a_host_that_has_died(dead):
+    site = Site(4, bad("n3"), least=2)
+    site.wait(2)
+    site.nodes[dead].partition()
+    assert f"n{dead} could not be judged: it has fallen silent" in site.start().said
+    assert site.state.members.world_size == len(site.processes()) == 4 and site.finish().ok
+
+
 def test_gloo_is_not_compared_with_nccl():
     checks = {name: HostChecked(gpus=2, address=name, port=1) for name in names(3)}
     site = Site(4, bad("n3"), checks=checks).start()

@@ -38,7 +38,7 @@ class RankState(Struct, gc=False):
     departure: Departure | None = None
     step: int | None = None
     section: str | None = None
-    where: str = ""
+    where: str = "not heard from"
     """As in "stuck in data after step 7"."""
     stack: str | None = None
 

@@ -217,3 +217,12 @@ def test_ranks_that_are_each_in_another_collective_take_linear_work():
         return sum(len(wait.missing) for wait in diagnosis.matching.waits)
 
     assert missing_in_all(800) < 2.1 * missing_in_all(400)
+
+
+def test_a_rank_that_has_never_spoken_is_named_in_a_whole_sentence():
+    creating = Standstill("creating_group", LOOP, call="init_process_group")
+    ranks = [RankState(rank, standstill=creating, waits=True) for rank in (0, 1, 3)]
+    finding = describe(diagnose([*ranks, RankState(2)]))
+    assert (
+        finding.summary == "rank 2 is not heard from, while ranks 0-1, 3 are in init_process_group"
+    )

@@ -36,6 +36,8 @@ class Links:
     def __init__(self, by_host: Mapping[str, Sequence[Link]], *, by_fastest: bool = False) -> None:
         """`by_fastest` is for pairing only, to give all hosts a chance with the fastest ones."""
         self.by_host = by_host
+        self.tested = sum(map(bool, by_host.values()))
+        """How many hosts have a result."""
         self.best = {host: max((x.rate for x in own), default=0.0) for host, own in by_host.items()}
         usable = [rate for rate in self.best.values() if rate >= _LEAST_RATE]
         self.typical = (max if by_fastest else median_high)(usable or [math.inf])

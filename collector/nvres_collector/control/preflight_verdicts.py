@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nvres.wire import limits
 from nvres.wire.text import clip, counted, plain, size
-from nvres.wire.views import Finding
+from nvres.wire.views import Finding, HostVerdict
 from nvres_collector.control.job import Job
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.pairing import Link, Links
@@ -21,6 +21,8 @@ class _Judged(NamedTuple):
     why: str = ""
     """For one that has passed, a warning."""
     fix: str = ""
+    is_proven: bool = False
+    """Only then does the verdict go on the host's record, which outlasts the job."""
 
 
 class Verdicts:
@@ -69,13 +71,13 @@ class Verdicts:
         if (checked := self._probes.by_node[node.id].checked) is None:
             return _Judged(node, "unknown", "it did not answer")
         if checked.problem:
-            return _Judged(node, "failed", checked.problem, checked.fix)
+            return _Judged(node, "failed", checked.problem, checked.fix, checked.is_hardware)
         if links and links.is_bad(node.id):
             strikes = links.strikes(node.id)
             partners = counted(len({link.partner for link in strikes}), "good host")
             why = f"{_result(strikes, partners)}, while others reach {_speed(links.typical)}"
             self._probes.note_slow_host(node.host, why)
-            return _Judged(node, "failed", why, _CHECK_THE_LINK)
+            return _Judged(node, "failed", why, _CHECK_THE_LINK, is_proven=True)
         if is_silent(self._job, node):
             return _Judged(node, "unknown", "it has fallen silent")
         if checked.doubt:
@@ -90,21 +92,32 @@ class Verdicts:
         if bad := [link for link in links.bad_links(node.id) if not links.is_bad(link.partner)]:
             why = f"{self._named(bad)}, and either end may be at fault"
             return _Judged(node, "passed" if all(link.rate for link in bad) else "unknown", why)
-        return _Judged(node, "passed", checked.warning)
+        return _Judged(node, "passed", checked.warning, is_proven=self._was_compared(node, links))
+
+    def _was_compared(self, node: Node, links: Links) -> bool:
+        """Whether a slow link would have shown. That takes another host, and another pair."""
+        by_id = self._job.nodes.by_id
+        has_link = any(
+            x.rate and by_id[x.partner].host != node.host for x in links.by_host[node.id]
+        )
+        return has_link and links.tested > 2
 
     def _leave_out(self, failed: list[_Judged], of: int) -> None:
         if not failed:
             return
         job, first = self._job, failed[0]
         lines = [f"{each.node.host} failed its preflight: {each.why}" for each in failed]
-        advice = f"On {first.node.host}, {first.fix}. Until then, leave it out or add a spare."
+        advice = f"On {first.node.host}, {first.fix}."
+        if first.is_proven:
+            advice += " Until then, leave it out or add a spare."
         if len(failed) == of and len(_hosts(failed)) > 1 and len({x.why for x in failed}) == 1:
             # What all hosts have in common lies in the job's software or settings.
             lines, advice = [f"every host failed its preflight: {first.why}"], f"Fix: {first.fix}."
             job.record("health", lines[0])
         else:
             for each, line in zip(failed, lines, strict=True):
-                job.record("health", line, hosts=(each.node.host,), verdict="failed_preflight")
+                verdict: HostVerdict | None = "failed_preflight" if each.is_proven else None
+                job.record("health", line, hosts=(each.node.host,), verdict=verdict)
         for each in failed:
             self._retire(each.node, f"it failed its preflight: {each.why}")
         self._say(lines)
@@ -128,8 +141,8 @@ class Verdicts:
         self._record_and_say(lines)
 
     def _tell_of_passed(self, passed: list[_Judged], text: str) -> None:
-        text, hosts = f"preflight: {text}", tuple(_hosts(passed))
-        self._job.record("health", text, hosts=hosts, verdict="passed_preflight")
+        text, hosts = f"preflight: {text}", tuple(_hosts([x for x in passed if x.is_proven]))
+        self._job.record("health", text, hosts=hosts, verdict="passed_preflight" if hosts else None)
         self._say([text])
         self._record_and_say(_warnings(passed))
 

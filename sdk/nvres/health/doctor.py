@@ -63,6 +63,8 @@ class Result:
     topic: str
     text: str
     fix: str = ""
+    is_hardware: bool = False
+    """A failure that no setting or software of a job's would cause."""
 
     @classmethod
     def of_error(cls, status: Status, topic: str, error: NvresError | str) -> "Result":
@@ -204,7 +206,8 @@ def check_driver() -> tuple[Result, list[nvml.Card]]:
         fix = "reboot if the driver was updated, else install it again; `nvidia-smi` must work"
         return Result("fail", "driver", str(error), fix), []
     except TimeoutError as error:
-        return Result("fail", "driver", str(error), "look for Xid in `dmesg`, and reboot"), []
+        fix = "look for Xid in `dmesg`, and reboot"
+        return Result("fail", "driver", str(error), fix, is_hardware=True), []
     return Result("ok", "driver", f"{driver}, with {counted(len(cards), 'GPU')}"), cards
 
 
@@ -214,7 +217,7 @@ def check_gpu(
     reading, health = report.reading, report.gpu
     topic = label(reading) if reading else f"GPU {selector}"[:12]
     if health.status == "fail":
-        return [Result("fail", topic, health.detail, _RESET)]
+        return [Result("fail", topic, health.detail, _RESET, is_hardware=True)]
     if health.status == "unknown" or reading is None:
         return [Result("unknown", topic, health.detail, "see what `nvidia-smi -q` says of it")]
     warnings = [Result("warn", topic, *warning) for warning in _warnings(reading, all_gpus)]
@@ -309,7 +312,7 @@ def compare_speeds(
                 f"{1 - rate / typical:.0%} below its peers' {_tflops(typical)}"
             )
             fix = f"check its cooling and power; else {TEST_FURTHER}"
-            yield Result("fail", "speed", text, fix)
+            yield Result("fail", "speed", text, fix, is_hardware=True)
         if not slow:
             spread = f"{min(alike.values()) / 1e12:,.0f} to {_tflops(max(alike.values()))}"
             yield Result("ok", "speed", f"{counted(len(alike), 'GPU')} ({name}) do {spread}")

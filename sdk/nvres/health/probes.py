@@ -24,6 +24,10 @@ _MEASURING_SECONDS, _MOST_SECONDS = 0.4, 1.0
 _LEAST_REPEATS = 3
 
 
+class WrongResultError(NvresError):
+    """A computation ran to its end, and its result is false."""
+
+
 @dataclass(frozen=True)
 class HostReport:
     results: list[Result]
@@ -64,7 +68,7 @@ class DeviceProbe:
             self._store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
 
     def speed(self) -> float | None:
-        """Operations a second, for an idle GPU. Raises NvresError if the GPU is at fault."""
+        """Operations a second, for an idle GPU. Raises NvresError if the product fails."""
         if self._gpu is None or not doctor.is_idle(self._gpu):
             return None
         try:
@@ -75,7 +79,7 @@ class DeviceProbe:
             cause = str(error).strip().partition("\n")[0]
             raise NvresError(f"could not run a matrix product: {cause}") from None
         if not all(is_right for _, is_right in runs):
-            raise NvresError("got a matrix product wrong")
+            raise WrongResultError("got a matrix product wrong")
         return max(rate for rate, _ in runs)
 
     def warm_up(self) -> None:
@@ -126,7 +130,7 @@ def _time_all_reduce(data: torch.Tensor) -> float:
     data[0].item()  # Waits for the device.
     seconds = _longer_of_both(time.perf_counter() - began, data.device)
     if not data.eq(1 + 2).all():
-        raise NvresError("an all-reduce gave a wrong sum")
+        raise WrongResultError("an all-reduce gave a wrong sum")
     return seconds
 
 

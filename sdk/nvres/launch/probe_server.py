@@ -21,7 +21,7 @@ from nvres.agent import signals
 from nvres.agent.supervisor import ProbeAnswer
 from nvres.health import doctor
 from nvres.health.doctor import Result
-from nvres.health.probes import DeviceProbe, HostReport, check_host
+from nvres.health.probes import DeviceProbe, HostReport, WrongResultError, check_host
 from nvres.rank.faults import summarize
 from nvres.wire import limits
 from nvres.wire.address import Address, reserved_port
@@ -35,6 +35,7 @@ _SLOW_GPU_BELOW = 0.75
 """Further from its peers than the doctor asks, since the test is shorter and costs a host."""
 _SECONDS_TO_GET_READY = 1.0
 _SECONDS_TO_EXIT = 2.0
+_CHECK_THE_SOFTWARE = "check that this build of torch suits the GPUs and their driver"
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class _Failure:
     text: str
     is_fault: bool = False
     """The device is to blame, and not the probe or the time that it had."""
+    is_wrong: bool = False
+    """It gave a false result."""
 
 
 class _Child:
@@ -133,8 +136,9 @@ class _Child:
             function(pipe)
         except Exception as error:
             is_fault = isinstance(error, NvresError)
+            text = str(error) if is_fault else summarize(error)
             with suppress(OSError):
-                pipe.send(_Failure(str(error) if is_fault else summarize(error), is_fault))
+                pipe.send(_Failure(text, is_fault, isinstance(error, WrongResultError)))
         os._exit(0)  # Finalising would wait for a group that may hang.
 
 
@@ -274,10 +278,14 @@ class _Host:
 
 def _judge_devices(gpus: list[GpuReading], speeds: list[float | _Failure | None]) -> list[Result]:
     results, rates = [], {}
+    # Unless another GPU ran the product, torch may just not be built for this model.
+    some_ran = any(isinstance(speed, float) for speed in speeds)
     for slot, speed in enumerate(speeds):
         topic = doctor.label(gpus[slot]) if gpus else ""
         if isinstance(speed, _Failure) and speed.is_fault:
-            results.append(Result("fail", topic, speed.text, doctor.TEST_FURTHER))
+            is_hardware = speed.is_wrong or some_ran
+            fix = doctor.TEST_FURTHER if is_hardware else _CHECK_THE_SOFTWARE
+            results.append(Result("fail", topic, speed.text, fix, is_hardware))
         elif isinstance(speed, _Failure):
             results.append(Result("unknown", topic, speed.text))
         elif speed:
@@ -292,4 +300,7 @@ def _summary(results: list[Result], **more: Any) -> HostChecked:
         return clip("; ".join(lines), limits.LINE_CHARS)
 
     fix = next((each.fix for each in results if each.status == "fail"), "")
-    return HostChecked(words("fail"), fix, words("unknown"), words("warn"), **more)
+    is_hardware = any(each.is_hardware for each in results)
+    return HostChecked(
+        words("fail"), fix, words("unknown"), words("warn"), is_hardware=is_hardware, **more
+    )

@@ -39,6 +39,8 @@ class HostChecked(Message, frozen=True):
     """Empty if the host knows only its loopback address."""
     port: Port | None = None
     """That of its store. None if it cannot run collectives."""
+    is_hardware: bool = False
+    """The problem cannot be one of the job's settings or software."""
 
 
 class LinkTested(Message, frozen=True):

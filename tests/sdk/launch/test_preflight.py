@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nvres.health import doctor
 from nvres.launch import probe_server
 from nvres.wire.telemetry import GpuReading
 from tests.support.fake_gpus import H100, LOST, make_host  # noqa: F401
@@ -91,11 +92,28 @@ def test_a_signal_during_the_tests_leaves_no_probe(nvres_run):
 
 def test_only_a_gpu_far_below_its_peers_or_one_that_is_wrong_fails():
     gpus = [GpuReading(f"GPU-{index}", "H100", index) for index in range(5)]
-    wrong = probe_server._Failure("got a matrix product wrong", is_fault=True)
+    wrong = probe_server._Failure("got a matrix product wrong", is_fault=True, is_wrong=True)
     results = probe_server._judge_devices(gpus, [700e12, 600e12, 700e12, 400e12, wrong])
     problem = probe_server._summary(results).problem
     assert "GPU 4: got a matrix" in problem and "GPU 3 is an outlier" in problem
     assert "GPU 1" not in problem
+
+
+def test_only_what_no_software_would_cause_is_put_down_to_hardware(monkeypatch):
+    def is_hardware(*speeds):
+        gpus = [GpuReading(f"GPU-{index}", "H100", index) for index in range(len(speeds))]
+        checked = probe_server._summary(probe_server._judge_devices(gpus, list(speeds)))
+        assert checked.problem
+        return checked.is_hardware
+
+    error = probe_server._Failure("no kernel image is available", is_fault=True)
+    wrong = probe_server._Failure("got a matrix product wrong", is_fault=True, is_wrong=True)
+    assert is_hardware(wrong) and is_hardware(7e14, error) and is_hardware(7e14, 1e14)
+    assert not is_hardware(error, error)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eht0")
+    checked = probe_server._summary(list(doctor.check_torch(has_gpus=False)))
+    assert "eht0" in checked.problem and not checked.is_hardware
 
 
 @pytest.mark.long

@@ -99,7 +99,9 @@ def names(count):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8])
 def test_healthy_hosts_pass_with_one_line(count):
     site = Site(count).start()
-    assert site.trains_on == site.judged("passed_preflight") == names(count)
+    assert site.trains_on == names(count) and "passed in" in site.said
+    # With fewer, a slow link would not show, so its record must stand.
+    assert site.judged("passed_preflight") == (names(count) if count > 2 else [])
     assert "\n" not in site.said
     assert ("runs at 2 GB/s (gloo)" if count > 1 else "no link to test") in site.said
     assert not any(node.probe for node in site.nodes)
@@ -159,6 +161,7 @@ def test_one_bad_link_between_good_hosts_is_told_of(rate, count):
     site = Site(count, lambda a, b, _: rate if (a, b) == ("n0", "n1") else FAST).start()
     assert not site.blamed and site.trains_on == names(count)
     assert site.said.count("either end may be at fault") == 2
+    assert site.judged("passed_preflight") == names(count)[2:]
 
 
 def test_a_host_that_reaches_only_one_other_is_blamed():
@@ -189,10 +192,24 @@ def test_noise_blames_nobody_and_hides_nobody(seed):
 
 
 def test_a_host_that_fails_its_own_checks_meets_nobody():
-    checks = {"n1": HostChecked("GPU 3: Xid 79", "reset it")}
+    checks = {"n1": HostChecked("GPU 3: Xid 79", "reset it", is_hardware=True)}
     site = Site(3, checks=checks, spares=1).start()
     assert site.blamed == ["n1"] and "n1 failed its preflight: GPU 3: Xid 79" in site.said
     assert site.state.probes.by_node[site.nodes[1].id].partners == ()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_what_may_be_the_jobs_own_fault_stops_it_and_goes_on_no_record(count):
+    site = Site(count, checks={"n0": HostChecked("gloo: eht0 is no interface", "name one")}).start()
+    summary = site.state.lifecycle.outcome.summary
+    assert "n0 failed its preflight: gloo: eht0" in summary and "name one" in summary
+    assert not site.blamed
+
+
+def test_nodes_on_one_host_do_not_clear_its_record():
+    site = Site(1, most=3)
+    site.join("n0"), site.join("n0")
+    assert "3 hosts passed" in site.start().said and not site.judged("passed_preflight")
 
 
 def test_what_all_hosts_fail_alike_goes_on_no_record():
@@ -242,7 +259,8 @@ def test_a_spare_that_comes_late_is_tested_before_it_takes_over(seconds, is_bad)
 
 
 def test_a_node_that_joins_a_running_job_checks_itself_first():
-    site = Site(2, most=4, checks={"n2": HostChecked("GPU 0: Xid 48", "reset it")}).start()
+    checks = {"n2": HostChecked("GPU 0: Xid 48", "reset it", is_hardware=True)}
+    site = Site(2, most=4, checks=checks).start()
     site.join()
     site.wait(5)
     assert site.blamed == ["n2"] and site.state.lifecycle.generation == 0

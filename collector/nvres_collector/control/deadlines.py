@@ -114,7 +114,9 @@ class Deadlines:
         for member in (member for member in awaited if member.initial_rank not in absent):
             stuck_for = (hang.phases.detect or 0) if hang and member.label in hung else 0
             if why := self._why_overdue(member, stuck_for, member.initial_rank in hung_gpus):
-                self._protocol.lose(member, Trouble("hang", why, [member]), end=True)
+                is_heard = job.contact.reaches(member) or job.contact.reaches_node_of(member)
+                trouble = Trouble("hang", why, [member], is_host_silent=not is_heard)
+                self._protocol.lose(member, trouble, end=True)
         if (absent or members.missing() > 0) and job.seconds_in_phase >= job.timeouts.barrier:
             absent |= set(range(members.world_size)) - members.by_initial_rank.keys()
             why = f"{name_ranks(absent)} did not reach the Wrapper within barrier_timeout"

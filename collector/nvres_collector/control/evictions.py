@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from nvres_collector.control.changes import Part
+from nvres_collector.control.members import Member
 
 ASKED_BY = "--evict-stragglers"
 """An eviction's restart is recorded as an order from this sender."""
@@ -37,12 +38,18 @@ class Evictions(Part, frozen=True):
     """The nodes that an eviction has put out of the job, and that may yet be needed."""
     slow_anywhere: tuple[int, ...] = ()
     """The ranks that another host did not help."""
+    profiled: dict[int, int] = field(default_factory=dict)
+    """By initial rank, the incarnation that was last profiled. CUPTI may leave it slower."""
     called_off_at: float | None = None
     unsaved_in: int | None = None
     """The generation in which a request for a checkpoint gave none to go on from."""
 
     def note_startup(self, seconds: float) -> None:
         self._change(startup_seconds=seconds)
+
+    def note_profiled(self, members: Iterable[Member]) -> None:
+        for member in members:
+            self._put("profiled", member.initial_rank, member.incarnation)
 
     def plan(self, eviction: Eviction) -> None:
         self._change(planned=eviction)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from nvres.wire.nodes import Outcome
 from nvres.wire.restarts import RankStatus
-from nvres.wire.views import Restart
+from nvres.wire.views import HostVerdict, Restart
 from nvres_collector.control import inquiry
 from nvres_collector.control.gates import Gates
 from nvres_collector.control.job import Job
@@ -145,7 +145,8 @@ class RestartProtocol:
         if member.out not in (None, "done"):
             return
         had_part = member.out is None and member.active_rank is not None
-        self.remove(member, "lost", trouble.detail, trouble.traceback)
+        verdict: HostVerdict | None = "fell_silent" if trouble.is_host_silent else None
+        self.remove(member, "lost", trouble.detail, trouble.traceback, verdict)
         if phase.is_final:
             if outcome and outcome.ok:
                 why = f"rank {member.label} on {member.host}: {trouble.detail}"
@@ -155,7 +156,14 @@ class RestartProtocol:
             job.restarts.note(peer_died=True)
             self.restart(trouble)
 
-    def remove(self, member: Member, out: Out, why: str, detail: str = "") -> None:
+    def remove(
+        self,
+        member: Member,
+        out: Out,
+        why: str,
+        detail: str = "",
+        verdict: HostVerdict | None = None,
+    ) -> None:
         job = self.job
         # At a job's end all ranks exit, and to tell all of each would take quadratic time.
         is_routine = out == "done" and not job.phase.in_wrapper
@@ -163,7 +171,8 @@ class RestartProtocol:
         job.contact.forget_progress()
         if not is_routine:
             text = f"rank {member.label} on {member.host}: {why}"
-            job.record("member", text, [member.label], detail=detail)
+            hosts = (member.host,) if verdict else ()
+            job.record("member", text, [member.label], detail=detail, hosts=hosts, verdict=verdict)
 
     def can_replace(self) -> bool:
         """Whether --max-restarts allows new processes for this fault."""

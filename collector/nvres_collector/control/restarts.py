@@ -37,6 +37,7 @@ class Trouble(Struct):
     """An abort inside a collective, or a cause that was only inferred. A plain one outweighs it."""
     finding: Finding | None = None
     blames_host: bool = True
+    is_host_silent: bool = False
 
 
 class Recovery(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +58,8 @@ class Recovery(Struct, frozen=True, omit_defaults=True):
     peer_died: bool = False
     charged: bool = False
     """--max-restarts has nothing more to count for it."""
+    spares_cleared: bool = False
+    """It came before the first step after an eviction, and has been traced to other nodes."""
     not_before: float = 0
     exit_code: int | None = None
     """Of a worker that reported the cause itself, and then exited."""

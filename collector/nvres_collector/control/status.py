@@ -83,6 +83,8 @@ class EvictionTerms(Struct, frozen=True):
     """Why it cannot be done, with or without --evict-stragglers."""
     slow_anywhere: tuple[int, ...] = ()
     """The ranks that another host did not help."""
+    profiled: frozenset[int] = frozenset()
+    """The ranks whose processes have been profiled, and may be slower for that."""
 
     def cost(self, step_seconds: float) -> float | None:
         """In seconds. Without `steps_again` it is a lower bound."""

@@ -19,7 +19,13 @@ EventKind = Literal[
     "job", "member", "order", "restart", "resumed", "lost", "health", "finding", "cleared"
 ]
 HostVerdict = Literal[
-    "passed_preflight", "failed_preflight", "evicted", "given_back", "failed_check", "passed_check"
+    "passed_preflight",
+    "failed_preflight",
+    "evicted",
+    "given_back",
+    "failed_check",
+    "passed_check",
+    "fell_silent",
 ]
 How = Literal["in_process", "replaced", "all_processes"]
 
@@ -57,11 +63,14 @@ class Finding(View, frozen=True, kw_only=True):
     id: str | None = None
     """The id lasts while the finding holds, and is never used again in its run."""
     reason: str | None = None
-    """Which sort of hang or death it is. A reader must expect reasons that it does not know."""
+    """Which sort of hang or death it is, or which check fails. A reader must expect any."""
     location: Location | None = None
     """The innermost line of the user's own code on the culprit, or in its loader's worker."""
     collectives: tuple[CollectiveView, ...] = ()
     """Who is in which collective during a hang."""
+    suspect: str | None = None
+    """Of a death or a slow rank: "hardware" if no script causes this, or "profiler" if
+    `nvres profile` may have. A reader must expect others."""
 
 
 class RestartTimings(View, frozen=True, kw_only=True):

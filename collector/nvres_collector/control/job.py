@@ -333,6 +333,12 @@ class Job:
     def timeouts(self) -> Timeouts:
         return self.members.policy.timeouts if self.members.policy else _DEFAULT_TIMEOUTS
 
+    @property
+    def is_finishing(self) -> bool:
+        """Some rank has done all of its work."""
+        is_done = (member.out == "done" for member in self.members.that_are("out"))
+        return self.lifecycle.first_returned_at is not None or any(is_done)
+
     def why_no_new_processes(self) -> str | None:
         """None if nvres-run, `nvres exec` or Ray can start all of the ranks again."""
         starter, command = self.nodes.starter, self.nodes.command

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer, Worker
 from nvres.wire.preflight import HostChecked, LinkTested
 from nvres.wire.restarts import StoreAddress
+from nvres.wire.views import HostVerdict
 from nvres_collector.control import inquiry, logs
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
@@ -75,18 +76,19 @@ class LauncherHandler:
     def write_off(self, node: Node, why: str, *, is_silent: bool = False) -> None:
         """No more will be heard of the node's workers."""
         self._job.nodes.write_off(node, is_silent=is_silent)
-        self._retire(node, why)
+        self._retire(node, why, "fell_silent" if is_silent else None)
         for member in self._job.members.on(node):
             self._job.members.note_exit(member)
 
-    def _retire(self, node: Node, why: str) -> None:
+    def _retire(self, node: Node, why: str, verdict: HostVerdict | None = None) -> None:
         job = self._job
         if node.role == "retired":
             return
         if node.role != "spare" and job.phase.launches:
             job.nodes.choose_master(None)
         job.nodes.retire(node, why, job.now)
-        job.record("member", f"node {node.host} is out: {why}")
+        hosts = (node.host,) if verdict else ()
+        job.record("member", f"node {node.host} is out: {why}", hosts=hosts, verdict=verdict)
         members = job.members.on(node)
         for member in members:
             job.members.end(member)
@@ -200,10 +202,7 @@ class LauncherHandler:
         job, nodes = self._job, self._job.nodes
         if not (spares := self._spares_that_fit()):
             return
-        is_finishing = job.lifecycle.first_returned_at is not None or any(
-            member.out == "done" for member in job.members.that_are("out")
-        )
-        if is_finishing or job.restarts.recovery or nodes.count("leaving"):
+        if job.is_finishing or job.restarts.recovery or nodes.count("leaving"):
             return
         if job.phase.in_wrapper:
             # The job restarts once these workers are ready, not while they import.

@@ -159,6 +159,7 @@ class ProfileRelay:
         what = f"{name_ranks(wanted)} for {counted(request.steps, 'step')}"
         with job.decision:
             job.record("order", f"{request.asked_by} asked to profile {what}")
+            job.state.evictions.note_profiled(members.values())
         chosen = {rank: _Chosen(members[rank], job.now) for rank in request.ranks}
         self._profile = _Profile(request, chosen, job.now)
         return self._profile

@@ -12,8 +12,9 @@ from nvres.wire.views import Finding
 
 _CRASHES = (Signals.SIGSEGV, Signals.SIGABRT, Signals.SIGBUS, Signals.SIGILL, Signals.SIGFPE)
 _OUT_OF_MEMORY = re.compile(r"^(OutOfMemoryError|MemoryError)|out of memory|can't allocate memory")
+_OF_HARDWARE = re.compile(r"\bECC\b|NVLink|\bXid\b")
 _OF_HOST = re.compile(
-    r"^AcceleratorError|CUDA (driver )?error|CUBLAS_|CUDNN_|\bECC\b|NVLink|\bXid\b"
+    rf"^AcceleratorError|CUDA (driver )?error|CUBLAS_|CUDNN_|{_OF_HARDWARE.pattern}"
     r"|Input/output error|Stale file handle|No space left on device"
 )
 _OF_SCRIPT = re.compile(
@@ -50,6 +51,7 @@ def _death(
         location=location,
         evidence=evidence,
         restart_helps=helps,
+        suspect="hardware" if of_host and _OF_HARDWARE.search(detail) else None,
     )
     return Death(detail, finding, of_host)
 

@@ -30,6 +30,8 @@ class Link(NamedTuple):
     """0 if it failed."""
     problem: str
     seconds: float
+    is_wrong: bool = False
+    """It gave a wrong sum, which no later success makes up for."""
 
 
 class Links:
@@ -42,7 +44,9 @@ class Links:
         usable = [rate for rate in self.best.values() if rate >= _LEAST_RATE]
         self.typical = (max if by_fastest else median_high)(usable or [math.inf])
         """The usual host's best rate. The fastest may be two nodes on one machine."""
+        self.corrupt = set(filter(self._is_corrupt, by_host))
         self.good = {host for host, rate in self.best.items() if rate * _MARGIN >= self.typical}
+        self.good -= self.corrupt
         between_good = [x for host in self.good for x in by_host[host] if x.partner in self.good]
         rates: dict[int, list[float]] = {}
         for link in between_good:
@@ -70,7 +74,13 @@ class Links:
         return count >= least and len({link.partner for link in strikes}) > 1
 
     def is_settled(self, host: str) -> bool:
-        return host in self.good or self.is_bad(host, _STRIKES)
+        if host in self.corrupt:
+            return True
+        return not self.wrong_sums(host) and (host in self.good or self.is_bad(host, _STRIKES))
+
+    def wrong_sums(self, host: str) -> list[Link]:
+        """Those that are not put down to the other end."""
+        return [x for x in self.by_host[host] if x.is_wrong and x.partner not in self.corrupt]
 
     def bad_links(self, host: str) -> list[Link]:
         """Between a good host and others, which were bad again when they were repeated."""
@@ -101,6 +111,12 @@ class Links:
                 del free[host], free[other]
         _match(_match(list(free), pairs, self.are_new), pairs, lambda a, b: not self._is_cut(a, b))
         return pairs
+
+    def _is_corrupt(self, host: str) -> bool:
+        """It had wrong sums with two partners, each of which had right ones with another host."""
+        partners = {link.partner for link in self.by_host[host] if link.is_wrong}
+        sound = (any(x.rate and x.partner != host for x in self.by_host[p]) for p in partners)
+        return sum(sound) > 1
 
     def _is_cut(self, one: str, other: str) -> bool:
         return any(link.partner == other for link in self.bad_links(one))

@@ -142,14 +142,17 @@ class Preflight:
         return is_new or rounds < _LEAST_ROUNDS
 
     def _results(self) -> dict[str, list[Link]]:
-        """A link counts only if both of its ends were ready for it, and have answered."""
+        """But for a wrong sum, a link counts only if both ends were ready, and have answered."""
         by_node = self._probes.by_node
         answers = {(name, x.number): x for name, each in by_node.items() for x in each.answers}
         by_host: dict[str, list[Link]] = {name: [] for name in by_node}
         for name, probed in by_node.items():
             for number, partner in probed.partners:
                 own, other = answers.get((name, number)), answers.get((partner, number))
-                if own and other and all(end.rate or end.problem for end in (own, other)):
+                if wrong := next((end for end in (own, other) if end and end.is_wrong), None):
+                    link = Link(number, partner, 0, wrong.problem, wrong.seconds, is_wrong=True)
+                    by_host[name].append(link)
+                elif own and other and all(end.rate or end.problem for end in (own, other)):
                     rate, problem = (
                         min(own.rate or 0, other.rate or 0),
                         own.problem or other.problem,

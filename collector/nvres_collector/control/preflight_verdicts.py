@@ -13,6 +13,7 @@ from nvres_collector.control.probes import Verdict
 
 _MOST_NAMED = 5
 _CHECK_THE_LINK = "check its cables, adapters, switch ports and firewall"
+_CHECK_THE_SUMS = "run NVIDIA's diagnostics (`dcgmi diag -r 3`), and test memory and adapters"
 
 
 class _Judged(NamedTuple):
@@ -23,6 +24,7 @@ class _Judged(NamedTuple):
     fix: str = ""
     is_proven: bool = False
     """Only then does the verdict go on the host's record, which outlasts the job."""
+    has_wrong_sum: bool = False
 
 
 class Verdicts:
@@ -35,7 +37,12 @@ class Verdicts:
         checks = [probes.by_node[node.id].checked for node in nodes]
         has_partners = sum(bool(checked and checked.port) for checked in checks) > 1
         judged = [self._judge(node, links if has_partners else None) for node in nodes]
-        news = [each for each in judged if each.verdict != probes.by_node[each.node.id].verdict]
+        judged.sort(key=lambda each: not each.has_wrong_sum)  # Long lists are cut short.
+        news = [
+            each
+            for each in judged
+            if each.has_wrong_sum or each.verdict != probes.by_node[each.node.id].verdict
+        ]
         for each in judged:
             probes.judge(each.node.id, each.verdict)
         for gone in sorted(probes.unjudged.keys() - probes.checking.keys()):
@@ -72,6 +79,8 @@ class Verdicts:
             return _Judged(node, "unknown", "it did not answer")
         if checked.problem:
             return _Judged(node, "failed", checked.problem, checked.fix, checked.is_hardware)
+        if links and (judged := self._judge_sums(node, links)):
+            return judged
         if links and links.is_bad(node.id):
             strikes = links.strikes(node.id)
             partners = counted(len({link.partner for link in strikes}), "good host")
@@ -93,6 +102,21 @@ class Verdicts:
             why = f"{self._named(bad)}, and either end may be at fault"
             return _Judged(node, "passed" if all(link.rate for link in bad) else "unknown", why)
         return _Judged(node, "passed", checked.warning, is_proven=self._was_compared(node, links))
+
+    def _judge_sums(self, node: Node, links: Links) -> _Judged | None:
+        """None unless it may be the cause of a wrong sum."""
+        is_corrupt, own = node.id in links.corrupt, links.by_host[node.id]
+        wrong = [link for link in own if link.is_wrong] if is_corrupt else links.wrong_sums(node.id)
+        if not wrong:
+            return None
+        why = self._named(wrong)
+        if is_corrupt:
+            self._probes.note_slow_host(node.host, why)
+        elif links.best[node.id] or len({link.partner for link in wrong}) == 1:
+            why += "; either end may be at fault, and may corrupt training"
+            return _Judged(node, "unknown", why, has_wrong_sum=True)
+        # Where no sum is right, the job's software may be the cause.
+        return _Judged(node, "failed", why, _CHECK_THE_SUMS, is_corrupt, has_wrong_sum=True)
 
     def _was_compared(self, node: Node, links: Links) -> bool:
         """Whether a slow link would have shown. That takes another host, and another pair."""
@@ -129,7 +153,11 @@ class Verdicts:
             self._probes.note_finding(finding)
 
     def _tell_of_doubts(self, unknown: list[_Judged], links: Links) -> None:
-        lines = []
+        def line(each: _Judged) -> str:
+            return f"preflight: {each.node.host} could not be judged: {each.why}"
+
+        lines = [line(each) for each in unknown if each.has_wrong_sum]
+        unknown = [each for each in unknown if not each.has_wrong_sum]
         if not links.good and (linked := [x for x in unknown if links.by_host.get(x.node.id)]):
             results = [link for each in linked for link in links.by_host[each.node.id]]
             lines.append(
@@ -137,8 +165,7 @@ class Verdicts:
                 "host to pair them with, none is blamed or left out"
             )
             unknown = [each for each in unknown if not links.by_host[each.node.id]]
-        lines += [f"preflight: {x.node.host} could not be judged: {x.why}" for x in unknown]
-        self._record_and_say(lines)
+        self._record_and_say([*lines, *map(line, unknown)])
 
     def _tell_of_passed(self, passed: list[_Judged], text: str) -> None:
         text, hosts = f"preflight: {text}", tuple(_hosts([x for x in passed if x.is_proven]))

@@ -238,15 +238,12 @@ class _Host:
         answers = self._gather(used, min(deadline, began + LINK_SECONDS))
         seconds = time.monotonic() - began
         rates = [answers.get(p, _Failure(f"no answer in {seconds:.0f} s")) for p in used]
-        for slot, rate in enumerate(rates):
-            if isinstance(rate, _Failure):
-                # Its collective may never end. The next round should find new probes ready.
-                self.end_probes()
-                self._get_ready(deadline)
-                where = f"{doctor.label(self._gpus[slot])}: " if pair.gpus else ""
-                problem = clip(where + rate.text, limits.LINE_CHARS)
-                return LinkTested(pair.number, problem=problem, seconds=seconds)
-        return LinkTested(pair.number, min(rates), seconds=seconds)
+        tested = _judge_link(pair.number, self._gpus, rates, seconds)
+        if tested.problem:
+            # Its collective may never end. The next round should find new probes ready.
+            self.end_probes()
+            self._get_ready(deadline)
+        return tested
 
     def _start_probes(self, *, is_first: bool) -> None:
         devices: Sequence[GpuReading | None] = self._gpus or [None]
@@ -291,6 +288,18 @@ def _judge_devices(gpus: list[GpuReading], speeds: list[float | _Failure | None]
         elif speed:
             rates[gpus[slot]] = speed
     return [*results, *doctor.compare_speeds(rates, _SLOW_GPU_BELOW)]
+
+
+def _judge_link(
+    number: int, gpus: list[GpuReading], rates: list[float | _Failure], seconds: float
+) -> LinkTested:
+    failures = [(slot, rate) for slot, rate in enumerate(rates) if isinstance(rate, _Failure)]
+    if not failures:
+        return LinkTested(number, min(x for x in rates if isinstance(x, float)), seconds=seconds)
+    slot, worst = max(failures, key=lambda each: each[1].is_wrong)
+    where = f"{doctor.label(gpus[slot])}: " if gpus else ""
+    problem = clip(where + worst.text, limits.LINE_CHARS)
+    return LinkTested(number, problem=problem, seconds=seconds, is_wrong=worst.is_wrong)
 
 
 def _summary(results: list[Result], **more: Any) -> HostChecked:

@@ -52,3 +52,5 @@ class LinkTested(Message, frozen=True):
     problem: Line = ""
     seconds: Seconds = 0
     """How long it took, connecting included."""
+    is_wrong: bool = False
+    """The problem is a wrong sum."""

@@ -99,6 +99,31 @@ def test_only_a_gpu_far_below_its_peers_or_one_that_is_wrong_fails():
     assert "GPU 1" not in problem
 
 
+def test_a_wrong_sum_is_not_hidden_by_another_gpus_timeout():
+    gpus = [GpuReading(f"GPU-{index}", "H100", index) for index in range(3)]
+    rates = [1e9, probe_server._Failure("no answer"), probe_server._Failure("wrong", is_wrong=True)]
+    tested = probe_server._judge_link(1, gpus, rates, 4)
+    assert (tested.rate, tested.problem, tested.is_wrong) == (None, "GPU 2: wrong", True)
+
+
+@pytest.mark.long
+def test_a_wrong_sum_in_one_round_reaches_the_jobs_output(nvres_run, tmp_path):
+    entry = tmp_path / "entry.py"
+    entry.write_text(
+        "import torch; from nvres.health import probes; from nvres.launch.cli import main\n"
+        "test_link = probes.DeviceProbe.test_link\n"
+        "def corrupted(self, pair):\n"
+        "    if pair.number == 1 and pair.leads:\n"
+        "        torch.Tensor.fill_ = lambda data, _: data.zero_()\n"
+        "    return test_link(self, pair)\n"
+        "probes.DeviceProbe.test_link = corrupted\nmain()"
+    )
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    runs = [nvres_run(SCRIPT, "--preflight", *flags, entry=entry) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert "gave a wrong sum); either end may be" in "".join(run.output for run in runs)
+
+
 def test_only_what_no_software_would_cause_is_put_down_to_hardware(monkeypatch):
     def is_hardware(*speeds):
         gpus = [GpuReading(f"GPU-{index}", "H100", index) for index in range(len(speeds))]

@@ -14,7 +14,7 @@ from nvres_collector.control.state import JobState
 from tests.collector.control.launchers import pretend
 
 FAST, SLOW = 2e9, 1e8
-HANGS = None
+HANGS, WRONG = None, -1
 
 
 class Node(pretend.Node):
@@ -56,7 +56,11 @@ class Site(pretend.Site):
         _, partner = self.state.probes.by_node[node.id].partners[-1]
         hosts = sorted([node.host, self.state.nodes.by_id[partner].host])
         assert pair.address == (node.host if pair.leads else self.state.nodes.by_id[partner].host)
-        if rate := self.rate(*hosts, pair.number):
+        if (rate := self.rate(*hosts, pair.number)) == WRONG:
+            # The end that sees it first stops, and the other may only notice that.
+            problem = "GPU 3: a wrong sum" if pair.leads else "connection closed"
+            return self.now + 1, LinkTested(pair.number, None, problem, 1, is_wrong=pair.leads)
+        if rate:
             return self.now + 1, LinkTested(pair.number, rate, seconds=1)
         return self.now + LINK_SECONDS, LinkTested(pair.number, None, "no answer", LINK_SECONDS)
 
@@ -189,6 +193,45 @@ def test_noise_blames_nobody_and_hides_nobody(seed):
         return 2e7 if "n5" in (a, b) else usual
 
     assert Site(16, rate, spares=1).start().blamed == ["n5"]
+
+
+@pytest.mark.parametrize("spares", [0, 2])
+@pytest.mark.parametrize("when", [1, 2, 3])
+def test_one_wrong_sum_is_told_of_and_neither_end_passes(when, spares):
+    def rate(a, b, number):
+        return WRONG if "n1" in (a, b) and number == when else FAST
+
+    site = Site(4, rate, spares=spares).start()
+    assert site.said.count("a wrong sum); either end may be at fault") == 2 and not site.blamed
+    passed = site.judged("passed_preflight")
+    assert len(passed) == 2 + spares and "n1" not in passed
+    assert site.trains_on == (passed if spares else names(4))
+
+
+@pytest.mark.parametrize("rounds", [range(99), {1, 2}, {2, 5}])
+@pytest.mark.parametrize("count", [3, 5, 7])
+def test_a_host_with_wrong_sums_with_two_partners_fails(count, rounds):
+    def rate(a, b, number):
+        return WRONG if "n1" in (a, b) and number in rounds else FAST
+
+    site = Site(count, rate, spares=1).start()
+    assert site.blamed == ["n1"] and "failed (GPU 3: a wrong sum)" in site.said
+    assert site.trains_on == site.judged("passed_preflight") and "n1" not in site.trains_on
+
+
+@pytest.mark.parametrize("culprits", list(combinations(names(5), 2)))
+def test_a_host_that_meets_two_with_wrong_sums_is_not_blamed(culprits):
+    assert Site(5, bad(*culprits, rate=WRONG), least=3).start().blamed == list(culprits)
+
+
+def test_wrong_sums_everywhere_stop_the_job_and_go_on_no_record():
+    site = Site(4, lambda *_: WRONG).start()
+    assert "a wrong sum" in site.state.lifecycle.outcome.summary and not site.blamed
+
+
+def test_wrong_sums_between_the_only_two_hosts_are_told_of():
+    site = Site(2, lambda *_: WRONG).start()
+    assert site.said.count("may corrupt training") == 2 and not site.blamed
 
 
 def test_a_host_that_fails_its_own_checks_meets_nobody():

@@ -18,6 +18,8 @@ from nvres_collector.control.status import Hang, ProcessStatus
 
 _S = TypeVar("_S", bound=Symptom)
 NO_RANK_AT_FAULT = "No rank is at fault, and a restart would not help."
+_OF_HARDWARE = frozenset({"thermal slowdown", "power brake"})
+"""The throttle reasons that neither a script nor a setting causes."""
 _NAME_CHARS = 60
 _ALIKE = 0.9
 _PEERS_ASKED = 32
@@ -86,6 +88,7 @@ class Explanation:
     words: str
     advice: str
     blames_host: bool = True
+    is_hardware: bool = False
 
 
 def explain_culprit(
@@ -153,7 +156,8 @@ def _throttled(
     else:
         explains = bool(gpu.alarming_throttles)
     advice = "Have this GPU's cooling, power and clock settings checked, or go on without its host."
-    return Explanation(describe_gpu(gpu), advice) if explains else None
+    is_hardware = not _OF_HARDWARE.isdisjoint(gpu.throttle_reasons)
+    return Explanation(describe_gpu(gpu), advice, is_hardware=is_hardware) if explains else None
 
 
 def _collecting(culprit: Culprit, peers: Ints, profile: StepProfile) -> Explanation | None:

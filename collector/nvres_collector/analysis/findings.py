@@ -63,7 +63,7 @@ class FindingIds:
         """Takes all findings that hold. `samples` is how many the scorer has had."""
         earlier = self.open.findings
         unchanged = set(map(_wording, found))
-        # Only their summaries tell apart two checks that fail on the same ranks.
+        # Only their summaries tell apart two findings of one reason on the same ranks.
         same = {_wording(each): each.id for each in earlier}
         reworded = {_wording(e)[:-1]: e.id for e in earlier if _wording(e) not in unchanged}
         self._holding = []

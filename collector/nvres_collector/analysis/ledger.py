@@ -43,6 +43,8 @@ class Episode(Struct, omit_defaults=True):
     first_seen: float
     last_seen: float
     seconds: float = 0
+    profiled_seconds: float = 0
+    """The part of `seconds` for which the profiler may be to blame."""
 
 
 class Repeats(Struct, omit_defaults=True):
@@ -394,6 +396,8 @@ class Ledger(Struct, omit_defaults=True):
                 episode.finding = finding
             episode.last_seen = now
             episode.seconds += now - self.seen
+            if finding.suspect == "profiler":
+                episode.profiled_seconds += now - self.seen
         self.episodes.sort(
             key=lambda each: (-each.seconds * (each.finding.cost or 0), -each.seconds)
         )

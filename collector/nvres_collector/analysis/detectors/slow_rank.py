@@ -105,6 +105,7 @@ def _finding(kind: str, slow: list[Culprit], host: str | None, evidence: Evidenc
         advice=f"{cause.advice if cause else advice} {_NO_RESTART * is_lasting}".strip(),
         evidence=tuple(lines),
         restart_helps=False if is_lasting else None,
+        suspect="hardware" if cause and cause.is_hardware else None,
     )
 
 

@@ -26,6 +26,7 @@ def detect(evidence: Evidence) -> Iterator[Finding]:
         detail = f": {health.detail}" if health.detail else ""
         yield Finding(
             kind="unhealthy",
+            reason=health.check,
             ranks=tuple(sorted(ranks)),
             summary=f"check {health.check} fails on {name_ranks(ranks)}{detail}",
             advice=_ADVICE[health.broken],

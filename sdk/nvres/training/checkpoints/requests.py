@@ -13,6 +13,7 @@ from nvres.log import log
 from nvres.rank.progress import Progress
 from nvres.rank.runtime import Runtime
 from nvres.training.peers import Peers
+from nvres.wire.restarts import Order
 
 _SHARE_OF_TIME = 0.005
 _MAX_SECONDS_APART = 1.0
@@ -60,22 +61,30 @@ def not_a_hang(progress: Progress) -> Iterator[None]:
         progress.protections = max(0, progress.protections - 1)
 
 
-def await_restart(runtime: Runtime, is_ending: Callable[[], bool] = bool) -> None:
+def await_restart(runtime: Runtime, peers: Peers, is_ending: Callable[[], bool] = bool) -> None:
     """Reports the checkpoint that an operator waits for, and then takes no step that would be lost.
 
+    Every rank calls it, and none reports before all have, since one may write for all.
     Without a Wrapper the restart comes as SIGTERM. A caller that puts that off passes `is_ending`.
     """
+    # An order without the request may be older than it, or may withdraw it. The peers know which.
+    order = runtime.protocol.order
+    [asked] = peers.maximum(_number(order) if order and order.save else -1)
     runtime.report_saved()
-    deadline, heard = time.monotonic() + _RESTART_WAIT_SECONDS, False
+    deadline = time.monotonic() + _RESTART_WAIT_SECONDS
     with not_a_hang(runtime.progress):
         while time.monotonic() < deadline:
             order = runtime.protocol.order
-            withdrawn = heard and order is not None and order.action in ("run", "carry_on")
-            if is_ending() or (withdrawn and not runtime.save_wanted):
+            goes_on = order and order.action in ("run", "carry_on") and _number(order) > asked
+            if is_ending() or (goes_on and not runtime.save_wanted):
                 return
-            heard |= runtime.save_wanted
             time.sleep(0.02)
     log.warning("the restart that this checkpoint was saved for never came, so training goes on")
+
+
+def _number(order: Order) -> int:
+    """A later order has a higher one."""
+    return order.term << 32 | order.serial
 
 
 class DeferredSigterm:

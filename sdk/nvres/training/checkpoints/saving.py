@@ -192,7 +192,7 @@ class Saver:
         if asked and (failure is None or failure.is_non_finite):
             if failure and self._peers.rank == 0:
                 self._runtime.report_saved(f"step {step} was not saved, since {failure.why}")
-            await_restart(self._runtime, self._is_ending)
+            await_restart(self._runtime, self._peers, self._is_ending)
         elif asked:
             self._ignore_requests_until = time.monotonic() + _ASK_AGAIN_SECONDS
         if (asked or ending) and self._sigterm:

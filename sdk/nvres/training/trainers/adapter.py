@@ -95,9 +95,7 @@ class TrainerAdapter:
 
     def saved(self, is_ending: Callable[[], bool] = bool) -> None:
         """Reports the save, and waits for the restart."""
-        # Only one rank writes, and the others mustn't report before it has.
-        self._peers.barrier()
-        await_restart(self._runtime, is_ending)
+        await_restart(self._runtime, self._peers, is_ending)
 
     def new_findings(self) -> list[str] | None:
         """The findings that began since the last call, in words. None if nothing has changed."""

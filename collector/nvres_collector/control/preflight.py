@@ -6,15 +6,15 @@ and then one verdict on each. A node that comes once the job trains can only che
 
 from collections.abc import Callable, Iterator
 
-from nvres.wire.preflight import CHECK_SECONDS, LINK_SECONDS, HostChecked, LinkTested, Pair, Probe
+from nvres.wire.preflight import LINK_SECONDS, HostChecked, LinkTested, Pair, Probe
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.pairing import Link, Links
 from nvres_collector.control.preflight_verdicts import Verdicts, is_silent
 from nvres_collector.control.protocol import RestartProtocol
 
 _MOST_SECONDS = 28.0
-_ROUND_SECONDS = 2 * LINK_SECONDS
-"""After a failure, a node starts its probes again before it answers."""
+_SECONDS_FOR_ALL_CHECKS = 12.0
+"""After this, the rounds begin once most nodes have checked themselves."""
 _DELIVERY_SECONDS = 1.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 12
 """Since the last node joined. With fewer, all pairs may look alike for a slow host in each."""
@@ -72,10 +72,11 @@ class Preflight:
             probes.begin(job.now)
         assert probes.began is not None
         spent = job.clock.since(probes.began)
-        awaits_first_checks = not probes.rounds and spent < CHECK_SECONDS + _DELIVERY_SECONDS
+        most_check = 2 * len(probes.checking) > len(probes.by_node) and spent < _MOST_SECONDS
+        awaits_first_checks = not probes.rounds and (spent < _SECONDS_FOR_ALL_CHECKS or most_check)
         if probes.testing or (probes.checking and awaits_first_checks):
             return False
-        if self._begin_round(min(_ROUND_SECONDS, _MOST_SECONDS - spent - _DELIVERY_SECONDS)):
+        if self._begin_round(_MOST_SECONDS - spent - _DELIVERY_SECONDS):
             return False
         awaits_spares = job.nodes.settings.max_nodes > 1 and spent < _SECONDS_FOR_LATECOMERS
         if awaits_spares or (probes.checking and spent < _MOST_SECONDS):
@@ -99,9 +100,9 @@ class Preflight:
 
     # The rounds
 
-    def _begin_round(self, seconds: float) -> bool:
+    def _begin_round(self, left: float) -> bool:
         job, probes = self._job, self._probes
-        if probes.rounds >= probes.last_round or seconds < LINK_SECONDS:
+        if probes.rounds >= probes.last_round or left < LINK_SECONDS:
             return False
         able = {name: checked for name, checked in self._able() if checked.port}
         most_have_gpus = 2 * sum(checked.gpus > 0 for checked in able.values()) >= len(able)
@@ -115,6 +116,9 @@ class Preflight:
             probes.allow_rounds(0)
             return False
         probes.begin_round(on_gpus=on_gpus)
+        # After a failure, both ends start CUDA and NCCL again before they answer. That may take all
+        # the time there is, but for one more round, which clears an innocent end that is ready.
+        seconds = max(LINK_SECONDS, left - LINK_SECONDS - 2 * _DELIVERY_SECONDS)
         for pair in pairs:
             leader, other = sorted(pair, key=lambda name: not able[name].address)
             place, gpus = able[leader], min(able[name].gpus for name in pair)
@@ -127,9 +131,8 @@ class Preflight:
 
     def _able(self) -> Iterator[tuple[str, HostChecked]]:
         for node in self._candidates():
-            if (checked := self._probes.by_node[node.id].checked) and not is_silent(
-                self._job, node
-            ):
+            checked = self._probes.by_node[node.id].checked
+            if checked and self._probes.is_ready(node.id) and not is_silent(self._job, node):
                 yield node.id, checked
 
     def _can_tell_more(self, links: Links, one: str, other: str) -> bool:

@@ -49,7 +49,7 @@ class Verdicts:
             probes.judge(gone, "unknown")
         self._leave_out(_those(news, "failed"), of=len(judged))
         self._tell_of_doubts(_those(news, "unknown"), links)
-        self._prefer_passed(judged)
+        self._prefer_passed(judged, links)
         if passed := _those(news, "passed"):
             count, total = len(_those(judged, "passed")), len(self._job.nodes.by_id)
             hosts = ("" if count == total else f"{count:,} of ") + counted(total, "host")
@@ -162,7 +162,7 @@ class Verdicts:
             results = [link for each in linked for link in links.by_host[each.node.id]]
             lines.append(
                 f"preflight: {_result(results, _names(_hosts(linked)), 'between')}. With no good "
-                "host to pair them with, none is blamed or left out"
+                "host to pair them with, none is blamed"
             )
             unknown = [each for each in unknown if not links.by_host[each.node.id]]
         self._record_and_say([*lines, *map(line, unknown)])
@@ -173,7 +173,7 @@ class Verdicts:
         self._say([text])
         self._record_and_say(_warnings(passed))
 
-    def _prefer_passed(self, judged: list[_Judged]) -> None:
+    def _prefer_passed(self, judged: list[_Judged], links: Links) -> None:
         """A host that could not be judged is not blamed, but used only if no other is there."""
         job, nodes = self._job, self._job.nodes
         unknown = [each.node for each in _those(judged, "unknown")]
@@ -183,13 +183,31 @@ class Verdicts:
             nodes.choose_master(None)
         for node in silent:
             nodes.stand_by(node)
-        extra = sum(node.id in passed for node in job.contact.spare_nodes()) - nodes.room()
-        active = [node for node in unknown if node.role == "active"][: max(0, extra)]
-        for node in [node for node in unknown if node.role == "spare"] + active:
+        doubts = {node.id: _doubt(links, node.id) for node in unknown}
+        unknown.sort(key=lambda node: doubts[node.id])
+        for node in [node for node in unknown if node.role == "spare"]:
             nodes.stand_by(node)
-        if active:
+        ready = [
+            node for node in job.contact.spare_nodes() if node.id in passed or node.id in doubts
+        ]
+        active = [node for node in unknown if node.role == "active"]
+        swaps = zip(reversed(active), ready[nodes.room() :], strict=False)
+        out = [n for n, spare in swaps if spare.id in passed or doubts[spare.id] < doubts[n.id]]
+        for node in reversed(out):
+            nodes.stand_by(node)
+        if out:
             nodes.choose_master(None)
-        self._record_and_say([f"preflight: a spare takes the place of {n.host}" for n in active])
+        self._record_and_say([f"preflight: a spare takes the place of {n.host}" for n in out])
+        idle = {node.id for node in job.contact.spare_nodes()[nodes.room() :]}
+        unused = {node.host for node in unknown if node.id in idle}
+        used = {
+            node.host for node in [*active, *ready] if node.id in doubts and node.id not in idle
+        }
+        if used and unused:
+            guess = f"uses {_names(sorted(used))} and does without {_names(sorted(unused))}"
+            self._record_and_say(
+                [f"preflight: with too few spares that passed, the job {guess}, which is a guess"]
+            )
 
     def _rates(self, links: Links) -> str:
         if not links.good:
@@ -218,6 +236,14 @@ class Verdicts:
 def is_silent(job: Job, node: Node) -> bool:
     """Unlike being out of reach, this is false of nodes that a new collector has yet to hear."""
     return job.contact.silence(node) >= job.contact.reach_seconds
+
+
+def _doubt(links: Links, node: str) -> tuple[int, int, bool]:
+    """Higher if more speaks against the node. Having no result is like one bad link."""
+    wrong = {link.partner for link in links.wrong_sums(node)}
+    is_good = node in links.good
+    bad = {link.partner for link in (links.bad_links(node) if is_good else links.by_host[node])}
+    return len(wrong), max(len(bad), 1), not is_good
 
 
 def _those(judged: list[_Judged], verdict: Verdict) -> list[_Judged]:

@@ -34,6 +34,8 @@ class Probes(Part, frozen=True):
     """Set while the job's start waits for the tests."""
     first_began: float | None = None
     rounds: int = 0
+    earlier_rounds: int = 0
+    """Those before the tests began again, for a spare that came late."""
     on_gpus: bool = False
     """All rounds use NCCL or all use gloo, so that their rates can be compared."""
     last_round: int = 0
@@ -64,12 +66,19 @@ class Probes(Part, frozen=True):
             self._put("testing", node, None)
         self._update(node, answers=(*probed.answers, answer))
 
+    def is_ready(self, node: str) -> bool:
+        """False if its last round left it without probes. It would only make a partner fail."""
+        probed = self.by_node[node]
+        last = probed.partners[-1][0] if probed.partners else 0
+        answers = (answer for answer in probed.answers if answer.number == last)
+        return last <= self.earlier_rounds or any(answer.is_ready for answer in answers)
+
     def stop_waiting(self, node: str) -> None:
         self._put("checking" if node in self.checking else "testing", node, None)
 
     def begin(self, now: float) -> None:
         first = now if self.first_began is None else self.first_began
-        self._change(began=now, first_began=first)
+        self._change(began=now, first_began=first, earlier_rounds=self.rounds)
 
     def begin_round(self, *, on_gpus: bool) -> None:
         self._change(rounds=self.rounds + 1, on_gpus=on_gpus)

@@ -17,6 +17,8 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import msgspec
+
 from nvres.agent import signals
 from nvres.agent.supervisor import ProbeAnswer
 from nvres.health import doctor
@@ -231,7 +233,7 @@ class _Host:
     def _test_link(self, pair: Pair, deadline: float) -> LinkTested:
         began = time.monotonic()
         if not self._get_ready(began + _SECONDS_TO_GET_READY):
-            return LinkTested(pair.number)
+            return LinkTested(pair.number, is_ready=self._get_ready(deadline))
         used = self._probes[: pair.gpus or 1]
         for probe in used:
             probe.send(pair)
@@ -239,11 +241,11 @@ class _Host:
         seconds = time.monotonic() - began
         rates = [answers.get(p, _Failure(f"no answer in {seconds:.0f} s")) for p in used]
         tested = _judge_link(pair.number, self._gpus, rates, seconds)
-        if tested.problem:
-            # Its collective may never end. The next round should find new probes ready.
-            self.end_probes()
-            self._get_ready(deadline)
-        return tested
+        if not tested.problem:
+            return tested
+        # Its collective may never end. The next round should find new probes ready.
+        self.end_probes()
+        return msgspec.structs.replace(tested, is_ready=self._get_ready(deadline))
 
     def _start_probes(self, *, is_first: bool) -> None:
         devices: Sequence[GpuReading | None] = self._gpus or [None]

@@ -2,7 +2,7 @@
 
 from nvres.wire.base import Amount, Count, Line, Message, Name, Port, Record, Seconds
 
-CHECK_SECONDS = 11.0
+CHECK_SECONDS = 20.0
 """For a host's own checks. Most of it is for starting CUDA and NCCL on every GPU."""
 LINK_SECONDS = 4.0
 """For a pair of hosts to connect and run their collectives."""
@@ -54,3 +54,5 @@ class LinkTested(Message, frozen=True):
     """How long it took, connecting included."""
     is_wrong: bool = False
     """The problem is a wrong sum."""
+    is_ready: bool = True
+    """For another round. A failure restarts CUDA and NCCL, and the answer waits while it may."""

@@ -69,7 +69,7 @@ def test_a_probe_that_hangs_or_crashes_is_no_failure(nvres_run, tmp_path, fault)
     )
     run = nvres_run(SCRIPT, "--preflight", entry=entry)
     assert run.wait() == 0 and run.said("probes")[0]["probes"] == []
-    why = "its checks did not end in 11 s" if "sleep" in fault else "killed by SIGABRT"
+    why = "its checks did not end in 20 s" if "sleep" in fault else "killed by SIGABRT"
     assert "could not be judged" in run.output and why in run.output
 
 

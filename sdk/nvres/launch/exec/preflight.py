@@ -16,6 +16,7 @@ from nvres.wire.text import plain
 _LAUNCHERS = {"torchrun", "nvres-run", "torch.distributed.run", "torch.distributed.launch"}
 _BAD = 3
 """The exit code of the checks on a bad host. A crash of theirs has another."""
+_SECONDS_TO_ANSWER = 8.0
 _NOT_TESTED = (
     "Links and other hosts are tested only if the command goes on to torchrun, "
     "or to another launcher that uses torchelastic"
@@ -45,7 +46,7 @@ def _check_this_host() -> HostChecked:
         return HostChecked(doubt=f"the Python of `nvres exec` has no usable torch ({error})")
     server = ProbeServer()
     server.obey(Probe(CHECK_SECONDS))
-    wait(server.descriptors(), 2 * CHECK_SECONDS)
+    wait(server.descriptors(), CHECK_SECONDS + _SECONDS_TO_ANSWER)
     answers = [answer for answer in server.answers() if isinstance(answer, HostChecked)]
     server.close()
     return answers[0] if answers else HostChecked(doubt="its checks gave no answer")

@@ -12,6 +12,8 @@ from nvres.wire.preflight import LINK_SECONDS, HostChecked, LinkTested
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState
 from tests.collector.control.launchers import pretend
+from tests.collector.control.launchers.test_stragglers import has_said, until
+from tests.collector.control.launchers.timed import TimedSite
 
 FAST, SLOW = 2e9, 1e8
 HANGS, WRONG = None, -1
@@ -268,6 +270,63 @@ def test_a_host_that_never_answers_is_not_blamed_but_a_spare_is_preferred(spares
     assert site.trains_on == names(3 + spares)[spares:]
 
 
+class GpuSite(Site):
+    """Starting CUDA and NCCL takes `startup` seconds, at first and after each failed link."""
+
+    def __init__(self, nodes, dead, startup, *, is_wedged=False, **settings):
+        self.dead, self.startup, self.is_wedged, self.ready_at = dead, startup, is_wedged, {}
+        super().__init__(nodes, bad(dead, rate=HANGS), **settings)
+
+    def result_of(self, node):
+        assert self.now >= self.ready_at.get(node.host, 0)
+        if node.probe.pair is None:
+            assert self.startup + 2 <= node.probe.seconds
+            return self.now + self.startup + 2, HostChecked(gpus=8, address=node.host, port=1)
+        when, answer = super().result_of(node)
+        if answer.problem:
+            when += 999 if self.is_wedged and node.host == self.dead else self.startup
+        self.ready_at[node.host], deadline = when, self.now + node.probe.seconds
+        return min(when, deadline), pretend.replace(answer, is_ready=when <= deadline)
+
+
+@pytest.mark.parametrize("startup", [2, 5, 7])
+@pytest.mark.parametrize(("count", "dead"), [(n, i) for n in (3, 8) for i in (0, 2, 3)])
+def test_a_dead_link_is_found_although_cuda_starts_slowly(count, dead, startup):
+    site = GpuSite(count, f"n{dead}", startup, spares=1).start()
+    assert site.blamed == [f"n{dead}"] and f"n{dead}" not in site.trains_on
+
+
+@pytest.mark.parametrize("dead", names(3))
+def test_of_three_hosts_the_one_that_failed_with_both_others_gives_way(dead):
+    site = GpuSite(2, dead, 7, spares=1).start()
+    assert dead not in site.trains_on and set(site.blamed) <= {dead}
+
+
+@pytest.mark.parametrize("dead", ["n2", "n3"])
+def test_a_host_whose_probes_never_start_again_leaves_time_to_clear_its_partner(dead):
+    site = GpuSite(8, dead, 6, is_wedged=True, spares=1).start()
+    assert site.trains_on == site.judged("passed_preflight") and dead not in site.trains_on
+
+
+@pytest.mark.parametrize("startup", [9, 17])
+@pytest.mark.parametrize("spares", [1, 2])
+def test_without_time_to_tell_two_hosts_apart_both_give_way_or_it_is_a_guess(spares, startup):
+    site = GpuSite(8, "n2", startup, spares=spares).start()
+    assert not site.blamed and len({"n2", "n3"} & set(site.trains_on)) == 2 - spares
+    guess = "uses n2 and does without n3, which is a guess"
+    assert (guess in site.said) == (spares == 1)
+
+
+def test_it_is_a_guess_too_if_the_spare_is_one_of_the_two():
+    site = GpuSite(3, "n2", 9, spares=1).start()
+    assert "uses n2 and does without n3, which is a guess" in site.said
+
+
+@pytest.mark.parametrize("startup", [9, 17])
+def test_healthy_hosts_pass_although_cuda_starts_slowly(startup):
+    assert GpuSite(4, None, startup).start().judged("passed_preflight") == names(4)
+
+
 def test_a_host_that_dies_in_a_round_casts_no_blame_on_its_partner():
     site = Site(4, bad("n1", rate=HANGS), spares=1)
     site.wait(2)
@@ -347,6 +406,34 @@ def test_a_new_agent_repeats_the_answer_that_its_launcher_gave():
     assert node.supervisor.advance(0) == [answer]
     node.supervisor.handle(pretend.supervisor.LauncherSignalled(pretend.SIGTERM), 0)
     assert ProbeChanged() in node.supervisor.advance(0) and node.supervisor.probe is None
+
+
+class EvictingSite(Site, TimedSite):
+    """n1 will fail its preflight. Of the spares n3, n4 and n5, the second never answers."""
+
+    def __init__(self):
+        super().__init__(3, bad("n1"), {"n4": None}, spares=2, first_step=2)
+        self.nodes.insert(3, self.spare)
+
+    said = None  # These two are TimedSite's.
+    events = TimedSite.events
+
+
+def test_a_straggler_gives_way_to_a_spare_that_passed_and_a_failed_host_never_returns():
+    site = EvictingSite()
+    until(site, site.hosts)
+    assert site.trains_on == ["n0", "n2", "n3"]
+    site.slow = {"n2": 1.3}
+    until(site, lambda: has_said(site, "the eviction has won back"))
+    assert site.verdicts() == [("evicted", "n2")] and site.trains_on == ["n0", "n3", "n5"]
+
+    # With no spare left, the slow host is better than none. The one that failed is not.
+    site.nodes[4].leave()
+    site.nodes[5].leave()
+    until(site, lambda: site.trains_on == ["n0", "n2", "n3"])
+    site.nodes[3].leave()
+    until(site, lambda: site.state.has_ended, most=999)
+    assert not site.state.lifecycle.outcome.ok and not site.nodes[1].started
 
 
 def unlucky_site(count):

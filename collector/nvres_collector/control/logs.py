@@ -23,6 +23,8 @@ _MOST_SHOWN = 8
 _MOST_BLAMED_SHOWN = 3
 _MOST_DEAD = 3
 """A restart's record has the last lines of so many ranks, and so has an answer."""
+_LOSS_SECONDS = 30.0
+"""Between two events about lost output. A shared disk that is full strikes every host at once."""
 _PIECES_PER_SECOND = 25
 """For one host. Its agent has an allowance of messages, and needs the rest for the job."""
 
@@ -33,6 +35,7 @@ class LogRelay:
         self._second = 0
         self._asked: Counter[str] = Counter()
         """By node, in that second."""
+        self._next_loss_at = 0.0
 
     def answer(self, peer: bytes, request: logs.Request) -> int:
         """Returns how many messages the request counts as."""
@@ -50,6 +53,11 @@ class LogRelay:
         else:
             job.send([agent], OutputWanted(peer, request))
         return 4
+
+    def note_loss(self, host: str, lost: logs.OutputLost) -> None:
+        if self._job.now >= self._next_loss_at:
+            self._next_loss_at = self._job.now + _LOSS_SECONDS
+            self._job.record("job", f"on {host}, {lost.text}")
 
     def hear(self, output: Output) -> None:
         job, request = self._job, output.wanted.request

@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from nvres.wire import limits
-from nvres.wire.base import Count, Message, Name, Rank, Record
+from nvres.wire.base import Count, Line, Message, Name, Rank, Record
 from nvres.wire.text import clip, plain_lines
 from nvres.wire.views import LastLines
 
@@ -83,6 +83,12 @@ class OutputWanted(Message, frozen=True):
 class Output(Message, frozen=True):
     wanted: OutputWanted
     piece: Piece | None = None
+
+
+class OutputLost(Message, frozen=True):
+    """From an agent whose ranks' output has not all reached its destination."""
+
+    text: Line
 
 
 Request = ChooseLogs | GetLogs

@@ -19,7 +19,8 @@ from nvres.wire.views import Event
 from nvres_collector.control import reporting
 from nvres_collector.control.hosts import HostRanks
 from nvres_collector.control.job import Job
-from nvres_collector.control.logs import NOT_SHARED, without_output
+from nvres_collector.control.last_lines import without_output
+from nvres_collector.control.logs import NOT_SHARED
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.run import Run, sender_of

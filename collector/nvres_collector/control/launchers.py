@@ -10,7 +10,7 @@ from nvres.wire.nodes import Exited, Leaving, NodeHello, OutsideStack, PortOffer
 from nvres.wire.preflight import HostChecked, LinkTested
 from nvres.wire.restarts import StoreAddress
 from nvres.wire.views import HostVerdict
-from nvres_collector.control import inquiry, logs
+from nvres_collector.control import inquiry, last_lines
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.preflight import Preflight
@@ -132,7 +132,7 @@ class LauncherHandler:
         else:
             self._ranks.on_exit_without_launcher(member, exited)
         self._ranks.on_steps(member, exited.steps, is_last=True)
-        logs.note_last_lines(self._job, member, exited)
+        last_lines.note_last_lines(self._job, member, exited)
 
     def _on_worker_exit(self, node: Node, member: Member, exited: Exited) -> None:
         job, recovery, is_over = self._job, self._job.restarts.recovery, self._job.phase.is_over

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nvres.wire.nodes import NodeOrder, Watch
 from nvres.wire.restarts import Order, Roster
 from nvres.wire.session import Notice
-from nvres_collector.control import logs
+from nvres_collector.control import last_lines
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node, Role
@@ -204,7 +204,7 @@ class OrderSender:
             order = replace(blank, generation=job.generation, rerun=job.nodes.rerun)
             return replace(order, awaits_ranks=job.phase.launches, notice=job.nodes.notice)
         members = [member for member in job.members.on(node) if not member.exited]
-        if blamed := logs.blamed(job, members):
+        if blamed := last_lines.blamed(job, members):
             blank = replace(blank, blamed=blamed)
         if node.launcher is None:
             watch = (

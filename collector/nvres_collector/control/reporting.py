@@ -18,7 +18,8 @@ from nvres.wire.operator import (
 )
 from nvres.wire.session import Findings
 from nvres.wire.text import finding_details, plain
-from nvres_collector.control import logs
+from nvres_collector.control import last_lines
+from nvres_collector.control.eviction_terms import eviction_terms, note_startup
 from nvres_collector.control.job import Job, Presence
 from nvres_collector.control.members import Member
 from nvres_collector.control.operators import why_not_restartable, why_refused
@@ -29,7 +30,6 @@ from nvres_collector.control.status import (
     UnreadRanks,
     ViewRequest,
 )
-from nvres_collector.control.stragglers import eviction_terms, note_startup
 
 LARGE = 8_192
 """Viewers of a job with more ranks are shown them as they were last scored."""
@@ -129,7 +129,7 @@ def _without_ranks(job: Job) -> JobStatus:
         steps_lost=state.lost_steps.total,
         steps_lost_is_pending=not outcome and state.lost_steps.is_pending(job.restarts.last),
         verdict=_verdict(job),
-        last_lines=logs.at_failure(job),
+        last_lines=last_lines.at_failure(job),
         eviction=eviction_terms(job),
     )
 

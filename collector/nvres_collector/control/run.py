@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from nvres.wire.codec import Packet
-from nvres.wire.logs import Output
+from nvres.wire.logs import Output, OutputLost
 from nvres.wire.merged import Merged, MergedPulses
 from nvres.wire.nodes import NodeHello, NodePulse
 from nvres.wire.operator import GetFrame, GetSnapshot, GetStacks, RestartRequest, Verdict
@@ -261,6 +261,8 @@ class Run:
             job.state.timeline.note_said(body.notice)
         elif isinstance(body, Output):
             self.logs.hear(body)
+        elif isinstance(body, OutputLost):
+            self.logs.note_loss(sender.host, body)
         elif sender is job.nodes.exec_node:
             self.reruns.hear(body)
         elif isinstance(sender, Node):
@@ -288,9 +290,9 @@ class Run:
         can, is_launched = job.lifecycle.can, job.nodes.launcher is not None
         with job.decision:
             job.restarts.merge_blame()
-            self.stragglers.recall_if_needed()
             if not job.phase.in_wrapper:
                 protocol.inquire()
+            self.stragglers.recall_if_needed()
             if can("all_gone") and protocol.all_are_gone():
                 protocol.end()
             elif can("workers_started") and is_launched:

@@ -67,6 +67,7 @@ FromNode = (
     | nodes.Leaving
     | nodes.OutsideStack
     | logs.Output
+    | logs.OutputLost
     | failover.PinSeen
     | preflight.HostChecked
     | preflight.LinkTested

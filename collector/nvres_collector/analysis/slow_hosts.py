@@ -54,6 +54,7 @@ class SlowHostTracker:
     ) -> tuple[Stragglers | None, tuple[Finding, ...]]:
         """Returns what control needs to know, and the findings with what eviction would win."""
         measured, terms = evidence.measurements, status.eviction
+        findings = [_excused(each, terms.profiled) for each in findings]
         step = measured.window.step_seconds() if measured.knows_steps else None
         elapsed, self._looked_at = status.time - (self._looked_at or status.time), status.time
         if status.state != "running" or not step:
@@ -61,6 +62,7 @@ class SlowHostTracker:
             return None, tuple(findings)
         named = {rank for each in findings if each.kind == "slow_rank" for rank in each.ranks}
         slow = _slow_ranks(evidence, named.difference(terms.slow_anywhere)) if named else []
+        _discount(slow, terms.profiled)
         choices = self._add_costs(_gains(slow, evidence), step, elapsed, status.time)
         to_replace = {each.rank: each for each in slow if each.by_host}
         advised = tuple(_advised(each, to_replace, choices, terms, step) for each in findings)
@@ -110,6 +112,23 @@ def _slow_ranks(evidence: Evidence, suspects: Collection[int]) -> list[_SlowRank
     return list(slow.values())
 
 
+def _discount(slow: Sequence[_SlowRank], profiled: Collection[int]) -> None:
+    """A profiled rank's host has slowed it no more than it has a rank that was not profiled."""
+    most: dict[str, float] = defaultdict(float)
+    for each in slow:
+        if each.rank not in profiled:
+            most[each.node] = max(most[each.node], each.by_host)
+    for each in slow:
+        each.by_host = min(each.by_host, most[each.node])
+
+
+def _excused(finding: Finding, profiled: frozenset[int]) -> Finding:
+    if finding.kind != "slow_rank" or not profiled.issuperset(finding.ranks):
+        return finding
+    words = "Profiling may leave a process slower until it is replaced, so no host is blamed."
+    return replace(finding, suspect="profiler", advice=f"{finding.advice} {words}")
+
+
 def _may_be_the_host(culprit: Culprit, evidence: Evidence) -> bool:
     """It must be steadily slower at the very work that its peers do."""
     if culprit.aspect in (INPUT, UNTIMED) or culprit.slow_share() < STEADY:
@@ -150,7 +169,7 @@ def _advised(
     terms: EvictionTerms,
     step: float,
 ) -> Finding:
-    if finding.kind != "slow_rank":
+    if finding.kind != "slow_rank" or finding.suspect == "profiler":
         return finding
     if set(finding.ranks) <= set(terms.slow_anywhere):
         whose = f"the data and the work of {name_ranks(finding.ranks)}"

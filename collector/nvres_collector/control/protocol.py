@@ -191,8 +191,8 @@ class RestartProtocol:
         must_leave = job.members.count("needs_new_process")
         if not (recovery.is_fault or (recovery.peer_died and not must_leave)):
             return True
-        # A fault before the first step after an eviction is the eviction's, which is then undone.
-        if not (job.state.evictions.untried and recovery.is_fault):
+        # A spare's fault before its first step is its eviction's, which is then undone.
+        if not (job.state.evictions.untried and recovery.is_fault) or recovery.spares_cleared:
             if job.state.budget.is_spent:
                 return False
             job.state.budget.spend()

@@ -4,35 +4,35 @@ Nobody knows how long a host will stay slow. Waiting until it has cost as much a
 loses more than twice what knowing would have.
 """
 
-from itertools import chain
-from statistics import median_low
+from functools import partial
 
-from nvres.wire.fault_cost import FaultCost
 from nvres.wire.operator import RestartRequest
 from nvres.wire.text import counted, duration, name_ranks, plain
 from nvres.wire.views import HostVerdict
+from nvres_collector.control.eviction_terms import (
+    NO_SPARE,
+    NOT_SAVED,
+    eviction_terms,
+    has_usable_checkpoint,
+    is_on,
+    is_trainer,
+    profiled_ranks,
+    saves_first,
+)
 from nvres_collector.control.evictions import ASKED_BY, Eviction
-from nvres_collector.control.job import Job
 from nvres_collector.control.launchers import LauncherHandler
 from nvres_collector.control.members import Member
 from nvres_collector.control.nodes import Node
 from nvres_collector.control.operators import OperatorHandler, why_not_restartable
 from nvres_collector.control.protocol import RestartProtocol
 from nvres_collector.control.restarts import Trouble
-from nvres_collector.control.status import EvictionTerms, SlowHosts, Stragglers
+from nvres_collector.control.status import SlowHosts, Stragglers
 
-_RESTARTS_AVERAGED = 5
 _ENOUGH_OF_THE_GAIN = 0.5
 """An eviction has helped if it wins this share of what was expected."""
 _SECONDS_BETWEEN_REQUESTS = 60.0
 """A host that comes and goes must not have the job save again and again."""
-_NO_SPARE = "no spare node stands by"
 _NO_SPARE_FITS = "too few spare nodes have as many workers, and the same --role"
-_LOSS_UNKNOWN = (
-    "nvres can neither have the script save nor tell which steps it would lose; "
-    "use nvres.Resume, or save inside a Wrapper's atomic()"
-)
-_NOT_SAVED = "the job was asked for a checkpoint, and saved none that it would go on from"
 
 
 class StragglerHandler:
@@ -42,6 +42,7 @@ class StragglerHandler:
         self._job, self._protocol = protocol.job, protocol
         self._launchers, self._operators = launchers, operators
         self._evictions = protocol.job.state.evictions
+        self._maybe_awaited: list[Member] = []
 
     @property
     def awaits_checkpoint(self) -> bool:
@@ -50,7 +51,7 @@ class StragglerHandler:
 
     def conclude(self, found: Stragglers | None) -> None:
         job, evictions = self._job, self._evictions
-        if not (_is_on(job) and job.phase.trains) or job.restarts.recovery:
+        if not (is_on(job) and job.phase.trains) or job.restarts.recovery:
             return
         if evictions.untried and job.contact.slowest_first_step() is not None:
             evictions.note_first_step()
@@ -70,21 +71,21 @@ class StragglerHandler:
     def evict_after_checkpoint(self) -> None:
         job, eviction = self._job, self._evictions.planned
         assert eviction
-        if not _has_usable_checkpoint(job, eviction):
+        if not has_usable_checkpoint(job, eviction):
             self._evictions.note_unsaved(job.generation)
-            self._call_off(eviction, _NOT_SAVED)
+            self._call_off(eviction, NOT_SAVED)
         elif problem := why_not_restartable(job) or self._why_unsettled(eviction.ranks):
             self._call_off(eviction, problem)
         elif spares := self._spares_for(eviction.ranks):
             self._evict(eviction, spares)
         else:
-            self._call_off(eviction, _NO_SPARE)
+            self._call_off(eviction, NO_SPARE)
 
     def recall_if_needed(self) -> None:
         """A slow node is better than one that fails, or none."""
         job, evictions = self._job, self._evictions
-        if job.phase.is_starting and evictions.untried and self._has_failed_to_start():
-            self._undo()
+        if job.phase.is_starting and evictions.untried and (failed := self._judge_spares()):
+            self._undo(failed)
         elif job.phase.is_starting and evictions.held_back and self._lacks_node():
             held_back = map(job.nodes.by_id.__getitem__, evictions.held_back)
             if node := next(filter(self._can_step_in, held_back), None):
@@ -100,7 +101,7 @@ class StragglerHandler:
         due = [each for each in found.choices if each.lost_seconds > cost]
         if not (due := [each for each in due if not self._why_unsettled(each.ranks)]):
             return
-        saves = _saves_first(job)
+        saves = saves_first(job)
         # Without a checkpoint, the only copy of one node's state may be on another that leaves.
         possible = [c for c in due if (saves or len(c.ranks) == 1) and self._spares_for(c.ranks)]
         if terms.obstacle or not possible:
@@ -116,7 +117,7 @@ class StragglerHandler:
         if terms.steps_again:
             why += f", with up to {counted(terms.steps_again, 'step')} done again"
         size = job.members.active_world_size
-        eviction = Eviction(slow.ranks, why, slow.share, found.step_seconds, size, _is_trainer(job))
+        eviction = Eviction(slow.ranks, why, slow.share, found.step_seconds, size, is_trainer(job))
         if saves:
             self._evictions.plan(eviction)
             self._operators.defer(RestartRequest(job.state.run, "", ASKED_BY, "checkpoint"))
@@ -129,8 +130,7 @@ class StragglerHandler:
     def _why_unsettled(self, slow: dict[str, tuple[int, ...]]) -> str | None:
         """A job that is ending, or about to restart anyway, is left alone."""
         job, nodes = self._job, self._job.nodes
-        is_done = any(member.out == "done" for member in job.members.that_are("out"))
-        if is_done or job.lifecycle.first_returned_at is not None:
+        if job.is_finishing:
             return "the job is finishing"
         are_active = all(
             name in nodes.by_id and nodes.by_id[name].role == "active" for name in slow
@@ -178,9 +178,34 @@ class StragglerHandler:
 
     # Taking a node back
 
-    def _has_failed_to_start(self) -> bool:
-        recovery = self._job.restarts.recovery
-        return bool(recovery and recovery.is_fault) or bool(self._lost_on_spares())
+    def _judge_spares(self) -> set[str]:
+        """Returns those that the job has failed to start with. Any other fault counts as usual."""
+        job, spares = self._job, set(self._evictions.untried.values())
+        if not self._is_cause_settled():
+            return set()
+        recovery = job.restarts.recovery
+        if not (recovery and recovery.is_fault):
+            return {member.node for member in self._lost_on_spares()}
+        if recovery.secondary or not (named := set(recovery.record.ranks)):
+            return spares
+        on_spares = (m for name in spares for m in job.members.on(job.nodes.by_id[name]))
+        failed = {member.node for member in on_spares if member.label in named}
+        if not (failed or recovery.spares_cleared):
+            job.restarts.note(spares_cleared=True, charged=False)
+            if recovery.charged and not self._protocol.charge():
+                self._protocol.stop(job.state.budget.why_spent)
+        return failed
+
+    def _is_cause_settled(self) -> bool:
+        """A collective's error is often heard before the fault that it echoes."""
+        job, recovery = self._job, self._job.restarts.recovery
+        if not (recovery and recovery.needs_inquiry):
+            return True
+        is_awaited = partial(job.members.is_awaited, job.generation)
+        if not job.phase.at_barrier or job.members.is_any(is_awaited, self._maybe_awaited):
+            return False
+        self._protocol.settle_cause()
+        return True
 
     def _lost_on_spares(self) -> list[Member]:
         spares = self._evictions.untried.values()
@@ -188,7 +213,7 @@ class StragglerHandler:
             m for m in self._job.members.that_are("out") if m.out == "lost" and m.node in spares
         ]
 
-    def _undo(self) -> None:
+    def _undo(self, failed: set[str]) -> None:
         """Goes back to the nodes that are known to work, at no charge to --max-restarts."""
         job, by_id = self._job, self._job.nodes.by_id
         pairs = [(by_id[old], by_id[new]) for old, new in self._evictions.untried.items()]
@@ -199,7 +224,7 @@ class StragglerHandler:
             self._protocol.restart_all()
         self._evictions.end_check()
         for node, spare in pairs:
-            if self._can_step_in(node):
+            if spare.id in failed and self._can_step_in(node):
                 why = f"the job failed before its first step with {spare.host}"
                 self._recall(node, why)
                 if spare.role == "active":
@@ -237,6 +262,8 @@ class StragglerHandler:
             has_stayed = not found.slow_ranks.isdisjoint(ranks)
             if not is_comparable:
                 text = f"{stays_out}, unchecked, since the job's size has changed"
+            elif has_stayed and not profiled_ranks(self._job).isdisjoint(ranks):
+                text = f"{stays_out}, unchecked, since its successor has been profiled"
             elif won >= _ENOUGH_OF_THE_GAIN * eviction.share:
                 text = f"the eviction has won back {won:.0%} of each step: {steps}; {stays_out}"
             elif found.slow_ranks and not has_stayed:
@@ -282,101 +309,5 @@ class StragglerHandler:
         job.state.timeline.say(plain(text), job.now)
 
 
-def note_startup(job: Job) -> None:
-    """Measured as a restart is, for a job that has had none."""
-    if job.state.evictions.startup_seconds is not None or job.generation or not job.phase.trains:
-        return
-    if job.step_seconds and (first_step := job.contact.slowest_first_step()) is not None:
-        # Until the last worker had started, fork servers were importing what a spare's has already.
-        began = max(job.contact.joined_at, job.state.started)
-        to_wrapper = max(job.lifecycle.phase_began - began, 0)
-        job.state.evictions.note_startup(min(to_wrapper + first_step, job.now - began))
-
-
-def eviction_terms(job: Job) -> EvictionTerms:
-    steps = 0 if _saves_first(job) else _steps_at_risk(job)
-    obstacle = ""
-    if _is_on(job):
-        unsaved = job.state.evictions.unsaved_in == job.generation
-        obstacle = (
-            why_not_restartable(job)
-            or (steps is None and (_NOT_SAVED if unsaved else _LOSS_UNKNOWN))
-            or ("" if job.contact.spare_nodes() else _NO_SPARE)
-        )
-    slow_anywhere = job.state.evictions.slow_anywhere
-    return EvictionTerms(_restart_seconds(job), steps, _is_on(job), obstacle, slow_anywhere)
-
-
-def _is_on(job: Job) -> bool:
-    return job.nodes.launcher is not None and job.nodes.launcher.evict_stragglers
-
-
 def _shape(node: Node) -> tuple[int, str]:
     return len(node.slots), node.launcher.role if node.launcher else ""
-
-
-def _restart_seconds(job: Job) -> float | None:
-    """A spare needs new processes, so a restart in place counts only if nothing else is known."""
-    anew: list[float] = []
-    in_place: list[float] = []
-    for restart in job.restarts.history:
-        if restart.seconds is not None and restart.phases.first_step is not None:
-            seconds = restart.seconds - (restart.phases.detect or 0)
-            (in_place if restart.how == "in_process" else anew).append(seconds)
-    if not anew and (startup := job.state.evictions.startup_seconds) is not None:
-        return startup
-    return median_low((anew or in_place)[-_RESTARTS_AVERAGED:]) if anew or in_place else None
-
-
-# What a restart would lose
-
-
-def _rank_0(job: Job) -> Member | None:
-    """It is nearly always the first, and then no other is looked at."""
-    members = chain(filter(None, [job.members.get(0)]), job.members)
-    return next((member for member in members if member.active_rank == 0 and not member.out), None)
-
-
-def _fault_cost(job: Job) -> FaultCost | None:
-    """Only a job whose state nvres restores by itself reports one."""
-    first = _rank_0(job)
-    costs = (
-        each
-        for each in (job.contact.of(first).symptoms if first else ())
-        if isinstance(each, FaultCost) and each.generation == job.generation
-    )
-    return next(costs, None)
-
-
-def _saves_first(job: Job) -> bool:
-    """Whether the restart can wait for a checkpoint, and so lose no step."""
-    first = _rank_0(job)
-    if first is None or job.state.evictions.unsaved_in == job.generation:
-        return False
-    saves_by_itself = job.phase.in_wrapper and not first.capabilities.reports_resume
-    return first.capabilities.saves_on_request or saves_by_itself
-
-
-def _steps_at_risk(job: Job) -> int | None:
-    """Without a checkpoint, the evicted node's state comes from its copy on another one."""
-    first, cost = _rank_0(job), _fault_cost(job)
-    if first is None or cost is None:
-        return None
-    # In a Wrapper the figure counts on survivors, and these jobs would have none.
-    ends_all = first.capabilities.hosts_store or first.capabilities.needs_new_process
-    return None if job.phase.in_wrapper and ends_all else cost.host
-
-
-def _is_trainer(job: Job) -> bool:
-    """Whether a trainer decides what the next start loads, and not nvres or the script itself."""
-    first = _rank_0(job)
-    if first is None or first.capabilities.keeps_progress or _fault_cost(job):
-        return False
-    return first.capabilities.reports_resume
-
-
-def _has_usable_checkpoint(job: Job, eviction: Eviction) -> bool:
-    """A trainer's checkpoint is named to the collector only if the next start will load it."""
-    if (trained := job.state.lost_steps.trained) and trained.why_unsaved:
-        return False
-    return not eviction.is_trainer or bool(job.nodes.checkpoint.partition("\n")[0])

@@ -5,8 +5,10 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from nvres.wire.codec import Packet
 from nvres.wire.fault_cost import FaultCost
-from nvres.wire.restarts import Capabilities, LastCheckpoint, Policy, Resumed, Saved
+from nvres.wire.profiles import StartProfile
+from nvres.wire.restarts import Capabilities, Fault, LastCheckpoint, Policy, Resumed, Saved
 from nvres.wire.telemetry import Health, PackedGpuReading
 from tests.collector.control.launchers.pretend import Node
 from tests.collector.control.launchers.timed import RESUME, TimedSite, TraceSite
@@ -279,6 +281,85 @@ def test_a_spare_that_cannot_run_the_job_does_not_end_it(policy, is_in_imports):
     site.processes()[0].exit(1)
     site.wait(15)
     assert "--max-restarts=0" in site.state.lifecycle.outcome.summary
+
+
+def worker_on(site, host):
+    return next(each for each in site.processes() if each.node.host == host)
+
+
+def echo(process):
+    if process.site.policy:
+        generation = process.site.state.lifecycle.generation
+        process.say(Fault(generation, "exception", "Connection reset", secondary=True))
+    else:
+        process.exit(1, summary="Connection reset", secondary=True)
+
+
+def just_evicted(**options):
+    site = slow_site(**options)
+    until(site, site.verdicts)
+    assert site.state.evictions.untried and "n3" in site.hosts()
+    return site
+
+
+@each_kind
+@pytest.mark.parametrize("is_echo_first", [False, True])
+def test_a_fault_on_another_node_neither_blames_the_spare_nor_comes_free(policy, is_echo_first):
+    site = just_evicted(policy=policy, max_restarts=3)
+    culprit = worker_on(site, "n2")
+    culprit.cut = True
+    if is_echo_first:
+        echo(worker_on(site, "n3"))
+        site.wait(0)
+    culprit.exit(1)
+    site.wait(5)
+    assert set(site.hosts()) == {"n0", "n3", "n2"} and site.role("n1") == "retired"
+    assert site.state.budget.used == 1 and not has_said(site, "taken back")
+
+
+@each_kind
+def test_a_fault_on_another_node_ends_a_job_that_may_not_restart(policy):
+    site = just_evicted(policy=policy, max_restarts=0)
+    worker_on(site, "n2").exit(1)
+    site.wait(15)
+    assert "--max-restarts=0" in site.state.lifecycle.outcome.summary
+
+
+@each_kind
+def test_a_fault_that_names_nobody_undoes_the_eviction(policy):
+    site = just_evicted(policy=policy, max_restarts=0)
+    echo(worker_on(site, "n2"))
+    site.wait(8)
+    assert set(site.hosts()) == {"n0", "n1", "n2"} and site.finish().ok
+
+
+def profile(site, *ranks):
+    request = StartProfile(site.state.run, "one", "ann", site.state.lifecycle.generation, ranks, 2)
+    site.core.receive(b"operator", Packet(request), site.now, may_control=True)
+    site.core.flush()
+
+
+@each_kind
+def test_a_profiled_rank_evicts_no_host_until_it_has_a_new_process(policy):
+    site = TimedSite(policy=policy)
+    site.wait(2)
+    profile(site, 2)
+    site.slow = {2: 1.3}
+    site.move_collector()
+    site.wait(PAST_DUE)
+    assert not site.verdicts() and [each.suspect for each in site.findings] == ["profiler"]
+    site.restart()
+    site.wait(PAST_DUE)
+    assert bool(site.verdicts()) == (policy is None)
+
+
+def test_a_host_is_evicted_for_what_it_costs_a_rank_that_was_not_profiled():
+    site = TimedSite()
+    site.wait(2)
+    profile(site, 2)
+    site.slow = {2: 1.6, 3: 1.3}
+    until(site, site.verdicts)
+    assert re.search("on n1 cost 1[678]% of each step", site.state.restarts.last.detail)
 
 
 def test_a_host_that_an_operator_has_left_out_is_not_given_back():

@@ -8,7 +8,7 @@ longer, and takes along all that has happened meanwhile.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
@@ -117,8 +117,15 @@ class News:
         self._verdicts += (e for e in reversed(new) if e.verdict in wording.VERDICT_ADVICE)
         if self._verdicts and self._is_due(str(self._verdicts[0].verdict), self._verdicts[0].time):
             events, self._verdicts = self._verdicts, []
-            for verdict in dict.fromkeys(event.verdict for event in events):
-                log.add(wording.judged(job, [e for e in events if e.verdict == verdict]))
+            # In their order, since one may close the incident that another opens.
+            for verdict, group in groupby(events, lambda event: event.verdict):
+                alike = list(group)
+                hosts = {host for event in alike for host in event.hosts}
+                if verdict == "evicted":
+                    log.note_evicted({*log.evicted, *hosts})
+                elif verdict == "given_back":
+                    log.note_evicted({*log.evicted} - hosts)
+                log.add(wording.judged(job, alike))
             log.note_event(events[-1].number)
 
     def _tell_restarts(self) -> None:
@@ -177,8 +184,7 @@ def _matters(finding: Finding) -> bool:
 def _key(finding: Finding) -> str:
     """Unlike its id, this is the same when a finding comes back. It takes no time for each rank."""
     place = finding.location if finding.kind in ("hang", "stall") else None
-    check = finding.summary.partition(" fails")[0] if finding.kind == "unhealthy" else None
-    return f"{finding.kind} {finding.reason} {finding.ranks[:8]} {place} {check}"
+    return f"{finding.kind} {finding.reason} {finding.ranks[:8]} {place}"
 
 
 def _costliest_first(told: Iterable[ToldFinding]) -> list[ToldFinding]:

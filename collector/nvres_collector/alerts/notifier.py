@@ -4,11 +4,13 @@ import hashlib
 import hmac
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from nvres.wire import limits
 from nvres.wire.failover import StartCall
 from nvres.wire.text import duration
 from nvres_collector.alerts.delivery import Delivery, Receiver
+from nvres_collector.alerts.masks import UrlMasks
 from nvres_collector.alerts.news import News
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.job import Job
@@ -18,6 +20,8 @@ from nvres_collector.control.status import Conclusions
 _HOLDING_SECONDS = 2.0
 _LINGERING_SECONDS = 45.0
 """An ended run is still journalled this long, so its timeline can say what was lost."""
+_SECONDS_OVERDUE = 1.0
+"""Both waits end by a decision that warns the user. Should that fail, they end this much later."""
 _log = logging.getLogger("nvres")
 
 
@@ -35,13 +39,13 @@ class Notifier:
         self._own_urls, self._outlives_jobs = own_urls or (), own_urls is not None
         self._jobs: dict[str, _JobAlerts] = {}
         """By run. One stays after control has forgotten it, until all is delivered."""
-        self._masks: dict[bytes, bytes] = {}
+        self.masks = UrlMasks({})
 
     @property
     def is_busy(self) -> bool:
         """Whether a job's own collector has to stay, although its jobs have ended."""
         jobs = () if self._outlives_jobs else self._jobs.values()
-        return any(each.is_holding or (each.is_behind and not each.is_given_up) for each in jobs)
+        return any(each.is_holding or each.is_lingering for each in jobs)
 
     def add_urls(self, job: Job, urls: Iterable[str]) -> None:
         alerts = self._alerts_of(job)
@@ -58,13 +62,6 @@ class Notifier:
             alerts.deliveries[url] = Delivery(job, id, self._open(url), self._start, alerts.warn)
             self._renew_masks()
 
-    def masked(self, frame: bytes) -> bytes:
-        """A message without any URL for alerts, which a script may print or raise an error with."""
-        if self._masks and b"://" in frame:
-            for url, mask in self._masks.items():
-                frame = frame.replace(url, mask)
-        return frame
-
     def note_findings(self, conclusions: Conclusions) -> None:
         if alerts := self._jobs.get(conclusions.run):
             alerts.news.findings = conclusions.open_findings.findings
@@ -73,14 +70,17 @@ class Notifier:
         """Only while this collector is sure to be the job's."""
         for run, each in self._core.runs.items():
             if self._own_urls or run in self._jobs:
-                self._alerts_of(each.job)
+                with self._core.guard():
+                    self._alerts_of(each.job)
         for run, alerts in list(self._jobs.items()):
             alerts.job.clock.set(now)
             is_forgotten = run not in self._core.runs
-            with self._core.guard(), alerts.job.decision:
-                alerts.advance(is_journalled=not is_forgotten)
-                if not self._outlives_jobs:
-                    alerts.hurry_at_the_end()
+            self._decide(alerts, alerts.news.tell)
+            saved = alerts.job.state.alerts.count if is_forgotten else alerts.saved
+            for delivery in alerts.deliveries.values():
+                self._decide(alerts, partial(delivery.advance, saved))
+            if not self._outlives_jobs:
+                self._decide(alerts, alerts.hurry_at_the_end)
             if is_forgotten and not alerts.is_behind:
                 del self._jobs[run]
                 self._renew_masks()
@@ -104,9 +104,14 @@ class Notifier:
 
     def close(self) -> None:
         for alerts in self._jobs.values():
-            with alerts.job.decision:
+            with self._core.guard(), alerts.job.decision:
                 for delivery in () if alerts.is_given_up else alerts.deliveries.values():
                     delivery.warn_if_behind("the collector is stopping")
+
+    def _decide(self, alerts: "_JobAlerts", step: Callable[[], None]) -> None:
+        """A step that raises keeps no other from being taken."""
+        with self._core.guard(), alerts.job.decision:
+            step()
 
     def _holds(self, alerts: "_JobAlerts", action: Action) -> bool:
         peers = action.peers if type(action) is Send else ()
@@ -124,14 +129,8 @@ class Notifier:
         return self._jobs[job.state.run]
 
     def _renew_masks(self) -> None:
-        """A mask is as long as its URL, so that the message stays well formed."""
         known = (item for each in self._jobs.values() for item in each.deliveries.items())
-        labels = {url.encode(): delivery.receiver.label.encode() for url, delivery in known}
-        self._masks = {
-            url: labels[url][: len(url)].ljust(len(url), b".")
-            for url in sorted(labels, key=len, reverse=True)
-            if b"://" in url
-        }
+        self.masks = UrlMasks({url: delivery.receiver.label for url, delivery in known})
 
 
 class _JobAlerts:
@@ -149,17 +148,20 @@ class _JobAlerts:
 
     @property
     def is_holding(self) -> bool:
-        return self.job.phase.is_final and not self._is_released
+        is_ending = self.job.phase.is_final and not self._is_released
+        return is_ending and not self._is_overdue(_HOLDING_SECONDS)
 
-    def advance(self, *, is_journalled: bool) -> None:
-        self.news.tell()
-        for delivery in self.deliveries.values():
-            delivery.advance(self.saved if is_journalled else self.job.state.alerts.count)
+    @property
+    def is_lingering(self) -> bool:
+        return self.is_behind and not (self.is_given_up or self._is_overdue(_LINGERING_SECONDS))
+
+    def _is_overdue(self, seconds: float) -> bool:
+        return self.job.phase.is_final and self.job.seconds_in_phase >= seconds + _SECONDS_OVERDUE
 
     def hurry_at_the_end(self) -> None:
         """It tells of what is unsent before the launcher exits, and before this collector does."""
         job, deliveries = self.job, self.deliveries.values()
-        if self.is_holding:
+        if job.phase.is_final and not self._is_released:
             for delivery in deliveries:
                 if delivery.is_down or job.seconds_in_phase >= _HOLDING_SECONDS / 2:
                     delivery.send_newest_now(self.saved)

@@ -102,8 +102,12 @@ def judged(job: Job, events: Sequence[Event]) -> Alert:
     hosts = tuple(sorted({host for event in events for host in event.hosts}))
     lines = [f"Found: {events[0].text}", f"Next: {advice}", *_others([e.text for e in events[1:]])]
     heading = f"{_some(hosts)} {kind.replace('_', ' ')}"
-    alert = _alert(job, "finding", f"{findings[0].id}", heading, lines)
-    return replace(alert, hosts=hosts, findings=findings, topics=(kind,))
+    event: AlertEvent = "finding"
+    topics: tuple[str, ...] = (kind,)
+    if kind == "given_back":  # All evicted hosts share one incident, which the last one closes.
+        event, topics = "cleared", () if job.state.alerts.evicted else ("evicted",)
+    alert = _alert(job, event, f"{findings[0].id}", heading, lines)
+    return replace(alert, hosts=hosts, findings=findings, topics=topics)
 
 
 def restarted(job: Job, restarts: Sequence[Restart], count: int, *, is_sequel: bool) -> Alert:

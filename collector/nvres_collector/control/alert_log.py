@@ -3,6 +3,7 @@
 It is decided state, so that the next collector neither repeats an alert nor drops one.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -58,6 +59,8 @@ class AlertLog(Part, frozen=True):
     """The last of `restarts` was told of before it was known how it went."""
     event: int = 0
     """The last event with a verdict on hosts that was told of."""
+    evicted: tuple[str, ...] = ()
+    """The hosts that were told of as evicted, and not yet as given back."""
     end: Literal["failed", "finished"] | None = None
 
     def add_receiver(self, receiver: str) -> None:
@@ -90,6 +93,9 @@ class AlertLog(Part, frozen=True):
 
     def note_event(self, number: int) -> None:
         self._change(event=number)
+
+    def note_evicted(self, hosts: Iterable[str]) -> None:
+        self._change(evicted=tuple(sorted(hosts)))
 
     def note_end(self, end: Literal["failed", "finished"]) -> None:
         self._change(end=end)

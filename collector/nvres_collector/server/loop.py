@@ -176,7 +176,7 @@ class Loop:
     def _decode(self, frame: bytes) -> codec.Packet:
         """Only a hello keeps the URLs for alerts that are in it."""
         packet = codec.decode_packet(frame)
-        masked = frame if isinstance(packet.body, _HELLOS) else self.notifier.masked(frame)
+        masked = frame if isinstance(packet.body, _HELLOS) else self.notifier.masks.apply(frame)
         return packet if masked == frame else codec.decode_packet(masked)
 
     def _fetch_run(self, hello: Hello | NodeHello) -> None:

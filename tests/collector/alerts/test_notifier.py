@@ -1,5 +1,8 @@
 """What is sent and when: the real core and notifier, with a clock of the test's own."""
 
+from contextlib import suppress
+from types import MethodType
+
 import pytest
 from msgspec import msgpack
 
@@ -8,8 +11,9 @@ from nvres.wire.locations import Location
 from nvres.wire.restarts import Resumed
 from nvres.wire.views import Finding
 from nvres_collector.alerts import wording
-from nvres_collector.alerts.delivery import Failure
-from nvres_collector.alerts.notifier import Notifier
+from nvres_collector.alerts.delivery import Delivery, Failure
+from nvres_collector.alerts.news import News
+from nvres_collector.alerts.notifier import Notifier, _JobAlerts
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState, SaveState, StateEncoder
 from nvres_collector.control.status import Conclusions, OpenFindings
@@ -235,6 +239,32 @@ def test_verdicts_against_hosts_are_told_and_others_are_not():
     assert told == [("failed_preflight", ("n1", "n2")), ("evicted", ("n3",))]
 
 
+def test_the_last_host_to_be_given_back_closes_the_incident_of_the_evictions():
+    site = NotifyingSite()
+    for batch in [
+        [("evicted", "n0"), ("evicted", "n1")],
+        [("given_back", "n0")],
+        [("given_back", "n1"), ("evicted", "n2"), ("given_back", "n2")],
+    ]:
+        for verdict, host in batch:
+            with site.job.decision:
+                site.job.record("member", "why", hosts=(host,), verdict=verdict)
+        site.wait(8)
+        site.replace_collector()
+    opens, closes = ("finding", ("evicted",)), ("cleared", ("evicted",))
+    told = [(alert["event"], alert["topics"]) for alert in site.inbox.alerts]
+    assert told == [opens, ("cleared", ()), closes, opens, closes]
+
+
+def test_no_alert_has_a_rank_s_last_lines():
+    site = NotifyingSite(max_restarts=1)
+    for _ in range(2):
+        site.processes()[-1].exit(1, last_lines=("password=hunter2",))
+        site.wait(10)
+    assert "hunter2" in repr(site.state.restarts.history)
+    assert site.inbox.events == ["restart", "failed"] and "hunter2" not in repr(site.inbox.alerts)
+
+
 def test_the_next_collector_repeats_nothing_and_sends_what_was_left():
     site = NotifyingSite([URL, OTHER])
     site.inboxes[OTHER].failure = DOWN
@@ -320,6 +350,28 @@ def test_launchers_exit_only_when_the_end_is_out_even_behind_an_unanswered_alert
     assert "2 alerts may not have reached https://a.invalid/..." in site.warnings()[0]
     site.wait(45)
     assert not site.notifier.is_busy and "given up" in site.warnings()[1]
+
+
+@pytest.mark.parametrize(
+    "broken", [(News, "tell"), (Delivery, "advance"), (_JobAlerts, "hurry_at_the_end")]
+)
+def test_a_bug_in_alerts_keeps_neither_the_job_nor_its_collector_from_ending(monkeypatch, broken):
+    site = NotifyingSite()
+    site.core.guard = lambda: suppress(ZeroDivisionError)
+    site.inbox.answers = False
+    site.find(SLOW)
+    monkeypatch.setattr(*broken, lambda *_: 1 / 0)
+    assert end_of(site) <= 3
+    site.wait(46)
+    assert not site.notifier.is_busy
+
+
+def test_a_bug_in_one_delivery_holds_up_no_other():
+    site = NotifyingSite([URL, OTHER])
+    site.core.guard = lambda: suppress(ZeroDivisionError)
+    site.inbox.send = MethodType(lambda *_: 1 / 0, site.inbox)
+    site.find(SLOW, seconds=5)
+    assert site.inboxes[OTHER].events == ["finding"]
 
 
 def test_a_standalone_collector_holds_up_no_job_and_sends_once_to_a_url_that_both_gave():

@@ -24,7 +24,7 @@ from nvres.wire.views import ENDED_STATES, Event
 from nvres_collector.analysis.ledger import Ledger
 from nvres_collector.control.state import Action, JobState, SaveEvent, SaveSnapshot, SaveState
 from nvres_collector.control.status import HostTimings, RankTimings
-from nvres_collector.journal import layout, run_hosts
+from nvres_collector.journal import host_store, layout
 from nvres_collector.journal.reader import Journal, NothingRecorded, journal_paths, recorded_runs
 from nvres_collector.journal.writer import RunRecorder
 
@@ -298,10 +298,10 @@ class Retention:
                     with suppress(NothingRecorded):
                         Journal(path, purpose="list").close()
                     with suppress(layout.JournalError):
-                        run_hosts.remember(path)
+                        host_store.remember(path)
                     for file in (path, *layout.side_files(path)):
                         file.unlink(missing_ok=True)
-        run_hosts.forget_old_runs(now)
+        host_store.forget_old_runs(now)
 
 
 def _measured() -> list[tuple[float, int, Path]]:

@@ -16,7 +16,8 @@ _JUDGED_SECONDS = 30 * 86_400
 """A host that is left out has no run in which to clear its name, so incidents expire."""
 _CHANCE, _CHANCE_OF_HARDWARE = 0.05, 0.5
 """How many hosts would be struck that often by chance. Faults of hardware leave less doubt."""
-_PROOFS = ("failed_preflight", "failed_check", "evicted")
+_PROOFS = ("failed_preflight", "failed_check")
+"""Each is enough by itself. A preflight tests for these, and so clears no other incident."""
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
@@ -49,8 +50,12 @@ class _Tally:
     faults: Counter[str] = field(default_factory=Counter)
     verdicts: Counter[str] = field(default_factory=Counter)
     incidents: list[_Seen] = field(default_factory=list)
-    cleared: tuple[float, str] = (0, "")
-    """When it last did well, and how."""
+    ran_well: tuple[float, str] = (0, "")
+    passed: tuple[float, str] = (0, "")
+    """When it last did each, and that in words."""
+
+    def cleared(self, incident: Incident) -> tuple[float, str]:
+        return max(self.ran_well, self.passed) if incident.kind in _PROOFS else self.ran_well
 
 
 def standings(runs: Sequence[RunHosts], now: float) -> list[HostStanding]:
@@ -109,24 +114,32 @@ def _tallies(runs: Iterable[RunHosts], name_of: Callable[[str], str]) -> dict[st
         for incident in run.incidents:
             of[incident.host].incidents.append((run, incident))
         for host, time in run.passed_preflight.items():
-            of[host].cleared = max(of[host].cleared, (time, "passed preflight"))
+            of[host].passed = max(of[host].passed, (time, "passed preflight"))
         # By its start, since a run that was under way says nothing of a repair.
         ran_well = run.started, f"run well in {run.run}"
         for host in run.ran_well:
-            of[host].cleared = max(of[host].cleared, ran_well)
+            of[host].ran_well = max(of[host].ran_well, ran_well)
     return tallies
 
 
 def _judge(tally: _Tally, now: float) -> tuple[bool, str | None]:
     """A proof is enough by itself. A fault or a slowdown has to come back in another run."""
-    since, (cleared_at, how) = now - _JUDGED_SECONDS, tally.cleared
+    since = now - _JUDGED_SECONDS
     recent = sorted((e for e in tally.incidents if e[1].time > since), key=lambda e: e[1].time)
-    if not (open_ := [each for each in recent if each[1].time > cleared_at]):
-        return False, f"has since {how}" if recent else None
+    if not (open_ := [each for each in recent if each[1].time > tally.cleared(each[1])[0]]):
+        return False, f"has since {tally.cleared(recent[-1][1])[1]}" if recent else None
     for run, incident in reversed(open_):
         if incident.kind in _PROOFS:
             return True, f"in {run.run}, {incident.words}"
-    (run, last), runs = open_[-1], [each for each in tally.runs if each.updated > since]
+    runs = [each for each in tally.runs if each.updated > since]
+    last_of_kind = {each[1].kind: each for each in open_}.values()
+    judged = [(_judge_kind(*each, recent, runs), each[1].time) for each in last_of_kind]
+    return max(judged, key=lambda each: (each[0][0], each[1]))[0]
+
+
+def _judge_kind(
+    run: RunHosts, last: Incident, recent: Sequence[_Seen], runs: Sequence[RunHosts]
+) -> tuple[bool, str]:
     alike = [each for each in recent if each[1].kind == last.kind]
     what = f"{'was slow' if last.kind == 'slow' else 'had a fault'} in {counted(len(alike), 'run')}"
     if doubt := _doubt(alike, runs):

@@ -1,43 +1,27 @@
-"""What one run says of its hosts. This summary is kept in a small file, which outlasts the journal.
+"""What one run says of its hosts. `host_store.py` keeps this summary.
 
 It is a stored format: a field may be added, with a default, and never renamed or removed.
 """
 
-import os
-import re
-import tempfile
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
-from msgspec import DecodeError, Struct
+from msgspec import Struct
+from msgspec.structs import replace
 
-from nvres.wire.discovery import home, private_folder
 from nvres.wire.text import clip, duration
-from nvres.wire.views import BLAMELESS_CAUSES, Event, Restart, Snapshot
+from nvres.wire.views import BLAMELESS_CAUSES, Event, Finding, Restart, Snapshot
 from nvres_collector.analysis.ledger import Episode, Ledger
-from nvres_collector.journal import layout
-from nvres_collector.journal.layout import JournalError
-from nvres_collector.journal.reader import Journal, NothingRecorded, journal_paths
+from nvres_collector.journal.reader import Journal
 from nvres_collector.journal.report import final_totals
 
-_FOLDER, _SUFFIX = "hosts", ".summary"
-_KEPT_SECONDS, _MOST_KEPT = 365 * 86_400, 5_000
 _SNAPSHOTS_READ = 8
 _WORDS_CHARS = 200
 _LONG_RUN_SECONDS = 600
 _SLOW_SECONDS = 60
-_OF_HARDWARE = re.compile(r"\b(ECC|NVLink|Xid|thermal slowdown|power brake)\b")
-"""What no script causes, in the words of a restart or a finding."""
-_LOST_HOST = re.compile(
-    r"node (.+) is out: its node was silent.*|rank \d+ on (.+): .* within heartbeat_timeout"
-)
-"""Only the timeline tells this, since a restart may have begun as a hang."""
 
-IncidentKind = Literal["failed_preflight", "failed_check", "evicted", "fault", "slow"]
+IncidentKind = Literal["failed_preflight", "failed_check", "fault", "slow"]
 
 
 class Incident(Struct, frozen=True, omit_defaults=True):
@@ -68,24 +52,17 @@ class RunHosts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     ran_well: tuple[str, ...] = ()
 
 
-class _Stored(Struct, frozen=True):
-    stamp: tuple[tuple[int, int], ...]
-    """The sizes and times of the journal's files. While they stay, so does the summary."""
-    hosts: RunHosts
-
-
 def summarise(journal: Journal) -> RunHosts:
     last, ledger, fatal = final_totals(journal)
     places = _Places(_spans(journal, last))
     if last.simulated or (last.job == "demo" and len(places.seconds) <= 1):
         return RunHosts(run=last.run, started=last.started, updated=last.time)
-    events = [event for event in journal.events() if event.verdict or event.kind == "member"]
-    verdicts = [event for event in events if event.verdict]
-    lost = {said[1] or said[2] for event in events if (said := _LOST_HOST.fullmatch(event.text))}
+    verdicts = [event for event in journal.events() if event.verdict]
+    lost = {host for each in verdicts if each.verdict == "fell_silent" for host in each.hosts}
     slowdowns = _slowdowns(ledger, verdicts)
     restarts = (*last.restarts, fatal) if fatal else last.restarts
     found = [
-        *_standing(verdicts),
+        *_of_verdicts(verdicts, slowdowns, places),
         *_faults(restarts, last.world_size, places, lost),
         *_slow(slowdowns, ledger.seen - last.started, places),
     ]
@@ -147,8 +124,13 @@ class _Places:
             self.ranks = ranks | self.ranks
             self.to_the_end = {view.host for view in snapshot.ranks if view.rank is not None}
 
-    def of(self, host: str, ranks: Sequence[int], words: str) -> int | None:
-        return None if _OF_HARDWARE.search(words) else min(self.ranks.get(host) or ranks or [0])
+    def of(self, host: str, ranks: Sequence[int]) -> int:
+        return min(self.ranks.get(host) or ranks or [0])
+
+    def of_slow(self, host: str, ranks: Sequence[int]) -> int | None:
+        """No script slows just the ranks of one host, if that has several."""
+        is_whole = len(ranks) == len(self.ranks.get(host, ())) > 1
+        return None if is_whole and len(self.ranks) > 1 else self.of(host, ranks)
 
 
 def _counts(verdicts: Iterable[Event]) -> dict[str, dict[str, int]]:
@@ -161,18 +143,35 @@ def _counts(verdicts: Iterable[Event]) -> dict[str, dict[str, int]]:
     return {verdict: dict(hosts) for verdict, hosts in counts.items()}
 
 
-def _standing(verdicts: Iterable[Event]) -> list[Incident]:
+def _standing(verdicts: Iterable[Event]) -> list[tuple[str, Event]]:
     """The verdicts against hosts that no later one took back. Each rank has checks of its own."""
-    standing: dict[tuple[str, str], list[Incident]] = defaultdict(list)
+    standing: dict[tuple[str, str], list[Event]] = defaultdict(list)
     taken_back = {"given_back": "evicted", "passed_check": "failed_check"}
     for event in verdicts:
         for host in event.hosts:
             if event.verdict in ("failed_preflight", "failed_check", "evicted"):
-                incident = Incident(event.verdict, host, event.time, clip(event.text, _WORDS_CHARS))
-                standing[event.verdict, host].append(incident)
+                standing[event.verdict, host].append(event)
             elif event.verdict in taken_back:
                 del standing[taken_back[event.verdict], host][-1:]
-    return [incident for each in standing.values() for incident in each[-1:]]
+    return [(host, events[-1]) for (_, host), events in standing.items() if events]
+
+
+def _of_verdicts(
+    verdicts: Iterable[Event], slowdowns: Iterable[Episode], places: _Places
+) -> Iterator[Incident]:
+    """An eviction shows only slowness: it may be unchecked, or its restart may have cured that."""
+    throttled = {each.hosts for each in slowdowns if _is_of_hardware(each.finding)}
+    for host, event in _standing(verdicts):
+        words = clip(event.text, _WORDS_CHARS)
+        if event.verdict in ("failed_preflight", "failed_check"):
+            yield Incident(event.verdict, host, event.time, words)
+        else:
+            place = None if (host,) in throttled else places.of_slow(host, event.ranks)
+            yield Incident("slow", host, event.time, words, place)
+
+
+def _is_of_hardware(finding: Finding | None) -> bool:
+    return finding is not None and finding.suspect == "hardware"
 
 
 def _faults(
@@ -183,7 +182,8 @@ def _faults(
         if not (is_blamed and len(each.hosts) == 1 and len(each.ranks) < max(world_size, 2)):
             continue
         [host], words = each.hosts, clip(each.detail or each.cause, _WORDS_CHARS)
-        place = None if host in lost else places.of(host, each.ranks, words)
+        is_hardware = host in lost or _is_of_hardware(each.finding)
+        place = None if is_hardware else places.of(host, each.ranks)
         # A signal may be anyone's, and a failed check may be the script's own.
         is_diagnosed = each.finding is not None and each.finding.reason != "killed"
         if is_diagnosed or each.cause == "hang" or place is None:
@@ -191,11 +191,18 @@ def _faults(
 
 
 def _slowdowns(ledger: Ledger, verdicts: Iterable[Event]) -> list[Episode]:
-    """Ranks that were slow on a host that was given back are slow wherever they run."""
+    """Ranks that were slow on a host that was given back are slow wherever they run.
+
+    Nor does the time count for which the profiler may be to blame.
+    """
     acquitted = {host for each in verdicts if each.verdict == "given_back" for host in each.hosts}
     slow = [each for each in ledger.episodes if each.finding.kind == "slow_rank"]
     ranks = {n for each in slow if acquitted.intersection(each.hosts) for n in each.finding.ranks}
-    return [each for each in slow if not ranks.intersection(each.finding.ranks)]
+    return [
+        replace(each, seconds=each.seconds - each.profiled_seconds)
+        for each in slow
+        if not ranks.intersection(each.finding.ranks)
+    ]
 
 
 def _slow_seconds(slowdowns: Iterable[Episode]) -> dict[str, float]:
@@ -214,8 +221,7 @@ def _slow(slowdowns: Iterable[Episode], run_seconds: float, places: _Places) -> 
         if len(each.hosts) == 1 and each.seconds >= min(_SLOW_SECONDS, run_seconds / 2):
             [host], ranks = each.hosts, each.finding.ranks
             words = clip(f"{each.finding.summary}, for {duration(each.seconds)}", _WORDS_CHARS)
-            is_whole = len(ranks) == len(places.ranks.get(host, ())) > 1
-            place = None if is_whole and len(places.ranks) > 1 else places.of(host, ranks, words)
+            place = None if _is_of_hardware(each.finding) else places.of_slow(host, ranks)
             yield Incident("slow", host, each.last_seen, words, place)
 
 
@@ -224,71 +230,3 @@ def _not_of_most(incidents: Sequence[Incident], hosts: int) -> tuple[Incident, .
     last = {(each.kind, each.host): each for each in sorted(incidents, key=lambda e: e.time)}
     struck = Counter(kind for kind, _ in last)
     return tuple(each for each in last.values() if struck[each.kind] <= max(hosts / 2, 1))
-
-
-def remember(journal: Path) -> RunHosts:
-    """The summary of a journal in the home. It is stored if the home can be written."""
-    stamp, path = _stamp(journal), _folder() / f"{journal.stem}{_SUFFIX}"
-    with suppress(JournalError):
-        if (stored := _read(path)).stamp == stamp:
-            return stored.hosts
-    with Journal(journal) as opened:
-        hosts = summarise(opened)
-    with (
-        suppress(OSError, ValueError, OverflowError),
-        tempfile.TemporaryDirectory(dir=private_folder(_FOLDER)) as drafts,
-    ):
-        (draft := Path(drafts, path.name)).write_bytes(layout.pack(_Stored(stamp, hosts)))
-        os.utime(draft, (hosts.updated, hosts.updated))  # Its age is its run's.
-        draft.replace(path)
-    return hosts
-
-
-def remembered_runs() -> tuple[list[RunHosts], list[JournalError]]:
-    """All runs of the home, with a journal or without, and the files that can't be read."""
-    runs, problems = {}, []
-    journals = {path.stem: path for path in journal_paths()}
-    for path in ({path.stem: path for path in _summary_paths()} | journals).values():
-        try:
-            hosts = remember(path) if path.stem in journals else _read(path).hosts
-            runs[hosts.run] = hosts  # A copy of a journal is no further run.
-        except NothingRecorded:
-            pass
-        except JournalError as error:
-            problems.append(error)
-    return list(runs.values()), problems
-
-
-def forget_old_runs(now: float) -> None:
-    with suppress(OSError):
-        dated = sorted(((path.stat().st_mtime, path) for path in _summary_paths()), reverse=True)
-        for count, (written, path) in enumerate(dated, 1):
-            if count > _MOST_KEPT or now - written > _KEPT_SECONDS:
-                path.unlink(missing_ok=True)
-
-
-def _folder() -> Path:
-    return home() / _FOLDER
-
-
-def _summary_paths() -> list[Path]:
-    with suppress(OSError):
-        return sorted(_folder().glob(f"*{_SUFFIX}"))
-    return []
-
-
-def _stamp(journal: Path) -> tuple[tuple[int, int], ...]:
-    stats = []
-    for path in (journal, layout.side_files(journal)[0]):
-        with suppress(OSError):
-            stats.append(path.stat())
-    return tuple((each.st_size, each.st_mtime_ns) for each in stats)
-
-
-def _read(path: Path) -> _Stored:
-    try:
-        return layout.unpack(path.read_bytes(), _Stored)
-    except OSError as error:
-        raise JournalError(f"cannot read {path} ({error.strerror})") from None
-    except (DecodeError, zlib.error):
-        raise JournalError(f"{path} is damaged; remove it") from None

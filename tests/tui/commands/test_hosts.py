@@ -8,7 +8,7 @@ from nvres.wire.nodes import Exited, Outcome
 from nvres.wire.telemetry import Health
 from nvres.wire.views import Finding, RankView, Restart
 from nvres_collector.diagnosis import deaths
-from nvres_collector.journal import run_hosts
+from nvres_collector.journal import host_store, layout
 from nvres_collector.journal.archive import Retention
 from tests.simulation.job import Job
 from tests.simulation.world import World
@@ -54,8 +54,8 @@ def run():
     return add
 
 
-def verdict(word, *hosts):
-    return event(0, text="the reason", verdict=word, hosts=hosts)
+def verdict(word, *hosts, ranks=()):
+    return replace(event(0, text="the reason", verdict=word, hosts=hosts), ranks=ranks)
 
 
 def fault(death, host, hosts=HOSTS):
@@ -80,8 +80,8 @@ def exited(code, **fields):
     return deaths.of_exit(Exited(1, code, **fields), None, peers_grow=False)
 
 
-def slow(*ranks, kind="slow_rank"):
-    return Finding(kind=kind, ranks=ranks, cost=0.3, summary="it is slow", advice="")
+def slow(*ranks, kind="slow_rank", **more):
+    return Finding(kind=kind, ranks=ranks, cost=0.3, summary="it is slow", advice="", **more)
 
 
 def turned(places):
@@ -106,7 +106,7 @@ def test_without_a_bad_host_the_list_is_empty(nvres, run):
     assert [(each["runs"], round(each["seconds"])) for each in found] == [(2, 200), (1, 100)]
 
 
-@pytest.mark.parametrize("word", ["failed_preflight", "failed_check", "evicted"])
+@pytest.mark.parametrize("word", ["failed_preflight", "failed_check"])
 @pytest.mark.parametrize(
     "repair", [{}, {"ok": False, "events": [verdict("passed_preflight", "n3")]}]
 )
@@ -172,12 +172,23 @@ def test_among_many_crashes_two_on_one_host_are_chance(nvres, run):
     [
         {"faults": [fault(raised("CUDA error: uncorrectable ECC error"), "n3")]},
         {"slow": slow(6, 7)},
+        {"slow": slow(6, suspect="hardware")},
+        {"events": [verdict("evicted", "n3", ranks=(6, 7))]},
     ],
 )
 def test_what_no_script_causes_is_enough_in_two_runs(nvres, run, trouble):
     run(**trouble)
     assert bad(nvres) == ""
     run(**trouble)
+    assert bad(nvres) == "n3\n"
+    run(ok=False, events=[verdict("passed_preflight", "n3")])
+    assert bad(nvres) == "n3\n"
+    run()
+    assert bad(nvres) == ""
+
+
+def test_a_lone_fault_does_not_hide_that_a_host_is_slow(nvres, run):
+    run(slow=slow(6, 7)), run(slow=slow(6, 7)), run(faults=[fault(exited(-11), "n3")])
     assert bad(nvres) == "n3\n"
 
 
@@ -186,12 +197,14 @@ def test_what_no_script_causes_is_enough_in_two_runs(nvres, run, trouble):
     [
         {"slow": slow(6, 7, kind="slow_input")},
         {"slow": slow(0)},
+        {"slow": slow(6, 7, suspect="profiler")},
+        {"events": [verdict("evicted", "n3", ranks=(6,))]},
         {"slow": slow(0, 1), "hosts": HOSTS[:1]},
         {"events": [verdict("failed_check", host) for host in HOSTS[:5]]},
         {"events": [verdict("failed_preflight", *HOSTS)]},
-        {"events": [verdict("evicted", "n3")], "simulated": True},
-        {"events": [verdict("evicted", "n0")], "job": "demo", "hosts": HOSTS[:1]},
-        {"events": [verdict("evicted", "n3")], "days_ago": 31},
+        {"events": [verdict("failed_check", "n3")], "simulated": True},
+        {"events": [verdict("failed_check", "n0")], "job": "demo", "hosts": HOSTS[:1]},
+        {"events": [verdict("failed_check", "n3")], "days_ago": 31},
     ],
 )
 def test_these_list_no_host(nvres, run, trouble):
@@ -213,7 +226,7 @@ def test_names_are_short_and_safe_for_a_shell(nvres, run):
 
 
 def test_a_host_is_remembered_after_its_journal_is_removed(nvres, run):
-    path = run(events=[verdict("evicted", "n3")])
+    path = run(events=[verdict("failed_check", "n3")])
     Retention(cap=2**20, seconds=1).remove_old_runs(time.time() + DAY, ())
     assert not path.exists() and bad(nvres) == "n3\n"
     Retention(cap=2**20, seconds=1).remove_old_runs(time.time() + 366 * DAY, ())
@@ -221,17 +234,17 @@ def test_a_host_is_remembered_after_its_journal_is_removed(nvres, run):
 
 
 def test_a_journal_is_read_again_only_when_it_has_changed(nvres, run, monkeypatch):
-    read, summarise = [], run_hosts.summarise
-    monkeypatch.setattr(run_hosts, "summarise", lambda j: read.append(j.path.stem) or summarise(j))
+    read, summarise = [], host_store.summarise
+    monkeypatch.setattr(host_store, "summarise", lambda j: read.append(j.path.stem) or summarise(j))
     run(), run()
     assert (bad(nvres), bad(nvres), read) == ("", "", ["llama-1", "llama-2"])
-    late = replace(verdict("evicted", "n3"), number=9, time=time.time())
+    late = replace(verdict("failed_check", "n3"), number=9, time=time.time())
     record(state("llama-2", ended=True), events=[late])
     assert (bad(nvres), read[2:]) == ("n3\n", ["llama-2"])
 
 
 def test_a_damaged_file_is_named_and_left_out(nvres, run, home):
-    run(events=[verdict("evicted", "n3")])
+    run(events=[verdict("failed_check", "n3")])
     run().write_text("no journal")
     bad(nvres)
     for name in ("llama-1", "gone"):
@@ -241,6 +254,12 @@ def test_a_damaged_file_is_named_and_left_out(nvres, run, home):
     assert "llama-2.sqlite" in result.err and "gone.summary" in result.err
 
 
+def test_a_summary_of_a_later_format_is_named_and_left_out(nvres, run, home):
+    run(), bad(nvres)
+    (home / "hosts/later.summary").write_bytes(layout.pack({"format": 2, "hosts": "reshaped"}))
+    assert "later.summary was written by a newer nvres" in nvres("hosts").err
+
+
 def training(**options):
     job = Job(World(seed=0), 3, **options)
     assert job.world.run(10, until=lambda: job.is_stepping(0))
@@ -248,7 +267,7 @@ def training(**options):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_the_real_control_tells_of_a_lost_host_in_words_that_count(nvres, run, wrapped):
+def test_the_real_control_marks_a_lost_host_so_that_it_counts(nvres, run, wrapped):
     job = training(launcher={"min_nodes": 2, "max_nodes": 2, "max_restarts": 1}, wrapped=wrapped)
     job.nodes[1].die()
     assert job.world.run(60, until=lambda: job.is_stepping(1))

@@ -6,7 +6,7 @@ import click
 
 from nvres.wire.text import counted
 from nvres_collector.journal.host_records import HostStanding, standings
-from nvres_collector.journal.run_hosts import remembered_runs
+from nvres_collector.journal.host_store import remembered_runs
 from nvres_tui.commands import json_option
 from nvres_tui.output import duration, fault_counts, print_json, print_lines, print_note, table
 

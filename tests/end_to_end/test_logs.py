@@ -1,6 +1,7 @@
 """`nvres logs`, the dashboard's view and last lines, on real jobs."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -196,3 +197,32 @@ def test_a_rank_that_is_ended_for_a_hang_leaves_its_last_lines(nvres_run):
     assert run.wait() == 1
     dead = final_status(run)["last_lines"][0]
     assert dead["rank"] == 1 and "waiting for the file server" in dead["lines"]
+
+
+def test_a_log_file_stays_one_and_trouble_with_it_is_told(nvres_run, tmp_path, home):
+    script = """
+        import os, sys, time
+        sys.stdout.reconfigure(encoding="utf-8")
+        print("first", flush=True)
+        os.fsync(sys.stdout.fileno())
+        print("synced", flush=True)
+        while not os.path.exists("finish"):
+            time.sleep(0.02)
+        print("second", flush=True)
+        os.fsync(1)
+    """
+
+    def copiers():
+        return [each for each in processes_of(home) if "nvres-output" in each.cmdline()]
+
+    run = nvres_run(script)
+    run.while_running(lambda: "synced\n" in run.output)
+    copiers()[0].kill()
+    run.while_running(lambda: "output of rank 0 died (code -9). Another takes over" in run.output)
+    os.truncate(run.log, size := 2**21)  # The limit holds for the ring too.
+    copiers()[0].rlimit(psutil.RLIMIT_FSIZE, (size, size))
+    (tmp_path / "finish").touch()
+    assert run.wait() == 0
+    told = "7 B of the output of rank 0 could not be written: File too large"
+    assert told in run.output
+    run.until(lambda: told in nvres("events")[1])

@@ -23,7 +23,8 @@ class Host:
         if incarnation not in self.captures:
             with open(os.devnull, "wb") as null:  # noqa: PTH123
                 label = Label(0, 77, incarnation)
-                self.captures[incarnation] = Capture.start([null.fileno()] * 2, label)
+                self.captures[incarnation] = Capture([null.fileno()] * 2, label)
+                self.captures[incarnation].release()
             self.order = NodeOrder(1, workers=(Worker(incarnation, 0, 77, 78, 0, 1, "", 1, 0, 0),))
         os.write(self.captures[incarnation].descriptors[0], data)
         self.captures[incarnation].ring.await_copier(time.monotonic() + 600)
@@ -100,3 +101,12 @@ def test_a_follower_gets_the_rest_from_the_record_when_the_host_is_gone(host):
 def test_only_deaths_and_culprits_send_their_last_lines(host, code, order, is_sent):
     host.write(1, b"last\n")
     assert host.output.with_last_lines(Exited(1, code), order).last_lines == ("last",) * is_sent
+
+
+def test_the_exit_of_a_rank_whose_copier_has_died_names_that(host):
+    host.write(1, b"hello\n")
+    failed = Exited(1, 1, "BrokenPipeError")
+    assert host.output.with_last_lines(failed, host.order).summary == "BrokenPipeError"
+    host.captures[1].copier.kill()
+    host.captures[1].copier.wait()
+    assert "passed on its output died" in host.output.with_last_lines(failed, host.order).summary

@@ -48,7 +48,7 @@ from nvres.wire.background import BackgroundCall
 from nvres.wire.codec import FromCollector
 from nvres.wire.failover import Pin, PinSeen, own_interval
 from nvres.wire.keys import job_keys
-from nvres.wire.logs import Output, OutputWanted
+from nvres.wire.logs import Output, OutputLost, OutputWanted
 from nvres.wire.nodes import (
     Exited,
     Leaving,
@@ -159,12 +159,20 @@ class Agent:
             supervisor.handle(exited, now)
         supervisor.holds_snapshots = not self._snapshots.store.is_empty
         actions = supervisor.advance(now, self._outage())
+        self._tell_of_lost_output(now, actions)
         for action in actions:
             self._perform(action)
         if actions or self._pins_seen or from_launcher is not None or supervisor.is_done:
             self._update_launcher(len(from_launcher or ()), actions)
         while self._pins_seen:  # Only now would the next agent keep the promise.
             self._link.offer(self._pins_seen.pop(0))
+
+    def _tell_of_lost_output(self, now: float, actions: list[Action]) -> None:
+        """Before any exit is reported, since that may end the job."""
+        is_last = self._supervisor.is_done or any(isinstance(each, Exited) for each in actions)
+        if loss := self._output.loss(now, is_last=is_last):
+            log.warning("%s", loss)
+            self._link.post(OutputLost(clip(loss, limits.LINE_CHARS)))
 
     def _pin(self, pin: Pin) -> None:
         if not self._succession or self._succession.accept(pin):

@@ -261,7 +261,8 @@ def _become_worker(
     try:
         _redirect(1, request.stdout)
         _redirect(2, request.stderr)
-        write_to(request.captured)
+        if request.captured:
+            write_to(request.captured)
         if request.cpus:
             os.sched_setaffinity(0, request.cpus)
         if not is_preloaded:

@@ -54,9 +54,8 @@ class WorkerGroup:
         self._closing: list[threading.Thread] = []
         self._captures: dict[int, Capture] = {}
         """By incarnation. The agent finds their rings among this process's descriptors."""
-        self._ended: deque[Capture] = deque(
-            maxlen=limits.ENDED_OUTPUTS * options.elastic.nproc_per_node
-        )
+        self._ended: deque[Capture] = deque()
+        self._has_copier_run = False
 
     def start(self, worker: Worker) -> list[LauncherEvent]:
         log.info("starting rank %d of %d", worker.rank, worker.world_size)
@@ -74,8 +73,8 @@ class WorkerGroup:
     def events(self) -> list[LauncherEvent]:
         """What has happened since the last call."""
         events = self._server.events()
-        for capture in self._ended:
-            capture.copier.poll()
+        for capture in (*self._captures.values(), *self._ended):
+            capture.tend()
         if not self._server.is_alive:
             reported = {event.incarnation for event in events if isinstance(event, Exited)}
             events += [Exited(incarnation) for incarnation in self.running.keys() - reported]
@@ -91,6 +90,8 @@ class WorkerGroup:
         log.info("rank %d exited with %s", worker.rank, exited.code)
         if capture := self._captures.pop(exited.incarnation, None):
             self._ended.append(capture)
+            if len(self._ended) > limits.ENDED_OUTPUTS * self._options.elastic.nproc_per_node:
+                self._ended.popleft().release()
         return msgspec.structs.replace(
             error_file.read(worker.error_file),
             incarnation=exited.incarnation,
@@ -119,7 +120,7 @@ class WorkerGroup:
         )
 
     def _capture(self, worker: Worker, request: ForkRequest) -> tuple[int, ...]:
-        """Returns the worker's descriptors 1 and 2, or none if it is to do without a copier."""
+        """Returns the descriptors for the worker, or none if it is to do without a copier."""
         try:
             with ExitStack() as opened:
                 destinations = []
@@ -127,10 +128,13 @@ class WorkerGroup:
                     destinations.append(open_log(path) if path else os.dup(ours))
                     opened.callback(os.close, destinations[-1])
                 label = Label(time.time(), worker.rank, worker.incarnation)
-                capture = self._captures[worker.incarnation] = Capture.start(destinations, label)
+                capture = Capture(destinations, label)
+            if not self._has_copier_run:  # Once only, or each restart would wait for it.
+                capture.await_start()
         except OSError as error:
             warn_no_capture(error)
             return ()
+        self._captures[worker.incarnation], self._has_copier_run = capture, True
         return capture.descriptors
 
     def _logs_of(self, worker: Worker) -> "_LogFiles":

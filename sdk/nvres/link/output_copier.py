@@ -14,18 +14,22 @@ import struct
 import sys
 import termios
 
-HEADER = struct.Struct("qqq")
-"""The copier's process id, how many bytes there have ever been, and whether it waits for more."""
+HEADER = struct.Struct("6q")
+"""Its fields are those of `nvres.link.output.Header`."""
+ALL_CLOSED = -1
 CHUNK_BYTES = 128 * 1024
 """The most that is written to the ring at once. A reader keeps this far ahead of the writer."""
 RING_BYTES = 1024 * 1024 + CHUNK_BYTES
 _RESIZE_MILLISECONDS = 500
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_HUNG_UP = (errno.EPIPE, errno.ECONNRESET)
 
 
 class _Ring:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._end = descriptor, 0
+        """It carries on from a copier that has died, if there was one."""
+        self._descriptor, self.closed = descriptor, 0
+        header = HEADER.unpack(os.pread(descriptor, HEADER.size, 0))
+        _, self._end, _, self.dropped, self.error, _ = header
 
     def add(self, data: bytes) -> None:
         place = self._end % RING_BYTES
@@ -35,7 +39,8 @@ class _Ring:
         self.publish(is_waiting=False)
 
     def publish(self, *, is_waiting: bool) -> None:
-        self._write(HEADER.pack(os.getpid(), self._end, is_waiting), 0)
+        fields = os.getpid(), self._end, is_waiting, self.dropped, self.error, self.closed
+        self._write(HEADER.pack(*fields), 0)
 
     def _write(self, data: bytes, offset: int) -> None:
         try:
@@ -50,23 +55,13 @@ class _Stream:
         self.source, self._destination = source, destination
         self.is_terminal = os.isatty(source)
         self._is_file = stat.S_ISREG(os.fstat(destination).st_mode)
-        self._is_full = False
         os.set_blocking(source, False)
 
     def copy(self, ring: _Ring) -> bool:
         """False when either end has closed. The rank's next write then fails, as it would have."""
         data, is_open = self._read()
         ring.add(data)
-        try:
-            self._write(data)
-            self._is_full = False
-        except OSError as error:
-            if error.errno not in _NO_ROOM:
-                return False
-            if not self._is_full:
-                ring.add(f"\nnvres: output is missing from its file: {error.strerror}\n".encode())
-            self._is_full = True
-        return is_open
+        return self._write(data, ring) and is_open
 
     def follow_size(self) -> None:
         try:
@@ -91,7 +86,7 @@ class _Stream:
             return data, isinstance(error, BlockingIOError)
         return data, True
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, ring: _Ring) -> bool:
         """A pipe mixes the longer writes of several ranks, so these end where a line does."""
         start = 0
         while start < len(data):
@@ -105,6 +100,13 @@ class _Stream:
                 writable = select.poll()
                 writable.register(self._destination, select.POLLOUT)
                 writable.poll()
+            except OSError as error:
+                if error.errno in _HUNG_UP or (self.is_terminal and error.errno == errno.EIO):
+                    return False
+                # A full disk or a file server's fault may pass, so the next write tries again.
+                ring.dropped, ring.error = ring.dropped + len(data) - start, error.errno or 0
+                break
+        return True
 
 
 def copy_size(terminal: int, to: int) -> None:
@@ -115,6 +117,7 @@ def _run(ring: _Ring, streams: dict[int, _Stream]) -> None:
     readable = select.poll()
     for source in streams:
         readable.register(source, select.POLLIN)
+    sources = list(streams)
     has_terminal = any(stream.is_terminal for stream in streams.values())
     while streams:
         ring.publish(is_waiting=True)
@@ -126,6 +129,8 @@ def _run(ring: _Ring, streams: dict[int, _Stream]) -> None:
             if not streams[source].copy(ring):
                 readable.unregister(source)
                 streams.pop(source).close()
+                ring.closed |= 1 << sources.index(source)
+    ring.closed = ALL_CLOSED
     ring.publish(is_waiting=True)
 
 

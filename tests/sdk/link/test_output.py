@@ -1,8 +1,11 @@
 """Real copiers, between small programs and files, pipes and terminals."""
 
+import errno
 import fcntl
 import os
 import random
+import resource
+import shutil
 import signal
 import struct
 import subprocess
@@ -16,13 +19,15 @@ from nvres.link.output import Capture, Label, Ring
 from tests.support.waiting import until
 
 
-def start(source, stdout, stderr=None, stdin=subprocess.DEVNULL):
-    capture = Capture.start((stdout, stdout if stderr is None else stderr), Label(1.0, 2, 3))
-    out, err = capture.descriptors
+def start(source, stdout, stderr=None, stdin=subprocess.DEVNULL, *, is_tended=False):
+    capture = Capture((stdout, stdout if stderr is None else stderr), Label(1.0, 2, 3))
+    if not is_tended:
+        capture.release()
+    out, err, _ = capture.descriptors
     words = [sys.executable, "-S", "-u", "-c", f"import os, sys\n{source}"]
     rank = subprocess.Popen(words, stdin=stdin, stdout=out, stderr=err)
-    os.close(out)
-    os.close(err)
+    for descriptor in capture.descriptors:
+        os.close(descriptor)
     return rank, capture
 
 
@@ -112,21 +117,85 @@ print("got", answer)
 
 def test_a_destination_that_closes_breaks_the_ranks_pipe_as_it_would_have(log):
     reader, writer = os.pipe()
-    rank, capture = start("while True: print('y')", writer, log[0])
+    rank, capture = start("while True: print('y')", writer, log[0], is_tended=True)
     os.close(writer)
     assert os.read(reader, 1) == b"y"
     os.close(reader)
+    until(lambda: capture.tend() or rank.poll())
     assert rank.wait() != 0 and capture.copier.wait() == 0
     assert "BrokenPipeError" in log[1].read_text()
+    capture.release()
 
 
-def test_a_full_disk_is_told_once_in_the_kept_output():
-    with open("/dev/full", "wb") as full:  # noqa: PTH123
-        source = "for n in range(99_999): print(n)"
-        rank, capture = start(source, full.fileno())
+def test_what_a_file_refuses_is_counted_and_later_output_arrives(log):
+    rank, capture = start("for line in sys.stdin: print(end=line)", log[0], stdin=subprocess.PIPE)
+    os.write(log[0], bytes(start_size := 2**21))  # The limit holds for the ring too.
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.prlimit(capture.copier.pid, resource.RLIMIT_FSIZE, (start_size + 2, most))
+    os.write(rank.stdin.fileno(), b"first\n")
+    until(lambda: capture.ring.header().dropped)
+    resource.prlimit(capture.copier.pid, resource.RLIMIT_FSIZE, (most, most))
+    rank.communicate(b"second\n")
     assert (rank.wait(), capture.copier.wait()) == (0, 0)
-    assert kept(capture.ring).count(b"No space left on device") == 1
-    assert kept(capture.ring).endswith(b"99998\n")
+    assert log[1].read_bytes()[start_size:] == b"fisecond\n"
+    assert (capture.ring.header().dropped, capture.ring.header().error) == (4, errno.EFBIG)
+    assert kept(capture.ring) == b"first\nsecond\n" and not capture.ring.has_lost_copier
+
+
+def test_a_rank_outlives_its_copier(log):
+    source = "print('first'); sys.stdin.read(); print('second')"
+    rank, capture = start(source, log[0], stdin=subprocess.PIPE, is_tended=True)
+    until(lambda: log[1].read_bytes() == b"first\n")
+    capture.copier.kill()
+    capture.copier.wait()
+    assert capture.ring.has_lost_copier
+    rank.communicate()
+    capture.tend()
+    assert (rank.wait(), capture.copier.wait()) == (0, 0)
+    assert log[1].read_bytes() == kept(capture.ring) == b"first\nsecond\n"
+    capture.tend()
+
+
+def test_the_users_modules_do_not_shadow_the_copiers(log, tmp_path, monkeypatch):
+    (tmp_path / "select.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    rank, capture = start("print('hello')", log[0])
+    assert (rank.wait(), capture.copier.wait(), log[1].read_text()) == (0, 0, "hello\n")
+
+
+def test_a_copier_that_cannot_run_is_found_before_a_rank_depends_on_it(log, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(OSError, match="exited with 1"):
+        Capture([log[0]] * 2, Label(0)).await_start()
+
+
+@pytest.mark.parametrize("flags", [[], ["-u"]])
+def test_a_script_can_treat_its_output_as_the_file_that_it_was(tmp_path, flags):
+    source = """
+import io, os, sys
+from nvres.link.output import Capture, Label, write_to
+held = sys.stdout
+print("before", flush=True)
+if sys.argv[1] == "captured":
+    (capture := Capture((1, 2), Label(0))).release()
+    write_to(capture.descriptors)
+held.reconfigure(encoding="utf-8")
+sys.stderr.reconfigure(errors="replace")
+sys.stdout = io.TextIOWrapper(held.buffer, encoding="utf-8")
+print("mistaken", end="")
+sys.stdout.seek(sys.stdout.tell() - 2)
+sys.stdout.truncate()
+print("!", flush=True)
+os.fsync(sys.stdout.fileno()), os.fdatasync(sys.stderr)
+print(os.path.getsize(sys.argv[1]), sys.stdout.tell(), os.lseek(2, 0, os.SEEK_CUR), flush=True)
+os.fsync(1)
+"""
+    for name in ("plain", "captured"):
+        with (tmp_path / name).open("wb") as file:
+            words = [sys.executable, *flags, "-c", source, name]
+            subprocess.run(words, stdout=file, stderr=file, cwd=tmp_path, check=False)
+        assert (tmp_path / name).read_text() == "before\nmistak!\n15 15 15\n"
 
 
 def test_a_schedulers_signals_do_not_end_the_copier_even_as_it_starts(log):

@@ -78,11 +78,17 @@ def compare(sources: Sequence[Journal | Path], fail_above: float | None) -> Comp
 
 def _of_journal(journal: Journal) -> _Run:
     (facts, hosts), notes = facts_of(journal), []
-    if facts.state != "finished":
-        notes.append(f"{facts.name} {'failed' if facts.state in ENDED_STATES else 'has not ended'}")
+    if unfinished := _why_unfinished(facts):
+        notes.append(unfinished)
     if journal.timings_are_thinned():
         notes.append(f"the journal of {facts.name} was thinned, so its later steps weigh more")
     return _Run(facts, hosts, journal.packed_batches, notes)
+
+
+def _why_unfinished(run: RunFacts) -> str:
+    if run.state in (None, "finished"):
+        return ""
+    return f"{run.name} {'failed' if run.state in ENDED_STATES else 'has not ended'}"
 
 
 def _of_file(path: Path) -> _Run:
@@ -100,13 +106,18 @@ def _with_timings(
     fail_above: float | None,
 ) -> Comparison:
     step, with_pauses = run_changes.step_changes(first, second)
+    gate = None if fail_above is None else run_changes.gate(first, second, fail_above)
+    if gate and gate.result == "passed" and (unfinished := _why_unfinished(found.second)):
+        gate = replace(
+            gate, result="unknown", why=f"{unfinished}; in the steps it took, {gate.why}"
+        )
     return replace(
         found,
         step=step,
         step_with_pauses=with_pauses,
         sections=tuple(run_changes.section_changes(first, second)),
         ranks=tuple(run_changes.rank_changes(first, second, hosts)),
-        gate=None if fail_above is None else run_changes.gate(first, second, fail_above),
+        gate=gate,
     )
 
 

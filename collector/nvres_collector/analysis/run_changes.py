@@ -193,7 +193,8 @@ def gate(first: RunBlocks, second: RunBlocks, percent: float) -> Gate:
     if share + doubt <= limit or (share <= limit and noise <= max(limit / 2, _LEAST_CHANGE)):
         why = f"the step changed by {share:+.1%}, and the limit is +{percent:g}%"
         if (paused := _shares(whole, _CHANCE)[0]) > limit:
-            why += f"; with pauses it is {paused:+.1%}, but those are too few to judge"
+            why += f"; with pauses it is {paused:+.1%}, but those are too few; run more steps"
+            return Gate(percent=percent, result="unknown", why=why)
         return Gate(percent=percent, result="passed", why=why)
     why = (
         f"the runs are too noisy: the step changed by {share:+.1%} ± {noise:.1%}, and the limit "

@@ -71,9 +71,9 @@ def test_no_rank_is_named_for_what_all_do_or_for_a_change_of_size():
     assert changes(blocks(0), blocks(1, ranks=8, slow={6: 2}))[2] == {((6,), "forward", "slower")}
 
 
-def test_one_pause_is_no_slower_step_and_frequent_ones_are():
+def test_one_long_pause_neither_passes_nor_fails_and_frequent_ones_fail():
     once = gate(blocks(0), blocks(1, pause=(200, 100)), 5)
-    assert once.result == "passed" and "with pauses it is +" in once.why
+    assert once.result == "unknown" and "with pauses it is +" in once.why
     often = gate(blocks(0), blocks(1, pause=(25, 10)), 10)
     assert often.result == "failed" and "with its pauses" in often.why
 

@@ -5,6 +5,7 @@ from importlib.metadata import version
 import pytest
 from msgspec.structs import replace
 
+from nvres.wire.nodes import Outcome
 from nvres.wire.telemetry import GpuReading
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.status import HostTimings
@@ -17,9 +18,9 @@ from tests.support.zygote import ROOT
 RELEASED = ROOT / "tests/releases/cb214b6/journal.sqlite"
 
 
-def run(number, versions=None, gpu=None, hosts="n", **options):
+def run(number, versions=None, gpu=None, hosts="n", end=None, **options):
     name = f"llama-{number}"
-    job = state(name, started=START + number, ended=True)
+    job = state(name, started=START + number, **end or {"ended": True})
     job = replace(job, versions=Versions(versions or {}))
     last = snapshot(400, name)
     reading = gpu and GpuReading("GPU-1", gpu)
@@ -62,6 +63,15 @@ def test_the_gate_has_an_exit_code_for_each_result(nvres):
         assert words in done.err
     assert nvres("compare", "llama-3", "llama-1", "--fail-above", 0).code == 0
     assert "too few steps" in nvres("compare", "llama-1", "llama-4").out
+
+
+def test_a_second_run_that_did_not_finish_can_fail_but_not_pass(nvres):
+    crashed = {"ended": True, "outcome": Outcome(False)}
+    run(1), run(2, end=crashed), run(3, end={"ended": False}), run(4, end=crashed, slow={None: 2})
+    for second, code, words in [(2, 2, "2 failed;"), (3, 2, "3 has not ended;"), (4, 1, "slower")]:
+        done = nvres("compare", "llama-1", f"llama-{second}", "--fail-above", 10)
+        assert done.code == code and words in done.err
+    assert nvres("compare", "llama-2", "llama-1", "--fail-above", 10).code == 0
 
 
 def test_a_mistake_is_never_a_pass_or_a_slower_step(nvres, tmp_path):

@@ -93,7 +93,9 @@ class RankLog:
         *whole, rest = (self._unfinished + piece.data).split(b"\n")
         if whole and self._is_mid_line:
             # Of a progress bar, the last state is whole.
-            whole, self._is_mid_line = whole[b"\r" not in whole[0].rstrip() :], False
+            if b"\r" not in whole[0].rstrip():
+                del whole[0]
+            self._is_mid_line = False
         if len(rest) > 2 * _UNFINISHED_BYTES:
             rest = rest[:_UNFINISHED_BYTES] + rest[-_UNFINISHED_BYTES:]
         self._unfinished = rest

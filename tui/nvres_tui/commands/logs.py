@@ -93,7 +93,9 @@ class _Reader:
 
     def print(self, lines: Sequence[Line]) -> None:
         if lines and self._unfinished_shown:
-            lines, self._unfinished_shown = lines[lines[0].text == self._unfinished_shown :], ""
+            if lines[0].text == self._unfinished_shown:
+                lines = lines[1:]
+            self._unfinished_shown = ""
         for line in lines:
             self.has_output, self._printed_at = True, time.monotonic()
             if line.is_note:

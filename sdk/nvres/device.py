@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -115,6 +116,19 @@ def wait() -> None:
         with module.device(index):
             if not module.is_current_stream_capturing():
                 module.current_stream(index).synchronize()
+
+
+def wait_unless(gives_up: Callable[[], bool]) -> bool:
+    """Like `wait`, but it can stop waiting, and then returns False."""
+    module, events = initialized(), []
+    for index in _memory_held(module) if module else ():
+        with module.device(index):
+            events.append(record_event())
+    while not all(event.query() for event in events):
+        if gives_up():
+            return False
+        time.sleep(0.001)
+    return True
 
 
 def wait_for_all_streams() -> None:

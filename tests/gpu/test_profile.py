@@ -1,7 +1,11 @@
 """A profile of a job whose CPU runs ahead of its device. Only a card has kernels to show."""
 
+import json
+
+import pytest
+
 from tests.gpu import ON_STAND_IN
-from tests.support.cli import status
+from tests.support.cli import nvres, status
 from tests.support.profiles import events_by_process, profile
 
 SLOW_KERNEL = """
@@ -24,6 +28,16 @@ GRAPH = """
         nvres.step()
         assert count.item() == step
 """
+WAITS_FOR_ITS_NEXT_STEP = """
+    import time, nvres
+    from tests.gpu.device import hang, own_device
+
+    own_device()
+    hang()  # As a receive does that is posted early, it keeps the device busy across steps.
+    while True:
+        time.sleep(0.05)
+        nvres.step()
+"""
 
 
 def blamed():
@@ -38,6 +52,7 @@ def test_the_slow_ranks_kernel_is_named_and_its_peer_is_not_blamed_afterwards(st
     assert found["ranks"][0]["first_step"] == found["ranks"][1]["first_step"]
     processes = events_by_process(path)
     if not ON_STAND_IN:
+        assert any("unload CUPTI" in note for note in found["notes"])
         assert "spin_kernel" in found["kernels"][0]["name"]
         assert not any("nccl" in each["name"].lower() for each in found["kernels"])
         gpus = [events for name, events in processes.items() if ", GPU " in name]
@@ -56,3 +71,11 @@ def test_a_graph_that_was_captured_earlier_is_profiled_twice(one_gpu, start_job,
         found = profile(tmp_path / "trace.json")
         assert any("elementwise" in each["name"] for each in found["kernels"])
     assert job.ranks[0].code is None
+
+
+@pytest.mark.long
+def test_a_kernel_that_outlasts_the_steps_does_not_stop_the_job(start_job, tmp_path):
+    job = start_job(WAITS_FOR_ITS_NEXT_STEP, 1)
+    job.until(lambda: status().get("ranks"))
+    found = job.until(lambda: nvres("profile", "--json", "-o", str(tmp_path / "trace.json"))[1])
+    assert any("far behind its CPU" in note for note in json.loads(found)["notes"])

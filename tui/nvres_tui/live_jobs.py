@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from nvres.wire import discovery
 from nvres.wire.address import Address
@@ -13,6 +15,7 @@ from nvres.wire.failover import StoreSpec
 from nvres.wire.keys import load_keys
 from nvres.wire.operator import Jobs, ListJobs
 from nvres.wire.views import ENDED_STATES, JobSummary
+from nvres_collector.journal import Journal
 from nvres_tui.client import ANSWER_SECONDS, Absent, Client
 
 _SURVEY_SECONDS = 5.0
@@ -138,3 +141,11 @@ def only(jobs: Sequence[LiveJob]) -> LiveJob:
 def pick_job(job: str | None = None) -> LiveJob:
     """The one job that JOB means."""
     return only(candidates(survey(job), job))
+
+
+def has_ended(path: Path | None) -> bool:
+    """Whether a run's journal says so, which explains why its collector no longer answers."""
+    if path is not None:
+        with suppress(NvresError), Journal(path) as journal:
+            return journal.record().ended
+    return False

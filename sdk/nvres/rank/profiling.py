@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 
@@ -24,7 +24,7 @@ from nvres.rank.faults import summarize
 from nvres.rank.interrupt import Interrupt
 from nvres.rank.timing.backlog import Sample
 from nvres.rank.timing.recorder import Recorder
-from nvres.rank.timing.sections import Section, SectionStack
+from nvres.rank.timing.sections import Section
 from nvres.torch_private.dynamo import may_have_cuda_graphs, never_compiled
 from nvres.wire import limits, profiles
 from nvres.wire.background import BackgroundCall
@@ -48,6 +48,8 @@ _ORDER_SECONDS = 2 * profiles.PATIENCE_SECONDS
 _STEP_END_SECONDS = 5.0
 """How long a profiler that is no longer wanted waits for the step's end."""
 _GIVE_WAY_SECONDS = 30.0
+_GPU_SECONDS, _GPU_STEPS = 3.0, 2
+"""The longer of these is how long it waits for the GPU to catch up."""
 _BLOCK_BYTES = 1 << 20
 _SCRIPT_PROFILES = "stood aside, since the script uses a profiler of its own"
 
@@ -63,39 +65,39 @@ class Profiling:
         flush: Callable[[], None],
     ) -> None:
         self.recorder, self.interrupt, self.offer, self.flush = recorder, interrupt, offer, flush
-        self._capture: _Capture | None = None
+        self._profile: _Profile | None = None
 
     def receive(self, message: profiles.ToRank, generation: int) -> None:
-        capture = self._capture
+        profile = self._profile
         if isinstance(message, DisturbedSteps):
             if message.generation == generation:
                 self.recorder.leave_out(_disturbed(message.first, message.steps))
-        elif capture and capture.order.id == message.id:
-            capture.receive(message)
+        elif profile and profile.order.id == message.id:
+            profile.receive(message)
         elif isinstance(message, ProfileOrder) and message.is_wanted:
             if problem := self._why_not(message, generation):
                 self.offer(ProfileReport(message.id, "failed", 0, problem=problem))
                 return
-            if capture:
-                capture.give_up("was asked for another profile")
-            capture = self._capture = _Capture(self, message)
-            capture.receive(message)
+            if profile:
+                profile.give_up("was asked for another profile")
+            profile = self._profile = _Profile(self, message)
+            profile.receive(message)
 
     def check(self) -> None:
         """The link's thread calls this about once a second."""
-        if capture := self._capture:
-            capture.check()
+        if profile := self._profile:
+            profile.check()
 
     def interrupt_with(self, problem: str) -> None:
         """The training thread takes no more steps for now. A trace that is complete stays."""
-        if (capture := self._capture) and capture.stage in ("waiting", "recording", "failed"):
-            capture.give_up(problem)
-            capture.stop_here()
+        if (profile := self._profile) and profile.stage in ("waiting", "recording", "failed"):
+            profile.give_up(problem)
+            profile.stop_here()
 
     def after_fork(self) -> None:
-        if capture := self._capture:
-            self._capture = None
-            capture.disown()
+        if profile := self._profile:
+            self._profile = None
+            profile.disown()
 
     def _why_not(self, order: ProfileOrder, generation: int) -> str | None:
         if order.generation != generation:
@@ -104,12 +106,12 @@ class Profiling:
             return "has not loaded torch"
         if self.recorder.step_count == 0:
             return "has ended no step yet; a profile needs nvres.watch() or nvres.step()"
-        if self._capture and self._capture.is_on:
+        if self._profile and self._profile.is_on:
             return "has yet to stop its last profile; try again"
         return None
 
 
-class _Capture:
+class _Profile:
     """One profile. Once `problem` is set, it only cleans up."""
 
     def __init__(self, owner: Profiling, order: ProfileOrder) -> None:
@@ -124,6 +126,7 @@ class _Capture:
         self._thread: int | None = None
         """The session's thread, from before it is made until it has ended."""
         self._is_busy = self._is_superseded = self._takes_signal = False
+        self._is_whole = True
         self._warm_up: Sample | None = None
         self._boundaries: list[int] = []
         self._sections: list[tuple[int, Section | None]] = []
@@ -274,7 +277,7 @@ class _Capture:
         """The handler stays for good, since a signal that came after it would end the process."""
         if threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(_SIGNAL)
-            if handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", 0), _Capture):
+            if handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", 0), _Profile):
                 signal.signal(_SIGNAL, self._on_signal)
                 self._takes_signal = True
 
@@ -283,19 +286,32 @@ class _Capture:
         if self._problem:
             self.stop_here()
 
+    def _await_gpu(self) -> None:
+        """Only for the current stream, and not for ever.
+
+        A script may keep a receive posted across steps, which ends only once this thread goes on.
+        """
+        steps = _GPU_STEPS * self._recorder.last_step_seconds
+        deadline = time.monotonic() + max(_GPU_SECONDS, steps)
+        if not device.wait_unless(lambda: bool(self._problem) or time.monotonic() >= deadline):
+            self._is_whole = False
+
+    def _note_section(self, section: Section | None) -> None:
+        self._sections.append((time.time_ns(), section))
+
     def _start(self, session: "Session", warm_up: Sample) -> None:
-        device.wait_for_all_streams()  # Or the trace would begin with kernels of earlier steps.
+        self._await_gpu()  # Or the trace would begin with kernels of earlier steps.
         with self._busy():
             if self._problem:
                 return
             session.start()
-            self._recorder.stack.__class__ = _noting_changes(self._sections)
+            self._recorder.stack.on_change = self._note_section
         self._warm_up, self._stage = warm_up, "recording"
         self._boundaries.append(time.time_ns())
         self._sections.append((self._boundaries[0], self._recorder.stack.top[0]))
 
     def _finish(self, session: "Session", warm_up: Sample) -> None:
-        device.wait_for_all_streams()  # This may hang with the job, so the rank is not yet busy.
+        self._await_gpu()
         with self._busy(), tempfile.TemporaryDirectory(prefix="nvres-") as folder:
             if self._problem:
                 return
@@ -327,7 +343,7 @@ class _Capture:
                         self._end_session()
 
     def _end_session(self) -> None:
-        self._recorder.stack.__class__ = SectionStack
+        self._recorder.stack.on_change = None
         self._session = self._thread = None
         self._detach()
 
@@ -353,6 +369,7 @@ class _Capture:
                 boundaries=tuple(self._boundaries),
                 sections=tuple((at, (s.name, s.kind) if s else None) for at, s in sections),
                 on_gpu=_uses_cuda(),
+                is_whole=self._is_whole,
             )
             parts += [packer.compress(b"\0" + msgspec.json.encode(notes)), packer.flush()]
             if not self._problem:
@@ -366,17 +383,3 @@ def _disturbed(first: int, steps: int) -> range:
 
 def _uses_cuda() -> bool:
     return device.initialized() is not None and device.accelerator_type() == "cuda"
-
-
-def _noting_changes(changes: list[tuple[int, Section | None]]) -> type[SectionStack]:
-    """The stack has this class only while it is profiled, so sections cost no more otherwise."""
-
-    class NotingStack(SectionStack):
-        __slots__ = ()
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name == "top":
-                changes.append((time.time_ns(), value[0]))
-            super().__setattr__(name, value)
-
-    return NotingStack

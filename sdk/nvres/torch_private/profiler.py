@@ -2,7 +2,12 @@
 
 `torch.profiler.profile` would not do. It records `record_function` scopes and asynchronous
 collectives, and one of those that ends after the profiler has stopped writes to freed memory. It
-also waits for the GPU when it stops, which never returns once a peer has died.
+also waits for the GPU when it stops, which never returns once a peer has died. That wait is in its
+Python: Kineto itself waits only in `toggle_collection_dynamic`, which is not used here.
+
+CUPTI stays loaded afterwards, unless the user sets TEARDOWN_CUPTI=1. Kineto's teardown is not safe
+enough to choose for them: it runs inside whichever CUDA call comes next, and has crashed with CUDA
+graphs and with a profiler that starts soon afterwards.
 """
 
 import gc

@@ -129,6 +129,8 @@ class TraceNotes(Record, frozen=True):
     sections: tuple[tuple[int, tuple[Name, SectionKind] | None], ...] = ()
     """Each change of the innermost section."""
     on_gpu: bool = False
+    is_whole: bool = True
+    """The GPU had caught up with the CPU when the trace began and when it ended."""
 
 
 Request = StartProfile | GetProfile | GetTrace | EndProfile

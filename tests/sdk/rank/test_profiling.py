@@ -11,7 +11,6 @@ from torch.profiler import profile, schedule
 from nvres.rank import profiling
 from nvres.rank.interrupt import Interrupt
 from nvres.rank.timing.recorder import Recorder
-from nvres.rank.timing.sections import SectionStack
 from nvres.wire import profiles
 from nvres.wire.profiles import DisturbedSteps, ProfileOrder, TraceWanted
 from nvres_tui.profiling.traces import read_trace
@@ -51,7 +50,7 @@ def rank():
     yield rank
     assert not (torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
     assert profile.step is hooked and rank.recorder.after_each_step is None
-    assert type(rank.recorder.stack) is SectionStack
+    assert rank.recorder.stack.on_change is None
     rank.recorder.reset()
 
 

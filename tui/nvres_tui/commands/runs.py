@@ -34,9 +34,7 @@ class RunReader:
 
     def has_ended(self) -> bool:
         """Asks only the journal."""
-        with suppress(NvresError), self.journal() as journal:
-            return journal.record().ended
-        return False
+        return live_jobs.has_ended(self.path)
 
     def snapshot(self) -> Snapshot:
         return self.answer().snapshot

@@ -20,9 +20,9 @@ from nvres.wire.profiles import (
 )
 from nvres.wire.text import duration, name_ranks, size
 from nvres.wire.views import ENDED_STATES, RankView
-from nvres_collector.journal import Journal, layout
+from nvres_collector.journal import layout
 from nvres_tui.client import Client, Refusal, Unreachable
-from nvres_tui.live_jobs import LiveJob
+from nvres_tui.live_jobs import LiveJob, has_ended
 from nvres_tui.profiling import traces
 from nvres_tui.profiling.losses import Breakdown, break_down, losses
 from nvres_tui.profiling.summary import MOST_LOSSES, ProfiledRank, Summary, choose
@@ -64,8 +64,8 @@ def take_profile(
                 with suppress(NvresError):  # Silence ends it too.
                     client.ask(EndProfile(run, request.id), ProfileStatus, _END_SECONDS)
         except (Refusal, Unreachable) as error:
-            has_ended = isinstance(error, Unreachable) and _has_ended(run)
-            why = "the job has ended" if has_ended else error
+            is_over = isinstance(error, Unreachable) and has_ended(layout.path_of(run))
+            why = "the job has ended" if is_over else error
             raise NvresError(f"{live.summary.job} was not profiled: {why}") from None
     tell(f"writing {output}")
     profiled, breakdowns, notes = _write(target, views, recorded, packed)
@@ -82,12 +82,6 @@ def take_profile(
         kernels=tuple(losses(own.kernels, peer.kernels if peer else None)[:MOST_LOSSES]),
         notes=tuple(_notes(views, profiled, breakdowns, notes)),
     )
-
-
-def _has_ended(run: str) -> bool:
-    with suppress(NvresError), Journal(layout.path_of(run)) as journal:
-        return journal.record().ended
-    return False
 
 
 def _record(client: Client, request: StartProfile, tell: Tell) -> Sequence[RankProfile]:
@@ -168,9 +162,19 @@ def _notes(
             "the time from a collective to the next operator counts as waiting; "
             "nvres.watch() tells waiting from work"
         )
+    if on_gpu := [rank.rank for rank, each in zip(ranks, notes, strict=True) if each.on_gpu]:
+        yield (
+            f"{name_ranks(on_gpu)} may launch kernels more slowly until the next restart of "
+            "processes, since torch has no safe way to unload CUPTI"
+        )
     for rank, breakdown, its_notes in zip(ranks, breakdowns, notes, strict=True):
         if its_notes.on_gpu and not breakdown.kernels.seconds:
             yield f"rank {rank.rank} recorded no kernels; another tool may be using CUPTI"
+        if not its_notes.is_whole:
+            yield (
+                f"the GPU of rank {rank.rank} was far behind its CPU, or waited for a peer, so "
+                "its kernels may be those of other steps"
+            )
         if ahead := rank.clock_ahead_seconds:
             yield (
                 f"the clock of rank {rank.rank} is {duration(abs(ahead))} "

@@ -28,13 +28,25 @@ _R = TypeVar("_R")
 class SectionStack:
     """The training thread's open sections, and where the time of its step has gone so far."""
 
-    __slots__ = ("carried_over", "claim", "gpu", "per_run", "sections", "since", "thread", "top")
+    __slots__ = (
+        "carried_over",
+        "claim",
+        "gpu",
+        "on_change",
+        "per_run",
+        "sections",
+        "since",
+        "thread",
+        "top",
+    )
 
     def __init__(self, claim: Callable[[], bool]) -> None:
         self.claim = claim
         """Any thread but `thread` calls this, and learns whether it is now the training thread."""
         self.thread: int | None = None
         self.gpu: GpuClock | None = None
+        self.on_change: Callable[[Section | None], None] | None = None
+        """While a profile is taken, it hears of each new innermost section."""
         self.sections: tuple[Section, ...] = ()
         self.per_run = True
         """True until a step ends. Without steps, each run of a section is a sample of its own."""
@@ -60,6 +72,8 @@ class SectionStack:
     def remove(self, entry: Entry) -> None:
         if self.top is entry:
             self.top = entry[2]
+            if self.on_change is not None:
+                self.on_change(self.top[0])
         for inner in self.entries():
             if inner[2] is entry:
                 inner[2] = entry[2]
@@ -122,6 +136,8 @@ class Section:
             top[1] += now - stack.since
             stack.since = now
             stack.top = [self, 0.0, top]
+            if stack.on_change is not None:
+                stack.on_change(self)
 
     @never_compiled(nor_callees=True)
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -136,6 +152,8 @@ class Section:
         elif (own := self._exit_out_of_order()) is None:
             return
         stack.since = now
+        if stack.on_change is not None:
+            stack.on_change(stack.top[0])
         self.total += own
         index = self.count
         self.count = index + 1

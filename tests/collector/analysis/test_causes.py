@@ -27,6 +27,7 @@ def test_a_throttled_gpu_is_named_on_the_gpu_clock():
     assert finding.summary == "rank 5 is 31% slower: thermal slowdown, 1,110 of 1,980 MHz, 89 °C"
     assert finding.restart_helps is False and "restart in place would not help" in finding.advice
     assert "GPU clock" in finding.evidence[0] and scores.ranks[5].clock == "gpu"
+    assert finding.suspect == "hardware"
 
 
 def test_a_power_cap_that_all_share_is_no_cause():

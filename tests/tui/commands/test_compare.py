@@ -10,7 +10,7 @@ from nvres.wire.telemetry import GpuReading
 from nvres_collector.control.changes import ChangeLog
 from nvres_collector.control.status import HostTimings
 from nvres_collector.control.versions import HOSTS_NAMED, Versions
-from tests.support.cli import final_status
+from tests.support.cli import final_status, status
 from tests.support.journals import START, record, snapshot, state
 from tests.support.made_up_runs import made_up, reports
 from tests.support.zygote import ROOT
@@ -115,7 +115,7 @@ def test_the_versions_of_a_large_job_stay_small():
 
 
 SCRIPT = """
-import time
+import os, time
 import torch.distributed as dist
 import nvres
 
@@ -127,11 +127,15 @@ for step in range(40):
     with nvres.section("sync", kind="wait"):
         dist.barrier()
     nvres.step()
+while not os.path.exists({finish!r}):  # On a busy host, the collector may not be up yet.
+    time.sleep(0.02)
 """
 
 
-def test_real_ranks_report_their_versions_and_their_timings(nvres, start_job):
-    job = start_job(SCRIPT, 2)
+def test_real_ranks_report_their_versions_and_their_timings(nvres, start_job, tmp_path):
+    job = start_job(SCRIPT.format(finish=str(finish := tmp_path / "finish")), 2)
+    job.until(lambda: status().get("step") == 40)
+    finish.touch()
     assert job.wait() == [0, 0]
     name = final_status(job)["run"]
     job.until(lambda: nvres("compare", RELEASED, name, "--json").json["step"])

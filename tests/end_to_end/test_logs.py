@@ -226,3 +226,12 @@ def test_a_log_file_stays_one_and_trouble_with_it_is_told(nvres_run, tmp_path, h
     told = "7 B of the output of rank 0 could not be written: File too large"
     assert told in run.output
     run.until(lambda: told in nvres("events")[1])
+
+
+@pytest.mark.long
+def test_a_full_disk_is_told_under_another_launcher_too(command, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    run = command("nvres", "exec", "--", "sh", "-c", "python train.py spawn > /dev/full")
+    run.while_running(lambda: "could not be written: No space left on device" in run.output)
+    (tmp_path / "finish").touch()
+    assert run.wait() == 0

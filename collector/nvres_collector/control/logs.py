@@ -48,9 +48,12 @@ class LogRelay:
         return 4
 
     def note_loss(self, host: str, lost: logs.OutputLost) -> None:
-        if self._job.now >= self._next_loss_at:
-            self._next_loss_at = self._job.now + _LOSS_SECONDS
-            self._job.record("job", f"on {host}, {lost.text}")
+        job, text = self._job, f"on {host}, {lost.text}"
+        if job.now >= self._next_loss_at:
+            self._next_loss_at = job.now + _LOSS_SECONDS
+            job.record("job", text)
+            if job.nodes.launcher is None:  # Only under nvres-run does an agent have a stderr.
+                job.state.timeline.say(text, job.now)
 
     def hear(self, output: Output) -> None:
         job, request = self._job, output.wanted.request

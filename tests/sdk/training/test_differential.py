@@ -7,7 +7,12 @@ from tests.sdk.training.differential.plans import plan
 
 
 @pytest.mark.parametrize(
-    ("seeds", "ranks"), [(range(18), 2), (range(50, 68), 2), (range(100, 108), 4)]
+    ("seeds", "ranks"),
+    [
+        (range(18), 2),
+        pytest.param(range(50, 68), 2, marks=pytest.mark.long),
+        pytest.param(range(100, 108), 4, marks=pytest.mark.long),
+    ],
 )
 def test_loops_compute_what_they_do_without_nvres_whatever_the_fault(tmp_path, seeds, ranks):
     outcomes = compare(tmp_path, seeds, ranks)

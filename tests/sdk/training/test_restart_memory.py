@@ -52,7 +52,9 @@ Wrapper()(train)()
 """
 
 
-@pytest.mark.parametrize("layout", ["inside", "outside", "sharded"])
+@pytest.mark.parametrize(
+    "layout", ["inside", "sharded", pytest.param("outside", marks=pytest.mark.long)]
+)
 def test_restarts_are_exact_within_the_memory_of_an_undisturbed_run(start_job, layout):
     # After "backward", rank 0 is a step ahead, and gives up its state for rank 1's.
     faults = ["start 2", "building", "start 3" if layout == "sharded" else "backward 3"]

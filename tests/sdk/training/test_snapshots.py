@@ -54,7 +54,14 @@ def agent_of(home):
 
 @pytest.mark.parametrize(
     ("layout", "ranks"),
-    [("fsdp", 3), ("hsdp", 4), ("fsdp+tensor", 4), ("pipeline", 2), ("zero", 2), ("factored", 2)],
+    [
+        ("fsdp", 3),
+        ("pipeline", 2),
+        ("zero", 2),
+        ("factored", 2),
+        pytest.param("hsdp", 4, marks=pytest.mark.long),
+        pytest.param("fsdp+tensor", 4, marks=pytest.mark.long),
+    ],
 )
 def test_shards_outlive_one_rank_and_all_ranks(launch, layout, ranks):
     everyone = list(range(ranks))
@@ -70,7 +77,7 @@ def test_shards_outlive_one_rank_and_all_ranks(launch, layout, ranks):
     assert max(losses(run), default=0) <= 1 and starts(run)[-1][0] >= 7
 
 
-@pytest.mark.parametrize("layout", ["ddp", "tensor", "apart"])
+@pytest.mark.parametrize("layout", ["ddp", "apart", pytest.param("tensor", marks=pytest.mark.long)])
 def test_without_a_wrapper_all_processes_go_on_from_the_agent(launch, layout):
     """Ranks that are "apart" share the storing of their weights only while those are alike."""
     faults = [[2, "after update", [0], "kill"], [7, "before update", [1], "raise"]]

@@ -1,6 +1,6 @@
 """Reads a rank's output piece by piece, as lines. `nvres logs` and the dashboard share this."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -8,11 +8,12 @@ from nvres.wire import text
 from nvres.wire.logs import Cursor, GetLogs, Logs, Piece, line_of
 from nvres.wire.views import LastLines, Snapshot
 from nvres_tui.client import Absent, Client, Unreachable
-from nvres_tui.output import local_time
+from nvres_tui.output import local_time, restart_cause
 
 _AGENT_SECONDS = 3.5
 """After this long the collector knows that an agent is silent, and says so when asked again."""
 _UNFINISHED_BYTES = 64 * 1024
+_OUTCOME_CHARS = 120
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class RankLog:
         return GetLogs(run, self.initial_rank, self._cursor, self._last_bytes)
 
     def take(self, answer: Logs) -> list[Line]:
-        lines = self.take_last_lines(answer.last_lines)
+        lines = self.take_last_lines(undated(answer.last_lines))
         self.problem, self.is_over = answer.problem, answer.is_over
         self.has_more = bool(answer.piece and answer.piece.has_more)
         if answer.piece:
@@ -53,10 +54,10 @@ class RankLog:
         self.host = answer.host
         return lines
 
-    def take_last_lines(self, recorded: Iterable[LastLines]) -> list[Line]:
+    def take_last_lines(self, recorded: Mapping[LastLines, str]) -> list[Line]:
         """Those that have not been read from the rank's host already."""
         lines: list[Line] = []
-        for dead in recorded:
+        for dead, heading in recorded.items():
             if dead.initial_rank != self.initial_rank or dead.incarnation in self._dead_shown:
                 continue
             self._dead_shown.add(dead.incarnation)
@@ -65,7 +66,7 @@ class RankLog:
                 self._unfinished = b""
                 rest = dead.lines[len(dead.lines) - dead.lines[::-1].index(self._last_shown) :]
             else:
-                lines += [*self.finish(), Line("the last lines before it died", dead.host, True)]
+                lines += [*self.finish(), Line(heading, dead.host, True)]
                 rest = dead.lines
             lines += [Line(line, dead.host) for line in rest]
         return lines
@@ -113,7 +114,21 @@ def fetch(client: Client, request: GetLogs) -> Logs:
         return client.ask(request, Logs)
 
 
-def deaths_in(snapshot: Snapshot) -> list[LastLines]:
-    """The oldest first."""
-    restarts = (each for restart in snapshot.restarts for each in restart.last_lines)
-    return list(dict.fromkeys([*restarts, *snapshot.last_lines]))
+def deaths_in(snapshot: Snapshot) -> dict[LastLines, str]:
+    """Each with its heading. The oldest come first, and a fault's culprit after its peers."""
+    headings: dict[LastLines, str] = {}
+    for restart in snapshot.restarts:
+        when = f"the restart to generation {restart.generation} at {local_time(restart.time)}"
+        culprits_first = sorted(restart.last_lines, key=lambda e: e.rank not in restart.ranks)
+        for dead in reversed(culprits_first):
+            headings[dead] = f"its last lines before {when} ({restart_cause(restart)})"
+    why = text.clip((snapshot.outcome or "it failed").partition("\n")[0], _OUTCOME_CHARS)
+    for dead in reversed(snapshot.last_lines):  # The collector puts culprits first.
+        when = f"the job ended in generation {snapshot.generation}"
+        headings.setdefault(dead, f"its last lines before {when} ({why})")
+    return headings
+
+
+def undated(recorded: Iterable[LastLines]) -> dict[LastLines, str]:
+    """Headings for last lines that come without their restarts."""
+    return {dead: f"the last lines of incarnation {dead.incarnation}" for dead in recorded}

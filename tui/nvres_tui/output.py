@@ -145,13 +145,14 @@ def restart_outcome(restart: Restart) -> str:
     return "failed" if restart.state == "failed" else "not finished"
 
 
-def restart_line(restart: Restart) -> str:
-    cause: str = restart.cause
+def restart_cause(restart: Restart) -> str:
     if restart.asked_by:
-        cause = f"asked by {restart.asked_by}"
-    elif restart.ranks:
-        cause += f" on {name_ranks(restart.ranks)}"
-    detail = f": {restart.detail}" if restart.detail else ""
+        return f"asked by {restart.asked_by}"
+    return f"{restart.cause} on {name_ranks(restart.ranks)}" if restart.ranks else restart.cause
+
+
+def restart_line(restart: Restart) -> str:
+    cause, detail = restart_cause(restart), f": {restart.detail}" if restart.detail else ""
     return f"generation {restart.generation} ({restart_outcome(restart)}), {cause}{detail}"
 
 

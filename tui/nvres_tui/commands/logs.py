@@ -9,7 +9,6 @@ from nvres.wire import limits
 from nvres.wire.errors import NvresError
 from nvres.wire.logs import ChooseLogs, ChosenLogs, ChosenRank
 from nvres.wire.text import counted, name_ranks
-from nvres.wire.views import LastLines
 from nvres_tui.client import Client, Refusal, Unreachable
 from nvres_tui.commands import job_argument
 from nvres_tui.commands.runs import RunReader, find_run
@@ -20,11 +19,10 @@ _LINES_EACH = 20
 _BYTES_EACH = 32 * 1024
 _MOST_PIECES = 256
 """In a row, since a rank may write faster than it can be read."""
-_MOST_RECORDED = 8
 _POLL_SECONDS = 0.5
 _UNFINISHED_SECONDS = 5.0
 _RECONNECT_SECONDS = 20.0
-_ONLY_DEATHS = "only the last lines of ranks that died outlast a job"
+_ONLY_DEATHS = "only the last lines of ranks that died or were ended outlast a job"
 
 
 @click.command()
@@ -40,7 +38,8 @@ _ONLY_DEATHS = "only the last lines of ranks that died outlast a job"
 def logs(job: str | None, rank: int | None, follow: bool, as_json: bool) -> None:
     """Print ranks' output, also of one that died or on another host.
 
-    Without --rank, it prints the last lines of a few ranks, the culprits among them.
+    Without --rank, it prints the last lines of a few ranks, the culprits among them. Once the
+    job has ended, it prints those of the last culprit.
     """
     run = find_run(job)
     if run.live is None or run.live.is_over:
@@ -153,14 +152,15 @@ def _print_recorded(run: RunReader, rank: int | None, as_json: bool) -> None:
     recorded = deaths_in(run.snapshot())
     deaths = [each for each in recorded if rank in (None, each.rank)]
     if not deaths:
-        others = f"only those of {name_ranks([e.rank for e in recorded])}" if recorded else "none"
-        raise NvresError(f"{_ONLY_DEATHS}, and this run has {others}; see the job's own output")
-    shown: Sequence[LastLines] = deaths if rank is not None else deaths[-_MOST_RECORDED:]
-    for dead in shown:
+        kept = f"only those of {name_ranks([e.rank for e in recorded])}" if recorded else "none"
+        raise NvresError(f"{_ONLY_DEATHS}, and this run has {kept}; see the job's own output")
+    *others, last = deaths
+    for dead in deaths if rank is not None else [last]:
         chosen = ChosenRank(dead.initial_rank, dead.rank)
         reader = _Reader(chosen, as_json, is_whole=rank is not None)
-        reader.print(reader.log.take_last_lines([dead]))
-    more = len(deaths) - len(shown)
-    print_note(
-        _ONLY_DEATHS + (f"; --rank R shows {counted(more, 'earlier death')}" if more else "")
-    )
+        reader.print(reader.log.take_last_lines({dead: recorded[dead]}))
+    if others and rank is None:
+        whose = name_ranks([each.rank for each in others])
+        print_note(f"more last lines are kept, of {whose}; --rank R shows them")
+    else:
+        print_note(_ONLY_DEATHS)

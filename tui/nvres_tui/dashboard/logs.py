@@ -18,7 +18,7 @@ from nvres_tui.dashboard.feed import Feed, ScreenState, in_background
 from nvres_tui.dashboard.text import DIM, WARN, line, paragraph
 from nvres_tui.dashboard.widgets import DrawnPanel
 from nvres_tui.live_jobs import LiveJob
-from nvres_tui.logs import Line, RankLog, fetch
+from nvres_tui.logs import Line, RankLog, fetch, undated
 from nvres_tui.sources import Source
 
 _LAST_BYTES = 128 * 1024
@@ -70,10 +70,10 @@ class LogsPanel(DrawnPanel):
         if self._log is None:
             return
         if self._source.live is None:
-            self._problem = "A journal has only the last lines of ranks that died."
+            self._problem = "A journal has only the last lines of ranks that died or were ended."
             self._add(self._log.take_last_lines(self._source.last_lines()))
         elif self.state.is_over:  # Its collector may be gone before it is asked again.
-            self._add(self._log.take_last_lines(job.last_lines))
+            self._add(self._log.take_last_lines(undated(job.last_lines)))
 
     def redraw(self) -> None:
         width, height = self.room

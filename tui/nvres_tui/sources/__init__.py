@@ -1,7 +1,7 @@
 """Where the dashboard gets its frames: a live collector, or a journal."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nvres.wire.errors import NvresError
@@ -51,9 +51,9 @@ class Source(ABC):
     def restart(self, request: RestartRequest) -> Verdict:
         raise NvresError("only a live job can be restarted")
 
-    def last_lines(self) -> Sequence[LastLines]:
+    def last_lines(self) -> Mapping[LastLines, str]:
         """For a replay, those of the ranks that had died by the last frame. It never blocks."""
-        return ()
+        return {}
 
     def playback(self) -> Playback | None:
         """As of the last frame, seek or change of speed. None for a live job."""

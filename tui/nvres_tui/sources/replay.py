@@ -47,7 +47,7 @@ class Replay(Source):
         events = self._events[: bisect_right(self._event_times, position)]
         return self._composer.frame(self._snapshot, self._history, events, wanted)
 
-    def last_lines(self) -> list[LastLines]:
+    def last_lines(self) -> dict[LastLines, str]:
         return deaths_in(self._snapshot)
 
     def playback(self) -> Playback:

@@ -12,6 +12,7 @@ from pytest import approx
 from nvres.wire.errors import NvresError
 from nvres.wire.profiles import TraceNotes
 from nvres.wire.views import RankView
+from nvres_tui.dashboard.profile import unused_path
 from nvres_tui.profiling import traces
 from nvres_tui.profiling.losses import break_down, losses
 from nvres_tui.profiling.summary import choose
@@ -158,3 +159,22 @@ def test_bad_input_is_refused_before_a_job_is_looked_for(flags, complaint, tmp_p
     code, _, err = nvres("profile", *flags)
     assert code == 2 and complaint in err
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
+def test_only_an_earlier_trace_may_be_replaced(name, tmp_path):
+    with traces.merging(path := tmp_path / name, NOW) as merger:
+        merger.add(on_gpu(1), "rank 0 on a", 0)
+    assert traces.writable(path) == path
+    foreign = b'{"displayTimeUnit":"ms","baseTimeNanoseconds":1,"traceEvents":[]}'
+    for content in (b"import torch", b"", foreign, gzip.compress(foreign)):
+        path.write_bytes(content)
+        code, _, err = nvres("profile", "-o", str(path))
+        assert code == 2 and "not a trace from nvres; choose another file" in err
+        assert path.read_bytes() == content
+
+
+def test_the_dashboard_takes_a_name_that_is_free(tmp_path):
+    for name in ("profile.json", "profile-2.json"):
+        assert unused_path(str(tmp_path / "profile")) == tmp_path / name
+        (tmp_path / name).touch()

@@ -3,7 +3,9 @@
 Only `y` starts a profile, and closing the dialog ends it.
 """
 
+import os
 import time
+from itertools import count
 from pathlib import Path
 from typing import ClassVar
 
@@ -24,6 +26,11 @@ from nvres_tui.profiling.summary import Summary, summary_lines
 _FIGURES_WIDTH = 40
 
 
+def unused_path(stem: str) -> Path:
+    names = (f"{stem}-{n}.json" if n > 1 else f"{stem}.json" for n in count(1))
+    return Path(next(name for name in names if not os.path.lexists(name)))
+
+
 class ProfileDialog(ModalScreen[None], inherit_bindings=False):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "start", priority=True),
@@ -35,7 +42,7 @@ class ProfileDialog(ModalScreen[None], inherit_bindings=False):
     def __init__(self, live: LiveJob) -> None:
         super().__init__()
         self._live = live
-        self._output = Path(f"profile-{time.strftime('%Y%m%d-%H%M%S')}.json")
+        self._output = unused_path(f"profile-{time.strftime('%Y%m%d-%H%M%S')}")
         self._doing: str | None = None
         """None until it is confirmed. The profile's thread writes it."""
         self._outcome: Summary | NvresError | None = None

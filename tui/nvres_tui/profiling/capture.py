@@ -44,7 +44,8 @@ def take_profile(
 
     `tell` hears several times a second what is going on, and may raise to stop it.
     """
-    target, run = traces.writable(output), live.summary.run
+    traces.writable(output)
+    run = live.summary.run
     with live.client() as client:
         try:
             snapshot = client.ask(GetSnapshot(run), SnapshotAnswer).snapshot
@@ -68,6 +69,7 @@ def take_profile(
             why = "the job has ended" if is_over else error
             raise NvresError(f"{live.summary.job} was not profiled: {why}") from None
     tell(f"writing {output}")
+    target = traces.writable(output)  # Again, since a file may have appeared meanwhile.
     profiled, breakdowns, notes = _write(target, views, recorded, packed)
     own, peer = breakdowns[0], breakdowns[1] if len(views) > 1 else None
     return Summary(

@@ -2,11 +2,12 @@
 
 import gzip
 import os
+import re
 import secrets
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, pairwise
 from pathlib import Path
@@ -24,6 +25,8 @@ GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _PROFILERS_OWN = ("Spans", "Traces", "")
 """The made-up processes in which torch's profiler marks its own start and end."""
 _MARGIN_NS = 1_000_000
+_OWN_START = re.compile(rb'\{"displayTimeUnit":"ms",.*"args":\{"name":"nvres steps"\}', re.DOTALL)
+_START_BYTES = 4096
 Bounds = tuple[float, float]
 _Track = tuple[int | str, int | str]
 
@@ -116,11 +119,23 @@ def writable(path: Path) -> Path:
             raise UsageError(f"{path} is not a file; name one for the trace, such as trace.json")
         if target.exists() and not os.access(target, os.W_OK):
             raise UsageError(f"cannot write {path}: it is read-only; choose another file")
+        if target.exists() and not _is_own_trace(target):
+            raise UsageError(
+                f"{path} exists and is not a trace from nvres; choose another file, or remove it"
+            )
         (draft := _draft_of(target)).touch(exist_ok=False)
         draft.unlink()
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; choose another file") from None
     return target
+
+
+def _is_own_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    with suppress(zlib.error):  # It need not be compressed.
+        start = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(start, _START_BYTES)
+    return bool(_OWN_START.match(start))
 
 
 def _draft_of(path: Path) -> Path:

@@ -192,3 +192,11 @@ def test_events_are_one_object_a_line(nvres):
     lines = nvres("events", "llama", "--json", "--follow").out.splitlines()
     assert [json.loads(line)["number"] for line in lines] == list(range(1, 1501))
     assert json.loads(lines[0])["schema"] == 1
+
+
+def test_a_run_that_is_misspelt_or_left_out_is_not_said_to_be_stopped(nvres):
+    record(state(ended=True))
+    for words in (["compare", "llama", "lama"], ["report", "lama"]):
+        assert nvres(*words).failed_with(1, "no job or past run is called 'lama'", "nvres jobs")
+    for names in ([], ["llama"], ["llama"] * 3):
+        assert nvres("compare", *names).failed_with(2, "name two runs")

@@ -24,7 +24,7 @@ def _percentage(text: str) -> float:
 
 
 @click.command()
-@click.argument("names", nargs=2, metavar="RUN RUN")
+@click.argument("names", nargs=-1, metavar="RUN RUN")
 @click.option(
     "--fail-above",
     type=_percentage,
@@ -32,11 +32,13 @@ def _percentage(text: str) -> float:
     help="Exit 1 if the second's step is slower by more than this, and 2 if that can't be told.",
 )
 @json_option
-def compare(names: tuple[str, str], fail_above: float | None, as_json: bool) -> None:
+def compare(names: tuple[str, ...], fail_above: float | None, as_json: bool) -> None:
     """Say what changed between two runs.
 
     RUN is a run from `nvres jobs`, a job's name for its latest run, a journal, or a CSV of timings.
     """
+    if len(names) != 2:
+        raise UsageError("name two runs, as in `nvres compare OLD NEW`; `nvres jobs` lists them")
     from nvres_tui import comparison
 
     with ExitStack() as stack:
@@ -63,7 +65,7 @@ def _open(name: str, stack: ExitStack, is_gate: bool) -> Journal | Path:
         raise
 
 
-def _refuse_one_run(names: tuple[str, str], sources: list[Journal | Path]) -> None:
+def _refuse_one_run(names: tuple[str, ...], sources: list[Journal | Path]) -> None:
     """A job's name means its latest run, so a gate could hold a run against itself unawares."""
     records = [each.record() for each in sources if isinstance(each, Journal)]
     if len(records) == 2 and records[0].run == records[1].run and records[0].job in names:

@@ -11,7 +11,7 @@ from nvres.wire.operator import GetSnapshot, SnapshotAnswer
 from nvres.wire.views import Snapshot
 from nvres_collector.journal import Journal, JournalError, RunRecord, layout, recorded_runs
 from nvres_tui import client, live_jobs
-from nvres_tui.live_jobs import LiveJob
+from nvres_tui.live_jobs import LiveJob, NoJob
 from nvres_tui.output import local_time, print_note
 
 
@@ -69,7 +69,15 @@ def find_run(job: str | None) -> RunReader:
     is_running = any(not live.is_over for live in found.jobs)
     recorded = None if is_running else _latest(name, found)
     if recorded is None or (found.jobs and found.jobs[0].summary.started >= recorded[1].started):
-        live = live_jobs.only(live_jobs.candidates(found, job))
+        try:
+            live = live_jobs.only(live_jobs.candidates(found, job))
+        except NoJob:
+            if not name:
+                raise
+            where = f" at {found.address} or in this home" if found.address else ""
+            raise NoJob(
+                f"no job or past run is called {name!r}{where}; `nvres jobs` lists them"
+            ) from None
         path = layout.path_of(live.summary.run)
         return RunReader(live, path if path.exists() else None)
     path, record = recorded

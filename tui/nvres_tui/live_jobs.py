@@ -50,6 +50,8 @@ class Survey:
     """The newest first."""
     problems: list[NvresError] = field(default_factory=list)
     """Why collectors that should be there gave no answer."""
+    silent: dict[Address, NvresError] = field(default_factory=dict)
+    """Why each collector gave no answer, also those that may have gone long ago."""
     address: Address | None = None
     """The one collector that the user named."""
 
@@ -96,6 +98,7 @@ def _ask_all(addresses: set[Address], found: Survey) -> None:
                 [LiveJob(address, job, answer.may_restart, answer.store) for job in answer.jobs]
             )
         except NvresError as error:
+            found.silent[address] = error
             if named or not isinstance(error, Absent):
                 found.problems.append(error)
             else:

@@ -2,19 +2,24 @@ import csv
 import io
 import json
 import math
+import os
 import random
 import re
+import socket
 import sqlite3
 from contextlib import closing
 
 import pytest
 from msgspec.structs import asdict, replace
 
+from nvres.wire import discovery
+from nvres.wire.address import Address
 from nvres.wire.nodes import Outcome
 from nvres.wire.views import FaultCostView, Finding, Restart
 from nvres_collector.control.status import RankTimings
+from nvres_tui import live_jobs
 from nvres_tui.output import restart_lines
-from tests.support.journals import START, event, record, snapshot, state, timings
+from tests.support.journals import ADDRESS, START, event, record, snapshot, state, timings
 from tests.support.zygote import ROOT
 
 READERS = [["status"], ["events"], ["report"], ["report", "--csv"], ["explain"]]
@@ -200,3 +205,17 @@ def test_a_run_that_is_misspelt_or_left_out_is_not_said_to_be_stopped(nvres):
         assert nvres(*words).failed_with(1, "no job or past run is called 'lama'", "nvres jobs")
     for names in ([], ["llama"], ["llama"] * 3):
         assert nvres("compare", *names).failed_with(2, "name two runs")
+
+
+def test_a_silent_collector_is_named_with_its_address_and_the_reason(nvres, monkeypatch):
+    def unknown(*_, **__):
+        raise socket.gaierror
+
+    record(state(), [snapshot(5)])
+    address = Address(socket.gethostname(), ADDRESS.port)
+    assert f"of llama, last at {address}, does not answer" in nvres("status", "llama").err
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    monkeypatch.setattr(live_jobs, "_CONNECT_SECONDS", 0)
+    discovery.announce("llama", address, os.getpid())
+    note = nvres("status", "llama").err
+    assert f"of llama at {address} does not answer" in note and "does not resolve" in note

@@ -88,12 +88,20 @@ def find_run(job: str | None) -> RunReader:
         )
     if not record.ended:
         print_note(
-            f"the collector of {record.job} does not answer; "
+            f"{_why_silent(found, record)}; "
             f"this is from its journal, which stops at {local_time(record.updated)}"
         )
     elif name is None:
         print_note(f"no job is running; this is the last one, {record.job}")
     return RunReader(None, path)
+
+
+def _why_silent(found: live_jobs.Survey, record: RunRecord) -> str:
+    for address, error in list(found.silent.items()):  # A slow look-up may still add one.
+        if _was_served_at(record, address) or (address.is_numeric and address.port == record.port):
+            return f"the collector of {record.job} at {address} does not answer ({error})"
+    address = Address(record.machine, record.port)
+    return f"the collector of {record.job}, last at {address}, does not answer and may have died"
 
 
 def _journal_will_do(found: live_jobs.Survey, job: str | None, record: RunRecord) -> bool:

@@ -147,13 +147,15 @@ async def test_an_order_without_an_answer_and_a_job_that_fails_instead():
         await viewer.sees("The job failed before it ran again. the barrier timed out")
 
 
-async def test_read_only_has_no_restart():
+async def test_read_only_has_no_restart_and_no_profile():
     source = SceneSource(Scene().run().hang(1), read_only="this key is view-only")
     async with viewing(source) as viewer:
         await viewer.sees("HUNG", "read-only")
         assert "restart " not in viewer.words.replace("restart.", "restart ")
         await viewer.press("R", "y")
         await viewer.sees("No restart: this key is view-only")
+        await viewer.press("P", "y")
+        await viewer.sees("No profile: this key is view-only")
         await viewer.press("ctrl+p")
         await viewer.sees("Show the timeline", "Open the selected rank")
         assert "it asks first" not in viewer.words

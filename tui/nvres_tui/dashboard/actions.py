@@ -80,6 +80,7 @@ ACTIONS = (
     Action("R", {"R": "explain_no_restart"}, None, "restart (off)", needs="control"),
     Action("R", {"R": "explain_no_restart"}, None),
     Action("P", {"P": "profile"}, "Profile; it asks first", needs="control"),
+    Action("P", {"P": "explain_no_profile"}, None),
 
     Action("Space", {"space": "replay.play"}, "Play or pause the replay", "play", needs="replay"),
     Action("[ ]", {"[": "replay.wind(-10)", "]": "replay.wind(10)"}, "Back or on by 10 s", "seek",

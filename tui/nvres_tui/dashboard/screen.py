@@ -186,6 +186,9 @@ class JobScreen(Screen[None], inherit_bindings=False):
         if self._live:
             await self.app.push_screen(ProfileDialog(self._live))
 
+    def action_explain_no_profile(self) -> None:
+        self._warn(f"No profile: {self.state.read_only}")
+
     def action_help(self) -> None:
         self.app.push_screen(HelpDialog(self.state))
 

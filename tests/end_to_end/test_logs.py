@@ -68,6 +68,8 @@ async def test_two_nodes_from_a_first_death_to_the_last(nvres_run, tmp_path, mon
     assert (dead["rank"], dead["lines"][-1]) == (1, LAST)
     _, out, notes = nvres("logs")
     assert f"[rank 1] {LAST}\n" in out and "[rank 0] [bold]hello" in out and "--rank R" in notes
+    both = nvres("logs", "--rank=0-1")[1]
+    assert f"[rank 1] {LAST}\n" in both and "[rank 0] [bold]hello" in both
     row = json.loads(nvres("logs", "--rank=1", "--json")[1].splitlines()[1])
     assert row == {"schema": 1, "rank": 1, "initial_rank": 1, "host": dead["host"], "text": LAST}
 

@@ -50,3 +50,12 @@ def test_the_culprit_of_the_fault_that_ended_the_job_comes_last():
     *_, (last, heading) = deaths_in(snapshot(20, restarts=(FAULT,), **facts)).items()
     assert last == fatal[0]
     assert heading.endswith("the job ended in generation 2 (rank 2 on n0: killed)")
+
+
+def test_ranks_are_read_as_nvres_prints_them(nvres):
+    record(state(ended=True, generation=2, restarts=[FAULT]), [snapshot(10)])
+    for ranks in ("0,1", "0-1", "0-1, 7, 1"):
+        assert nvres("logs", "--rank", ranks).out == "[rank 0] gloo\n[rank 1] bad shard\n"
+    for flag in ("logs --rank", "profile -o x --ranks", "restart --exclude-rank"):
+        for ranks, why in (("3-1", "such as 5"), ("0-9999", "at most"), ("0-9999999", "highest")):
+            assert nvres(*flag.split(), ranks).failed_with(2, why)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from nvres.wire import limits, profiles
+from nvres.wire import profiles
 from nvres.wire.errors import UsageError
 from nvres_collector.journal import layout
-from nvres_tui.commands import job_argument, json_option
+from nvres_tui.commands import job_argument, json_option, rank_list
 from nvres_tui.live_jobs import pick_job
 from nvres_tui.output import print_json, print_lines, print_note
 from nvres_tui.profiling.capture import DEFAULT_STEPS, take_profile
@@ -15,22 +15,13 @@ from nvres_tui.profiling.summary import summary_lines
 from nvres_tui.profiling.traces import writable
 
 
-def rank_list(text: str) -> tuple[int, ...]:
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and int(word) < limits.RANKS for word in words):
-        raise ValueError(f"{text!r} is not a list of ranks, such as 0,5")
-    if len(ranks := tuple(dict.fromkeys(map(int, words)))) > profiles.MOST_RANKS:
-        raise ValueError(f"at most {profiles.MOST_RANKS} ranks can be profiled at once")
-    return ranks
-
-
 @click.command()
 @job_argument
 @click.option(
     "--ranks",
-    type=rank_list,
-    metavar="R,R",
-    help="The ranks to profile. By default, the worst rank and a typical peer.",
+    type=rank_list(profiles.MOST_RANKS),
+    metavar="RANKS",
+    help="The ranks to profile, such as 0-3,7. By default, the worst rank and a typical peer.",
 )
 @click.option(
     "--steps",

@@ -22,7 +22,7 @@ from nvres.wire.text import clip, counted, name_ranks, plain
 from nvres.wire.views import ENDED_STATES, Restart, Snapshot
 from nvres_collector.journal import layout
 from nvres_tui.client import Client, Refusal, Unreachable
-from nvres_tui.commands import job_argument, json_option
+from nvres_tui.commands import job_argument, json_option, rank_list
 from nvres_tui.commands.runs import RunReader
 from nvres_tui.live_jobs import LiveJob, pick_job
 from nvres_tui.output import (
@@ -40,6 +40,8 @@ _RECONNECT_SECONDS = 20.0
 """A collector that dies is started again, and finishes the restart."""
 _RESUME_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
+_MOST_EXCLUDED = 4096
+"""As many as a `RestartRequest` holds."""
 
 
 @click.command()
@@ -54,10 +56,10 @@ _QUIET_SECONDS = 3.0
 @click.option(
     "--exclude-rank",
     "ranks",
-    type=click.IntRange(0, limits.RANKS - 1),
+    type=rank_list(_MOST_EXCLUDED),
     multiple=True,
-    metavar="RANK",
-    help="Go on without this rank. May be repeated.",
+    metavar="RANKS",
+    help="Go on without these ranks, such as 5 or 0-3,7. May be repeated.",
 )
 @click.option(
     "--exclude-host",
@@ -72,7 +74,7 @@ def restart(
     job: str | None,
     yes: bool,
     when: Literal["now", "checkpoint"],
-    ranks: tuple[int, ...],
+    ranks: tuple[tuple[int, ...], ...],
     hosts: tuple[str, ...],
     reason: str,
     as_json: bool,
@@ -86,7 +88,7 @@ def restart(
         id=uuid.uuid4().hex,
         asked_by=operator_name(),
         when=when,
-        exclude_ranks=ranks,
+        exclude_ranks=tuple(rank for some in ranks for rank in some),
         exclude_hosts=tuple(clip(host, limits.NAME_CHARS) for host in hosts),
         reason=clip(reason, limits.LINE_CHARS),
     )

@@ -98,7 +98,7 @@ def _finding(finding: ExplainedFinding) -> list[Block]:
     heading = finding.kind.replace("_", " ").capitalize()
     heading += f": {finding.reason}" if finding.reason else ""
     facts = {
-        "Culprit": _culprit(finding),
+        "Hosts" if finding.kind == "preflight" else "Culprit": _culprit(finding),
         "Line": finding.location and text.full_location(finding.location),
         "Section": finding.section,
         "Cost": text.step_cost(finding).removeprefix("costs "),
@@ -118,11 +118,11 @@ def _finding(finding: ExplainedFinding) -> list[Block]:
 
 
 def _culprit(finding: ExplainedFinding) -> str:
-    if not finding.ranks:
-        return "no rank is singled out"
     hosts = ", ".join(finding.hosts[:_MOST_HOSTS])
     if more := finding.hosts[_MOST_HOSTS:]:
         hosts += f" and {counted(len(more), 'more host')}"
+    if not finding.ranks:
+        return hosts if finding.kind == "preflight" else "no rank is singled out"
     return name_ranks(finding.ranks, most_runs=32) + (f" on {hosts}" if hosts else "")
 
 

@@ -134,8 +134,9 @@ class Lifecycle(Part, frozen=True):
     def note_return(self, now: float) -> None:
         self._change(first_returned_at=self.first_returned_at or now)
 
-    def fail(self, why: str, reporter: int | None, *, signalled: bool) -> None:
-        self._change_orders(outcome=Outcome(False, why), reporter=reporter, signalled=signalled)
+    def fail(self, why: str, advice: str, reporter: int | None, *, signalled: bool) -> None:
+        outcome = Outcome(False, why, advice=advice)
+        self._change_orders(outcome=outcome, reporter=reporter, signalled=signalled)
 
     def conclude(self, outcome: Outcome) -> None:
         self._change_orders(outcome=outcome)

@@ -93,9 +93,8 @@ class Preflight:
             return False
         if job.clock.since(began) >= min(_SECONDS_FOR_A_SPARE, job.nodes.settings.node_timeout):
             why = f"The job stopped before its first step, as it has no spare: {shortage}."
-            self._protocol.stop(
-                "\n".join([*(finding.evidence or [finding.summary]), why, finding.advice])
-            )
+            lines = [*(finding.evidence or [finding.summary]), why]
+            self._protocol.stop("\n".join(lines), advice=finding.advice)
         return True
 
     # The rounds

@@ -14,6 +14,13 @@ from nvres_collector.control.probes import Verdict
 _MOST_NAMED = 5
 _CHECK_THE_LINK = "check its cables, adapters, switch ports and firewall"
 _CHECK_THE_SUMS = "run NVIDIA's diagnostics (`dcgmi diag -r 3`), and test memory and adapters"
+_IF_IN_DOUBT = (
+    "Run `nvres doctor` on each host named, and check its links. After a wrong sum, go on without "
+    "both ends until they have been tested."
+)
+
+_Warning = tuple[str, Sequence[str]]
+"""A line, and the hosts that it is about."""
 
 
 class _Judged(NamedTuple):
@@ -72,7 +79,9 @@ class Verdicts:
         else:
             # It gets no verdict, which would clear its record of a slow link.
             text = f"{node.host} passed its own checks; it came too late for a test of its links"
-            self._record_and_say([f"preflight: {text}", *_warnings([judged])])
+            self._job.record("health", f"preflight: {text}")
+            self._say([f"preflight: {text}"])
+            self._warn(_warnings([judged]))
 
     def _judge(self, node: Node, links: Links | None) -> _Judged:
         if (checked := self._probes.by_node[node.id].checked) is None:
@@ -131,17 +140,19 @@ class Verdicts:
             return
         job, first = self._job, failed[0]
         lines = [f"{each.node.host} failed its preflight: {each.why}" for each in failed]
-        advice = f"On {first.node.host}, {first.fix}."
-        if first.is_proven:
-            advice += " Until then, leave it out or add a spare."
+        advice = _fix(first) + " Until then, leave it out or add a spare." * first.is_proven
         if len(failed) == of and len(_hosts(failed)) > 1 and len({x.why for x in failed}) == 1:
             # What all hosts have in common lies in the job's software or settings.
             lines, advice = [f"every host failed its preflight: {first.why}"], f"Fix: {first.fix}."
-            job.record("health", lines[0])
+            hosts = tuple(_hosts(failed))
+            verdict: HostVerdict = "left_out_by_preflight"
+            job.record("health", lines[0], detail=advice, hosts=hosts, verdict=verdict)
         else:
             for each, line in zip(failed, lines, strict=True):
-                verdict: HostVerdict | None = "failed_preflight" if each.is_proven else None
-                job.record("health", line, hosts=(each.node.host,), verdict=verdict)
+                verdict = "failed_preflight" if each.is_proven else "left_out_by_preflight"
+                job.record(
+                    "health", line, detail=_fix(each), hosts=(each.node.host,), verdict=verdict
+                )
         for each in failed:
             self._retire(each.node, f"it failed its preflight: {each.why}")
         self._say(lines)
@@ -153,25 +164,26 @@ class Verdicts:
             self._probes.note_finding(finding)
 
     def _tell_of_doubts(self, unknown: list[_Judged], links: Links) -> None:
-        def line(each: _Judged) -> str:
-            return f"preflight: {each.node.host} could not be judged: {each.why}"
+        def line(each: _Judged) -> _Warning:
+            return f"preflight: {each.node.host} could not be judged: {each.why}", [each.node.host]
 
         lines = [line(each) for each in unknown if each.has_wrong_sum]
         unknown = [each for each in unknown if not each.has_wrong_sum]
         if not links.good and (linked := [x for x in unknown if links.by_host.get(x.node.id)]):
             results = [link for each in linked for link in links.by_host[each.node.id]]
-            lines.append(
+            text = (
                 f"preflight: {_result(results, _names(_hosts(linked)), 'between')}. With no good "
                 "host to pair them with, none is blamed"
             )
+            lines.append((text, _hosts(linked)))
             unknown = [each for each in unknown if not links.by_host[each.node.id]]
-        self._record_and_say([*lines, *map(line, unknown)])
+        self._warn([*lines, *map(line, unknown)])
 
     def _tell_of_passed(self, passed: list[_Judged], text: str) -> None:
         text, hosts = f"preflight: {text}", tuple(_hosts([x for x in passed if x.is_proven]))
         self._job.record("health", text, hosts=hosts, verdict="passed_preflight" if hosts else None)
         self._say([text])
-        self._record_and_say(_warnings(passed))
+        self._warn(_warnings(passed))
 
     def _prefer_passed(self, judged: list[_Judged], links: Links) -> None:
         """A host that could not be judged is not blamed, but used only if no other is there."""
@@ -197,7 +209,7 @@ class Verdicts:
             nodes.stand_by(node)
         if out:
             nodes.choose_master(None)
-        self._record_and_say([f"preflight: a spare takes the place of {n.host}" for n in out])
+        self._warn([(f"preflight: a spare takes the place of {n.host}", [n.host]) for n in out])
         idle = {node.id for node in job.contact.spare_nodes()[nodes.room() :]}
         unused = {node.host for node in unknown if node.id in idle}
         used = {
@@ -205,9 +217,8 @@ class Verdicts:
         }
         if used and unused:
             guess = f"uses {_names(sorted(used))} and does without {_names(sorted(unused))}"
-            self._record_and_say(
-                [f"preflight: with too few spares that passed, the job {guess}, which is a guess"]
-            )
+            text = f"preflight: with too few spares that passed, the job {guess}, which is a guess"
+            self._warn([(text, sorted(used | unused))])
 
     def _rates(self, links: Links) -> str:
         if not links.good:
@@ -223,9 +234,14 @@ class Verdicts:
         hosts = {self._job.nodes.by_id[link.partner].host for link in links}
         return _result(links, _names(sorted(hosts)))
 
-    def _record_and_say(self, lines: list[str]) -> None:
-        for line in _first_of(lines):
-            self._job.record("health", line)
+    def _warn(self, warnings: list[_Warning]) -> None:
+        lines = [line for line, _ in warnings]
+        about = [tuple(hosts) for _, hosts in warnings]
+        rest = tuple(sorted({host for hosts in about[_MOST_NAMED:] for host in hosts}))
+        for line, hosts in zip(_first_of(lines), [*about[:_MOST_NAMED], rest], strict=False):
+            self._job.record(
+                "health", line, detail=_IF_IN_DOUBT, hosts=hosts, verdict="doubted_by_preflight"
+            )
         self._say(lines)
 
     def _say(self, lines: list[str]) -> None:
@@ -250,8 +266,13 @@ def _those(judged: list[_Judged], verdict: Verdict) -> list[_Judged]:
     return [each for each in judged if each.verdict == verdict]
 
 
-def _warnings(passed: list[_Judged]) -> list[str]:
-    return [f"preflight: a warning for {x.node.host}: {x.why}" for x in passed if x.why]
+def _warnings(passed: list[_Judged]) -> list[_Warning]:
+    warned = ((each.node.host, each.why) for each in passed if each.why)
+    return [(f"preflight: a warning for {host}: {why}", [host]) for host, why in warned]
+
+
+def _fix(failed: _Judged) -> str:
+    return f"To use {failed.node.host}, {failed.fix}."
 
 
 def _result(links: Sequence[Link], others: str, preposition: str = "with") -> str:

@@ -146,7 +146,13 @@ class RestartProtocol:
             return
         had_part = member.out is None and member.active_rank is not None
         verdict: HostVerdict | None = "fell_silent" if trouble.is_host_silent else None
-        self.remove(member, "lost", trouble.detail, trouble.traceback, verdict)
+        recovery = job.restarts.recovery
+        is_planned = recovery and not recovery.is_fault and recovery.record.how == "all_processes"
+        if trouble.secondary and is_planned:  # Its peers were ended first, and it was to follow.
+            job.members.remove(member, "lost", "stopped for the restart", job.now, quietly=False)
+            job.contact.forget_progress()
+        else:
+            self.remove(member, "lost", trouble.detail, trouble.traceback, verdict)
         if phase.is_final:
             if outcome and outcome.ok:
                 why = f"rank {member.label} on {member.host}: {trouble.detail}"
@@ -365,11 +371,11 @@ class RestartProtocol:
 
     # The end
 
-    def stop(self, why: str, *, signalled: bool = False) -> None:
+    def stop(self, why: str, *, advice: str = "", signalled: bool = False) -> None:
         job = self.job
         if job.lifecycle.can("stop"):
             reachable = (m.initial_rank for m in job.members.live() if job.contact.reaches(m))
-            job.lifecycle.fail(why, next(reachable, None), signalled=signalled)
+            job.lifecycle.fail(why, advice, next(reachable, None), signalled=signalled)
             job.state.requests.drop_pending()
             job.restarts.amend(state="failed")
             job.fire("stop")

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from nvres.wire.views import ENDED_STATES, Finding, Restart, RunState, Snapshot, View
 from nvres_collector.analysis.ledger import ENDINGS, STRAGGLERS, Episode, Ledger, is_slowdown
+from nvres_collector.journal.host_events import with_host_events
 from nvres_collector.journal.layout import JournalError
 from nvres_collector.journal.reader import Journal
 
@@ -83,6 +84,8 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunRep
     last, ledger, _ = final_totals(journal)
     if last.time - last.started < _SHORT_RUN_SECONDS:
         _score_again(journal, last, ledger)
+    about_hosts = [event for event in journal.events() if event.hosts]
+    episodes = with_host_events(_worth_telling(ledger, last), about_hosts)
     return RunReport(
         job=last.job,
         run=last.run,
@@ -98,7 +101,7 @@ def report_on(journal: Journal, others: Iterable[Path], is_live: bool) -> RunRep
         goodput=ledger.goodput(),
         paused_seconds=ledger.pauses(),
         repeated_steps=ledger.repeats.steps if ledger.knows_repeats else None,
-        findings=tuple(map(_run_finding, _worth_telling(ledger, last))),
+        findings=tuple(map(_run_finding, episodes)),
         restart_count=last.restart_count,
         restarts=last.restarts,
         hosts=_hosts(ledger, others),

@@ -21,12 +21,16 @@ EventKind = Literal[
 HostVerdict = Literal[
     "passed_preflight",
     "failed_preflight",
+    "left_out_by_preflight",
+    "doubted_by_preflight",
     "evicted",
     "given_back",
     "failed_check",
     "passed_check",
     "fell_silent",
 ]
+PREFLIGHT_FAILURES: tuple[HostVerdict, ...] = ("failed_preflight", "left_out_by_preflight")
+"""The second may be due to the job's settings, and so stays off the host's record."""
 How = Literal["in_process", "replaced", "all_processes"]
 
 
@@ -139,6 +143,7 @@ class Event(View, frozen=True, kw_only=True):
     text: str
     ranks: tuple[int, ...] = ()
     detail: str = ""
+    """With a preflight's verdict against `hosts`, the next step."""
     steps_lost: int | None = None
     resumed_step: int | None = None
     why_lost: str = ""

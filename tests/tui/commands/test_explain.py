@@ -157,3 +157,29 @@ def test_folding_keeps_the_users_frames_and_the_exception():
 def test_a_crashs_stack_is_folded_to_its_first_frame():
     crash = '  File "/env/torch/inner.py", line 1 in a\n  File "/env/torch/outer.py", line 2 in b'
     assert "inner.py" in fold_stack(crash) and "outer.py" not in fold_stack(crash)
+
+
+def test_hosts_that_the_preflight_left_out_or_doubted_are_on_the_page(nvres):
+    events = [
+        event(
+            1, text="n7: eht0", detail="Name one.", hosts=("n7",), verdict="left_out_by_preflight"
+        ),
+        event(2, text="a wrong sum", hosts=("n0", "n1"), verdict="doubted_by_preflight"),
+    ]
+    record(state(ended=True, outcome=Outcome(True)), [snapshot(99, scored=4)], events)
+    page = nvres("explain").out
+    assert {"n7: eht0", "Name one.", "- **Hosts:** n7", "a wrong sum"} <= set(page.split("\n"))
+    assert "healthy" not in page and "n7: eht0" in nvres("report").out
+
+
+def test_after_an_eviction_its_result_takes_the_place_of_the_advice(nvres):
+    slow = Finding(kind="slow_rank", id="s", ranks=(3,), cost=0.5, summary="slow", advice="Evict!")
+    events = [
+        event(1, 20, "evicting n1", kind="member", hosts=("n1",), ranks=(3,), verdict="evicted"),
+        event(2, 40, "the eviction has won back 53%", kind="member", hosts=("n1",)),
+    ]
+    snapshots = [snapshot(10, findings=(slow,)), snapshot(99)]
+    record(state(ended=True, outcome=Outcome(True)), snapshots, events)
+    page = nvres("explain").out
+    assert "n1 was evicted. Result: the eviction has won back 53%." in page
+    assert "Evict!" not in page + nvres("report").out

@@ -12,7 +12,7 @@ from nvres.wire.text import counted
 from nvres_collector.analysis.ledger import is_slowdown
 from nvres_collector.journal import Journal
 from nvres_collector.journal.reader import journal_paths
-from nvres_collector.journal.report import HostRecord, RunReport, TimeSpent, report_on
+from nvres_collector.journal.report import HostRecord, RunFinding, RunReport, TimeSpent, report_on
 from nvres_tui.commands import json_option
 from nvres_tui.commands.runs import find_run, is_csv_file
 from nvres_tui.live_jobs import NoJob
@@ -104,7 +104,7 @@ def _report_lines(found: RunReport) -> list[str]:
     findings = [
         line
         for finding in found.findings[:_MOST_ROWS]
-        for line in finding_lines(finding, f"held for {duration(finding.seconds)}")
+        for line in finding_lines(finding, _when(finding))
     ]
     if more := found.findings[_MOST_ROWS:]:
         findings.append(f"  --json has {len(more)} more.")
@@ -118,6 +118,12 @@ def _report_lines(found: RunReport) -> list[str]:
         rows = [_host_row(host) for host in found.hosts[:_MOST_ROWS]]
         lines += ["", "Hosts", *(f"  {line}" for line in table(header, rows))]
     return lines
+
+
+def _when(finding: RunFinding) -> str:
+    if finding.kind == "preflight":
+        return "before training"
+    return f"held for {duration(finding.seconds)}"
 
 
 def _time_lines(spent: TimeSpent, repeated_steps: int | None) -> list[str]:

@@ -159,6 +159,7 @@ def test_one_bad_link_between_two_hosts_names_both_and_blames_neither(rate):
     site = Site(2, lambda *_: rate).start()
     assert site.trains_on == names(2) and not site.blamed + site.judged("passed_preflight")
     assert "between n0 and n1" in site.said and "none is blamed" in site.said
+    assert site.judged("doubted_by_preflight") == names(2)
 
 
 @pytest.mark.parametrize("count", [3, 4])
@@ -234,6 +235,12 @@ def test_wrong_sums_everywhere_stop_the_job_and_go_on_no_record():
 def test_wrong_sums_between_the_only_two_hosts_are_told_of():
     site = Site(2, lambda *_: WRONG).start()
     assert site.said.count("may corrupt training") == 2 and not site.blamed
+    assert site.judged("doubted_by_preflight") == names(2)
+
+
+def test_every_host_in_doubt_is_named_although_the_lines_are_cut_short():
+    site = Site(8, checks=dict.fromkeys(names(8), HostChecked(port=0, warning="hot"))).start()
+    assert site.judged("doubted_by_preflight") == names(8) and "and 3 more" in site.said
 
 
 def test_a_host_that_fails_its_own_checks_meets_nobody():
@@ -246,8 +253,10 @@ def test_a_host_that_fails_its_own_checks_meets_nobody():
 @pytest.mark.parametrize("count", [1, 3])
 def test_what_may_be_the_jobs_own_fault_stops_it_and_goes_on_no_record(count):
     site = Site(count, checks={"n0": HostChecked("gloo: eht0 is no interface", "name one")}).start()
-    summary = site.state.lifecycle.outcome.summary
-    assert "n0 failed its preflight: gloo: eht0" in summary and "name one" in summary
+    outcome = site.state.lifecycle.outcome
+    assert "n0 failed its preflight: gloo: eht0" in outcome.summary
+    assert outcome.advice == "To use n0, name one."
+    assert site.judged("left_out_by_preflight") == ["n0"]
     assert not site.blamed
 
 

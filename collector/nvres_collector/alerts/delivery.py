@@ -37,6 +37,8 @@ class Delivery:
         """`id` stands for the URL in the job's state."""
         self._job, self._log, self._id = job, job.state.alerts, id
         self.receiver, self._start, self._warn = receiver, start, warn
+        self.label = receiver.label
+        """With a number, if another of the job's receivers has the same."""
         self._attempt: tuple[int, Call[Failure | None]] | None = None
         self._ahead: tuple[int, Call[Failure | None]] | None = None
         """A try out of turn. It becomes the `_attempt` when its alert's turn comes."""
@@ -113,14 +115,14 @@ class Delivery:
         self._job.must_save = True  # Until then, the next collector would send it again.
         self._failure, self._tries = None, 0
         if failure:
-            text = f"alerts to {self.receiver.label} are lost ({failure.why}); check that URL"
+            text = f"alerts to {self.label} are lost ({failure.why}); check that URL"
             self._warn_once(failure.why, text)
         elif self._warned:
             self._warned.clear()
-            self._warn(f"alerts reach {self.receiver.label} again")
+            self._warn(f"alerts reach {self.label} again")
 
     def _where(self) -> str:
-        return f"{self.receiver.label} ({self._failure.why if self._failure else 'no answer yet'})"
+        return f"{self.label} ({self._failure.why if self._failure else 'no answer yet'})"
 
     def _warn_once(self, key: str, text: str) -> None:
         if key not in self._warned:

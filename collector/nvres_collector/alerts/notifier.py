@@ -60,6 +60,7 @@ class Notifier:
             with job.decision:
                 job.state.alerts.add_receiver(id)
             alerts.deliveries[url] = Delivery(job, id, self._open(url), self._start, alerts.warn)
+            alerts.number_alike(alerts.deliveries[url].receiver.label)
             self._renew_masks()
 
     def note_findings(self, conclusions: Conclusions) -> None:
@@ -175,6 +176,12 @@ class _JobAlerts:
             for delivery in () if self.is_given_up else deliveries:
                 delivery.warn_if_behind("the collector has given up")
             self.is_given_up = True
+
+    def number_alike(self, label: str) -> None:
+        """URLs on one host differ only in their secrets, so they are told apart by their order."""
+        alike = [each for each in self.deliveries.values() if each.receiver.label == label]
+        for number, delivery in enumerate(alike if len(alike) > 1 else (), 1):
+            delivery.label = f"{label} #{number}"
 
     def refuse_more(self) -> None:
         if not self._has_too_many:

@@ -18,7 +18,7 @@ from nvres.wire.text import (
     step_cost,
     what_was_lost,
 )
-from nvres.wire.views import BLAMELESS_CAUSES, Event, Finding, Restart
+from nvres.wire.views import BLAMELESS_CAUSES, PREFLIGHT_FAILURES, Event, Finding, Restart
 from nvres_collector.control.alert_log import Alert, AlertEvent, ToldFinding
 from nvres_collector.control.job import Job
 from nvres_collector.control.restarts import in_words
@@ -43,11 +43,14 @@ _COSTS = {
     "unhealthy": "the job may slow down or die",
 }
 VERDICT_ADVICE = {
-    "failed_preflight": "Have the host looked at; nvres hosts --bad lists those to leave out.",
+    "failed_preflight": "nvres hosts --bad lists the hosts to leave out.",
+    "left_out_by_preflight": "The cause may lie in the job's settings, so the host is not blamed.",
+    "doubted_by_preflight": "",
     "evicted": "Have the host looked at, unless a later alert says that it was given back.",
     "given_back": "The host is not to blame. Look at the rank's own work, with nvres profile.",
 }
 """The verdicts on hosts that are news. A health check that fails is a finding already."""
+_UNTOLD = "the script does not tell where it resumes: it starts again from whatever it loads itself"
 _HOW = {
     "in_process": "in place",
     "replaced": "with some new processes",
@@ -71,7 +74,7 @@ def found(job: Job, told: Sequence[ToldFinding]) -> Alert:
     lines = [
         f"Found: {first.summary}",
         _culprit(first.ranks, told[0].hosts),
-        *([f"Line: {first.location}"] if first.location else []),
+        _line(first),
         f"Cost: {_cost(first)}",
         f"Next: {next_step(first)}",
         *_others([_in_brief(each) for each in told[1:]]),
@@ -94,13 +97,19 @@ def cleared(job: Job, told: Sequence[ToldFinding], *, is_last_of_kind: bool) -> 
 def judged(job: Job, events: Sequence[Event]) -> Alert:
     """For events with one verdict on hosts. A web hook gets them as findings of that kind."""
     kind = str(events[0].verdict)
-    advice = VERDICT_ADVICE[kind]
     findings = tuple(
-        Finding(kind=kind, ranks=e.ranks, summary=e.text, advice=advice, id=f"{kind}-{e.number}")
+        Finding(
+            kind=kind,
+            ranks=e.ranks,
+            summary=e.text,
+            advice=f"{e.detail} {VERDICT_ADVICE[kind]}".strip(),
+            id=f"{kind}-{e.number}",
+        )
         for e in events[:_MOST_IN_JSON]
     )
     hosts = tuple(sorted({host for event in events for host in event.hosts}))
-    lines = [f"Found: {events[0].text}", f"Next: {advice}", *_others([e.text for e in events[1:]])]
+    others = _others([event.text for event in events[1:]])
+    lines = [f"Found: {events[0].text}", f"Next: {findings[0].advice}", *others]
     heading = f"{_some(hosts)} {kind.replace('_', ' ')}"
     event: AlertEvent = "finding"
     topics: tuple[str, ...] = (kind,)
@@ -117,10 +126,12 @@ def restarted(job: Job, restarts: Sequence[Restart], count: int, *, is_sequel: b
     heading = "restarted" if is_done else "restarting"
     cost = f"it has not run for {duration(job.now - last.time)}, and is still restarting"
     if is_done:
-        cost = f"{_time_of([last])} to restart {_HOW[last.how]}; {what_was_lost(last)}"
+        is_untold = last.resumed_step is None and job.state.lost_steps.total is None
+        lost_work = _UNTOLD if is_untold and last.steps_lost != 0 else what_was_lost(last)
+        cost = f"{_time_of([last])} to restart {_HOW[last.how]}; {lost_work}"
     lines = [f"Cause: {in_words(last)}"]
     if last.cause not in BLAMELESS_CAUSES:
-        lines.append(_culprit(last.ranks, last.hosts))
+        lines += [_culprit(last.ranks, last.hosts), _line(last.finding)]
     lines.append(f"Cost: {cost}")
     if count > 1:
         heading = f"restarted {count} times"
@@ -130,6 +141,10 @@ def restarted(job: Job, restarts: Sequence[Restart], count: int, *, is_sequel: b
         lines.append(f"That was the last. They took {_time_of(restarts)}, and lost {steps}.")
     advice = last.finding.advice if last.finding else ""
     state = f"It runs again{job.state.budget.in_words()}." if is_done else "See what it waits for."
+    if job.state.budget.used and job.state.budget.is_spent:
+        # A Wrapper's restarts in place are not counted.
+        fault = "fault that needs new processes" if job.phase.in_wrapper else "fault"
+        state += f" No restart is left: the next {fault} ends the job."
     lines.append(f"Next: {advice} {state}" if job.state.alerts.end is None else "")
     name = f"restart-{last.generation}{'/outcome' if is_sequel else ''}"
     alert = _alert(job, "restart", name, heading, lines)
@@ -151,7 +166,7 @@ def ended(job: Job, outcome: Outcome) -> Alert:
     why, *more = outcome.summary.split("\n", _MOST_NAMED)
     lines = [f"Cause: {why}", *(f"Also: {line}" for line in more)]
     if cause and cause.cause not in BLAMELESS_CAUSES:
-        lines.append(_culprit(cause.ranks, cause.hosts))
+        lines += [_culprit(cause.ranks, cause.hosts), _line(cause.finding)]
     advice = outcome.advice or "Start the job again once the cause is mended."
     if job.lifecycle.before_silence:
         advice = "See whether its hosts are up. If it was only suspended or cut off, it carries on."
@@ -159,9 +174,12 @@ def ended(job: Job, outcome: Outcome) -> Alert:
     # A job that was given up for its silence may wake, under a new term, and fail again.
     alert = _alert(job, "failed", f"failed-{state.serials.term}", "failed", lines)
     findings = (cause.finding,) if cause and cause.finding else ()
-    return replace(
-        alert, hosts=cause.hosts if cause else (), findings=findings, topics=("failure",)
-    )
+    hosts = cause.hosts if cause else ()
+    if state.probes.finding and not (job.nodes.launches or is_stopped):
+        failures = (event for event in job.events if event.verdict in PREFLIGHT_FAILURES)
+        hosts = tuple(sorted({host for event in failures for host in event.hosts}))
+        findings = (state.probes.finding,)
+    return replace(alert, hosts=hosts, findings=findings, topics=("failure",))
 
 
 def as_json(state: JobState, alert: Alert) -> dict[str, Any]:
@@ -198,6 +216,10 @@ def _heading(kind: str, hosts: Sequence[str]) -> str:
 def _culprit(ranks: tuple[int, ...], hosts: Sequence[str]) -> str:
     names = [name_ranks(ranks) if ranks else "", _some(hosts)]
     return f"Culprit: {' on '.join(filter(None, names)) or 'no single rank'}"
+
+
+def _line(finding: Finding | None) -> str:
+    return f"Line: {finding.location}" if finding and finding.location else ""
 
 
 def _cost(finding: Finding) -> str:

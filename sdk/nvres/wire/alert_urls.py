@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -58,8 +59,12 @@ def checked(urls: Iterable[str]) -> tuple[str, ...]:
     distinct = tuple(dict.fromkeys(urls))
     if len(distinct) > limits.ALERT_URLS:
         raise UsageError(f"--notify and {VARIABLE} may give at most {limits.ALERT_URLS} URLs")
-    for url in distinct:
-        check(url)
+    for number, url in enumerate(distinct, 1):
+        try:
+            check(url)
+        except UsageError as error:
+            which = f" (URL {number} of {len(distinct)})" * (len(distinct) > 1)
+            raise UsageError(f"{error}{which}") from None
     return distinct
 
 
@@ -111,4 +116,7 @@ def _has_host(url: str) -> bool:
 
 
 def _refusal(url: str, why: str) -> UsageError:
+    scheme = url.partition(":")[0].lower()
+    if not is_web_hook(url) and (meant := get_close_matches(scheme, ("http", "https"), 1, 0.75)):
+        why = f"did you mean {meant[0]}://? If not, {why}"
     return UsageError(f"cannot send alerts to {label(url)}: {why}")

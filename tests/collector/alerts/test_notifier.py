@@ -8,6 +8,7 @@ from msgspec import msgpack
 
 from nvres.wire import limits
 from nvres.wire.locations import Location
+from nvres.wire.preflight import HostChecked
 from nvres.wire.restarts import Resumed
 from nvres.wire.views import Finding
 from nvres_collector.alerts import wording
@@ -17,6 +18,7 @@ from nvres_collector.alerts.notifier import Notifier, _JobAlerts
 from nvres_collector.control.collector import Collector
 from nvres_collector.control.state import JobState, SaveState, StateEncoder
 from nvres_collector.control.status import Conclusions, OpenFindings
+from tests.collector.control.launchers import test_preflight
 from tests.collector.control.launchers.pretend import Site
 from tests.support.receivers import SECRET
 
@@ -404,3 +406,44 @@ def test_a_scheduler_s_stop_is_told_while_workers_are_still_saving():
         node.leave()
     site.wait(8)
     assert site.inbox.events == ["failed"]
+
+
+class PreflightSite(NotifyingSite, test_preflight.Site):
+    pass
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_host_that_the_preflight_leaves_out_without_blame_is_told_of_with_its_fix(spares):
+    site = PreflightSite(checks={"n1": HostChecked("gloo: eht0", "name one")}, spares=spares)
+    site.start().wait(5)
+    assert site.inbox.events == ["finding", *["failed"] * (not spares)]
+    for alert in site.inbox.alerts:
+        assert alert["hosts"] == ("n1",) and "\nNext: To use n1, name one." in alert["text"]
+        assert "Also: To use" not in alert["text"]
+
+
+def test_a_wrong_sum_that_blames_nobody_is_told_of():
+    site = PreflightSite(rate=lambda *_: test_preflight.WRONG)
+    site.start().wait(5)
+    [alert] = site.inbox.alerts
+    assert alert["hosts"] == ("n0", "n1") and "may corrupt training" in alert["text"]
+
+
+def test_an_exception_s_alerts_have_its_line_and_warn_when_no_restart_is_left():
+    site, line = NotifyingSite(max_restarts=2), Location("train.py", 7, "main")
+    for _ in range(3):
+        site.processes()[-1].exit(1, summary="ValueError: no", location=line)
+        site.wait(10)
+    first, last, end = texts = [alert["text"] for alert in site.inbox.alerts]
+    assert all("\nLine: train.py:7 (main)\n" in text for text in texts)
+    assert "starts again from whatever it loads itself" in first
+    assert ["the next fault ends the job" in text for text in (first, last, end)] == [0, 1, 0]
+
+
+def test_two_urls_on_one_host_are_told_apart_by_number():
+    site = NotifyingSite(urls=())
+    site.inboxes[OTHER].label, site.inboxes[OTHER].failure = site.inbox.label, DOWN
+    site.notifier.add_urls(site.job, [URL, OTHER])
+    site.find(SLOW, seconds=20)
+    [warning] = site.warnings()
+    assert "https://a.invalid/... #2 (Connection refused)" in warning

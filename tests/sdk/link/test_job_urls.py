@@ -41,6 +41,8 @@ def test_labels():
         (["--notify", f"{URL}é"], "not ASCII"),
         (["--notify", URL + "x" * limits.URL_CHARS], "longer than 2000"),
         (["--notify", f"slack://{SECRET}"], "alerts to slack://...: Apprise"),
+        (["--notify", f"htp://example.invalid/{SECRET}"], "did you mean http://?"),
+        (["--notify", URL, "--notify", f"{URL}é"], "(URL 2 of 2)"),
         ([f"--notify={URL}{n}" for n in range(17)], "at most 16"),
         (["--notify", URL, URL], "one URL|unexpected extra argument"),
         ([f"--notfy={URL}"], "--notfy"),

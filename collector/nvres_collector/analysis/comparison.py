@@ -25,6 +25,7 @@ from nvres_collector.analysis.statistics import (
     median,
     moved,
     shifted,
+    spread_out,
     unknown,
     usual,
     zeroed,
@@ -35,6 +36,7 @@ SAMPLE_SECONDS = 0.2
 _MOST_SAMPLES = 32
 _UNMARKED_SAMPLES = 5
 _MOST_SECTIONS_APART = 8
+_MOST_PEERS = 64
 
 _RANKS_AT_ONCE = 4096
 """For work on the whole window, whose copies would else take much memory."""
@@ -303,6 +305,15 @@ class StepProfile:
     @cached_property
     def peer_working(self) -> Floats:
         return self.peers.others(self.working)
+
+    def beside_peers(self, column: int, samples: int) -> tuple[Floats, Floats]:
+        """One rank's `own` and `theirs`, over no more than the latest `samples`."""
+        peers = np.flatnonzero(self.peers.group_of == self.peers.group_of[column])
+        if samples >= len(self.window.sections) or len(peers) < 2:
+            return self.own[:, column], self.theirs[:, column]
+        columns = [column, *spread_out(peers[peers != column], _MOST_PEERS)]
+        seconds = _usual_seconds(self.window.sections[-samples:, :, columns])
+        return seconds[:, 0], median(seconds[:, 1:], -1)
 
     def places(self, *kinds: SectionKind) -> Ints:
         return np.flatnonzero([kind in kinds for kind in self.kinds])

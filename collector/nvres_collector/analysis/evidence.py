@@ -155,7 +155,7 @@ def _throttled(
         explains = gpu.sm_clock_mhz < _LOWER_CLOCK * float(np.median(clocks))
     else:
         explains = bool(gpu.alarming_throttles)
-    advice = "Have this GPU's cooling, power and clock settings checked, or go on without its host."
+    advice = "Have this GPU's cooling, power and clock settings checked."
     is_hardware = not _OF_HARDWARE.isdisjoint(gpu.throttle_reasons)
     return Explanation(describe_gpu(gpu), advice, is_hardware=is_hardware) if explains else None
 

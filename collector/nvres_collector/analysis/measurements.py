@@ -31,9 +31,11 @@ from nvres_collector.analysis.statistics import (
     Ints,
     OutlierTracker,
     PeerGroups,
+    known,
     mean,
     median,
     unknown,
+    usual,
     zeroed,
 )
 
@@ -61,6 +63,11 @@ class Culprit:
     """Those since it became slow."""
     named_for: int
     """For how many samples it has been a culprit."""
+
+    @property
+    def samples(self) -> int:
+        """How many of the latest samples its figures are taken from."""
+        return len(self.gaps) - int(np.argmax(self.gaps == self.gaps))
 
     def slow_share(self) -> float:
         """The share of the samples on which it was slow."""
@@ -91,6 +98,17 @@ class Measurements:
         self._circumstances: object = None
         self.is_culprit = np.zeros(0, bool)
         self.profile = StepProfile(self.window, self._peers, layout)
+
+    def slowed_step(self, culprit: Culprit) -> float | None:
+        """The step since it became slow. The window may still hold faster ones from before."""
+        step = known(usual(self.window.step[-culprit.samples :]))
+        # No step is shorter than the culprit's own part of it.
+        own = culprit.excess * (1 + 1 / culprit.slower) if culprit.slower > 0 else 0
+        return max(step, own) if step else None
+
+    def cost(self, culprit: Culprit) -> float | None:
+        step = self.slowed_step(culprit)
+        return round(min(max(culprit.excess / step, 0), 0.99), 4) if step else None
 
     def begin_generation(self) -> None:
         self.restarted = self.restarted or self.window.samples > 0

@@ -63,8 +63,13 @@ class SlowHostTracker:
         named = {rank for each in findings if each.kind == "slow_rank" for rank in each.ranks}
         slow = _slow_ranks(evidence, named.difference(terms.slow_anywhere)) if named else []
         _discount(slow, terms.profiled)
-        choices = self._add_costs(_gains(slow, evidence), step, elapsed, status.time)
+        # The step that a finding's cost is a share of, so that the two agree.
+        slowed = (measured.slowed_step(measured.culprits[0]) if slow else None) or step
+        choices = self._add_costs(_gains(slow, evidence), slowed, elapsed, status.time)
         to_replace = {each.rank: each for each in slow if each.by_host}
+        has_spare = terms.is_on and not terms.obstacle
+        if slow and not has_spare and len({each.host for each in evidence.ranks}) == 1:
+            to_replace = {}  # The job has no other host to go on with.
         advised = tuple(_advised(each, to_replace, choices, terms, step) for each in findings)
         if (samples := measured.window.samples) <= WARM_UP:
             return None, advised

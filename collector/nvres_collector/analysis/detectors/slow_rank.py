@@ -1,5 +1,6 @@
 """Ranks that work more slowly than their peers, or than they used to."""
 
+import shlex
 from collections import Counter, defaultdict
 from math import expm1
 
@@ -33,9 +34,8 @@ _NO_RESTART = "A restart in place would not help."
 _ADVICE = {
     "input": "Check this rank's share of the data, the storage it reads and its loader's workers.",
     "untimed": "Look for what only this rank does, such as logging; a section round it will show.",
-    "host": "Look for other processes on the host and check its cooling, or go on without it.",
-    "other": "Look for another process on its GPU or its cores, and for work that only it does. "
-    "If there is none, go on without its host.",
+    "host": "Look for other processes on the host and check its cooling.",
+    "other": "Look for another process on its GPU or its cores, and for work that only it does.",
 }
 
 
@@ -71,10 +71,12 @@ def describe_culprits(kind: str, culprits: list[Culprit], evidence: Evidence) ->
         cases.sort(key=lambda case: min(ranks[each.column].rank for each in case[0]))
         rest = [culprit for slow, _ in cases[_MOST_FINDINGS:] for culprit in slow]
         cases[_MOST_FINDINGS:] = [(sorted(rest, key=lambda culprit: -culprit.excess), None)]
-    return [_finding(kind, slow, host, evidence) for slow, host in cases]
+    return [_finding(kind, slow, host, evidence, len(ranks_on) > 1) for slow, host in cases]
 
 
-def _finding(kind: str, slow: list[Culprit], host: str | None, evidence: Evidence) -> Finding:
+def _finding(
+    kind: str, slow: list[Culprit], host: str | None, evidence: Evidence, has_other_hosts: bool
+) -> Finding:
     """The first of `slow` is the worst, and speaks for the others."""
     measured, gpus = evidence.measurements, evidence.gpus
     profile, worst = measured.profile, slow[0]
@@ -95,14 +97,21 @@ def _finding(kind: str, slow: list[Culprit], host: str | None, evidence: Evidenc
         lines.append("it was slow before the last restart too")
 
     advice = _ADVICE.get(worst.aspect.kind) or _ADVICE["host" if host else "other"]
+    advice = cause.advice if cause else advice
+    if kind == "slow_rank":
+        advice += " `nvres profile` shows where it loses the time."
+        may_be_host = cause.blames_host if cause else worst.aspect != UNTIMED
+        if may_be_host and scored.host and has_other_hosts:
+            command = f"nvres restart --exclude-host {shlex.quote(name(scored.host))}"
+            advice += f" If its host is at fault, `{command}` goes on without it."
     is_lasting = bool(cause or host or survived or worst.aspect in (INPUT, UNTIMED))
     return Finding(
         kind=kind,
         ranks=tuple(ranks),
         section=section,
-        cost=measured.window.share_of_step(worst.excess),
+        cost=measured.cost(worst),
         summary=_summary(worst, ranks, host, section, cause),
-        advice=f"{cause.advice if cause else advice} {_NO_RESTART * is_lasting}".strip(),
+        advice=f"{advice} {_NO_RESTART * is_lasting}".strip(),
         evidence=tuple(lines),
         restart_helps=False if is_lasting else None,
         suspect="hardware" if cause and cause.is_hardware else None,
@@ -141,7 +150,7 @@ def _summary(
 
 def _evidence(culprit: Culprit, place: int | None, measured: Measurements) -> list[str]:
     profile, column = measured.profile, culprit.column
-    own, theirs = profile.own[:, column], profile.theirs[:, column]
+    own, theirs = profile.beside_peers(column, culprit.samples)
     scored, peers = profile.ranks[column], int(profile.peers.sizes[column]) - 1
     against = f"{peers} peer{'s' * (peers > 1)}" if peers else "its own past"
     if culprit.aspect == LIKE_STAGES:

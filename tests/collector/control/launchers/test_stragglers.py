@@ -385,3 +385,46 @@ def test_of_the_production_traces_only_the_slow_worker_is_evicted(trace, healthy
     site = TraceSite(trace, healthy=healthy)
     site.wait(45)
     assert site.verdicts() == verdicts
+
+
+@pytest.mark.parametrize("factor", [1.5, 3])
+def test_a_new_slowdown_s_figures_agree_from_its_first_reading(factor):
+    site = TimedSite(evict_stragglers=False)
+    site.wait(40)
+    site.slow = {2: factor}
+    until(site, lambda: site.findings)
+    for _ in range(20):
+        [finding] = site.findings
+        figure, unit = re.search(r"([\d.]+)([%×])", finding.summary).groups()
+        said = 1 + float(figure) / 100 if unit == "%" else float(figure)
+        lost = 0.9 * (said - 1)
+        won = int(re.search(r"win back (\d+)%", finding.advice)[1]) / 100
+        assert [finding.cost, won] == pytest.approx([lost / (1 + lost)] * 2, abs=0.03)
+        own, theirs = re.search(r": ([\d.]+ m?s), and its peers (.+)", finding.evidence[1]).groups()
+        assert in_seconds(own) / in_seconds(theirs) == pytest.approx(said, rel=0.05)
+        site.wait(1)
+
+
+def in_seconds(words):
+    number, unit = words.split()
+    return float(number) / (1000 if unit == "ms" else 1)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_only_a_job_of_several_hosts_is_advised_to_do_without_one(nodes):
+    site = slow_site({1: 1.5}, nodes=nodes, evict_stragglers=False)
+    site.wait(PAST_DUE)
+    assert "`nvres profile`" in advice(site)
+    for words in ("Evicting", "without", "`nvres restart --exclude-host n0`"):
+        assert (words in advice(site)) == (nodes > 1)
+
+
+def test_a_peer_s_echo_of_an_eviction_is_not_on_the_timeline():
+    site = slow_site(script=replace(RESUME, keeps_progress=True))
+    until(site, site.verdicts)
+    survivor = next(each for each in site.processes() if each.node.host == "n0")
+    survivor.exit(1, summary="RuntimeError: Connection closed by peer", secondary=True)
+    assert "stopped for the restart" in [member.why for member in site.state.members]
+    until(site, lambda: has_said(site, "the eviction has won back"))
+    assert not any("closed by peer" in event.text for event in site.events())
+    assert site.state.restarts.count == 1 and site.state.budget.used == 0

@@ -28,7 +28,7 @@ class RunFacts(View, frozen=True, kw_only=True):
     time_spent: TimeSpent | None = None
     restart_count: int | None = None
     hosts: tuple[str, ...] | None = None
-    """Those that had ranks at its end."""
+    """Those that had ranks at its end, or lost them as it failed."""
     versions: dict[str, HostsByVersion] = field(default_factory=dict)
     """With "gpu" for the GPUs' model."""
 
@@ -50,6 +50,7 @@ def facts_of(journal: Journal) -> tuple[RunFacts, dict[int, str]]:
         if view.gpu and view.gpu.name:
             versions.note(view.host, [("gpu", view.gpu.name)])
     hosts = {view.rank: view.host for view in last.ranks if view.rank is not None}
+    lost = {view.host for view in last.ranks if view.state == "lost" and last.state == "failed"}
     facts = RunFacts(
         name=last.run,
         world_size=last.world_size,
@@ -57,7 +58,7 @@ def facts_of(journal: Journal) -> tuple[RunFacts, dict[int, str]]:
         goodput=ledger.goodput(),
         time_spent=time_spent(ledger, max(ledger.seen - last.started, 0)),
         restart_count=last.restart_count,
-        hosts=tuple(sorted(set(hosts.values()))) or None,
+        hosts=tuple(sorted({*hosts.values(), *lost})) or None,
         versions=versions.by_name,
     )
     return facts, hosts

@@ -146,3 +146,12 @@ def test_real_ranks_report_their_versions_and_their_timings(nvres, start_job, tm
     assert versions["torch"][0].startswith(version("torch"))
     assert found["step"]["second"] >= 0.02
     assert nvres("hosts", "--json").json["hosts"][0]["host"] == platform.node()
+
+
+def test_a_failed_run_keeps_the_hosts_whose_ranks_it_lost(nvres):
+    run(1)
+    failed = state("llama-2", started=START + 2, ended=True, outcome=Outcome(False))
+    last = snapshot(400, "llama-2")
+    lost = (replace(view, rank=None, state="lost", host="n7") for view in last.ranks)
+    record(failed, [replace(last, ranks=tuple(lost))])
+    assert nvres("compare", "llama-1", "llama-2", "--json").json["second"]["hosts"] == ["n7"]

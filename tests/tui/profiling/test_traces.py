@@ -167,11 +167,13 @@ def test_only_an_earlier_trace_may_be_replaced(name, tmp_path):
         merger.add(on_gpu(1), "rank 0 on a", 0)
     assert traces.writable(path) == path
     foreign = b'{"displayTimeUnit":"ms","baseTimeNanoseconds":1,"traceEvents":[]}'
-    for content in (b"import torch", b"", foreign, gzip.compress(foreign)):
+    for content in (b"import torch", foreign, gzip.compress(foreign)):
         path.write_bytes(content)
         code, _, err = nvres("profile", "-o", str(path))
         assert code == 2 and "not a trace from nvres; choose another file" in err
         assert path.read_bytes() == content
+    path.write_bytes(b"")  # As mktemp leaves it.
+    assert traces.writable(path) == path
 
 
 def test_the_dashboard_takes_a_name_that_is_free(tmp_path):

@@ -119,7 +119,7 @@ def writable(path: Path) -> Path:
             raise UsageError(f"{path} is not a file; name one for the trace, such as trace.json")
         if target.exists() and not os.access(target, os.W_OK):
             raise UsageError(f"cannot write {path}: it is read-only; choose another file")
-        if target.exists() and not _is_own_trace(target):
+        if target.exists() and target.stat().st_size and not _is_own_trace(target):
             raise UsageError(
                 f"{path} exists and is not a trace from nvres; choose another file, or remove it"
             )

@@ -59,7 +59,8 @@ def test_ten_faults_change_no_weight(nvres_run, undisturbed, tmp_path, fused):
 @pytest.mark.parametrize(
     ("seed", "undo"),
     [
-        *(pytest.param(n, False, id=f"skipped, {n}") for n in (1, 2, 3)),
+        pytest.param(1, False, id="skipped, 1"),
+        *(pytest.param(n, False, id=f"skipped, {n}", marks=pytest.mark.long) for n in (2, 3)),
         pytest.param(4, True, id="undone"),
     ],
 )

@@ -122,6 +122,7 @@ class Plan:
         plugins += [outcomes.__name__]
         command = ["pytest", "tests/gpu", *(word for each in plugins for word in ("-p", each))]
         command += ["--ignore=tests/gpu/test_demo.py"]  # The demo is a part of its own.
+        command += ["-m", ""]  # Also those that CI has no time for.
         command += ["--quiet", "--tb=short", "--continue-on-collection-errors"]
         command += [f"--basetemp={self._scratch / group}", f"--kit-outcomes={path}"]
         command += [f"--kit-group={group}", f"--numprocesses={workers}", "--dist=loadgroup"]

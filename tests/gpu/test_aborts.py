@@ -208,6 +208,9 @@ CAPTURE = """
         with gpu.graph(graph):
             dist.all_reduce(total)
         {keep}
+        graph.replay()
+        total.item()  # Now the peer has its graph too.
+        total.fill_(1)
         if at(1, 3):
             raise ValueError("a fault")
         graph.replay()

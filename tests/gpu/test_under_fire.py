@@ -55,12 +55,16 @@ def test_ten_faults_change_no_weight(nvres_run, undisturbed, tmp_path, fused):
     come_through(nvres_run, undisturbed, tmp_path, 5 + fused, 10, fused=fused, undo=False)
 
 
+def test_ten_faults_change_no_weight_with_undo(nvres_run, undisturbed, tmp_path):
+    come_through(nvres_run, undisturbed, tmp_path, 7, 10, fused=False, undo=True)
+
+
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("seed", "undo"),
     [
-        pytest.param(1, False, id="skipped, 1"),
-        *(pytest.param(n, False, id=f"skipped, {n}", marks=pytest.mark.long) for n in (2, 3)),
+        *(pytest.param(n, False, id=f"skipped, {n}") for n in (1, 2, 3)),
         pytest.param(4, True, id="undone"),
     ],
 )

@@ -7,10 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nvres.wire.packed_timings import pack
-from nvres.wire.text import counted, name_ranks
+from nvres.wire.text import counted, listing, name_ranks
 from nvres.wire.views import ENDED_STATES, View
 from nvres_collector.analysis import run_changes
-from nvres_collector.analysis.evidence import listing
 from nvres_collector.analysis.run_blocks import OUTSIDE, Read, RunBlocks, Unmeasurable, measure
 from nvres_collector.analysis.run_changes import Change, Gate, RankChange, SectionChange
 from nvres_collector.control.versions import HOSTS_NAMED

@@ -12,6 +12,7 @@ from nvres.wire.text import (
     clip,
     counted,
     duration,
+    listing,
     name_ranks,
     next_step,
     plain,
@@ -110,7 +111,7 @@ def judged(job: Job, events: Sequence[Event]) -> Alert:
     hosts = tuple(sorted({host for event in events for host in event.hosts}))
     others = _others([event.text for event in events[1:]])
     lines = [f"Found: {events[0].text}", f"Next: {findings[0].advice}", *others]
-    heading = f"{_some(hosts)} {kind.replace('_', ' ')}"
+    heading = f"{listing(hosts)} {kind.replace('_', ' ')}"
     event: AlertEvent = "finding"
     topics: tuple[str, ...] = (kind,)
     if kind == "given_back":  # All evicted hosts share one incident, which the last one closes.
@@ -210,11 +211,11 @@ def _alert(job: Job, event: AlertEvent, name: str, heading: str, lines: Iterable
 
 
 def _heading(kind: str, hosts: Sequence[str]) -> str:
-    return kind.replace("_", " ") + (f" on {_some(hosts)}" if hosts else "")
+    return kind.replace("_", " ") + (f" on {listing(hosts)}" if hosts else "")
 
 
 def _culprit(ranks: tuple[int, ...], hosts: Sequence[str]) -> str:
-    names = [name_ranks(ranks) if ranks else "", _some(hosts)]
+    names = [name_ranks(ranks) if ranks else "", listing(hosts)]
     return f"Culprit: {' on '.join(filter(None, names)) or 'no single rank'}"
 
 
@@ -233,18 +234,13 @@ def _time_of(restarts: Sequence[Restart]) -> str:
 
 
 def _in_brief(told: ToldFinding) -> str:
-    facts = ", ".join(filter(None, [_some(told.hosts), step_cost(told.finding)]))
+    facts = ", ".join(filter(None, [listing(told.hosts), step_cost(told.finding)]))
     return f"{told.finding.summary} ({facts})" if facts else told.finding.summary
 
 
 def _others(lines: Sequence[str]) -> list[str]:
     more = len(lines) - _MOST_NAMED
     return [*(f"Also: {line}" for line in lines[:_MOST_NAMED]), f"And {more} more." * (more > 0)]
-
-
-def _some(hosts: Sequence[str]) -> str:
-    more = len(hosts) - _MOST_NAMED
-    return ", ".join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _hosts_of(told: Sequence[ToldFinding]) -> tuple[str, ...]:

@@ -76,11 +76,6 @@ def name(text: str | None) -> str:
     return "(unnamed)" if text is None else plain(clip(text, _NAME_CHARS))
 
 
-def listing(items: Sequence[str], most: int = 4) -> str:
-    rest = len(items) - most
-    return ", ".join(items[:most]) + (f" and {rest} more" if rest > 0 else "")
-
-
 @dataclass(frozen=True)
 class Explanation:
     """Why something is slow, where a GPU, a host or the interpreter gives the reason away."""

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from nvres.wire import limits
 from nvres.wire.packed_timings import PackedTimings, pack
 from nvres.wire.telemetry import GpuReading, Timings
-from nvres.wire.text import duration, name_ranks
+from nvres.wire.text import duration, listing, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.alignment import Aligner
 from nvres_collector.analysis.comparison import INPUT, OUTSIDE, OWN_PAST, RECENT, WORK, StepProfile
-from nvres_collector.analysis.evidence import Evidence, listing, name, percent, shortage_of_cpu
+from nvres_collector.analysis.evidence import Evidence, name, percent, shortage_of_cpu
 from nvres_collector.analysis.findings import NO_HOOKS, AnalysisHooks, detect
 from nvres_collector.analysis.intake import StepBuffer
 from nvres_collector.analysis.job_layout import MOST_GROUPS, JobLayout, ScoredRank

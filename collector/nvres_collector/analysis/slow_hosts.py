@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from nvres.wire.text import counted, duration, name_ranks
+from nvres.wire.text import counted, duration, listing, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import INPUT, LIKE_STAGES, OWN_PAST, RECENT, UNTIMED
-from nvres_collector.analysis.evidence import Evidence, explain_culprit, listing, name, percent
+from nvres_collector.analysis.evidence import Evidence, explain_culprit, name, percent
 from nvres_collector.analysis.measurements import STEADY, WARM_UP, Culprit
 from nvres_collector.analysis.stages import busy_seconds
 from nvres_collector.analysis.statistics import usual, zeroed

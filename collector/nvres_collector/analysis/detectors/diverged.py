@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from nvres.wire.locations import Location
 from nvres.wire.numerics import BadNumbers, Call, Checksums, Replica, Sample
-from nvres.wire.text import counted, name_ranks, plain
+from nvres.wire.text import counted, listing, name_ranks, plain
 from nvres.wire.views import Finding
-from nvres_collector.analysis.evidence import Evidence, listing, name
+from nvres_collector.analysis.evidence import Evidence, name
 
 Replicas = dict[int, Replica]
 Samples = dict[int, Sample]

@@ -6,7 +6,7 @@ from math import expm1
 
 import numpy as np
 
-from nvres.wire.text import duration, name_ranks
+from nvres.wire.text import duration, listing, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import (
     INPUT,
@@ -21,7 +21,6 @@ from nvres_collector.analysis.evidence import (
     Explanation,
     describe_gpu,
     explain_culprit,
-    listing,
     name,
     percent,
     slower,

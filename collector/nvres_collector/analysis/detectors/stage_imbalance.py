@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nvres.wire.text import duration, name_ranks
+from nvres.wire.text import duration, listing, name_ranks
 from nvres.wire.views import Finding
 from nvres_collector.analysis.comparison import StepProfile
-from nvres_collector.analysis.evidence import NO_RANK_AT_FAULT, Evidence, listing, name, percent
+from nvres_collector.analysis.evidence import NO_RANK_AT_FAULT, Evidence, name, percent
 from nvres_collector.analysis.stages import busy_seconds, noise_seconds
 from nvres_collector.analysis.statistics import FEWEST, Flags, Ints, mean, median, zeroed
 
